@@ -1,0 +1,1 @@
+"""Processes, signals and logs on one host."""

@@ -1,0 +1,1 @@
+"""The torchcrew command: one file for each subcommand."""

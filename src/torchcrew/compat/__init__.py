@@ -1,0 +1,1 @@
+"""Other libraries' names, for scripts that move here by changing an import line."""

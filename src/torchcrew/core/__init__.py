@@ -1,0 +1,1 @@
+"""Data and pure decisions, shared by every process."""

@@ -1,0 +1,1 @@
+"""The process that owns a job, and each run of it."""

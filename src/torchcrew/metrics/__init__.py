@@ -1,0 +1,1 @@
+"""History, its files, its plots and its trackers."""

@@ -1,0 +1,1 @@
+"""Code that runs inside the template and the ranks that it starts."""

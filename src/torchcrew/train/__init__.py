@@ -1,0 +1,1 @@
+"""What a training script calls. It works under any launcher."""

@@ -1,0 +1,1 @@
+"""The framed channel between processes, and the keys that guard it."""
