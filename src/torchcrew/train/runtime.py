@@ -1,0 +1,214 @@
+"""Starting and ending this process's part in a run."""
+
+import atexit
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, choose, read_request
+from torchcrew.core.errors import UsageError
+from torchcrew.core.launchers import Identity, idle_tasks
+from torchcrew.core.network import interface_towards, is_loopback, resolve
+from torchcrew.core.roster import Place, Report, plan
+from torchcrew.train import devices, groups
+from torchcrew.train.collectives import all_gather, barrier
+from torchcrew.train.identity import current_identity, get_rank
+from torchcrew.train.rendezvous import Meeting, meet, roll_call
+from torchcrew.train.seeds import check_seed, seed_everything
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
+
+_ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
+_said: set[str] = set()
+
+
+def setup(
+    *,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    seed: int | None = None,
+) -> int:
+    """Join the other ranks, if there are any, and return this process's rank.
+
+    It finds the launcher, picks and binds a device, starts the process group and waits for all
+    ranks. A lone process gets a device and no group. Calling it again, or after the script's own
+    `init_process_group`, is fine.
+
+    Args:
+        device: "cpu", "cuda", "xpu" or "mps". By default each rank gets an accelerator of its
+            own, and if there are too few, all get the CPU. TORCHCREW_DEVICE overrides it.
+        backend: such as "gloo" or "nccl"; by default the device's. TORCHCREW_BACKEND overrides it.
+        timeout: seconds to wait for the other ranks, here and in every collective (30 minutes).
+        seed: passed to `seed_everything`.
+    """
+    request = read_request(os.environ, _text(device), _text(backend))
+    limit = _duration(timeout)
+    if seed is not None:
+        check_seed(seed)
+    identity = current_identity()
+    if identity.world_size == 1:
+        _run_alone(request)
+    elif not groups.has_group():
+        _start_group(identity, request, limit)
+    elif groups.world() is not _ready:
+        _adopt_group(identity, request)
+    else:
+        _check_same_device(request)
+    if seed is not None:
+        seed_everything(seed)
+    return get_rank()
+
+
+def cleanup() -> None:
+    """End the process group, if there is one, without waiting for other ranks.
+
+    It also runs at exit, so most scripts need not call it.
+    """
+    global _ready
+    _ready = None
+    if groups.has_group():
+        groups.end_groups()
+
+
+def _run_alone(request: Request) -> None:
+    if request.device or not devices.is_bound():
+        devices.bind(torch.device(choose([devices.look_around(request)]).devices[0]))
+    if tasks := idle_tasks(os.environ):
+        _say(
+            f"running as one process in a Slurm job of {tasks} tasks; start the script with "
+            "srun or torchcrew launch to use them all"
+        )
+
+
+def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
+    global _ready
+    _check_gloo_interfaces()
+    meeting = meet(identity, timeout)
+    address = resolve(meeting.host)
+    report = _report(identity, request, address)
+    store, place = roll_call(meeting.store, identity.rank, report, timeout)
+    _ready = None
+    groups.release_ended_groups()
+    _take_place(identity, place)
+    _export_addresses(meeting, address, place)
+    dist.init_process_group(
+        place.backend,
+        store=store,
+        rank=identity.rank,
+        world_size=identity.world_size,
+        timeout=timeout,
+    )
+    _mark_ready()
+    atexit.unregister(_cleanup_at_exit)
+    atexit.register(_cleanup_at_exit, os.getpid())
+    barrier()
+
+
+def _adopt_group(identity: Identity, request: Request) -> None:
+    """Fit in with a group that the script started: its backend stands, and so does its device."""
+    config = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    native = [kind for kind, name in NATIVE_BACKENDS.items() if config.get(kind) == name]
+    device = request.device or devices.set_by_script()
+    if device is None and "cpu" not in config and native:
+        device = native[0]
+    request = Request(device, None if native else "gloo")
+    reports = all_gather(_report(identity, request, None))
+    _take_place(identity, plan(reports)[identity.rank])
+    _mark_ready()
+
+
+def _report(identity: Identity, request: Request, store_address: str | None) -> Report:
+    told = identity.launcher is not None  # If not, the ranks' host names tell the rest.
+    return Report(
+        seat=devices.look_around(request),
+        world_size=identity.world_size,
+        local_rank=identity.local_rank if told else None,
+        local_world_size=identity.local_world_size if told else None,
+        node_rank=identity.node_rank if told else None,
+        store_address=store_address,
+    )
+
+
+def _take_place(identity: Identity, place: Place) -> None:
+    variables = {
+        "RANK": identity.rank,
+        "WORLD_SIZE": identity.world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_world_size,
+        "GROUP_RANK": place.node_rank,
+        "GROUP_WORLD_SIZE": place.nodes,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.setdefault("ROLE_RANK", str(identity.rank))
+    os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
+    devices.bind(torch.device(place.device))
+    if place.notice and identity.rank == 0:
+        _say(place.notice)
+
+
+def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
+    if place.nodes > 1 and (address is None or is_loopback(address)):
+        address = place.store_address or address
+    if not os.environ.get("MASTER_ADDR"):
+        os.environ["MASTER_ADDR"] = place.store_address or meeting.host
+    os.environ["MASTER_PORT"] = str(meeting.port)
+    # Left alone, Gloo advertises whatever this host's name resolves to, often a loopback address.
+    if not os.environ.get("GLOO_SOCKET_IFNAME") and (
+        interface := address and interface_towards(address)
+    ):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _check_gloo_interfaces() -> None:
+    if value := os.environ.get("GLOO_SOCKET_IFNAME"):
+        known = [name for _, name in socket.if_nameindex()]
+        if any(name.partition(":")[0] not in known for name in value.split(",")):
+            raise UsageError(
+                f'GLOO_SOCKET_IFNAME="{value}" is not an interface of {socket.gethostname()}. '
+                f"Gloo takes exact names, not NCCL's patterns: unset it, or use one of "
+                f"{', '.join(known)}"
+            )
+
+
+def _check_same_device(request: Request) -> None:
+    current = devices.get_device()
+    if request.device not in (None, current.type, str(current)):
+        raise UsageError(
+            f"setup() has already put this rank on {current}, and cannot move it to "
+            f"{request.device}: ask in the first call, or set TORCHCREW_DEVICE={request.device}"
+        )
+
+
+def _mark_ready() -> None:
+    global _ready
+    groups.keep_groups()  # Now, because the script may destroy the group itself.
+    _ready = groups.world()
+
+
+def _cleanup_at_exit(owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has the group's sockets but not its threads.
+        cleanup()
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _duration(timeout: float | timedelta | None) -> timedelta:
+    if timeout is None:
+        return _DEFAULT_TIMEOUT
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise UsageError(f"timeout={timeout!r} must be a positive number of seconds or a timedelta")
+    return timedelta(seconds=min(seconds, groups.PATIENCE.total_seconds()))
+
+
+def _say(notice: str) -> None:
+    if notice not in _said:
+        _said.add(notice)
+        print(f"torchcrew: {notice}", file=sys.stderr, flush=True)
