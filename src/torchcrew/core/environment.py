@@ -1,0 +1,51 @@
+"""Which environment variables belong to one host, session or task, and so must not travel."""
+
+import re
+from collections.abc import Mapping
+
+DEVICE_MASKS = (
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
+
+_SESSION = r"""
+    HOST | HOSTNAME | PWD | OLDPWD | SHLVL | _ | TMP | TEMP | TMPDIR | TMUX | TMUX_PANE | STY
+    | DISPLAY | WAYLAND_DISPLAY | XAUTHORITY | XDG_RUNTIME_DIR | XDG_SESSION_\w+ | SSH_\w+
+    | DBUS_SESSION_BUS_ADDRESS | KRB5CCNAME | TORCHCREW_SETUP_FD | TORCHCREW_TICKET
+"""
+_SCHEDULER = r"""
+    SLURMD?_\w+ | SRUN_CPUS_PER_TASK | SRUN_DEBUG | PBS_\w+ | NCPUS
+"""
+# Open MPI hands a task its wiring as OMPI_MCA_ variables, beside those that the user exports.
+_MPI = r"""
+    PMI_\w+ | PMIX_(?!MCA_)\w+ | PALS_\w+ | MPI_LOCAL(RANKID|NRANKS) | HYDI_\w+
+    | MPIR_CVAR_CH3_INTERFACE_HOSTNAME
+    | OMPI_(COMM_WORLD_\w+ | UNIVERSE_SIZE | WORLD_\w+ | APP_CTX_NUM_PROCS | NUM_APP_CTX
+            | FIRST_RANKS | FILE_LOCATION | COMMAND | ARGV)
+    | OMPI_MCA_(ess\w* | pmix | initial_wdir | num_procs | cpu_type | shmem_RUNTIME_QUERY_hint
+                | orte_(\w+_uri | \w+_session_dir | ess_\w+ | node_regex | num_nodes | app_num
+                        | launch | bound_at_launch | precondition_transports | tmpdir_base))
+"""
+# What a user or a site sets under the same prefixes, to configure the tools themselves.
+_SETTINGS = r"""
+    SLURM_(CONF | CONF_SERVER | JWT | CLUSTERS | TIME_FORMAT | DEBUG_FLAGS | EXIT_\w+ | MPI_TYPE
+           | ROOT | HOME | DIR)
+    | PBS_(CONF_FILE | DEFAULT | SERVER | EXEC | HOME)
+    | PALS_(PMI | RPC_TIMEOUT | PING_\w+ | FANOUT | TRANSFER)
+"""
+_SPECIFIC = re.compile("|".join((*DEVICE_MASKS, _SESSION, _SCHEDULER, _MPI)), re.VERBOSE)
+_SETTING = re.compile(_SETTINGS, re.VERBOSE)
+
+
+def host_specific(name: str) -> bool:
+    """Whether the variable's value would be wrong on another host, or in another job."""
+    return bool(_SPECIFIC.fullmatch(name)) and not _SETTING.fullmatch(name)
+
+
+def portable(env: Mapping[str, str]) -> dict[str, str]:
+    """The part of `env` that may travel."""
+    return {name: value for name, value in env.items() if not host_specific(name)}

@@ -1,0 +1,131 @@
+"""Submit, watch and end batch jobs. Each function takes the scheduler: "slurm" or "pbs"."""
+
+import os
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Protocol
+
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.schedulers import pbs_batch, shell, slurm_batch, ssh
+from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
+from torchcrew.schedulers.tool import ask
+
+
+class _Scheduler(Protocol):
+    SUBMIT: str
+    JOB_ID: str
+
+    def submission(self, request: BatchRequest) -> Submission: ...
+    def log_path(self, request: BatchRequest, job_id: str) -> str: ...
+    def poll(self, job_id: str) -> BatchState: ...
+    def exit_status(self, request: BatchRequest, job_id: str) -> int | None: ...
+    def cancel_command(self, job_id: str) -> list[str]: ...
+    def requeue_command(self, job_id: str) -> list[str]: ...
+
+
+# Slurm first: its sites often have a qsub that only imitates PBS.
+SCHEDULERS: dict[str, _Scheduler] = {"slurm": slurm_batch, "pbs": pbs_batch}
+_ALREADY_GONE = "Unknown Job Id|Job has finished|Invalid job id|already completing or completed"
+
+
+def _named(scheduler: str) -> _Scheduler:
+    if scheduler not in SCHEDULERS:
+        raise UsageError(f"there is no batch scheduler {scheduler!r}; choose slurm or pbs")
+    return SCHEDULERS[scheduler]
+
+
+def installed_scheduler() -> str:
+    for name, scheduler in SCHEDULERS.items():
+        if shutil.which(scheduler.SUBMIT):
+            return name
+    raise UsageError(
+        "neither sbatch nor qsub is on PATH; submit from a cluster's login node, "
+        "or run here with torchcrew launch"
+    )
+
+
+def describe(scheduler: str, request: BatchRequest) -> str:
+    """The command and the script that `submit` would use, less the environment and secrets."""
+    hidden = replace(request, env={}, stdin=request.stdin and "(not shown)")
+    submission = _named(scheduler).submission(hidden)
+    return f"{shlex.join(submission.argv)} <<'SCRIPT'\n{submission.script}SCRIPT"
+
+
+def submit(scheduler: str, request: BatchRequest) -> str:
+    """Queue the job and return its id."""
+    submission = _named(scheduler).submission(request)
+    env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
+    output = ask(submission.argv, stdin=submission.script, env=env).or_raise("accept the job")
+    for line in reversed(output.splitlines()):  # A site's wrapper may print more.
+        if re.fullmatch(_named(scheduler).JOB_ID, line.strip()):
+            return line.strip()
+    raise TorchcrewError(f"{submission.argv[0]} printed no job id, but {output!r}")
+
+
+def log_path(scheduler: str, request: BatchRequest, job_id: str) -> str:
+    """Where the job's output goes. The `output` option may move it, and have %j for the id."""
+    return _named(scheduler).log_path(request, job_id)
+
+
+def poll(scheduler: str, job_id: str) -> BatchState:
+    """How the job is doing. A scheduler that does not answer gives "unknown", never "ended"."""
+    return _named(scheduler).poll(job_id)
+
+
+def exit_status(scheduler: str, request: BatchRequest, job_id: str) -> int | None:
+    """The status of a job that has just ended, or None if it left none."""
+    return _named(scheduler).exit_status(request, job_id)
+
+
+def cancel_command(scheduler: str, job_id: str) -> list[str]:
+    return _named(scheduler).cancel_command(job_id)
+
+
+def cancel(scheduler: str, job_id: str) -> None:
+    """End the job. One that has already ended is fine."""
+    answer = ask(cancel_command(scheduler, job_id))
+    if not re.search(_ALREADY_GONE, answer.complaint):
+        answer.or_raise(f"cancel job {job_id}")
+
+
+def requeue(scheduler: str, job_id: str) -> None:
+    """Put a running job back in the queue. That ends its processes, the caller among them."""
+    ask(_named(scheduler).requeue_command(job_id)).or_raise(f"requeue job {job_id}")
+
+
+def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) -> list[list[str]]:
+    """Ways to run `command` on a host of the job with binary stdio, the best first."""
+    ways = [ssh.ssh_command(host, f"exec {shell.join(command)}", os.environ)]
+    if scheduler == "slurm":
+        ways.append(slurm_batch.step_command(job_id, host, command))
+    return ways
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to wait between polls: short at first, then easy on a shared scheduler."""
+    pause = 0.1
+    while True:
+        yield pause
+        pause = min(pause * 1.2, 10.0)
+
+
+def wait_until_running(scheduler: str, job_id: str, say: Callable[[str], None]) -> BatchState:
+    """Wait in the queue, saying each new state and reason. Ctrl-C cancels the job."""
+    said, delays = None, pauses()
+    try:
+        while (state := poll(scheduler, job_id)).phase != "running":
+            if state.phase == "ended":
+                raise TorchcrewError(f"job {job_id} ended before it could be used: {state}")
+            if state != said:
+                say(f"job {job_id} is {state}")
+                said = state
+            time.sleep(next(delays))
+    except KeyboardInterrupt:
+        cancel(scheduler, job_id)
+        say(f"job {job_id} is cancelled")
+        raise
+    return state

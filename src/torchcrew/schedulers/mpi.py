@@ -1,0 +1,128 @@
+"""Commands for the three programs that are called mpiexec: PALS, Open MPI and Hydra."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from torchcrew.core.environment import DEVICE_MASKS, portable
+from torchcrew.core.errors import UsageError
+from torchcrew.core.hosts import Host
+from torchcrew.schedulers import shell
+from torchcrew.schedulers.start import TICKET, Start
+
+RANK_VARIABLES = {
+    "pals": ("PALS_RANKID", "PMI_RANK"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK",),
+    "hydra": ("PMI_RANK",),
+}
+_VERSIONS = {
+    "openmpi": r"Open MPI|OpenRTE|open-mpi\.org|Spectrum MPI",
+    "hydra": r"HYDRA|Intel\(R\) MPI",
+    "pals": r"(?m)^(mpiexec|mpirun) version \d|\bPALS\b",
+}
+
+# Open MPI ends every task when one fails. Its own switch against that differs by release, and
+# in 4.1 hangs on a missing program.
+_HIDE_FAILURE = (
+    'trap : USR1 USR2; "$@" || echo "torchcrew: $1 on $(uname -n) ended with status $?" >&2'
+)
+# Hydra lets the other tasks go on after a non-zero exit, unless it is asked through PMI.
+_ABORT_ON_FAILURE = (
+    'trap : USR1 USR2 TERM; "$@" && exit; status=$?; '
+    'echo "cmd=abort exitcode=$status" >&"${PMI_FD:-2}"; exit $status'
+)
+
+
+def program(env: Mapping[str, str]) -> str:
+    return env.get("TORCHCREW_MPIEXEC") or "mpiexec"
+
+
+def dialect(env: Mapping[str, str]) -> str:
+    """Which mpiexec `env` leads to. Its name does not say: only --version does."""
+    name = program(env)
+    if not shutil.which(name, path=env.get("PATH")):
+        raise UsageError(f"{name} is not on PATH; load its module, or set TORCHCREW_MPIEXEC")
+    try:
+        answer = subprocess.run(
+            [name, "--version"],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=20,
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"{name} --version failed: {error}") from None
+    for known, pattern in _VERSIONS.items():
+        if re.search(pattern, answer):
+            return known
+    raise UsageError(
+        f"{name} is not PALS, Open MPI or Hydra: its --version says {answer.strip()[:200]!r}. "
+        "Name one that is in TORCHCREW_MPIEXEC"
+    )
+
+
+def agent_start(kind: str, names: list[str], command: list[str], env: dict[str, str]) -> Start:
+    options = {
+        "pals": ["--cpu-bind", "none", "--no-abort-on-failure"],
+        "openmpi": ["--bind-to", "none"],
+        "hydra": ["-bind-to", "none", "-disable-auto-cleanup"],
+    }[kind]
+    if kind == "openmpi":
+        command = ["/bin/sh", "-c", _HIDE_FAILURE, "sh", *command]
+    return _start(kind, [Host(name, 1) for name in names], options, command, env, "/")
+
+
+def direct_start(
+    kind: str, hosts: list[Host], command: list[str], env: dict[str, str], cwd: str
+) -> Start:
+    if kind == "hydra":
+        command = ["bash", "-c", _ABORT_ON_FAILURE, "bash", *command]
+    return _start(kind, hosts, [], command, env, cwd)
+
+
+def _start(
+    kind: str,
+    hosts: list[Host],
+    options: list[str],
+    command: list[str],
+    env: dict[str, str],
+    cwd: str,
+) -> Start:
+    carried = [name for name in (*portable(env), TICKET) if name in env]
+    placement = {"pals": _pals, "openmpi": _open_mpi, "hydra": _hydra}[kind](hosts, carried, cwd)
+    # mpiexec acts on these words even among the program's own arguments.
+    if any(re.fullmatch(r":|--?(\w*mca|am|tune)", word) for word in command):
+        command = ["bash", "-c", f"exec {shell.join(command)}"]
+    total = sum(host.slots or 1 for host in hosts)
+    argv = [program(env), "-n", str(total), *placement, *options, *command]
+    if kind == "pals":  # It sends everything, and another host's GPUs have other UUIDs.
+        env = {name: value for name, value in env.items() if name not in DEVICE_MASKS}
+    return Start(argv, env, [host.name for host in hosts])
+
+
+def _open_mpi(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+    # Every mapper but seq gives rank 0 to the host that runs mpiexec.
+    slots = ",".join(host.name for host in hosts for _ in range(host.slots or 1))
+    exports = [word for name in carried for word in ("-x", name)]
+    placement = ["-H", slots, "--map-by", "seq", "--oversubscribe"]
+    return [*placement, "--stdin", "none", "--wdir", cwd, *exports]
+
+
+def _hydra(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+    slots = ",".join(f"{host.name}:{host.slots or 1}" for host in hosts)
+    return ["-hosts", slots, "-wdir", cwd, "-genvlist", ",".join(carried)]
+
+
+def _pals(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+    *full, last = [host.slots or 1 for host in hosts]
+    each = full[0] if full else last
+    if any(count != each for count in full) or last > each:
+        raise UsageError(
+            f"PALS puts the same number of tasks on each host but the last, not {[*full, last]}; "
+            "even them out, or drop --direct"
+        )
+    placement = ["--hosts", ",".join(host.name for host in hosts), "--ppn", str(each)]
+    # By default PALS runs a copy of the program, and a copied Python loses its packages.
+    return [*placement, "--no-transfer", "--wdir", cwd, "--envall"]

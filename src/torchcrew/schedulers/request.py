@@ -1,0 +1,106 @@
+"""What a batch job asks for and how it is doing, in terms that Slurm and PBS share."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchcrew.core.errors import UsageError
+from torchcrew.schedulers import shell
+
+Phase = Literal["waiting", "running", "ended", "unknown"]
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    """A command to run on the first host of a new job.
+
+    `cpus`, `gpus` and `memory_mb` are per host. `options` go to the scheduler, and win over the
+    other fields. Without `cwd` the job starts anywhere, and without `log_path` its output is
+    discarded. `stdin` is secret text for the command's standard input. `warn_signal` asks for
+    SIGUSR1 before the time limit. PBS forgets ended jobs, so there the job writes its status
+    to `status_path`, if that is given.
+    """
+
+    name: str
+    command: list[str]
+    cwd: str | None
+    log_path: str | None
+    env: Mapping[str, str] = field(repr=False)
+    nodes: int | None = 1
+    options: Mapping[str, object] = field(default_factory=dict)
+    setup: Sequence[str] = ()
+    cpus: int | None = None
+    gpus: int | None = None
+    memory_mb: int | None = None
+    stdin: str | None = field(default=None, repr=False)
+    warn_signal: bool = False
+    requeue: bool = False
+    status_path: str | None = None
+
+
+@dataclass(frozen=True)
+class BatchState:
+    """`state` and `reason` are the scheduler's words, and `host` runs the job's script.
+
+    A job that is being cleaned up is "waiting", because it may yet return to the queue.
+    """
+
+    phase: Phase
+    state: str
+    reason: str = ""
+    host: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.reason})" if self.reason else self.state
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A run of sbatch or qsub. The script goes to its standard input."""
+
+    argv: list[str]
+    script: str = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+
+
+def user_options(request: BatchRequest, aliases: Mapping[str, str]) -> dict[str, object]:
+    """The request's options under the scheduler's own names."""
+    options: dict[str, object] = {}
+    for written, value in request.options.items():
+        key = written.lstrip("-")
+        if not re.fullmatch(r"[A-Za-z][\w.-]*", key):
+            raise UsageError(f"{written!r} is not an option's name, as partition and time are")
+        if value is not None:
+            options[aliases.get(key.replace("_", "-"), key)] = value
+    return options
+
+
+def as_text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def safe_name(name: str) -> str:
+    """A job name that both schedulers take, and that can be part of a file's name."""
+    return re.sub(r"[^A-Za-z0-9_+.-]", "_", name).lstrip("_+.-")[:200] or "torchcrew"
+
+
+def enter_directory(cwd: str | None) -> str:
+    if cwd is None:
+        return ""
+    complaint = shell.quote(f"cannot enter {cwd}; submit from a folder that the hosts share")
+    return (
+        f'cd -- {shell.quote(str(cwd))} || {{ echo "torchcrew: $HOSTNAME" {complaint}; exit 2; }}\n'
+    )
+
+
+def command_line(request: BatchRequest, suffix: str = "") -> str:
+    """The request's command with its standard input, as lines of bash."""
+    command = shell.join(request.command)
+    if request.stdin is None:
+        return f"{command} </dev/null{suffix}\n"
+    end = "TORCHCREW_END"
+    while end in request.stdin:
+        end += "_"
+    text = request.stdin.removesuffix("\n")
+    return f"{command} <<'{end}'{suffix}\n{text}\n{end}\n"

@@ -1,0 +1,75 @@
+"""Bash text for the hosts: the user's setup lines, and quoting that survives the trip."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+# `module` is a function that only login shells are given.
+_FIND_MODULE = """\
+if ! type module >/dev/null 2>&1; then
+    for torchcrew_file in "${LMOD_PKG:-/usr/share/lmod/lmod}/init/bash" \\
+        "${MODULESHOME:-/usr/share/modules}/init/bash" /etc/profile.d/*{lmod,modules}.sh; do
+        if [ -r "$torchcrew_file" ]; then . "$torchcrew_file" </dev/null >&2; fi
+        if type module >/dev/null 2>&1; then break; fi
+    done
+fi
+"""
+# Not `set -e`, which the scripts of conda and of module systems do not survive.
+_RUN_LINE = """\
+eval {line} </dev/null >&2 9<&- || {{
+    torchcrew_status=$?
+    printf 'torchcrew: on %s, this setup line failed with status %s: %s\\n' \\
+        "$HOSTNAME" "$torchcrew_status" {line} >&2
+    exit "$torchcrew_status"
+}}
+"""
+_READ_ONLY = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
+
+
+def setup_preamble(setup: Sequence[str]) -> str:
+    """Bash that runs the lines, and exits if one fails. They leave stdin and stdout alone.
+
+    Descriptor 9 then holds the environment from before them, so that the command that follows
+    can tell what they changed.
+    """
+    if not setup:
+        return ""
+    lines = [setup] if isinstance(setup, str) else setup
+    return (
+        "exec 9< <(env -0)\nexport TORCHCREW_SETUP_FD=9\n"
+        + _FIND_MODULE
+        + "".join(_RUN_LINE.format(line=quote(_unix_newlines(line))) for line in lines)
+    )
+
+
+def quote(text: str) -> str:
+    """One bash word without control characters, since qsub refuses a carriage return."""
+    return _escaped(text) if re.search(r"[\x00-\x1f]", text) else shlex.quote(text)
+
+
+def join(words: Sequence[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def exports(env: Mapping[str, str]) -> str:
+    """Lines that export `env`, less the names that bash cannot assign."""
+    return "".join(
+        f"export {name}={quote(value)}\n"
+        for name, value in env.items()
+        if name.isascii() and name.isidentifier() and name not in _READ_ONLY
+    )
+
+
+def through_login_shell(script: str) -> str:
+    """A command line that has bash run `script`, whether sh, csh or fish reads the line."""
+    if re.search(r"[\n!\\]", script):  # Each is special in csh or fish, even inside quotes.
+        script = f"eval {_escaped(script)}"
+    return f"exec bash -c {shlex.quote(script)}"
+
+
+def _escaped(text: str) -> str:
+    return "$'" + re.sub(r"[\x00-\x1f'!\\]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
+
+
+def _unix_newlines(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)

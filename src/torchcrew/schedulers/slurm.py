@@ -1,0 +1,79 @@
+"""srun commands, for use inside a Slurm job."""
+
+import re
+from collections.abc import Mapping
+
+from torchcrew.core.environment import DEVICE_MASKS, host_specific
+from torchcrew.core.hostlist import expand_counts, expand_hostlist
+from torchcrew.core.hosts import Host
+from torchcrew.schedulers.allocation import in_slurm_step
+from torchcrew.schedulers.start import Start
+
+# srun reads these as options. They describe the job's tasks, or an outer step's.
+_LAYOUT = re.compile(
+    r"SLURM_(NTASKS\w*|NPROCS|NNODES|JOB_NUM_NODES|TASKS_PER_NODE|DISTRIBUTION|HOSTFILE)"
+    r"|SLURM_(LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|PTY_\w+)"
+)
+_SHARE = re.compile(
+    r"S(LURM|RUN)_(CPUS_PER_\w+|TRES_\w+|GPUS|GPUS_PER_\w+|MEM_PER_\w+|\w+_BIND\w*|EXACT|HINT)"
+)
+_FIRST_TASK_ONLY = '[ "$SLURM_LOCALID" != 0 ] || exec "$@"'
+
+
+def agent_start(names: list[str], command: list[str], env: dict[str, str]) -> Start:
+    options = ["--whole", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
+    hosts = [Host(name, 1) for name in names]
+    per_task, per_gpu = env.get("SLURM_GPUS_PER_TASK"), env.get("SLURM_NTASKS_PER_GPU")
+    if per_task or per_gpu:
+        # GPUs that were asked for by the task go only to a step with as many tasks.
+        tasks = _job_tasks(env)
+        hosts = [Host(name, tasks.get(name, 1)) for name in names]
+        options += [f"--gpus-per-task={per_task}" if per_task else f"--ntasks-per-gpu={per_gpu}"]
+        options += ["--gpu-bind=none"]
+        command = ["/bin/sh", "-c", _FIRST_TASK_ONLY, "sh", *command]
+    argv = [*_srun(hosts, env, "/"), *options, *command]
+    # As a variable, because the option prints a warning where Slurm cannot bind at all.
+    step_env = {k: v for k, v in _step_environment(env).items() if not _SHARE.fullmatch(k)}
+    return Start(argv, {**step_env, "SLURM_CPU_BIND": "quiet,none"}, names)
+
+
+def direct_start(hosts: list[Host], command: list[str], env: dict[str, str], cwd: str) -> Start:
+    step_env = _step_environment(env)
+    options = ["--kill-on-bad-exit=1", "--quit-on-interrupt"]
+    tasks = _job_tasks(env)
+    if any((host.slots or 1) > tasks.get(host.name, 0) for host in hosts):
+        options.append("--overcommit")  # The job was not asked for this many tasks.
+        step_env = {k: v for k, v in step_env.items() if not k.endswith("_PER_TASK")}
+    elif cpus := env.get("SRUN_CPUS_PER_TASK") or env.get("SLURM_CPUS_PER_TASK"):
+        options.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 to 23.02 do not inherit it.
+    return Start([*_srun(hosts, env, cwd), *options, *command], step_env, [h.name for h in hosts])
+
+
+def _srun(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:
+    slots = [host.name for host in hosts for _ in range(host.slots or 1)]
+    # Only this distribution keeps both the order of the hosts and unequal counts.
+    argv = ["srun", f"--ntasks={len(slots)}", "--distribution=arbitrary"]
+    argv += [f"--nodelist={','.join(slots)}", "--input=none", "--export=ALL", f"--chdir={cwd}"]
+    # Slurm 22.05 refuses an overlapping step when the hosts have unequal numbers of GPUs.
+    maybe_unequal = {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"} & env.keys()
+    return argv if maybe_unequal and not in_slurm_step(env) else [*argv, "--overlap"]
+
+
+def _job_tasks(env: Mapping[str, str]) -> dict[str, int]:
+    names, counts = env.get("SLURM_JOB_NODELIST"), env.get("SLURM_TASKS_PER_NODE")
+    if not names or not counts:
+        return {}
+    return dict(zip(expand_hostlist(names), expand_counts(counts), strict=False))
+
+
+def _step_environment(env: Mapping[str, str]) -> dict[str, str]:
+    outer_step = in_slurm_step(env)
+    return {
+        name: value
+        for name, value in env.items()
+        if name not in DEVICE_MASKS  # Slurm sets each host's own.
+        and not _LAYOUT.fullmatch(name)
+        and not (
+            outer_step and re.match(r"SLURM_(CPU|MEM)_BIND|PMIX?_", name) and host_specific(name)
+        )
+    }

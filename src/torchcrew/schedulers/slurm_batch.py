@@ -1,0 +1,160 @@
+"""Batch jobs under Slurm. Nothing here needs its accounting database."""
+
+import getpass
+import os
+import re
+
+from torchcrew.core.environment import host_specific, portable
+from torchcrew.schedulers import shell, timelimit
+from torchcrew.schedulers.request import (
+    BatchRequest,
+    BatchState,
+    Phase,
+    Submission,
+    as_text,
+    command_line,
+    enter_directory,
+    safe_name,
+    user_options,
+)
+from torchcrew.schedulers.tool import ask
+
+SUBMIT = "sbatch"
+CANCEL = "scancel"
+JOB_ID = r"\d+(;\S+)?"
+
+_ALIASES = {
+    **dict.fromkeys(("p", "queue"), "partition"),
+    **dict.fromkeys(("A", "project"), "account"),
+    **dict.fromkeys(("J", "name"), "job-name"),
+    **dict.fromkeys(("c", "ncpus"), "cpus-per-task"),
+    "N": "nodes", "n": "ntasks", "t": "time", "o": "output", "G": "gpus", "a": "array",
+    "ngpus": "gpus-per-node", "mpiprocs": "ntasks-per-node",
+}
+# One of ours is left out when the user gives an option that sbatch would not take beside it.
+_RIVALS = {
+    "mem": {"mem-per-cpu", "mem-per-gpu"},
+    "gpus-per-node": {"gres", "gpus", "gpus-per-task", "gpus-per-socket"},
+    "cpus-per-task": {"cpus-per-gpu"},
+    "mincpus": {"cpus-per-gpu", "cpus-per-task"},
+    "requeue": {"no-requeue"},
+}
+_RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
+_ENDED |= {"BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED"}
+
+
+def submission(request: BatchRequest) -> Submission:
+    argv = [SUBMIT, "--parsable"]
+    for key, value in _options(request).items():
+        flag = f"-{key}" if len(key) == 1 else f"--{key}"
+        if value is True:
+            argv.append(flag)
+        elif value is not False:
+            argv += [flag, as_text(value)] if len(key) == 1 else [f"{flag}={as_text(value)}"]
+    script = (
+        "#!/bin/bash\n"
+        + enter_directory(request.cwd)
+        + shell.setup_preamble(request.setup)
+        + f"exec {command_line(request)}"  # So the command gets the batch shell's signals.
+    )
+    # sbatch itself may need the Kerberos ticket.
+    credentials = {k: v for k, v in request.env.items() if k == "KRB5CCNAME"}
+    return Submission(argv, script, {**portable(request.env), **credentials})
+
+
+def _options(request: BatchRequest) -> dict[str, object]:
+    theirs = {k.replace("_", "-"): v for k, v in user_options(request, _ALIASES).items()}
+    if "walltime" in theirs:
+        written = str(theirs.pop("walltime"))
+        theirs["time"] = timelimit.clock(timelimit.pbs_seconds(written), written)
+    if theirs.get("requeue") is False:
+        theirs["no-requeue"] = True
+    warning = timelimit.warning_seconds(timelimit.slurm_seconds(str(theirs.get("time"))))
+    many_tasks = any(key.startswith("ntasks") for key in theirs)
+    ours = {
+        "job-name": safe_name(request.name),
+        "nodes": request.nodes,
+        "mincpus" if many_tasks else "cpus-per-task": request.cpus,
+        "gpus-per-node": request.gpus,
+        "mem": request.memory_mb and f"{request.memory_mb}M",
+        "chdir": request.cwd or "/",
+        "output": str(request.log_path or os.devnull).replace("%", "%%"),
+        "open-mode": "append",
+        "export": "ALL",
+        "signal": request.warn_signal and f"B:USR1@{warning}",
+        "requeue" if request.requeue else "no-requeue": True,
+    }
+    if theirs.get("requeue"):
+        ours.pop("no-requeue", None)
+    kept = {k: v for k, v in ours.items() if v and not _RIVALS.get(k, set()) & theirs.keys()}
+    return {**kept, **theirs}
+
+
+def log_path(request: BatchRequest, job_id: str) -> str:
+    options, number = _options(request), job_id.partition(";")[0]
+    fields = {"%": "%", "j": number, "A": number, "x": options["job-name"], "u": getpass.getuser()}
+    path = re.sub(r"%(.)", lambda m: str(fields.get(m[1], m[0])), str(options["output"]))
+    return os.path.join(str(options["chdir"]), path)
+
+
+def _address(job_id: str) -> tuple[list[str], str]:
+    """The options that select the job's cluster, and its number there."""
+    number, _, cluster = job_id.partition(";")
+    return [f"--clusters={cluster}"] if cluster else [], number
+
+
+def poll(job_id: str) -> BatchState:
+    cluster, number = _address(job_id)
+    answer = ask(["squeue", *cluster, "-h", "--states=all", "-j", number, "-o", "%T|%B|%r"])
+    if not answer.ok and "Invalid job id" not in answer.complaint:
+        return BatchState("unknown", "UNKNOWN", answer.complaint)
+    states = [_state(line) for line in answer.output.splitlines() if line.count("|") >= 2]
+    if not states:
+        if answer.output and not answer.output.startswith("CLUSTER:"):
+            return BatchState("unknown", "UNKNOWN", f"squeue said {answer.output[:200]!r}")
+        return BatchState("ended", "ENDED", "Slurm no longer knows the job")
+    # An array or a heterogeneous job has several lines, and lives while any of them does.
+    return min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
+
+
+def _state(line: str) -> BatchState:
+    state, host, reason = (part.strip() for part in line.split("|", 2))
+    phase: Phase = "running" if state in _RUNNING else "ended" if state in _ENDED else "waiting"
+    return BatchState(
+        phase, state, "" if reason == "None" else reason, host if phase == "running" else None
+    )
+
+
+def exit_status(request: BatchRequest, job_id: str) -> int | None:
+    cluster, number = _address(job_id)
+    output = ask(["scontrol", *cluster, "--oneliner", "show", "job", number]).output
+    statuses = [
+        # A job that was cancelled in the queue, or stopped in good order at its limit, has 0:0.
+        128 + int(signal) if 0 < int(signal) < 65 else int(code) or int(state != "COMPLETED")
+        for state, code, signal in re.findall(r"JobState=(\w+).*? ExitCode=(\d+):(\d+)", output)
+    ]
+    return max(statuses, default=None)
+
+
+def cancel_command(job_id: str) -> list[str]:
+    cluster, number = _address(job_id)
+    return [CANCEL, *cluster, number]
+
+
+def requeue_command(job_id: str) -> list[str]:
+    cluster, number = _address(job_id)
+    return ["scontrol", *cluster, "requeue", number]
+
+
+def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
+    """Run `command` beside whatever the job is running on `host`."""
+    # We may be inside another job, whose variables srun would read as options.
+    stale = [name for name in os.environ if name.startswith("S") and host_specific(name)]
+    cluster, number = _address(job_id)
+    return [
+        *(["env", *(f"-u{name}" for name in stale)] if stale else []),
+        *("srun", *cluster, f"--jobid={number}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
+        *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL"),
+        *("--quiet", "--unbuffered", *command),  # Or output waits for a newline.
+    ]

@@ -1,0 +1,22 @@
+"""A command that starts processes on hosts."""
+
+from dataclasses import dataclass, field
+
+TICKET = "TORCHCREW_TICKET"
+
+# What the interpreter may need before it can be told the rest of the environment.
+_BOOTSTRAP = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+
+
+@dataclass(frozen=True)
+class Start:
+    """`argv`, the whole environment to run it with, and the hosts that it reaches."""
+
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    hosts: list[str]
+
+
+def bootstrap_variables(env: dict[str, str]) -> dict[str, str]:
+    """The few variables that go on a command line, for starters that carry no environment."""
+    return {name: env[name] for name in _BOOTSTRAP if name in env}

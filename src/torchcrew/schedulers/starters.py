@@ -1,0 +1,109 @@
+"""Choose the program that starts processes on other hosts, and build its command lines."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from torchcrew.core.errors import UsageError
+from torchcrew.core.hosts import Host, same_host
+from torchcrew.schedulers import mpi, pbs, shell, slurm, ssh
+from torchcrew.schedulers.allocation import Allocation
+from torchcrew.schedulers.start import Start
+
+__all__ = ["STARTERS", "Start", "agent_starts", "choose_starter", "direct_start", "task_index"]
+
+STARTERS = ("srun", "mpiexec", "pbs_tmrsh", "ssh")
+_NEEDS_JOB = {"srun": "slurm", "pbs_tmrsh": "pbs"}
+
+
+def choose_starter(
+    requested: str | None, allocation: Allocation | None, env: Mapping[str, str]
+) -> str:
+    """One of "srun", "pals", "openmpi", "hydra", "pbs_tmrsh" and "ssh"."""
+    scheduler = allocation.scheduler if allocation else None
+    if requested is None and scheduler == "pbs":
+        return _best_under_pbs(env)
+    starter = requested or ("srun" if scheduler == "slurm" else "ssh")
+    if starter not in STARTERS:
+        raise UsageError(f"there is no starter {starter!r}; choose from {', '.join(STARTERS)}")
+    if starter == "mpiexec":
+        return mpi.dialect(env)
+    if starter in _NEEDS_JOB and _NEEDS_JOB[starter] != scheduler:
+        raise UsageError(
+            f"{starter} works only inside a {_NEEDS_JOB[starter]} job, and this is not one; "
+            "use torchcrew submit, or ssh"
+        )
+    program = ssh.ssh_program(env)[0] if starter == "ssh" else starter
+    if not shutil.which(program, path=env.get("PATH")):
+        raise UsageError(f"{program} is needed to reach the other hosts, but is not on PATH")
+    return starter
+
+
+def _best_under_pbs(env: Mapping[str, str]) -> str:
+    if env.get("TORCHCREW_MPIEXEC"):
+        return mpi.dialect(env)
+    with suppress(UsageError):
+        return mpi.dialect(env)
+    return "pbs_tmrsh" if shutil.which("pbs_tmrsh", path=env.get("PATH")) else "ssh"
+
+
+def agent_starts(
+    starter: str,
+    hosts: list[str],
+    command: list[str],
+    env: Mapping[str, str],
+    *,
+    setup: Sequence[str] = (),
+) -> list[Start]:
+    """Run `command` once on each host, after the `setup` lines, with all that the job has there.
+
+    srun and mpiexec give one Start, which carries TORCHCREW_TICKET; see `task_index`. ssh and
+    pbs_tmrsh give one for each host, carry no ticket, and append the host's index to `command`.
+    Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
+    """
+    env = dict(env)
+    if starter == "ssh":
+        return ssh.agent_starts(hosts, command, env, setup)
+    if setup:
+        command = ["bash", "-c", f'{shell.setup_preamble(setup)}exec "$@"', "bash", *command]
+    if starter == "pbs_tmrsh":
+        return pbs.agent_starts(hosts, command, env)
+    if starter == "srun":
+        return [slurm.agent_start(hosts, command, env)]
+    return [mpi.agent_start(starter, hosts, command, env)]
+
+
+def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
+    """In a task that srun or mpiexec started: the index of its host in `hosts`."""
+    # Slurm numbers tasks in its own order of the hosts, even beneath Hydra.
+    if name := env.get("SLURMD_NODENAME"):
+        for index, host in enumerate(hosts):
+            if same_host(name, host):
+                return index
+    variables = mpi.RANK_VARIABLES.get(starter, ("SLURM_NODEID",))
+    for variable in variables:
+        if env.get(variable, "").isdecimal() and int(env[variable]) < len(hosts):
+            return int(env[variable])
+    raise UsageError(
+        f"{variables[0]} is {env.get(variables[0], 'not set')}, so {starter} did not start this "
+        f"as one of {len(hosts)} tasks; check that mpiexec or srun is the site's own"
+    )
+
+
+def direct_start(
+    starter: str, hosts: list[Host], command: list[str], env: Mapping[str, str], cwd: str
+) -> Start:
+    """One task for each slot, bound as the site binds them. One that fails ends them all."""
+    if starter in ("ssh", "pbs_tmrsh"):
+        raise UsageError(
+            f"--direct needs srun or mpiexec to number the ranks, which {starter} cannot; "
+            "drop --direct, or ask for mpiexec"
+        )
+    env = {
+        **env,
+        "TORCHCREW_WORLD_SIZE": str(sum(host.slots or 1 for host in hosts)),
+        "TORCHCREW_HOSTS": ",".join(host.name for host in hosts),
+    }
+    if starter == "srun":
+        return slurm.direct_start(hosts, command, env, str(cwd))
+    return mpi.direct_start(starter, hosts, command, env, str(cwd))

@@ -1,0 +1,40 @@
+"""Run one of a scheduler's own programs."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torchcrew.core.errors import TorchcrewError
+
+_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Answer:
+    program: str
+    ok: bool
+    output: str
+    complaint: str
+
+    def or_raise(self, what: str) -> str:
+        if not self.ok:
+            raise TorchcrewError(f"{self.program} did not {what}: {self.complaint}")
+        return self.output
+
+
+def ask(argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> Answer:
+    """What the program said. One that is missing or silent is a failed Answer too."""
+    if env is None:  # A user's default filters would hide the job.
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            argv, input=os.fsencode(stdin), env=env, capture_output=True, timeout=_TIMEOUT
+        )
+    except FileNotFoundError:
+        return Answer(argv[0], False, "", "it is not on PATH; run this on a login node")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Answer(argv[0], False, "", str(error))
+    output, errors = (data.decode(errors="replace").strip() for data in (done.stdout, done.stderr))
+    complaint = errors or output or f"it ended with status {done.returncode}"
+    return Answer(argv[0], done.returncode == 0, output, complaint)
