@@ -1,0 +1,31 @@
+"""Which environment variables matter when a package is imported, and so cannot change in a fork."""
+
+from collections.abc import Container, Mapping
+
+# Read by the loader, the interpreter or native libraries, where the template cannot watch.
+_NATIVE = (
+    *("LD_", "DYLD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "VECLIB_", "NPY_"),
+    *("ATEN_", "DNNL_", "ONEDNN_", "GLOG_", "KINETO_", "TORCH_", "PYTORCH_"),
+)
+# Read later, when they are used, in spite of their prefix.
+_LAZY = (
+    *("TORCH_NCCL_", "TORCH_HOME", "TORCH_ELASTIC_", "TORCH_DIST_INIT_BARRIER"),
+    *("PYTHONUNBUFFERED", "PYTHONBREAKPOINT", "PYTHONSTARTUP"),
+)
+# They differ between terminals, or ranks, and change nothing that a script computes.
+_INCIDENTAL = frozenset(
+    "_ COLORTERM COLUMNS DISPLAY LINES OLDPWD PWD SHELL SHLVL TERM TERM_PROGRAM TMUX "
+    "LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT RANK WORLD_SIZE".split()
+)
+
+
+def matters_at_import(name: str, read: Container[str]) -> bool:
+    """`read` holds the names that the template's imports were seen to look up."""
+    if name in _INCIDENTAL or name.startswith(_LAZY):
+        return False
+    return name in read or name.startswith(_NATIVE)
+
+
+def import_settings(env: Mapping[str, str], read: Container[str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if matters_at_import(name, read)}

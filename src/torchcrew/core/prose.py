@@ -1,0 +1,78 @@
+"""Ranks, signals and stacks, as reports write them."""
+
+import signal
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from torchcrew.core.observations import Frame, Stack
+
+T = TypeVar("T")
+_MOST_RANGES = 12
+
+
+def rank_list(numbers: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0, 2-7"."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
+    if len(parts) > _MOST_RANGES:
+        parts[_MOST_RANGES:] = [f"... ({len(ordered)} in all)"]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+
+
+def subject(numbers: Iterable[int], singular: str = "", plural: str = "") -> str:
+    """The start of a sentence, with the verb that agrees: "Ranks 0, 2 wait"."""
+    text = rank_list(numbers)
+    return f"R{text[1:]} {plural if text.startswith('ranks') else singular}".rstrip()
+
+
+def headline(rank: int, host: str, what: str, likely: bool = False) -> str:
+    return f"Root cause: rank {rank} on {host} {'(likely) ' if likely else ''}{what}"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def shortened(lines: Sequence[str], most: int, indent: str = "  ") -> list[str]:
+    """At most `most` lines. The last ones say the most, so more of them are kept."""
+    lines = [line if len(line) <= 1000 else f"{line[:1000]}..." for line in lines]
+    if len(lines) <= most:
+        return lines
+    head = (most - 1) // 3
+    tail = most - 1 - head
+    return [*lines[:head], f"{indent}... {len(lines) - head - tail} more lines", *lines[-tail:]]
+
+
+def place(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code, or else the innermost of all."""
+    return next((frame for frame in reversed(stack) if frame.user), stack[-1] if stack else None)
+
+
+def stack_lines(stack: Stack, most: int = 6) -> list[str]:
+    """The user's innermost frames, and the library function in which they ended up."""
+    if any(frame.user for frame in stack):
+        chosen = [frame for frame in stack if frame.user or frame is stack[-1]]
+    else:
+        chosen = list(stack)
+    lines = [f"  ... {len(chosen) - most} outer frames"] if len(chosen) > most else []
+    for frame in chosen[-most:]:
+        lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+        if frame.code and frame.user:
+            lines.append(f"    {frame.code}")
+    return lines

@@ -1,0 +1,24 @@
+"""How many CPUs this process may really use."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from torchcrew.system.cgroups import cgroup_folders
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The affinity mask's size, or the tightest cgroup quota if that is smaller."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, math.floor(min([count, *map(_quota, cgroup_folders("cpu", root))])))
+
+
+def _quota(folder: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such file, or the quota is "max".
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            if quota > 0:
+                return quota / period
+    return math.inf

@@ -1,0 +1,90 @@
+"""Keeping hold of every descendant, so that none outlives its run."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_GRACE = 0.5  # multiprocessing's resource tracker needs a moment to remove its semaphores.
+_UNKILLABLE = 4.0
+
+
+def _prctl(option: int, value: int | bytes) -> bool:
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    return bool(ctypes.CDLL(None).prctl(option, value, 0, 0, 0) == 0)
+
+
+def die_with_parent(enabled: bool = True) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
+
+
+def name_process(name: str) -> None:
+    """The name that top shows. Forks would otherwise all look like their template."""
+    _prctl(_PR_SET_NAME, name.encode()[:15])
+
+
+class Descendants:
+    """Orphans become this process's children on Linux. Elsewhere they must be seen in time."""
+
+    def __init__(self) -> None:
+        self.adopts = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._seen: set[psutil.Process] = set()
+
+    def remember(self) -> "set[psutil.Process]":
+        """All that live now, including those that were seen before they were orphaned."""
+        import psutil
+
+        found = set()
+        for root in (psutil.Process(), *(() if self.adopts else self._seen)):
+            with suppress(psutil.Error):
+                found.update([root] if root.pid != os.getpid() else [])
+                found.update(root.children(recursive=True))
+        self._seen = {process for process in found if _lives(process)}
+        return self._seen
+
+    def end(self, on_exit: Callable[[int, int], None] = lambda pid, status: None) -> None:
+        started = time.monotonic()
+        warned: set[int] = set()
+        while reap(on_exit) or not self.adopts:
+            elapsed = time.monotonic() - started
+            living = self.remember()
+            if elapsed > _UNKILLABLE or not (living or reap(on_exit)):
+                return
+            for process in living:
+                with suppress(OSError):
+                    if elapsed > _GRACE:
+                        os.kill(process.pid, signal.SIGKILL)
+                    elif process.pid not in warned:
+                        warned.add(process.pid)
+                        os.kill(process.pid, signal.SIGTERM)
+            time.sleep(0.01)
+
+
+def _lives(process: "psutil.Process") -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def reap(on_exit: Callable[[int, int], None]) -> bool:
+    """Collect the children that have ended. Returns whether any remain."""
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        if not pid:
+            return True
+        on_exit(pid, os.waitstatus_to_exitcode(status))

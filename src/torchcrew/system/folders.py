@@ -1,0 +1,52 @@
+"""The private folder in which this user's hubs and agents keep their sockets."""
+
+import os
+import stat
+from contextlib import suppress
+
+from torchcrew.core.errors import TorchcrewError
+
+
+def runtime_root() -> str:
+    # Not TMPDIR: it differs between a job and a terminal, and can be too long for a socket's path.
+    return os.environ.get("TORCHCREW_RUNTIME_DIR") or f"/tmp/torchcrew-{os.getuid()}"
+
+
+def checked_root() -> str:
+    """The root, made if need be, and certain to be closed to other users."""
+    root = runtime_root()
+    try:
+        os.makedirs(root, mode=0o700, exist_ok=True)
+        found = os.lstat(root)
+    except OSError as error:
+        problem = error.strerror
+    else:
+        private = stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o077
+        problem = "" if private and found.st_uid == os.getuid() else "it is not yours alone"
+    if len(os.fsencode(root)) > 70:
+        problem = "its path is too long for a socket"
+    if problem:
+        raise TorchcrewError(
+            f"cannot keep sockets in {root}: {problem}. "
+            "Set TORCHCREW_RUNTIME_DIR to a short path that only you can open (mode 0700)"
+        )
+    return root
+
+
+def make_folder(name: str) -> str:
+    folder = os.path.join(checked_root(), name)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    return folder
+
+
+def socket_path(name: str) -> str:
+    return os.path.join(checked_root(), name, "hub")
+
+
+def remove_folder(folder: str) -> None:
+    # It holds plain files only, and shutil would be one more import on the way out.
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            with suppress(OSError):
+                os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)

@@ -1,0 +1,34 @@
+"""Join standard input and output to a hub's socket, for a client that comes by ssh or srun."""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+from torchcrew.system.folders import socket_path
+
+READY = b"\xc1relay\n"  # Whatever comes before it is a login script's.
+
+
+def copy(source: int, target: int) -> None:
+    with suppress(OSError):
+        while data := os.read(source, 1 << 16):
+            while data:
+                data = data[os.write(target, data) :]
+
+
+def main() -> None:
+    hub = socket.socket(socket.AF_UNIX)
+    try:
+        hub.connect(socket_path(sys.argv[1]))
+    except OSError as error:
+        sys.exit(f"no hub listens on {socket.gethostname()}: {error.strerror}")
+    os.write(1, READY)
+
+    def upstream() -> None:
+        copy(0, hub.fileno())
+        os._exit(0)
+
+    threading.Thread(target=upstream, daemon=True).start()
+    copy(hub.fileno(), 1)
