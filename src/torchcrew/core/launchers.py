@@ -1,7 +1,8 @@
 """Which launcher started this process, and as which rank, told from its environment."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchcrew.core.errors import UsageError
 from torchcrew.core.hostlist import expand_counts
@@ -18,7 +19,7 @@ class Launcher:
     local_rank: str = ""
     local_size: str = ""
     node_rank: str = ""
-    job: str = ""  # Together, these tell one launch from another.
+    job: str = ""  # Together, these tell one launch from another. The first is required.
 
 
 # The innermost launcher comes first. A task inherits the variables of the outer ones too, so all
@@ -32,7 +33,6 @@ LAUNCHERS = (
         local_rank="LOCAL_RANK",
         local_size="LOCAL_WORLD_SIZE",
         node_rank="GROUP_RANK NODE_RANK",
-        job="SLURM_JOB_ID SLURM_STEP_ID PBS_JOBID",
     ),
     Launcher(
         "Open MPI",
@@ -59,7 +59,7 @@ LAUNCHERS = (
         local_rank="PALS_LOCAL_RANKID PMI_LOCAL_RANK",
         local_size="PALS_LOCAL_SIZE PMI_LOCAL_SIZE",
         node_rank="PALS_NODEID",
-        job="PALS_APID PBS_JOBID",
+        job="PALS_APID",
     ),
     Launcher(
         "PALS",
@@ -68,7 +68,7 @@ LAUNCHERS = (
         size="PMI_SIZE TORCHCREW_WORLD_SIZE WORLD_SIZE",
         local_rank="PMI_LOCAL_RANK",
         local_size="PMI_LOCAL_SIZE",
-        job="PALS_APID PMI_JOBID PBS_JOBID",
+        job="PALS_APID",
     ),
     Launcher(
         "jsrun",
@@ -95,7 +95,7 @@ LAUNCHERS = (
         size="SLURM_STEP_NUM_TASKS",
         local_rank="SLURM_LOCALID",
         node_rank="SLURM_NODEID",
-        job="SLURM_JOB_ID SLURM_STEP_ID",
+        job="SLURM_JOB_ID SLURM_STEP_ID SLURM_CLUSTER_NAME",
     ),
     # Set by hand or by a Kubernetes operator, often outside a real launcher, so it comes last.
     Launcher("env", needs="RANK WORLD_SIZE", rank="RANK", size="WORLD_SIZE"),
@@ -146,8 +146,8 @@ def launched(env: Mapping[str, str]) -> bool:
     return launcher is not None and (launcher.rank == "RANK" or _number(env, launcher.size) != 1)
 
 
-def detect(env: Mapping[str, str], job_hosts: Callable[[], Sequence[str]] = tuple) -> Identity:
-    """Read a process's identity. `job_hosts` is asked only when the launcher gives no size."""
+def detect(env: Mapping[str, str]) -> Identity:
+    """Read a process's identity. Only where PALS gives no size does it read a file, too."""
     launcher = find_launcher(env)
     if launcher is None:
         return Identity()
@@ -159,7 +159,7 @@ def detect(env: Mapping[str, str], job_hosts: Callable[[], Sequence[str]] = tupl
     if launcher.name == "srun":
         local_size = _tasks_on_node(env, node_rank)
     if size is None:
-        size = _size_from_hosts(launcher, local_size, job_hosts())
+        size = _size_from_hosts(launcher, local_size, job_hosts(env))
     if rank >= size:
         raise UsageError(
             f"{launcher.rank}={rank} does not fit a world size of {size}: set "
@@ -169,6 +169,28 @@ def detect(env: Mapping[str, str], job_hosts: Callable[[], Sequence[str]] = tupl
     if size in (1, local_size):
         return Identity(launcher, rank, size, rank if local_rank is None else local_rank, size, 0)
     return Identity(launcher, rank, size, local_rank, local_size, 0 if rank == 0 else node_rank)
+
+
+def size_is_guessed(env: Mapping[str, str]) -> bool:
+    """Whether the world size assumes that the launch fills every host of the job alike."""
+    launcher = find_launcher(env)
+    return launcher is not None and _number(env, launcher.size) is None
+
+
+def job_hosts(env: Mapping[str, str]) -> list[str]:
+    """The hosts that `launch --direct` names, or else those of the PBS job, each once."""
+    if listed := env.get("TORCHCREW_HOSTS"):
+        names = listed.replace(",", " ").split()
+    else:
+        try:
+            names = Path(env["PBS_NODEFILE"]).read_text().split()
+        except (KeyError, OSError):  # PBS need not write the file on any host but the first.
+            return []
+    by_short_name: dict[str, str] = {}
+    for name in names:
+        is_address = name.replace(".", "").isdecimal()
+        by_short_name.setdefault(name if is_address else name.partition(".")[0].lower(), name)
+    return list(by_short_name.values())
 
 
 def idle_tasks(env: Mapping[str, str]) -> int:
@@ -197,7 +219,7 @@ def _tasks_on_node(env: Mapping[str, str], node: int | None) -> int | None:
     return len(env["SLURM_GTIDS"].split(",")) if env.get("SLURM_GTIDS") else None
 
 
-def _size_from_hosts(launcher: Launcher, local_size: int | None, hosts: Sequence[str]) -> int:
+def _size_from_hosts(launcher: Launcher, local_size: int | None, hosts: list[str]) -> int:
     if not (local_size and hosts):
         raise UsageError(
             f"{launcher.name} does not tell how many ranks it started: set "

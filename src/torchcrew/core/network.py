@@ -1,4 +1,4 @@
-"""Which of this host's network interfaces reaches another host."""
+"""This host's addresses and interfaces, and which of them reach another host."""
 
 import ipaddress
 import socket
@@ -40,6 +40,15 @@ def resolve(address: str) -> str | None:
 def is_loopback(address: str) -> bool:
     """Whether an IP address means "this host" wherever it is used."""
     return ipaddress.ip_address(address).is_loopback
+
+
+def listen(port: int, *, loopback: bool) -> socket.socket:
+    """A TCP listener for this host alone, or else for every address of either family."""
+    if not loopback and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=socket.SOMAXCONN, dualstack_ipv6=True
+        )
+    return socket.create_server(("127.0.0.1" if loopback else "", port), backlog=socket.SOMAXCONN)
 
 
 def _resolutions(address: str) -> list[tuple[int, str]]:

@@ -60,7 +60,7 @@ def broadcast(value: T, src: int = 0) -> T:
 
 
 def all_gather(value: T) -> list[T]:
-    """Return every rank's value, in rank order. Tensors may differ in shape and carry no gradient."""
+    """Return every rank's value, in rank order. Tensors may differ in shape, and are detached."""
     if not is_distributed():
         return [_detached(value)]
     values = _exchange("all_gather()", _describe(value) if _is_dense(value) else value)

@@ -3,20 +3,19 @@
 import os
 import sys
 
-from torchcrew.core.first_host import job_hosts
 from torchcrew.core.launchers import Identity, detect
 
 
 def get_rank() -> int:
     """This process's number among all ranks, from 0. It is 0 outside a launch."""
     group = _from_group()
-    return group[0] if group else _from_launcher().rank
+    return group[0] if group else detect(os.environ).rank
 
 
 def get_world_size() -> int:
     """How many ranks there are. It is 1 outside a launch."""
     group = _from_group()
-    return group[1] if group else _from_launcher().world_size
+    return group[1] if group else detect(os.environ).world_size
 
 
 def get_local_rank() -> int:
@@ -57,17 +56,13 @@ def is_main() -> bool:
 
 def current_identity() -> Identity:
     """What the launcher tells, unless the script has started a group that says otherwise."""
-    identity = _from_launcher()
+    identity = detect(os.environ)
     group = _from_group()
     if group is None or group == (identity.rank, identity.world_size):
         return identity
     # As under mp.spawn, which sets no variables and stays on one host.
     rank, size = group
     return Identity(rank=rank, world_size=size, local_rank=rank, local_world_size=size)
-
-
-def _from_launcher() -> Identity:
-    return detect(os.environ, lambda: job_hosts(os.environ))
 
 
 def _from_group() -> tuple[int, int] | None:

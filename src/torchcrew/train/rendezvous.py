@@ -1,19 +1,19 @@
-"""How the ranks find torch's store, and agree there on a plan before any group exists."""
+"""How the ranks find torch's store under each launcher."""
 
-import json
 import os
-import time
+import socket
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from torchcrew.core.errors import PeerLost, UsageError
+from torchcrew.core.first_host import LOOPBACK, Search, plan_search
 from torchcrew.core.launchers import Identity
-from torchcrew.core.roster import Place, Report, plan, report_from_json, report_to_json
-
-_OPEN = "torchcrew/open"  # Holds the key prefix of the roll call in progress, or nothing.
+from torchcrew.core.network import listen, resolve
+from torchcrew.train.waiting import polls, say
 
 
 @dataclass(frozen=True)
@@ -25,89 +25,134 @@ class Meeting:
     port: int
 
 
-def meet(identity: Identity, timeout: timedelta) -> Meeting:
-    """Connect to the launcher's store, or to one that rank 0 starts."""
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    serve = identity.rank == 0 and not hosted
-    store = dist.TCPStore(
-        host, port, is_master=serve, timeout=timeout, wait_for_workers=False, multi_tenant=True
-    )
-    return Meeting(store, host, port)
+# Kept to the end. Other libraries look for a store at MASTER_PORT, and a later setup() must not
+# race with rank 0 closing this one.
+_last: Meeting | None = None
 
 
-def roll_call(
-    store: dist.Store, rank: int, report: Report, timeout: timedelta
-) -> tuple[dist.Store, Place]:
-    """Wait for all ranks. Returns a part of the store that nobody has used, and this rank's place.
+@contextmanager
+def meet(identity: Identity, timeout: timedelta) -> Iterator[Meeting]:
+    """Connect to the launcher's store, or to one that rank 0 starts.
 
-    torchrun's store outlives a restart, with the dead ranks' keys in it, and its agents may count
-    restarts differently. So rank 0 draws a new prefix, and withdraws it before it answers: a
-    prefix that a rank finds on offer has no old answers under it.
+    Rank 0 can be found only until the block ends, so wait for all ranks inside it.
     """
-    if rank == 0:
-        prefix = _call_roll(store, report, timeout)
-    else:
-        prefix = _answer_roll(store, rank, report, timeout)
-    answer = json.loads(store.get(f"{prefix}/place/{rank}"))
-    if "error" in answer:
-        _leave_together(store, prefix, rank, report.world_size)
-        raise (PeerLost if answer["late"] else UsageError)(answer["error"])
-    return dist.PrefixStore(prefix, store), Place(**answer)
+    global _last
+    host, port = os.environ.get("MASTER_ADDR"), _given_port()
+    with ExitStack() as stack:
+        if _last is not None and _last.port == port:
+            _last.store.set_timeout(timeout)
+        elif host and port:
+            _last = _meet_at(host, port, identity, timeout)
+        else:
+            search = plan_search(os.environ, identity)
+            if identity.rank == 0:
+                _last = _be_found(search, port, identity, timeout, stack)
+            else:
+                _last = _connect(*_find(search, timeout), timeout)
+        yield _last
 
 
-def _call_roll(store: dist.Store, own: Report, timeout: timedelta) -> str:
-    prefix = f"torchcrew/{os.urandom(8).hex()}"
-    ranks = range(own.world_size)
-    keys = [f"{prefix}/report/{rank}" for rank in ranks]
-    store.set(keys[0], json.dumps(report_to_json(own)))
-    store.set(_OPEN, prefix)
-    try:
-        if not any(store.check(keys) for _ in _polls(timeout)):
-            absent = [rank for rank in ranks if not store.check([keys[rank]])]
-            raise PeerLost(_absence(absent, own.world_size, timeout))
-        reports = [report_from_json(json.loads(text)) for text in store.multi_get(keys)]
-        answers = [json.dumps(vars(place)) for place in plan(reports)]
-    except (UsageError, PeerLost) as error:
-        answers = [json.dumps({"error": str(error), "late": isinstance(error, PeerLost)})]
-        answers *= own.world_size
-    store.set(_OPEN, "")
-    store.multi_set([f"{prefix}/place/{rank}" for rank in ranks], answers)
-    return prefix
+def _given_port() -> int:
+    text = os.environ.get("MASTER_PORT") or "0"
+    if not (text.strip().isdecimal() and int(text) < 2**16):
+        raise UsageError(f'MASTER_PORT="{text}" is not a port: use a number from 1024 to 65535')
+    return int(text)
 
 
-def _answer_roll(store: dist.Store, rank: int, report: Report, timeout: timedelta) -> str:
-    joined = ""
-    for _ in _polls(timeout + timedelta(seconds=1)):  # Rank 0 knows better who is missing.
-        offered = store.compare_set(_OPEN, "", "").decode()  # A read that does not wait.
-        if joined and store.check([f"{joined}/place/{rank}"]):
-            return joined
-        if offered and offered != joined:
-            store.set(f"{offered}/report/{rank}", json.dumps(report_to_json(report)))
-            joined = offered
-    raise PeerLost(_absence([] if joined else [0], report.world_size, timeout))
+def _meet_at(host: str, port: int, identity: Identity, timeout: timedelta) -> Meeting:
+    one_host = identity.local_world_size == identity.world_size
+    if one_host and resolve(host) is None:  # torchrun passes on a name that may not resolve.
+        host = LOOPBACK
+    by_scheduler = identity.launcher is not None and identity.launcher.rank != "RANK"
+    if (
+        by_scheduler
+        and identity.local_world_size
+        and not one_host
+        and host in ("localhost", LOOPBACK)
+    ):
+        raise UsageError(
+            f"MASTER_ADDR={host} cannot join ranks on several hosts: unset it, or set it to "
+            "rank 0's host"
+        )
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _connect(host, port, timeout)
+    if identity.rank == 0:
+        return Meeting(_serve(port, timeout), host, port)
+    _await_listener(host, port, timeout)
+    return _connect(host, port, timeout)
 
 
-def _leave_together(store: dist.Store, prefix: str, rank: int, size: int) -> None:
-    """Rank 0 may host the store, so it stays a moment for the others to read the error."""
-    store.add(f"{prefix}/left", 1)
-    if rank == 0:
-        any(store.add(f"{prefix}/left", 0) >= size for _ in _polls(timedelta(seconds=2)))
+def _be_found(
+    search: Search, port: int, identity: Identity, timeout: timedelta, stack: ExitStack
+) -> Meeting:
+    from torchcrew.core import beacon
+
+    one_host = identity.local_world_size == identity.world_size
+    private = one_host and search.hosts == [LOOPBACK]
+    listener = None if port else listen(0, loopback=private)
+    port = listener.getsockname()[1] if listener else port
+    store = _serve(port, timeout, listener.detach() if listener else None)
+    stack.enter_context(beacon.announce(search.key, port, loopback=private))
+    return Meeting(store, LOOPBACK, port)
 
 
-def _absence(absent: list[int], size: int, timeout: timedelta) -> str:
-    names = ", ".join(map(str, absent[:8])) + (", ..." if len(absent) > 8 else "")
-    who = f"rank{'s' * (len(absent) > 1)} {names}" if absent else "some"
-    return (
-        f"{who} of {size} ranks did not call setup() within {timeout.total_seconds():g} s: check "
-        "that all were started and are alive, and that WORLD_SIZE is right, or raise `timeout`"
+def _find(search: Search, timeout: timedelta) -> tuple[str, int]:
+    from torchcrew.core import beacon
+
+    if found := beacon.find(search.key, search.hosts[:1]):
+        return found
+    named = [host for host in search.hosts if host != LOOPBACK] or [LOOPBACK]
+    where = ", ".join(named[:3]) + (", ..." if len(named) > 3 else "")
+    remedy = "set MASTER_ADDR to rank 0's address and MASTER_PORT to an open port there"
+    if not any(resolve(host) for host in named[:3]):
+        raise UsageError(f"{socket.gethostname()} cannot resolve {where}: {remedy}")
+    for waited in polls(
+        timeout, lambda: f"still looking for rank 0 on {where}; if it is up, {remedy}"
+    ):
+        # It is nearly always on one of the first, so a large job does not call all its hosts.
+        if found := beacon.find(search.key, search.hosts[: 3 + int(waited)]):
+            return found
+    raise PeerLost(
+        f"rank 0 did not answer on {where} within {timeout.total_seconds():g} s: check that it is "
+        f"alive and calls setup(), or {remedy}"
     )
 
 
-def _polls(timeout: timedelta) -> Iterator[None]:
-    """Moments to look, until the time is up: often at first, and seldom in a long wait."""
-    start = time.monotonic()
-    while (waited := time.monotonic() - start) < timeout.total_seconds():
-        yield
-        time.sleep(min(0.001 + waited / 20, 0.2))
-    yield
+def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.Store:
+    try:
+        return dist.TCPStore(
+            LOOPBACK,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
+    except dist.DistNetworkError as error:
+        raise UsageError(
+            f"rank 0 cannot listen on port {port} of {socket.gethostname()}, which another job "
+            "may hold: set MASTER_PORT to a free port"
+        ) from error
+
+
+def _await_listener(host: str, port: int, timeout: timedelta) -> None:
+    """torch's own client would back off for most of a second if it came before rank 0."""
+    where = f"MASTER_ADDR={host}, MASTER_PORT={port}"
+    for _ in polls(timeout, lambda: f"still waiting for rank 0 at {where}"):
+        try:
+            socket.create_connection((host, port), 2).close()
+        except socket.gaierror:  # No error yet: Kubernetes publishes a name once its pod is up.
+            say(f"MASTER_ADDR={host} does not resolve on {socket.gethostname()}; still trying")
+        except OSError:
+            continue
+        else:
+            return
+    raise PeerLost(
+        f"rank 0 did not answer at {where} within {timeout.total_seconds():g} s: check that it "
+        "is alive and calls setup(), and that the address is its host's"
+    )
+
+
+def _connect(host: str, port: int, timeout: timedelta) -> Meeting:
+    return Meeting(dist.TCPStore(host, port, timeout=timeout), host, port)

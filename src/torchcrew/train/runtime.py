@@ -3,7 +3,6 @@
 import atexit
 import os
 import socket
-import sys
 from datetime import timedelta
 
 import torch
@@ -11,19 +10,20 @@ import torch.distributed as dist
 
 from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, choose, read_request
 from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import Identity, idle_tasks
+from torchcrew.core.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.core.network import interface_towards, is_loopback, resolve
 from torchcrew.core.roster import Place, Report, plan
 from torchcrew.train import devices, groups
 from torchcrew.train.collectives import all_gather, barrier
 from torchcrew.train.identity import current_identity, get_rank
-from torchcrew.train.rendezvous import Meeting, meet, roll_call
+from torchcrew.train.rendezvous import Meeting, meet
+from torchcrew.train.roll_call import roll_call
 from torchcrew.train.seeds import check_seed, seed_everything
+from torchcrew.train.waiting import say
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
-_said: set[str] = set()
 
 
 def setup(
@@ -79,7 +79,7 @@ def _run_alone(request: Request) -> None:
     if request.device or not devices.is_bound():
         devices.bind(torch.device(choose([devices.look_around(request)]).devices[0]))
     if tasks := idle_tasks(os.environ):
-        _say(
+        say(
             f"running as one process in a Slurm job of {tasks} tasks; start the script with "
             "srun or torchcrew launch to use them all"
         )
@@ -88,10 +88,16 @@ def _run_alone(request: Request) -> None:
 def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
     global _ready
     _check_gloo_interfaces()
-    meeting = meet(identity, timeout)
-    address = resolve(meeting.host)
-    report = _report(identity, request, address)
-    store, place = roll_call(meeting.store, identity.rank, report, timeout)
+    if identity.rank == 0 and size_is_guessed(os.environ):
+        say(
+            f"PALS does not tell the number of ranks, so expecting {identity.world_size}: "
+            f"{identity.local_world_size} on each host of the job. If that is wrong, set "
+            "TORCHCREW_WORLD_SIZE"
+        )
+    with meet(identity, timeout) as meeting:
+        address = resolve(meeting.host)
+        report = _report(identity, request, address)
+        store, place = roll_call(meeting.store, identity.rank, report, timeout)
     _ready = None
     groups.release_ended_groups()
     _take_place(identity, place)
@@ -146,9 +152,14 @@ def _take_place(identity: Identity, place: Place) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.setdefault("ROLE_RANK", str(identity.rank))
     os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
+    if place.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
+        # oneCCL would ask an MPI launcher for these, and sites tell it to.
+        os.environ["CCL_PROCESS_LAUNCHER"] = "none"
+        os.environ["CCL_LOCAL_RANK"] = str(place.local_rank)
+        os.environ["CCL_LOCAL_SIZE"] = str(place.local_world_size)
     devices.bind(torch.device(place.device))
     if place.notice and identity.rank == 0:
-        _say(place.notice)
+        say(place.notice)
 
 
 def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
@@ -206,9 +217,3 @@ def _duration(timeout: float | timedelta | None) -> timedelta:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise UsageError(f"timeout={timeout!r} must be a positive number of seconds or a timedelta")
     return timedelta(seconds=min(seconds, groups.PATIENCE.total_seconds()))
-
-
-def _say(notice: str) -> None:
-    if notice not in _said:
-        _said.add(notice)
-        print(f"torchcrew: {notice}", file=sys.stderr, flush=True)
