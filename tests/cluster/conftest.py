@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.fake_pbs import FakePbs
 from tests.cluster.hosts import Cluster, wait_for
 
 
@@ -41,3 +42,11 @@ def tidy_cluster(cluster):
     if was_cut and cluster.run("sinfo -hp cpu -o %D:%t").stdout.strip() != "2:idle":
         cluster.bed("down")  # Quicker than waiting for Slurm to trust the host again.
         cluster.bed("up")
+
+
+@pytest.fixture
+def pbs(cluster, tmp_path_factory):
+    """A fake PBS on the bed's hosts: `pbs.run(...)`, `pbs.env`, `pbs.mpiexec`, `pbs.jobs()`."""
+    fake = FakePbs(cluster, tmp_path_factory.mktemp("pbs"))
+    yield fake
+    fake.delete_all()

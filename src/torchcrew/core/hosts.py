@@ -73,10 +73,15 @@ def _read_text(path: str | os.PathLike[str]) -> str:
 def _mentions(entry: str, where: str, keep_case: bool) -> Iterator[_Mention]:
     try:
         pattern, slots = _split_count(entry)
-        for name in [pattern] if _is_address(pattern) else expand_hostlist(pattern):
+        for name in _expand(pattern):
             yield Host(_checked_name(name, keep_case), slots), where
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
+
+
+def _expand(pattern: str) -> list[str]:
+    names = [name for name in _COMMA_OUTSIDE_BRACKETS.split(pattern) if name] or [pattern]
+    return [host for name in names for host in (expand_hostlist(name) if "[" in name else [name])]
 
 
 def _split_count(entry: str) -> tuple[str, int | None]:

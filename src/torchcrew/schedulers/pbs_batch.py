@@ -26,15 +26,33 @@ JOB_ID = r"\d+(\[\])?(\.\S+)?"
 _ALIASES = {
     **dict.fromkeys(("queue", "partition"), "q"),
     **dict.fromkeys(("name", "job-name"), "N"),
-    "account": "A", "project": "P", "output": "o", "mail-user": "M", "hold": "h", "array": "J",
-    "cpus-per-task": "ncpus", "gpus-per-node": "ngpus", "ntasks-per-node": "mpiprocs",
-    "dependency": "depend", "requeue": "r",
+    "account": "A",
+    "project": "P",
+    "output": "o",
+    "mail-user": "M",
+    "hold": "h",
+    "array": "J",
+    "cpus-per-task": "ncpus",
+    "gpus-per-node": "ngpus",
+    "ntasks-per-node": "mpiprocs",
+    "dependency": "depend",
+    "requeue": "r",
 }
 _ATTRIBUTES = ("depend", "group_list", "umask", "sandbox", "stagein", "stageout")
 _STATES = {
-    "Q": "QUEUED", "H": "HELD", "W": "WAITING", "T": "IN_TRANSIT", "M": "MOVED", "E": "EXITING",
-    "R": "RUNNING", "B": "RUNNING", "S": "SUSPENDED", "U": "SUSPENDED",
-    "F": "FINISHED", "X": "FINISHED", "C": "FINISHED",
+    "Q": "QUEUED",
+    "H": "HELD",
+    "W": "WAITING",
+    "T": "IN_TRANSIT",
+    "M": "MOVED",
+    "E": "EXITING",
+    "R": "RUNNING",
+    "B": "RUNNING",
+    "S": "SUSPENDED",
+    "U": "SUSPENDED",
+    "F": "FINISHED",
+    "X": "FINISHED",
+    "C": "FINISHED",
 }
 
 # PBS sends TERM to every process of the job. Passing it on would deliver it twice.
@@ -110,8 +128,8 @@ def _script(request: BatchRequest, log: str, limit: int | None) -> str:
     target = '"${PBS_JOBID%%.*}"'.join(map(shell.quote, log.split("%j")))
     script = f"#!/bin/bash\nexec >>{target} 2>&1 || exit 2\n"
     if request.status_path:
-        record = f"echo $? >{shell.quote(str(request.status_path))}"
-        script += f"trap {shell.quote(record)} EXIT\n"
+        status = shell.quote(str(request.status_path))
+        script += f"rm -f {status}\ntrap {shell.quote(f'echo $? >{status}')} EXIT\n"
     # PBS sets this to ncpus, for each rank alike. And -V would mangle values with newlines.
     script += "unset OMP_NUM_THREADS\n" + shell.exports(portable(request.env))
     if request.warn_signal and limit:  # PBS itself gives no warning.

@@ -50,13 +50,21 @@ def direct_start(hosts: list[Host], command: list[str], env: dict[str, str], cwd
 
 
 def _srun(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:
-    slots = [host.name for host in hosts for _ in range(host.slots or 1)]
-    # Only this distribution keeps both the order of the hosts and unequal counts.
-    argv = ["srun", f"--ntasks={len(slots)}", "--distribution=arbitrary"]
-    argv += [f"--nodelist={','.join(slots)}", "--input=none", "--export=ALL", f"--chdir={cwd}"]
+    argv = ["srun", *_placement(hosts, env), "--input=none", "--export=ALL", f"--chdir={cwd}"]
     # Slurm 22.05 refuses an overlapping step when the hosts have unequal numbers of GPUs.
     maybe_unequal = {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"} & env.keys()
     return argv if maybe_unequal and not in_slurm_step(env) else [*argv, "--overlap"]
+
+
+def _placement(hosts: list[Host], env: Mapping[str, str]) -> list[str]:
+    names = [host.name for host in hosts]
+    slots = [host.name for host in hosts for _ in range(host.slots or 1)]
+    counts = {host.slots or 1 for host in hosts}
+    if len(counts) == 1 and names == expand_hostlist(env.get("SLURM_JOB_NODELIST", "")):
+        layout = [f"--nodes={len(hosts)}", f"--ntasks-per-node={counts.pop()}"]
+        return [f"--ntasks={len(slots)}", *layout, "--distribution=block"]
+    # Only this distribution keeps both the order of the hosts and unequal counts.
+    return [f"--ntasks={len(slots)}", f"--nodelist={','.join(slots)}", "--distribution=arbitrary"]
 
 
 def _job_tasks(env: Mapping[str, str]) -> dict[str, int]:

@@ -28,8 +28,14 @@ _ALIASES = {
     **dict.fromkeys(("A", "project"), "account"),
     **dict.fromkeys(("J", "name"), "job-name"),
     **dict.fromkeys(("c", "ncpus"), "cpus-per-task"),
-    "N": "nodes", "n": "ntasks", "t": "time", "o": "output", "G": "gpus", "a": "array",
-    "ngpus": "gpus-per-node", "mpiprocs": "ntasks-per-node",
+    "N": "nodes",
+    "n": "ntasks",
+    "t": "time",
+    "o": "output",
+    "G": "gpus",
+    "a": "array",
+    "ngpus": "gpus-per-node",
+    "mpiprocs": "ntasks-per-node",
 }
 # One of ours is left out when the user gives an option that sbatch would not take beside it.
 _RIVALS = {
