@@ -1,1 +1,4 @@
-"""History, its files, its plots and its trackers."""
+"""Metrics: logging on each rank, merging, the stored format, trackers and reports.
+
+Reading and drawing a run load no torch.
+"""

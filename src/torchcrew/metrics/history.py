@@ -1,0 +1,282 @@
+"""History: log on every rank, and merge by name at each flush."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from torchcrew.core import activity
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.metrics import provenance, rows
+from torchcrew.metrics.feed import Feeds
+from torchcrew.metrics.journal import Journal
+from torchcrew.metrics.layout import PAGE, Attempt
+from torchcrew.metrics.merge import Share, merge
+from torchcrew.metrics.run import Run, load
+from torchcrew.metrics.storage import Directory, Mark, Spool
+from torchcrew.metrics.text import Means, name_ranks, note
+from torchcrew.metrics.trackers import Context, Tracker, check
+from torchcrew.train.collectives import all_gather, broadcast
+from torchcrew.train.devices import get_device, synchronize
+from torchcrew.train.identity import get_rank, is_main
+
+
+@dataclass
+class _Outcome:
+    """What rank 0 tells the others at the end of a flush."""
+
+    run_id: str
+    means: Means = field(default_factory=Means)
+    last_step: int = 0
+    at_last_step: Sequence[str] = ()
+    mark: Mark = field(default_factory=Mark)
+    data: bytes = b""  # The rows themselves, when there is no directory to read them from.
+
+
+class History:
+    """Metrics that are right across ranks, with their files, plots and trackers.
+
+    Build it on every rank. Call `update` wherever there is something to log, `flush` now and
+    then on all ranks together, and `finalize` at the end.
+
+    `directory` is written by rank 0, from the first flush on. A run that is already there moves
+    to `earlier/1`, `earlier/2` and so on inside it, unless this History was restored from a
+    checkpoint of that run and so continues it. `trackers` holds "wandb", "tensorboard", "mlflow"
+    or objects with a method `log(metrics, step)`. `config` is a mapping, a dataclass or an
+    `argparse.Namespace`, and is stored without whatever looks like a secret.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        trackers: Iterable[str | Tracker] = (),
+        config: object = None,
+    ) -> None:
+        self._store = Spool() if directory is None else Directory(directory)
+        if isinstance(self._store, Directory) and is_main():
+            self._store.check()
+        self._trackers = check(trackers, load=is_main())
+        self._config = provenance.clean_config(config)
+        self._journal = Journal()
+        self._run_id = uuid.uuid4().hex[:16]
+        self._started = time.time()
+        self._resumed_at: int | None = None
+        self._attempt: Attempt | None = None
+        self._feeds: Feeds | None = None
+        self._flagged: set[str] = set()
+        self._loaded: Run | None = None
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> "History":
+        """Read a finished, live or crashed run, as it is now. The result cannot be added to."""
+        history = cls()
+        history._loaded = load(Path(directory).expanduser())
+        return history
+
+    def update(
+        self, metrics: Mapping[str, Any], *, step: int | None = None, weight: Any = 1.0
+    ) -> None:
+        """Log numbers, NumPy scalars or one-element tensors. It waits for no rank and no device.
+
+        `weight` is how many samples or tokens the values are the mean of. Without `step`, steps
+        count from 0, and the next one begins when a name is logged again.
+        """
+        self._check_writable()
+        self._journal.update(metrics, step, weight)
+
+    @contextmanager
+    def timer(self, name: str) -> Iterator[None]:
+        """Log the seconds that a block takes as the metric `name`, at the next update's step.
+
+        It waits for the accelerator before and after the block, so that the time is that of the
+        block's own work. A block that raises is not recorded.
+        """
+        self._check_writable()
+        self._journal.admit([name])
+        updates = self._journal.updates
+        synchronize()
+        start = perf_counter()
+        yield
+        synchronize()
+        self._journal.add_duration(str(name), perf_counter() - start, updates)
+
+    def flush(self) -> dict[str, float]:
+        """Merge and store what all ranks have logged. Every rank must call it.
+
+        Returns each metric's weighted mean since the last flush, the same on every rank, as a
+        dict that prints as one line.
+        """
+        return self._flush(final=False)
+
+    def finalize(self) -> Path | None:
+        """Flush, write the CSV, plots and report, and print a summary. Every rank must call it.
+
+        Returns the path of the report, or None without a directory.
+        """
+        self._flush(final=True)
+        failure = None
+        if is_main():
+            try:
+                self._finish()
+            except OSError as error:
+                failure = TorchcrewError(
+                    f"the metrics are stored, but not their report: {error}; "
+                    "draw it later with torchcrew report"
+                )
+        with activity.expected_wait():
+            failure = broadcast(failure)
+        if failure:
+            raise failure
+        return self._store.path / PAGE if isinstance(self._store, Directory) else None
+
+    def __getitem__(self, name: str) -> dict[int, float]:
+        """A metric's flushed means by step. Each call reads the run's file."""
+        return self._read().means(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the flushed metrics."""
+        return iter(self._read().metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the run has got, and what this rank has not flushed. It waits for no rank."""
+        self._check_writable()
+        state = {
+            "version": rows.VERSION,
+            "run_id": self._run_id,
+            "rank": get_rank(),
+            "step": self._journal.step,
+            "at_step": sorted(map(str, self._journal.at_step)),
+            "unflushed": self._journal.state(),
+            "directory": None,
+            "mark": list(Mark()),
+        }
+        if isinstance(self._store, Directory):
+            self._store.sync()
+            state.update(directory=str(self._store.path), mark=list(self._store.mark))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved state. Whatever was logged after it leaves the history."""
+        self._check_writable()
+        if not isinstance(state, Mapping) or not {"version", "unflushed"} <= set(state):
+            raise UsageError("this is not the state of a History: pass what state_dict() returned")
+        rows.check_version(state["version"], "the saved History")
+        self._close_trackers()
+        self._run_id = state["run_id"]
+        self._journal = journal = Journal()
+        journal.catch_up(state["step"], state["at_step"])
+        journal.updates = state["unflushed"]["updates"]
+        if state["rank"] == get_rank():  # At another world size, every rank is given rank 0's.
+            journal.restore(state["unflushed"])
+        self._resumed_at = journal.first_step()
+        if isinstance(self._store, Directory):
+            self._store.rewind(Mark(*state["mark"]), state["directory"])
+        else:
+            self._store = Spool()
+
+    def _flush(self, final: bool) -> Means:
+        self._check_writable()
+        shares, complaints = zip(*all_gather(self._journal.share()), strict=True)
+        outcome = broadcast(self._record(shares, final) if is_main() else None)
+        if isinstance(outcome, TorchcrewError):
+            raise outcome  # The journal is kept, so a later flush loses nothing.
+        self._follow(outcome)
+        for rank, complaint in enumerate(complaints):
+            if complaint:
+                raise UsageError(f"rank {rank}, {complaint}")
+        means: Means = outcome.means
+        return means
+
+    def _record(self, shares: Sequence[Share], final: bool) -> _Outcome | TorchcrewError:
+        """Rank 0's part of a flush. An error is returned, for every rank to raise."""
+        merged, means = merge(shares)
+        outcome = _Outcome(self._run_id, means)
+        data = rows.encode(merged)
+        if isinstance(self._store, Spool):
+            outcome.data = data
+        else:
+            try:
+                if merged or final:
+                    self._store.append(data, self._run_id, self._describe(shares))
+            except UsageError as error:
+                return error
+            except OSError as error:
+                return TorchcrewError(f"cannot write the metrics to {self._store.path}: {error}")
+            outcome.mark = self._store.mark
+        if merged:
+            outcome.last_step, outcome.at_last_step = merged[-1].step, list(merged[-1].metrics)
+            self._flag(merged)
+            self._feed(merged)
+        return outcome
+
+    def _follow(self, outcome: _Outcome) -> None:
+        self._run_id = outcome.run_id
+        self._journal.clear()
+        self._journal.catch_up(outcome.last_step, outcome.at_last_step)
+        if isinstance(self._store, Spool):
+            self._store.append(outcome.data)
+        else:
+            self._store.mark = outcome.mark
+
+    def _describe(self, shares: Sequence[Share]) -> Attempt:
+        if self._attempt is None:
+            device = get_device()
+            backend = getattr(torch, device.type)
+            model = backend.get_device_name(device) if hasattr(backend, "get_device_name") else ""
+            environment = provenance.environment(
+                device=f"{device.type} {model}".strip(), torch=str(torch.__version__)
+            )
+            hosts = [share.host for share in shares]
+            self._attempt = Attempt(self._started, os.getpid(), hosts, self._config, environment)
+        return self._attempt
+
+    def _flag(self, merged: Sequence[rows.Row]) -> None:
+        for row in merged:
+            for name, stat in row.metrics.items():
+                if stat.nonfinite_ranks and name not in self._flagged:
+                    self._flagged.add(name)
+                    where = name_ranks(stat.nonfinite_ranks)
+                    note(f"the metric {name!r} is {stat.mean} at step {row.step}, on {where}")
+
+    def _feed(self, merged: Sequence[rows.Row]) -> None:
+        if self._trackers and self._feeds is None:
+            directory = self._store.path if isinstance(self._store, Directory) else None
+            context = Context(self._run_id, directory, self._config, self._resumed_at)
+            self._feeds = Feeds(self._trackers, context)
+        if self._feeds:
+            self._feeds.send(merged)
+
+    def _close_trackers(self) -> None:
+        if self._feeds:
+            self._feeds.close()
+            self._feeds, self._resumed_at = None, self._journal.step + 1
+
+    def _finish(self) -> None:
+        from torchcrew.metrics import export, terminal
+
+        self._close_trackers()
+        if isinstance(self._store, Spool):
+            terminal.show([self._store.read()])
+            return
+        self._store.finish()
+        run = load(self._store.path)
+        export.write_all(run, self._store.path)
+        terminal.show([run], report=self._store.path / PAGE)
+
+    def _read(self) -> Run:
+        return self._loaded or self._store.read()
+
+    def _check_writable(self) -> None:
+        if self._loaded:
+            raise UsageError(
+                "a History from History.load is for reading: to continue a run, build "
+                "History(directory) and restore it with a Checkpointer"
+            )

@@ -1,0 +1,129 @@
+"""What one rank has logged since the last flush, and the step that it has reached."""
+
+import socket
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchcrew.core.errors import UsageError
+from torchcrew.metrics import scalars
+from torchcrew.metrics.merge import Entry, Share, condense
+from torchcrew.metrics.scalars import Scalar
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.step = 0  # The highest so far.
+        self.at_step: set[str] = set()  # To log one of these again is to begin the next step.
+        self.updates = 0
+        self._latest = 0  # The step of the latest update, which may have named a lower one.
+        self._names: set[str] = set()  # Those that have passed their check.
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries: list[tuple[int, Scalar, dict[str, Scalar]]] = []
+        self._times: dict[int, float] = {}
+        self._timers: dict[str, tuple[float, int]] = {}
+        self._waiting: list[tuple[str, float]] = []  # Durations that have no step yet.
+
+    def update(self, metrics: Mapping[str, Any], step: int | None, weight: Any) -> None:
+        """Record all of the metrics or, if anything is refused, none."""
+        if type(metrics) is not dict and not isinstance(metrics, Mapping):
+            kind = type(metrics).__name__
+            raise UsageError(f'update takes a mapping such as {{"loss": loss}}, not a {kind}')
+        if not self._names.issuperset(metrics):
+            self.admit(metrics)
+        weight = scalars.capture(weight)
+        if isinstance(weight, float) and not scalars.is_weight(weight):
+            raise UsageError(scalars.bad_weight(weight))
+        values = {name: scalars.capture(value, name) for name, value in metrics.items()}
+        self._move(values, None if step is None else scalars.check_step(step))
+        self._add(values, weight)
+        self.updates += 1
+        if self._waiting:
+            self._place_waiting()
+
+    def admit(self, names: Iterable[str]) -> None:
+        for name in names:
+            scalars.check_name(name)
+            self._names.add(name)
+
+    def add_duration(self, name: str, seconds: float, updates_at_start: int) -> None:
+        """A duration takes the step of the first update since its timer began."""
+        total, calls = self._timers.get(name, (0.0, 0))
+        self._timers[name] = (total + seconds, calls + 1)
+        if self.updates > updates_at_start:
+            self._add({name: seconds}, 1.0)
+        else:
+            self._waiting.append((name, seconds))
+
+    def share(self) -> tuple[Share, str | None]:
+        """This rank's part of a flush, and a complaint if a weight on a device proved bad."""
+        self._place_waiting()
+        entries = self._flatten()
+        bad = next((entry for entry in entries if not scalars.is_weight(entry[3])), None)
+        good = [entry for entry in entries if scalars.is_weight(entry[3])] if bad else entries
+        share = Share(socket.gethostname(), *condense(good), self._times, self._timers)
+        return share, bad and f"step {bad[0]}: {scalars.bad_weight(bad[3])}"
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "entries": [list(entry) for entry in self._flatten()],
+            "times": [list(pair) for pair in self._times.items()],
+            "timers": [[name, *totals] for name, totals in self._timers.items()],
+            "waiting": [list(pair) for pair in self._waiting],
+            "updates": self.updates,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._entries = [(step, w, {name: value}) for step, name, value, w in state["entries"]]
+        self._times = dict(state["times"])
+        self._timers = {name: (seconds, calls) for name, seconds, calls in state["timers"]}
+        self._waiting = [(name, seconds) for name, seconds in state["waiting"]]
+        self.updates = state["updates"]
+
+    def first_step(self) -> int:
+        """The earliest step that the next flush is likely to hold."""
+        return min(self._times, default=self.step + bool(self.at_step))
+
+    def catch_up(self, step: int, names: Iterable[str]) -> None:
+        """Join the ranks that have logged `names` at `step`, unless this one is further on."""
+        if step >= self.step:
+            self._move((), step)
+            self.at_step.update(names)
+
+    def _move(self, names: Iterable[str], step: int | None) -> None:
+        if step is None:
+            step = self.step if self.at_step.isdisjoint(names) else self.step + 1
+        if step > self.step:
+            self.step, self.at_step = step, set()
+        self._latest = step
+
+    def _add(self, values: dict[str, Scalar], weight: Scalar) -> None:
+        step = self._latest
+        if step == self.step:
+            self.at_step.update(values)
+        self._entries.append((step, weight, values))
+        if step not in self._times:
+            self._times[step] = round(time.time(), 6)
+
+    def _place_waiting(self) -> None:
+        for name, seconds in self._waiting:
+            if not self.updates:  # With nothing else to go by, the timers count the steps.
+                self._move([name], None)
+            self._add({name: seconds}, 1.0)
+        self._waiting = []
+
+    def _flatten(self) -> list[Entry]:
+        fetched = scalars.fetch(
+            value for _, weight, values in self._entries for value in (weight, *values.values())
+        )
+
+        def plain(value: Scalar) -> float:
+            return value if isinstance(value, float) else fetched[id(value)]
+
+        return [
+            (step, str(name), plain(value), plain(weight))
+            for step, weight, values in self._entries
+            for name, value in values.items()
+        ]

@@ -1,0 +1,154 @@
+"""Read a run back, as arrays."""
+
+import socket
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+
+import numpy as np
+
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.metrics import layout, rows
+from torchcrew.metrics.layout import Manifest
+from torchcrew.metrics.pooling import Array, Groups
+from torchcrew.metrics.text import note
+
+
+class UnknownMetric(TorchcrewError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would show the message in quotes.
+
+
+@dataclass
+class Series:
+    """One metric, with one value for each step, in order of step."""
+
+    step: Array
+    time: Array
+    mean: Array
+    min: Array
+    max: Array
+    std: Array
+    weight: Array
+    ranks: Array
+
+
+@dataclass
+class Run:
+    metrics: dict[str, Series]
+    timers: dict[str, rows.Timer]  # Totals over the run.
+    first_nonfinite: dict[str, tuple[int, tuple[int, ...]]]  # The step, and the ranks.
+    manifest: Manifest = field(default_factory=Manifest)
+    name: str = ""
+
+    def means(self, name: str) -> dict[int, float]:
+        if name not in self.metrics:
+            known = get_close_matches(str(name), self.metrics) or list(self.metrics)[:10]
+            hint = f"there are {', '.join(map(repr, known))}" if known else "call flush() first"
+            raise UnknownMetric(f"no flushed metric is named {name!r}: {hint}")
+        series = self.metrics[name]
+        return dict(zip(series.step.tolist(), series.mean.tolist(), strict=True))
+
+    def status(self) -> str:
+        if self.manifest.finished:
+            return "finished"
+        attempt = self.manifest.attempts[-1] if self.manifest.attempts else None
+        if attempt is None or attempt.hosts[:1] != [socket.gethostname()]:
+            return "not finished"
+        return "running" if _is_alive(attempt.pid, attempt.started) else "stopped before its end"
+
+
+def _is_alive(pid: int, since: float) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        # A process that began after the run has merely been given the same number.
+        return process.create_time() < since + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def load(directory: Path) -> Run:
+    """The run in a directory, whether it is finished, live or crashed."""
+    path = directory / layout.ROWS
+    try:
+        run = parse(read_lines(path, path.stat().st_size), path)
+    except (FileNotFoundError, NotADirectoryError):
+        inside = sorted(str(found.parent) for found in directory.glob(f"*/{layout.ROWS}"))
+        hint = f"try {', '.join(inside[:5])}" if inside else "a History writes it when it flushes"
+        raise UsageError(f"there is no {layout.ROWS} in {directory}: {hint}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    run.manifest, run.name = layout.read_manifest(directory), directory.resolve().name
+    return run
+
+
+def read_lines(path: Path, size: int) -> Iterator[bytes]:
+    """The lines in the first `size` bytes: a live run's file grows while it is read."""
+    with path.open("rb") as file:
+        while size > 0 and (line := file.readline(size)):
+            size -= len(line)
+            yield line
+
+
+def parse(lines: Iterable[bytes], source: object) -> Run:
+    steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    fields: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    run = Run({}, {}, {})
+    for row in _rows(lines, source):
+        for name, s in row.metrics.items():
+            steps[name].append(row.step)
+            fields[name].extend((row.time, s.mean, s.min, s.max, s.std, s.weight, s.ranks))
+            if s.nonfinite_ranks:
+                run.first_nonfinite.setdefault(name, (row.step, s.nonfinite_ranks))
+        for name, timer in row.timers.items():
+            _add_timer(run.timers.setdefault(name, rows.Timer([], [])), timer)
+    for name in steps:
+        columns = list(np.frombuffer(fields[name]).reshape(-1, 7).T)
+        columns[-1] = columns[-1].astype(np.int64)
+        run.metrics[name] = _one_per_step(Series(np.frombuffer(steps[name], np.int64), *columns))
+    return run
+
+
+def _rows(lines: Iterable[bytes], source: object) -> Iterator[rows.Row]:
+    damaged, first, found = 0, 0, False
+    for number, line in enumerate(lines, 1):
+        if row := rows.decode(line, source):
+            found = True
+            yield row
+        elif line.endswith(b"\n") and line.strip():  # A torn last line is to be expected.
+            damaged, first = damaged + 1, first or number
+    if damaged and not found:
+        raise UsageError(f"{source} was not written by a History: none of its lines is a row")
+    if damaged:
+        note(f"{source}: skipped {damaged} damaged line(s), of which the first is line {first}")
+
+
+def _add_timer(total: rows.Timer, timer: rows.Timer) -> None:
+    for rank, (seconds, calls) in enumerate(zip(timer.seconds, timer.calls, strict=False)):
+        if rank == len(total.calls):
+            total.seconds.append(0.0)
+            total.calls.append(0)
+        total.seconds[rank] += seconds
+        total.calls[rank] += calls
+
+
+def _one_per_step(series: Series) -> Series:
+    """Sort by step, and pool a step that was logged on both sides of a flush."""
+    if np.all(series.step[1:] > series.step[:-1]):
+        return series
+    steps = Groups(series.step)
+    return Series(
+        step=steps.first(series.step),
+        time=steps.first(series.time),
+        mean=steps.mean(series.mean, series.weight),
+        min=steps.min(series.min),
+        max=steps.max(series.max),
+        std=steps.mean(series.std, series.weight),
+        weight=steps.sum(series.weight),
+        ranks=steps.max(series.ranks),
+    )

@@ -1,0 +1,177 @@
+"""Weights & Biases, TensorBoard and MLflow, behind the two methods that any tracker has."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torchcrew.core.errors import UsageError
+from torchcrew.metrics import layout
+from torchcrew.metrics.provenance import flatten
+
+
+class Tracker(Protocol):
+    """Takes each step's means. If it has a `close()`, that is called at the end."""
+
+    def log(self, metrics: dict[str, float], step: int, /) -> object: ...
+
+
+@dataclass
+class Context:
+    """What a tracker is told about the run when it starts."""
+
+    run_id: str  # The same after a resumption.
+    directory: Path | None
+    config: dict[str, Any]
+    resumed_at: int | None  # What the crashed attempt logged from this step on is void.
+
+    @property
+    def name(self) -> str | None:
+        return self.directory.name if self.directory else None
+
+
+# Each is built on the training thread, which must not wait for it, and started on its own.
+class _WeightsAndBiases:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._run = self._users_run = sys.modules["wandb"].run
+
+    def start(self) -> None:
+        context = self._context
+        if self._run is None:
+            self._run = sys.modules["wandb"].init(
+                id=os.environ.get("WANDB_RUN_ID", context.run_id),
+                name=os.environ.get("WANDB_NAME", context.name),
+                dir=os.environ.get("WANDB_DIR", context.directory),
+                resume="allow" if context.resumed_at is not None else None,
+            )
+            # wandb's own step may only rise, and it drops whatever is logged at an earlier one.
+            self._run.define_metric("*", step_metric="global_step")
+        self._run.config.update(context.config, allow_val_change=True)
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        self._run.log({"global_step": step, **metrics})
+
+    def close(self) -> None:
+        if self._users_run is None:
+            self._run.finish()
+
+
+class _TensorBoard:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def start(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        context = self._context
+        folder = context.directory / layout.TENSORBOARD if context.directory else None
+        self._writer = SummaryWriter(folder, purge_step=context.resumed_at, flush_secs=5)
+        if context.config:
+            lines = (f"    {key}: {value}" for key, value in flatten(context.config))
+            self._writer.add_text("config", "\n".join(lines), context.resumed_at or 0)
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _MLflow:
+    _TAG = "torchcrew.run_id"
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._mlflow = sys.modules["mlflow"]
+        self._users_run = self._mlflow.active_run()  # Other threads cannot see it.
+        self._batch: list[Any] = []
+
+    def start(self) -> None:
+        self._client = self._mlflow.MlflowClient()
+        self._run = self._users_run or self._earlier_run() or self._new_run()
+        params = [
+            self._mlflow.entities.Param(self._key(key), str(value)[:500])
+            for key, value in flatten(self._context.config)
+            if self._key(key) not in self._run.data.params  # MLflow refuses to change one.
+        ]
+        if not self._users_run:
+            self._client.update_run(self._run.info.run_id, "RUNNING")
+        self._client.log_batch(self._run.info.run_id, params=params)
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        for name, value in metrics.items():
+            self._batch.append(self._mlflow.entities.Metric(self._key(name), value, now, step))
+
+    def commit(self) -> None:
+        """One request for a whole flush, and not one for each step."""
+        batch, self._batch = self._batch, []
+        self._client.log_batch(self._run.info.run_id, metrics=batch)
+
+    def close(self) -> None:
+        if not self._users_run:
+            self._client.set_terminated(self._run.info.run_id)
+
+    def _experiment(self) -> str:
+        # What start_run would choose: set_experiment, then the environment, then the default.
+        return str(self._mlflow.tracking.fluent._get_experiment_id() or "0")
+
+    def _earlier_run(self) -> Any:
+        wanted = f"tags.`{self._TAG}` = '{self._context.run_id}'"
+        return next(iter(self._client.search_runs([self._experiment()], wanted)), None)
+
+    def _new_run(self) -> Any:
+        tags = {self._TAG: self._context.run_id}
+        return self._client.create_run(self._experiment(), tags=tags, run_name=self._context.name)
+
+    @staticmethod
+    def _key(name: str) -> str:
+        """MLflow takes few characters, and nothing that reads as a way out of a folder."""
+        parts = re.sub(r"[^\w\-. /]", "_", name[:250]).split("/")
+        return "/".join("_" if part == "" else re.sub(r"^\.+", "_", part) for part in parts)[:250]
+
+
+# The name is also that of the package and of the extra. Then the module that does the work.
+BUILT_IN: dict[str, tuple[Callable[[Context], Any], str]] = {
+    "wandb": (_WeightsAndBiases, "wandb"),
+    "tensorboard": (_TensorBoard, "torch.utils.tensorboard"),
+    "mlflow": (_MLflow, "mlflow"),
+}
+
+
+def check(trackers: Any, load: bool) -> list[str | Tracker]:
+    """The trackers as a list. `load` imports them now, before there are threads and forks."""
+    alone = isinstance(trackers, str) or hasattr(trackers, "log")
+    chosen: list[str | Tracker] = []
+    for tracker in [trackers] if alone or not isinstance(trackers, Iterable) else trackers:
+        if isinstance(tracker, str) and tracker in BUILT_IN:
+            _require(tracker, load)
+        elif not callable(getattr(tracker, "log", None)):
+            raise UsageError(
+                f"{tracker!r} is not a tracker: choose from {', '.join(map(repr, BUILT_IN))}, "
+                "or pass an object with a method log(metrics, step)"
+            )
+        if not (isinstance(tracker, str) and tracker in chosen):
+            chosen.append(tracker)
+    return chosen
+
+
+def _require(name: str, load: bool) -> None:
+    remedy = f'pip install "torchcrew[{name}]"'
+    spec = importlib.util.find_spec(name)
+    # wandb leaves a folder of its own name behind, which Python takes for an empty package.
+    if spec is None or spec.origin is None:
+        raise UsageError(f"the tracker {name!r} needs a package that is not installed: {remedy}")
+    if load:
+        try:
+            importlib.import_module(BUILT_IN[name][1])
+        except ImportError as error:
+            raise UsageError(f"the tracker {name!r} cannot load ({error}): {remedy}") from error
