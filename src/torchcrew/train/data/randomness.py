@@ -1,0 +1,105 @@
+"""Random streams that depend on a seed alone, and not on what else the script has drawn."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+# For each kind of generator: how to read its state, to write it, and to make one from a seed.
+_Kind = tuple[Callable[[Any], Any], Callable[[Any, Any], object], Callable[[Any, int], Any]]
+_PYTHON: _Kind = (
+    lambda g: g.getstate(),
+    lambda g, state: g.setstate(state),
+    lambda g, seed: random.Random(seed).getstate(),
+)
+_NUMPY: _Kind = (
+    lambda g: g.get_state(legacy=False),
+    lambda g, state: g.set_state(state),
+    lambda g, seed: np.random.RandomState(seed % 2**32).get_state(legacy=False),
+)
+_TORCH: _Kind = (
+    lambda g: g.get_state(),
+    lambda g, state: g.set_state(state),
+    lambda g, seed: torch.Generator(g.device).manual_seed(seed).get_state(),
+)
+_KINDS: dict[type, _Kind] = {
+    random.Random: _PYTHON,
+    np.random.RandomState: _NUMPY,
+    torch.Generator: _TORCH,
+    np.random.Generator: (
+        lambda g: g.bit_generator.state,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+        lambda g, seed: type(g.bit_generator)(seed).state,
+    ),
+}
+
+
+def derive(*parts: object) -> int:
+    """A seed that is unrelated to the seed of any other `parts`."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+class PrivateRandomness:
+    """Stand-in states for the global generators, and for those that `owners` hold."""
+
+    def __init__(self, seed: int, owners: Iterable[object] = ()) -> None:
+        found = {random: _PYTHON, np.random: _NUMPY, torch.default_generator: _TORCH}
+        for owner in owners:
+            for value in getattr(owner, "__dict__", {}).values():
+                if type(value) in _KINDS:
+                    found[value] = _KINDS[type(value)]
+        self._generators = list(found.items())
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self._states = [
+            make(generator, derive(seed, number))
+            for number, (generator, (_, _, make)) in enumerate(self._generators)
+        ]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for number, (generator, (read, write, _)) in enumerate(self._generators):
+            state = read(generator)
+            write(generator, self._states[number])
+            self._states[number] = state
+
+
+@dataclass
+class SeededIndices:
+    """Reaches a loader's worker as plain `indices`, and seeds the worker as it is unpickled.
+
+    A batch's noise then depends on its place in the run, not on what the worker loaded before,
+    which is what lets a pass resume in the middle. Wrapping the dataset instead would change
+    what `get_worker_info().dataset` is.
+    """
+
+    seed: int
+    indices: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.seed, self.indices)
+
+
+def _arrive(seed: int, indices: Any) -> Any:
+    seed_globals(seed)
+    return indices
