@@ -1,6 +1,8 @@
 """torchcrew submit: a launch as a Slurm or PBS batch job."""
 
+import os
 import shlex
+import shutil
 import sys
 
 from torchcrew.cli.options import add_launch_options, launch_words, parse_launch
@@ -49,6 +51,8 @@ def main(argv: list[str]) -> int:
     args, command = parse_launch(parser, argv)
     if not command:
         parser.error("name what to run, as in: torchcrew submit -o time=1:00:00 train.py")
+    if not args.setup:  # A setup line may change the directory, or fetch the code.
+        _check_script(command)
     options = dict(map(_option, args.scheduler_options))
     if args.wait and options.keys() & {"array", "a"}:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
@@ -68,6 +72,13 @@ def main(argv: list[str]) -> int:
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
     return _wait(job) if args.wait else 0
+
+
+def _check_script(command: list[str]) -> None:
+    """A typing mistake should not cost a wait in the queue."""
+    script = command[0]
+    if script.endswith(".py") and not (os.path.exists(script) or shutil.which(script)):
+        raise UsageError(f"there is no {script} in {os.getcwd()}")
 
 
 def _option(text: str) -> tuple[str, object]:

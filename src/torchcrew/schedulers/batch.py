@@ -92,9 +92,16 @@ def cancel(scheduler: str, job_id: str) -> None:
         answer.or_raise(f"cancel job {job_id}")
 
 
-def requeue(scheduler: str, job_id: str) -> None:
-    """Put a running job back in the queue. That ends its processes, the caller among them."""
+def requeue(scheduler: str, job_id: str) -> bool:
+    """Put a running job back in the queue. That ends its processes, the caller among them.
+
+    A job that is already being ended is left alone, and gives False. Cancelling one stops its
+    ranks just as the warning does, and must not bring it back.
+    """
+    if poll(scheduler, job_id).phase in ("waiting", "ended"):
+        return False
     ask(_named(scheduler).requeue_command(job_id)).or_raise(f"requeue job {job_id}")
+    return True
 
 
 def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) -> list[list[str]]:

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from torchcrew.core.environment import DEVICE_MASKS, portable
 from torchcrew.core.errors import UsageError
 from torchcrew.core.hosts import Host
-from torchcrew.schedulers import shell
-from torchcrew.schedulers.start import TICKET, Start
+from torchcrew.schedulers.start import TICKET, Start, shielded
 
 RANK_VARIABLES = {
     "pals": ("PALS_RANKID", "PMI_RANK"),
@@ -21,6 +20,8 @@ _VERSIONS = {
     "hydra": r"HYDRA|Intel\(R\) MPI",
     "pals": r"(?m)^(mpiexec|mpirun) version \d|\bPALS\b",
 }
+# Wrong on another host, and not needed by mpiexec itself as the scheduler's variables are.
+_STAYS_BEHIND = {*DEVICE_MASKS, "HOSTNAME", "SLURMD_NODENAME", "TMPDIR", "XDG_RUNTIME_DIR"}
 
 # Open MPI ends every task when one fails. Its own switch against that differs by release, and
 # in 4.1 hangs on a missing program.
@@ -90,15 +91,16 @@ def _start(
     env: dict[str, str],
     cwd: str,
 ) -> Start:
-    carried = [name for name in (*portable(env), TICKET) if name in env]
-    placement = {"pals": _pals, "openmpi": _open_mpi, "hydra": _hydra}[kind](hosts, carried, cwd)
-    # mpiexec acts on these words even among the program's own arguments.
-    if any(re.fullmatch(r":|--?(\w*mca|am|tune)", word) for word in command):
-        command = ["bash", "-c", f"exec {shell.join(command)}"]
+    if kind == "openmpi":
+        placement = _open_mpi(
+            hosts, [name for name in (*portable(env), TICKET) if name in env], cwd
+        )
+    else:
+        placement = _hydra(hosts, cwd) if kind == "hydra" else _pals(hosts, cwd)
+        # These two send all that they have. Hydra's -genvlist would cut a long list short.
+        env = {k: v for k, v in env.items() if len(hosts) == 1 or k not in _STAYS_BEHIND}
     total = sum(host.slots or 1 for host in hosts)
-    argv = [program(env), "-n", str(total), *placement, *options, *command]
-    if kind == "pals":  # It sends everything, and another host's GPUs have other UUIDs.
-        env = {name: value for name, value in env.items() if name not in DEVICE_MASKS}
+    argv = [program(env), "-n", str(total), *placement, *options, *shielded(command)]
     return Start(argv, env, [host.name for host in hosts])
 
 
@@ -110,12 +112,12 @@ def _open_mpi(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
     return [*placement, "--stdin", "none", "--wdir", cwd, *exports]
 
 
-def _hydra(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+def _hydra(hosts: list[Host], cwd: str) -> list[str]:
     slots = ",".join(f"{host.name}:{host.slots or 1}" for host in hosts)
-    return ["-hosts", slots, "-wdir", cwd, "-genvlist", ",".join(carried)]
+    return ["-hosts", slots, "-wdir", cwd]
 
 
-def _pals(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+def _pals(hosts: list[Host], cwd: str) -> list[str]:
     *full, last = [host.slots or 1 for host in hosts]
     each = full[0] if full else last
     if any(count != each for count in full) or last > each:

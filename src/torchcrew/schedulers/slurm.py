@@ -7,7 +7,7 @@ from torchcrew.core.environment import DEVICE_MASKS, host_specific
 from torchcrew.core.hostlist import expand_counts, expand_hostlist
 from torchcrew.core.hosts import Host
 from torchcrew.schedulers.allocation import in_slurm_step
-from torchcrew.schedulers.start import Start
+from torchcrew.schedulers.start import Start, shielded
 
 # srun reads these as options. They describe the job's tasks, or an outer step's.
 _LAYOUT = re.compile(
@@ -17,24 +17,27 @@ _LAYOUT = re.compile(
 _SHARE = re.compile(
     r"S(LURM|RUN)_(CPUS_PER_\w+|TRES_\w+|GPUS|GPUS_PER_\w+|MEM_PER_\w+|\w+_BIND\w*|EXACT|HINT)"
 )
-_FIRST_TASK_ONLY = '[ "$SLURM_LOCALID" != 0 ] || exec "$@"'
 
 
 def agent_start(names: list[str], command: list[str], env: dict[str, str]) -> Start:
-    options = ["--whole", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
-    hosts = [Host(name, 1) for name in names]
-    per_task, per_gpu = env.get("SLURM_GPUS_PER_TASK"), env.get("SLURM_NTASKS_PER_GPU")
-    if per_task or per_gpu:
-        # GPUs that were asked for by the task go only to a step with as many tasks.
-        tasks = _job_tasks(env)
-        hosts = [Host(name, tasks.get(name, 1)) for name in names]
-        options += [f"--gpus-per-task={per_task}" if per_task else f"--ntasks-per-gpu={per_gpu}"]
-        options += ["--gpu-bind=none"]
-        command = ["/bin/sh", "-c", _FIRST_TASK_ONLY, "sh", *command]
-    argv = [*_srun(hosts, env, "/"), *options, *command]
-    # As a variable, because the option prints a warning where Slurm cannot bind at all.
+    # --quiet, or srun remarks on --cpu-bind wherever Slurm cannot bind at all.
+    everything = ["--whole", "--cpu-bind=none", "--quiet", *_all_gpus(names, env)]
+    independent = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]
+    argv = [*_srun([Host(name) for name in names], env, "/"), *everything, *independent]
     step_env = {k: v for k, v in _step_environment(env).items() if not _SHARE.fullmatch(k)}
-    return Start(argv, {**step_env, "SLURM_CPU_BIND": "quiet,none"}, names)
+    return Start([*argv, *shielded(command)], step_env, names)
+
+
+def _all_gpus(names: list[str], env: Mapping[str, str]) -> list[str]:
+    """A step inherits the job's GPUs, but only one task's if they were asked for by the task."""
+    kind, colon, each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
+    if not each.isdecimal():
+        return []
+    tasks = _job_tasks(env)
+    counts = [tasks.get(name, 1) * int(each) for name in names]
+    if len(set(counts)) == 1:
+        return [f"--gpus-per-node={kind}{colon}{counts[0]}"]
+    return [f"--gpus={kind}{colon}{sum(counts)}"]
 
 
 def direct_start(hosts: list[Host], command: list[str], env: dict[str, str], cwd: str) -> Start:
@@ -46,7 +49,8 @@ def direct_start(hosts: list[Host], command: list[str], env: dict[str, str], cwd
         step_env = {k: v for k, v in step_env.items() if not k.endswith("_PER_TASK")}
     elif cpus := env.get("SRUN_CPUS_PER_TASK") or env.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 to 23.02 do not inherit it.
-    return Start([*_srun(hosts, env, cwd), *options, *command], step_env, [h.name for h in hosts])
+    argv = [*_srun(hosts, env, cwd), *options, *shielded(command)]
+    return Start(argv, step_env, [host.name for host in hosts])
 
 
 def _srun(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:

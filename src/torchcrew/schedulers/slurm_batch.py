@@ -17,6 +17,7 @@ from torchcrew.schedulers.request import (
     safe_name,
     user_options,
 )
+from torchcrew.schedulers.start import shielded
 from torchcrew.schedulers.tool import ask
 
 SUBMIT = "sbatch"
@@ -162,5 +163,5 @@ def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
         *(["env", *(f"-u{name}" for name in stale)] if stale else []),
         *("srun", *cluster, f"--jobid={number}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
         *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL"),
-        *("--quiet", "--unbuffered", *command),  # Or output waits for a newline.
+        *("--quiet", "--unbuffered", *shielded(command)),  # Or output waits for a newline.
     ]

@@ -1,6 +1,9 @@
 """A command that starts processes on hosts."""
 
+import re
 from dataclasses import dataclass, field
+
+from torchcrew.schedulers import shell
 
 TICKET = "TORCHCREW_TICKET"
 
@@ -20,3 +23,10 @@ class Start:
 def bootstrap_variables(env: dict[str, str]) -> dict[str, str]:
     """The few variables that go on a command line, for starters that carry no environment."""
     return {name: env[name] for name in _BOOTSTRAP if name in env}
+
+
+def shielded(command: list[str]) -> list[str]:
+    """Hide the words that srun or mpiexec would act on, even among a program's own arguments."""
+    if any(re.fullmatch(r":|--?(\w*mca|am|tune)", word) for word in command):
+        return ["bash", "-c", f"exec {shell.join(command)}"]
+    return command

@@ -13,7 +13,7 @@ import psutil
 
 from tests.cluster.hosts import BED
 
-KILL_DELAY = 3
+KILL_DELAY = 10
 
 
 class Job:

@@ -1,0 +1,139 @@
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.schedulers import batch
+from torchcrew.schedulers.request import BatchRequest, BatchState
+
+
+def request(**fields):
+    defaults = {"name": "x", "command": ["true"], "cwd": None, "log_path": None, "env": os.environ}
+    return BatchRequest(**{**defaults, **fields})
+
+
+def words(scheduler, **fields):
+    return set(shlex.split(batch.describe(scheduler, request(**fields)).partition("<<")[0]))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "options", "present", "absent"),
+    [
+        ("slurm", {}, "--nodes=2 --cpus-per-task=4 --gpus-per-node=8 --mem=100M", ""),
+        ("slurm", {"queue": "gpu", "walltime": 90}, "--partition=gpu --time=00:01:30", ""),
+        ("slurm", {"N": 3, "mem_per_cpu": "1G"}, "--nodes=3 --mem-per-cpu=1G", "--mem=100M"),
+        ("slurm", {"gres": "gpu:a100:2"}, "--gres=gpu:a100:2", "--gpus-per-node=8"),
+        ("slurm", {"ntasks-per-node": 2}, "--mincpus=4", "--cpus-per-task=4"),
+        ("slurm", {"exclusive": True, "hold": False, "qos": None}, "--exclusive", "--hold --qos"),
+        ("slurm", {"requeue": True, "exclude": ["a", "b"]}, "--exclude=a,b", "--no-requeue"),
+        ("pbs", {}, "select=2:ncpus=4:ngpus=8:mem=100mb place=scatter", "-V"),
+        ("pbs", {"partition": "gpu", "time": "1-2"}, "-q gpu walltime=26:00:00", ""),
+        ("pbs", {"time": 30, "account": "ml"}, "walltime=00:30:00 -A ml", ""),
+        ("pbs", {"ngpus": 1, "mem": "64G"}, "select=2:ncpus=4:ngpus=1:mem=64gb", "ngpus=1"),
+        ("pbs", {"l": "select=5,place=pack"}, "select=5 place=pack", "place=scatter"),
+        (
+            "pbs",
+            {"filesystems": "a:b", "exclusive": True},
+            "filesystems=a:b place=scatter:excl",
+            "",
+        ),
+    ],
+)
+def test_options_are_translated_and_win_over_ours(scheduler, options, present, absent):
+    given = words(scheduler, nodes=2, cpus=4, gpus=8, memory_mb=100, options=options)
+    assert set(present.split()) <= given
+    assert not set(absent.split()) & given
+
+
+@pytest.mark.parametrize(("time", "warning"), [("2:00:00", 120), ("2", 30), ("UNLIMITED", 120)])
+def test_the_warning_leaves_a_short_job_time_to_work(time, warning):
+    assert f"--signal=B:USR1@{warning}" in words("slurm", warn_signal=True, options={"time": time})
+
+
+@pytest.mark.parametrize("options", [{"time": "2 hours"}, {"": 1}, {"a b": 1}])
+def test_a_malformed_option_is_refused(options):
+    with pytest.raises(UsageError):
+        words("pbs", options=options)
+
+
+@pytest.mark.parametrize(("scheduler", "program"), [("slurm", "sbatch"), ("pbs", "qsub")])
+def test_secrets_reach_the_command_but_not_argv_or_a_dry_run(stub, scheduler, program):
+    stub(program, 'echo "$@" >argv; cat >script; bash script >log; echo Welcome; echo 12')
+    secret = "TORCHCREW_END\n$(s3cret)\n"
+    env = {**os.environ, "TOKEN": "s3cret"}
+    asked = request(command=["cat"], log_path="log", stdin=secret, env=env)
+    assert batch.submit(scheduler, asked) == "12"
+    assert Path("log").read_text() == secret
+    assert "s3cret" not in Path("argv").read_text() + batch.describe(scheduler, asked)
+
+
+def test_submitting_from_inside_a_job_leaks_none_of_its_settings(stub):
+    stub("sbatch", "env >seen; echo '12;other'")
+    stale = {"SLURM_CPU_BIND": "quiet,mask_cpu:0x1", "SLURM_CPUS_PER_TASK": "1"}
+    job = batch.submit("slurm", request(env={**os.environ, **stale, "SLURM_CONF": "/site"}))
+    assert "SLURM_CONF=/site" in Path("seen").read_text()
+    assert "SLURM_CPU" not in Path("seen").read_text()
+    assert batch.cancel_command("slurm", job) == ["scancel", "--clusters=other", "12"]
+
+
+def test_a_missing_scheduler_is_named(stub):
+    with pytest.raises(TorchcrewError, match=r"sbatch .* not on PATH"):
+        batch.submit("slurm", request())
+    with pytest.raises(UsageError, match="neither sbatch nor qsub"):
+        batch.installed_scheduler()
+
+
+@pytest.mark.parametrize(
+    ("program", "script", "phase"),
+    [
+        ("squeue", "echo 'PENDING|n/a|Resources'", "waiting"),
+        ("squeue", "echo 'COMPLETING|a|None'", "waiting"),
+        ("squeue", "echo 'COMPLETED|a|None'; echo 'RUNNING|a|None'", "running"),
+        ("squeue", "echo 'TIMEOUT|a|TimeLimit'", "ended"),
+        ("squeue", "echo 'error: Invalid job id specified' >&2; exit 1", "ended"),
+        ("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1", "unknown"),
+        ("squeue", "echo '{\"jobs\": []}'", "unknown"),
+        ("qstat", "echo 'qstat: Unknown Job Id 1' >&2; exit 153", "ended"),
+        ("qstat", "echo 'qstat: 1 Job has finished, use -x or -H' >&2; exit 35", "ended"),
+        ("qstat", "echo 'cannot connect to server' >&2; exit 1", "unknown"),
+    ],
+)
+def test_only_the_schedulers_word_ends_a_job(stub, program, script, phase):
+    stub(program, script)
+    assert batch.poll({"squeue": "slurm", "qstat": "pbs"}[program], "1").phase == phase
+
+
+def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):
+    Path("answer").write_text(
+        "Job Id: 1.server\n    job_state = R\n    exec_host = a-long-\n\tname/0*8+b/0*8\n"
+        "    Variable_List = X=007,F=() { echo \\'\n    job_state = F\n}\n"
+    )
+    stub("qstat", "cat answer")
+    assert batch.poll("pbs", "1") == BatchState("running", "RUNNING", host="a-long-name")
+
+
+def test_waiting_says_each_change_once_and_survives_a_failed_poll(stub):
+    answers = ["PENDING||Priority"] * 2 + ["timeout", "PENDING||Resources", "FAILED||BadNode"]
+    Path("answers").write_text("\n".join(answers) + "\n")
+    stub("squeue", '{ read -r a; rest=$(cat); } <answers; echo "$rest" >answers; echo "$a"')
+    said = []
+    with pytest.raises(TorchcrewError, match=r"job 1 ended .* FAILED \(BadNode\)"):
+        batch.wait_until_running("slurm", "1", said.append)
+    assert said[::2] == ["job 1 is PENDING (Priority)", "job 1 is PENDING (Resources)"]
+    assert len(said) == 3 and "UNKNOWN" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("state", "code", "status"),
+    [
+        ("COMPLETED", "0:0", 0),
+        ("FAILED", "3:0", 3),
+        ("TIMEOUT", "0:15", 143),
+        ("CANCELLED", "0:0", 1),
+    ],
+)
+def test_a_slurm_job_succeeds_only_if_it_completed(stub, state, code, status):
+    stub("scontrol", f"echo JobId=1 JobState={state} Reason=None ExitCode={code} RunTime=1")
+    assert batch.exit_status("slurm", request(), "1") == status

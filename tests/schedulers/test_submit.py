@@ -1,0 +1,54 @@
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from torchcrew.cli.main import main
+
+
+def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
+    ours = "--scheduler slurm -o time=1:00:00 -oexclusive --setup=true --dry-run --wait"
+    theirs = "--nnodes 2 --nproc-per-node=4 train.py -o 1 --wait"
+    assert main(["submit", *ours.split(), *theirs.split()]) == 0
+    shown = capsys.readouterr().out
+    wanted = "--nodes=2 --time=1:00:00 --exclusive --requeue --open-mode=append --job-name=train"
+    assert {*wanted.split(), "--signal=B:USR1@120"} <= set(shown.split())
+    assert f"exec {shlex.quote(sys.executable)} -m torchcrew launch {theirs} <" in shown
+
+
+@pytest.mark.parametrize(("program", "job"), [("sbatch", "12"), ("qsub", "12.server")])
+def test_the_id_and_the_log_are_printed(stub, capsys, program, job):
+    stub(program, f"env >seen; cat >>seen; echo {job}")
+    Path("train.py").touch()
+    assert main(["submit", "-o", "output=logs/run-%j.txt", "train.py"]) == 0
+    assert capsys.readouterr().out == f"job: {job}\nlog: {Path.cwd()}/logs/run-12.txt\n"
+    assert Path("logs").is_dir()
+    assert "TORCHCREW_REQUEUE=1" in Path("seen").read_text()
+
+
+def test_wait_shows_only_this_jobs_output_and_returns_its_status(stub, capfd):
+    Path("log").write_text("an earlier job\n")
+    Path("train.py").touch()
+    stub("sbatch", "echo ours >>log; echo 12")
+    stub("squeue", "echo 'FAILED|a|NonZeroExitCode'")
+    stub("scontrol", "echo JobState=FAILED ExitCode=5:0")
+    assert main(["submit", "--wait", "-o", "output=log", "train.py"]) == 5
+    assert capfd.readouterr().out == "ours\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--nnodes 1:4 train.py", "one number of hosts"),
+        ("-o time= train.py", "has no value"),
+        ("--wait -o array=0-3 train.py", "array"),
+        ("-o output=train.py/log train.py", "cannot make the folder"),
+        ("trian.py", "trian.py"),
+    ],
+)
+def test_bad_input_is_refused_before_the_queue(stub, capsys, words, cause):
+    stub("sbatch", "echo 12")
+    Path("train.py").touch()
+    assert main(["submit", *words.split()]) == 2
+    assert cause in capsys.readouterr().err
