@@ -65,6 +65,7 @@ def choose(seats: Sequence[Seat]) -> Choice:
     # Gloo, unlike NCCL, lets ranks share a GPU.
     share = demanded is not None and request.backend == "gloo"
     try:
+        _check_all_see(kind, seats)
         backend = _backend_for(kind, request.backend, seats)
         return Choice(_assign(kind, seats, share), backend)
     except _Shortage as shortage:
@@ -157,14 +158,19 @@ def _backend_for(kind: str, asked: str | None, seats: Sequence[Seat]) -> str:
     return name if kind == "cpu" or name in ("gloo", "mpi") else f"cpu:gloo,{kind}:{name}"
 
 
-def _assign(kind: str, seats: Sequence[Seat], share: bool) -> list[str]:
-    by_host: dict[str, list[int]] = {}
+def _check_all_see(kind: str, seats: Sequence[Seat]) -> None:
     for rank, seat in enumerate(seats):
         if seat.accelerator != kind or not seat.devices:
             raise _Shortage(f"rank {rank} on {seat.host} sees no {kind} device")
+
+
+def _assign(kind: str, seats: Sequence[Seat], share: bool) -> list[str]:
+    by_host: dict[str, list[int]] = {}
+    for rank, seat in enumerate(seats):
         by_host.setdefault(seat.host, []).append(rank)
     indices: dict[int, int] = {}
     for ranks in by_host.values():
+        ranks.sort(key=lambda rank: ":" not in (seats[rank].request.device or ""))  # Named first.
         indices.update(zip(ranks, _indices([seats[r] for r in ranks], share), strict=True))
     return [kind if kind == "mps" else f"{kind}:{indices[rank]}" for rank in range(len(seats))]
 

@@ -9,11 +9,15 @@ def interface_towards(address: str) -> str | None:
 
     `address` is a host name or an IP address. None means that it does not resolve or has no route.
     """
-    import psutil
-
     source = source_address(address)
     if source is None:
         return None
+    if is_loopback(source):  # The commonest case, in which importing psutil would slow a launch.
+        for _, name in socket.if_nameindex():
+            if name in ("lo", "lo0"):
+                return name
+    import psutil
+
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == source for entry in entries):
             return name

@@ -20,6 +20,7 @@ class Report:
     local_world_size: int | None
     node_rank: int | None
     store_address: str | None  # The IP address at which this rank reached the store.
+    cpus: int = 0  # Equal between ranks that are bound to the same CPUs.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Place:
     local_world_size: int
     node_rank: int
     nodes: int
+    cpu_sharers: int  # How many ranks, this one included, run on its CPUs.
     device: str
     backend: str
     notice: str | None
@@ -63,6 +65,7 @@ def plan(reports: Sequence[Report]) -> list[Place]:
         seats.append(replace(report.seat, host=host, local_rank=local_rank))
         seen[node] += 1
     choice = choose(seats)
+    sharers = Counter((report.seat.host, report.cpus) for report in reports)
     public = [r.store_address for r in reports if r.store_address]
     address = next((address for address in public if not is_loopback(address)), None)
     return [
@@ -71,6 +74,7 @@ def plan(reports: Sequence[Report]) -> list[Place]:
             local_world_size=report.local_world_size or sizes[node],
             node_rank=order[node] if node[1] is None else node[1],
             nodes=len(sizes),
+            cpu_sharers=sharers[report.seat.host, report.cpus],
             device=device,
             backend=choice.backend,
             notice=choice.notice,

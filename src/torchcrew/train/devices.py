@@ -54,10 +54,10 @@ def is_bound() -> bool:
 
 
 def set_by_script() -> str | None:
-    """The accelerator that the script has made current, if it is already using one."""
+    """The accelerator that the script has made current. Number 0 is current unasked, so is none."""
     for kind in _MASKS:
         module = torch.get_device_module(kind)
-        if module.is_initialized():
+        if module.is_initialized() and module.current_device():
             return f"{kind}:{module.current_device()}"
     return None
 

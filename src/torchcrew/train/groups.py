@@ -7,10 +7,14 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchcrew.core.errors import UsageError
+from torchcrew.train import devices
 from torchcrew.train.identity import get_rank, get_world_size
 
 PATIENCE = timedelta(days=24)  # The most milliseconds that fit a C int.
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
 _DESTROY_SECONDS = 10.0
+
+timeout = DEFAULT_TIMEOUT  # That of the default group, if setup() started it.
 
 # Whoever drops the last reference to a Gloo group joins its threads while holding the GIL, which
 # a thread that has just finished a collective needs. So groups are kept here, and the extra
@@ -64,7 +68,7 @@ def release_ended_groups() -> None:
 def end_groups() -> None:
     """End all groups, and give up on one that waits for a rank that will never answer."""
     keep_groups()
-    thread = threading.Thread(target=dist.destroy_process_group, name="cleanup", daemon=True)
+    thread = threading.Thread(target=_destroy, name="cleanup", daemon=True)
     try:
         thread.start()
     except RuntimeError:  # Python 3.12 starts no thread at exit, and the exit ends them anyway.
@@ -72,9 +76,15 @@ def end_groups() -> None:
     thread.join(_DESTROY_SECONDS)
 
 
-def _side_group(purpose: str, timeout: timedelta | None) -> dist.ProcessGroup:
+def _destroy() -> None:
+    if devices.is_bound():  # A new thread starts on GPU 0, and would take memory there.
+        devices.bind(devices.get_device())
+    dist.destroy_process_group()
+
+
+def _side_group(purpose: str, limit: timedelta | None) -> dist.ProcessGroup:
     key = (purpose, world())
     if key not in _side_groups:
-        _side_groups[key] = dist.new_group(backend="gloo", timeout=timeout)
+        _side_groups[key] = dist.new_group(backend="gloo", timeout=limit)
         keep_groups()
     return _side_groups[key]

@@ -77,8 +77,9 @@ def _leave_together(store: dist.Store, prefix: str, rank: int, size: int) -> Non
 
 
 def _names(absent: list[int], size: int) -> str:
-    names = ", ".join(map(str, absent[:8])) + (", ..." if len(absent) > 8 else "")
-    return f"rank{'s' * (len(absent) > 1)} {names} of {size}" if absent else "some ranks"
+    from torchcrew.core.prose import rank_list
+
+    return f"{rank_list(absent)} of {size}" if absent else "some ranks"
 
 
 def _absence(who: str, timeout: timedelta) -> str:

@@ -13,15 +13,13 @@ from torchcrew.core.errors import UsageError
 from torchcrew.core.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.core.network import interface_towards, is_loopback, resolve
 from torchcrew.core.roster import Place, Report, plan
-from torchcrew.train import devices, groups
+from torchcrew.train import devices, groups, signals, threads
 from torchcrew.train.collectives import all_gather, barrier
 from torchcrew.train.identity import current_identity, get_rank
 from torchcrew.train.rendezvous import Meeting, meet
 from torchcrew.train.roll_call import roll_call
 from torchcrew.train.seeds import check_seed, seed_everything
 from torchcrew.train.waiting import say
-
-_DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
 
@@ -59,6 +57,7 @@ def setup(
         _adopt_group(identity, request)
     else:
         _check_same_device(request)
+    signals.shelter_forks()
     if seed is not None:
         seed_everything(seed)
     return get_rank()
@@ -102,6 +101,8 @@ def _start_group(identity: Identity, request: Request, timeout: timedelta) -> No
     groups.release_ended_groups()
     _take_place(identity, place)
     _export_addresses(meeting, address, place)
+    threads.share_cpus(place.cpu_sharers)
+    groups.timeout = timeout
     dist.init_process_group(
         place.backend,
         store=store,
@@ -119,9 +120,11 @@ def _adopt_group(identity: Identity, request: Request) -> None:
     """Fit in with a group that the script started: its backend stands, and so does its device."""
     config = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     native = [kind for kind, name in NATIVE_BACKENDS.items() if config.get(kind) == name]
-    device = request.device or devices.set_by_script()
-    if device is None and "cpu" not in config and native:
-        device = native[0]
+    own = devices.set_by_script()
+    kinds = [device.partition(":")[0] for device in all_gather(own) if device]
+    if "cpu" not in config:
+        kinds += native
+    device = request.device or own or next(iter(kinds), None)
     request = Request(device, None if native else "gloo")
     reports = all_gather(_report(identity, request, None))
     _take_place(identity, plan(reports)[identity.rank])
@@ -137,6 +140,7 @@ def _report(identity: Identity, request: Request, store_address: str | None) -> 
         local_world_size=identity.local_world_size if told else None,
         node_rank=identity.node_rank if told else None,
         store_address=store_address,
+        cpus=threads.cpu_set(),
     )
 
 
@@ -163,7 +167,7 @@ def _take_place(identity: Identity, place: Place) -> None:
 
 
 def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
-    if place.nodes > 1 and (address is None or is_loopback(address)):
+    if address is None or is_loopback(address):  # On rank 0's host, follow the other hosts.
         address = place.store_address or address
     if not os.environ.get("MASTER_ADDR"):
         os.environ["MASTER_ADDR"] = place.store_address or meeting.host
@@ -212,7 +216,7 @@ def _text(value: object) -> str | None:
 
 def _duration(timeout: float | timedelta | None) -> timedelta:
     if timeout is None:
-        return _DEFAULT_TIMEOUT
+        return groups.DEFAULT_TIMEOUT
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise UsageError(f"timeout={timeout!r} must be a positive number of seconds or a timedelta")
