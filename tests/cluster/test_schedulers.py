@@ -329,3 +329,17 @@ def test_a_cancelled_job_cannot_requeue_itself(site, scheduler):
     """
     site.ok(code.rstrip(" ") + UNTIL_ENDED)
     assert "requeued: False" in site.log()
+
+
+@BOTH
+def test_submit_runs_a_launch_on_both_hosts_and_returns_its_status(site, scheduler):
+    options = ["--scheduler", scheduler, "--wait", "--nnodes=2", "--setup", "export LOADED=yes"]
+    script = 'echo "rank $RANK on $(uname -n): $LOADED"; touch $RANK.up; '
+    script += "until [ -e 0.up -a -e 1.up ]; do sleep 0.1; done; exit $((RANK * 3))"
+    submit = [sys.executable, "-m", "torchcrew", "submit", *options, "sh", "-c", script]
+    done = site.pbs.run(submit, cwd=site.folder)
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert "rank 0 on node1: yes" in done.stdout and "rank 1 on node2: yes" in done.stdout
+    [log] = site.folder.glob("sh-*.log")
+    assert f"log: {log}" in done.stderr
+    assert log.read_text() == done.stdout

@@ -80,7 +80,9 @@ def test_agents_are_unbound_and_get_the_ticket_outside_argv(starter, unbound):
 
 def test_a_jobs_task_settings_do_not_confine_the_agent():
     stale = {"SLURM_CPUS_PER_TASK": "1", "SLURM_CPU_BIND": "mask_cpu:0x1", "SLURM_NTASKS": "8"}
-    [start] = agent_starts("srun", ["a"], ["agent"], {"SLURM_JOB_ID": "1", **stale})
+    [start] = agent_starts(
+        "srun", ["a"], ["agent"], {"SLURM_JOB_ID": "1", "TORCHCREW_SETUP_FD": "9", **stale}
+    )
     assert start.env == {"SLURM_JOB_ID": "1"}
 
 

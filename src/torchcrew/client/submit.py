@@ -12,6 +12,7 @@ from typing import BinaryIO
 from torchcrew.core.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
+from torchcrew.schedulers.shell import SETUP_FD
 
 _READ_EVERY = 0.2
 _STATUS_PATIENCE = 5.0  # A network file system may show the job's last writes late.
@@ -39,7 +40,8 @@ def launch_request(
         env={**env, "TORCHCREW_REQUEUE": "1"} if requeue else env,
         nodes=nodes,
         options=options if named_log else {"output": f"{name}-%j.log", **options},
-        setup=setup,
+        # The launch takes the environment as the lines leave it, and needs no record of changes.
+        setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
         warn_signal=True,
         requeue=requeue,
         status_path=os.path.join(cwd, f".{name}-{secrets.token_hex(4)}.status") if wait else None,

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+SETUP_FD = "TORCHCREW_SETUP_FD"
+
 # `module` is a function that only login shells are given.
 _FIND_MODULE = """\
 if ! type module >/dev/null 2>&1; then
@@ -36,7 +38,7 @@ def setup_preamble(setup: Sequence[str]) -> str:
         return ""
     lines = [setup] if isinstance(setup, str) else setup
     return (
-        "exec 9< <(env -0)\nexport TORCHCREW_SETUP_FD=9\n"
+        f"exec 9< <(env -0)\nexport {SETUP_FD}=9\n"
         + _FIND_MODULE
         + "".join(_RUN_LINE.format(line=quote(_unix_newlines(line))) for line in lines)
     )

@@ -61,7 +61,7 @@ def agent_starts(
     pbs_tmrsh give one for each host, carry no ticket, and append the host's index to `command`.
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """
-    env = dict(env)
+    env = {name: value for name, value in env.items() if name != shell.SETUP_FD}  # Only ours.
     if starter == "ssh":
         return ssh.agent_starts(hosts, command, env, setup)
     if setup:
