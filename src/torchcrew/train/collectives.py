@@ -176,7 +176,7 @@ def _reduce_tensor(tensor: torch.Tensor, header: _Header, op: str) -> torch.Tens
         # Backends drop a NaN or keep it, depending on the rank that holds it.
         both = torch.stack([tensor, tensor.isnan().to(tensor.dtype) * (1 if op == "max" else -1)])
         extreme, nans = _reduce_across(both, header, op).to(tensor.device, tensor.dtype)
-        return extreme.masked_fill(nans != 0, torch.nan)
+        return torch.masked_fill(extreme, nans != 0, torch.nan)
     total = _reduce_across(tensor, header, op).to(tensor.device)
     return (total / get_world_size() if op == "mean" else total).to(_result_type(tensor, op))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -72,6 +73,7 @@ def end_groups() -> None:
     try:
         thread.start()
     except RuntimeError:  # Python 3.12 starts no thread at exit, and the exit ends them anyway.
+        time.sleep(0.02)  # Gloo's threads get the GIL for their last work while there is one.
         return
     thread.join(_DESTROY_SECONDS)
 

@@ -53,7 +53,8 @@ def _call_roll(store: dist.Store, own: Report, timeout: timedelta) -> str:
         answers = [json.dumps({"error": str(error), "late": isinstance(error, PeerLost)})]
         answers *= own.world_size
     store.set(_OPEN, "")
-    store.multi_set([f"{prefix}/place/{rank}" for rank in ranks], answers)
+    places = [f"{prefix}/place/{rank}" for rank in ranks]
+    store.multi_set(places, answers)  # type: ignore[attr-defined]
     return prefix
 
 

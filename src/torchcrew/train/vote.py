@@ -72,7 +72,7 @@ class Vote:
     def _connect(self) -> bool:
         token = os.urandom(16)
         listener = _listen() if self._children else None
-        offers = all_gather(listener and (listener.getsockname()[:2], token))
+        offers = all_gather((listener.getsockname()[:2], token) if listener else None)
         reached = all(all_gather(self._rank == 0 or self._dial(offers[self._parent])))
         if listener:
             with listener:
