@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchcrew.cli.parser import Parser
 from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.parser import Parser
 
 if TYPE_CHECKING:
     from torchcrew.metrics.run import Run

@@ -185,15 +185,14 @@ class History:
     def _flush(self, final: bool) -> Means:
         self._check_writable()
         shares, complaints = zip(*all_gather(self._journal.share()), strict=True)
-        outcome = broadcast(self._record(shares, final) if is_main() else None)
+        outcome = broadcast(self._record(shares, final) if is_main() else _Outcome(self._run_id))
         if isinstance(outcome, TorchcrewError):
             raise outcome  # The journal is kept, so a later flush loses nothing.
         self._follow(outcome)
         for rank, complaint in enumerate(complaints):
             if complaint:
                 raise UsageError(f"rank {rank}, {complaint}")
-        means: Means = outcome.means
-        return means
+        return outcome.means
 
     def _record(self, shares: Sequence[Share], final: bool) -> _Outcome | TorchcrewError:
         """Rank 0's part of a flush. An error is returned, for every rank to raise."""

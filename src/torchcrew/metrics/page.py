@@ -24,7 +24,7 @@ def render(runs: Sequence[Run], images: Mapping[str, bytes]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title} · torchcrew</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
         *(_overview(runs[0], title) if len(runs) == 1 else _comparison(runs, title)),
-        *_warnings(runs),
+        *(f'<p class="warning">{_text(text)}</p>' for text in summary.warnings(runs)),
         *_results(runs, images),
         *_settings(runs),
         "</main>\n</body>\n</html>\n",
@@ -56,13 +56,6 @@ def _comparison(runs: Sequence[Run], title: str) -> Iterator[str]:
     facts = [{"run": run.name, "status": run.status(), **summary.facts(run)} for run in runs]
     headings = list(dict.fromkeys(key for found in facts for key in found))
     yield _table(Table(headings, [[found.get(key, "") for key in headings] for found in facts], 2))
-
-
-def _warnings(runs: Sequence[Run]) -> Iterator[str]:
-    for run in runs:
-        source = f"{run.name}: " if len(runs) > 1 else ""
-        for warning in summary.warnings(run):
-            yield f'<p class="warning">{_text(source + warning)}</p>'
 
 
 def _results(runs: Sequence[Run], images: Mapping[str, bytes]) -> Iterator[str]:

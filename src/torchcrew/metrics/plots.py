@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from torchcrew.metrics import summary
 from torchcrew.metrics.curve import Curve, thin, wants_log_scale
@@ -80,13 +80,19 @@ def plot_metric(runs: Sequence[Run], name: str) -> bytes:
         lines = [_draw(axes, curve, colour(index)) for index, curve in curves.items()]
         if len(runs) > 1:
             axes.legend(lines, [_shorten(runs[index].name, 36) for index in curves])
+        if logarithmic and np.ptp(np.log10(axes.get_ylim())) < 4:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         _caption(axes, _explain(list(curves.values()), logarithmic))
         _label(axes, "step", seconds=summary.is_timer(runs, name))
+        steps = np.unique(np.concatenate([curve.step for curve in curves.values()]))
+        if len(steps) == 1:
+            axes.set_xticks(steps, [f"{steps[0]:,.0f}"])
     return image.getvalue()
 
 
 def _draw(axes: Axes, curve: Curve, shade: str) -> Any:
-    axes.fill_between(curve.step, curve.low, curve.high, color=shade, alpha=0.18, linewidth=0)
+    # The outline keeps a spike visible when it is narrower than a pixel.
+    axes.fill_between(curve.step, curve.low, curve.high, color=shade, alpha=0.18, linewidth=0.6)
     if len(curve.step) == 1:
         axes.vlines(curve.step, curve.low, curve.high, color=shade, alpha=0.25, linewidth=6)
     sparse = len(curve.step) <= 40
@@ -128,11 +134,10 @@ def _label(axes: Axes, across: str, seconds: bool) -> None:
 def plot_ranks(title: str, timer: Timer) -> bytes:
     """A timer's mean on each rank, so that a straggler stands out."""
     means = summary.per_call(timer)
-    slowest, ratio = summary.slowest(timer)
-    late = slowest if ratio >= summary.STRAGGLER else None
+    late = summary.straggler(timer)
     image = io.BytesIO()
     with _plot(f"{title} by rank", image) as axes:
-        shades = [_ALARM if rank == late else colour(0) for rank in means]
+        shades = [_ALARM if late and rank == late[0] else colour(0) for rank in means]
         axes.bar(list(means), list(means.values()), width=0.7, color=shades, alpha=0.85)
         axes.set_xlim(-0.7, max(means) + 0.7)
         _caption(axes, "mean time of one call")

@@ -10,7 +10,8 @@ from torchcrew.metrics.rows import Timer
 from torchcrew.metrics.run import Run, Series
 from torchcrew.metrics.text import duration, name_ranks, number, visible
 
-STRAGGLER = 1.25  # Times the median of the other ranks.
+# A straggler takes this many times the other ranks' median, and this many seconds more.
+_LATE_RATIO, _LATE_SECONDS = 1.25, 0.001
 
 
 @dataclass
@@ -71,7 +72,12 @@ def _pace(run: Run) -> dict[str, str]:
     return {"step time": duration(seconds), "throughput": rate}
 
 
-def warnings(run: Run) -> list[str]:
+def warnings(runs: Sequence[Run]) -> list[str]:
+    several = len(runs) > 1
+    return [f"{visible(run.name)}: " * several + text for run in runs for text in _warnings(run)]
+
+
+def _warnings(run: Run) -> list[str]:
     found = []
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
@@ -80,8 +86,8 @@ def warnings(run: Run) -> list[str]:
             f"first at step {step:,} on {name_ranks(ranks)}"
         )
     for name, timer in run.timers.items():
-        rank, ratio = slowest(timer)
-        if ratio >= STRAGGLER:
+        if late := straggler(timer):
+            rank, ratio = late
             found.append(
                 f"{_rank_name(run, rank)} takes {ratio:.1f} times as long as the other ranks "
                 f"in {visible(name)}"
@@ -95,12 +101,15 @@ def per_call(timer: Timer) -> dict[int, float]:
     return {rank: seconds / calls for rank, (seconds, calls) in enumerate(pairs) if calls}
 
 
-def slowest(timer: Timer) -> tuple[int, float]:
-    """The slowest rank, and its time as a multiple of the others' median."""
+def straggler(timer: Timer) -> tuple[int, float] | None:
+    """The rank that is well behind, and its time as a multiple of the others' median."""
     means = per_call(timer)
-    last = max(means, key=means.__getitem__, default=0)
-    usual = statistics.median([mean for rank, mean in means.items() if rank != last] or [0.0])
-    return last, means[last] / usual if usual else 1.0
+    if len(means) < 2:
+        return None
+    rank = max(means, key=means.__getitem__)
+    own, usual = means.pop(rank), statistics.median(means.values())
+    late = usual > 0 and own >= max(usual * _LATE_RATIO, usual + _LATE_SECONDS)
+    return (rank, own / usual) if late else None
 
 
 def _rank_name(run: Run, rank: int) -> str:
@@ -144,7 +153,8 @@ def timer_table(runs: Sequence[Run], chosen: Sequence[str]) -> Table:
 
 
 def _timing(run: Run, timer: Timer) -> list[str]:
-    means, (rank, _) = per_call(timer), slowest(timer)
+    means = per_call(timer)
+    rank = max(means, key=means.__getitem__)
     return [
         duration(sum(timer.seconds) / sum(timer.calls)),
         duration(sum(timer.seconds) / len(means)),

@@ -34,10 +34,8 @@ def show(runs: Sequence[Run], chosen: Sequence[str] = (), report: Path | None = 
             _print_heading(console, run)
         for table in (summary.metric_table(runs, names), summary.timer_table(runs, names)):
             _print_table(console, table)
-        for run in runs:
-            for warning in summary.warnings(run):
-                source = f"{visible(run.name)}: " if len(runs) > 1 else ""
-                console.print(f"! {source}{warning}", style="yellow", soft_wrap=True)
+        if warnings := summary.warnings(runs):
+            console.print("", *warnings, sep="\n! ", style="yellow", soft_wrap=True)
         for name in chosen or _worth_plotting(runs, names):
             _print_plot(console, runs, name)
         if report:
@@ -89,7 +87,9 @@ def _print_plot(console: Console, runs: Sequence[Run], name: str) -> None:
         return
     plain = console.options.ascii_only or (len(runs) > 1 and not console.color_system)
     logarithmic = wants_log_scale(list(curves.values()))
-    title = Text.assemble((visible(name), "bold"), " (log scale)" * logarithmic)
+    span = max(curve.span for curve in curves.values())
+    remarks = f" (means of {span:,})" * (span > 1) + " (log scale)" * logarithmic
+    title = Text.assemble((visible(name), "bold"), (remarks, "dim"))
     plotext.clear_figure()
     plotext.theme("clear")
     plotext.limit_size(False, False)
