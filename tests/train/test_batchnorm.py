@@ -24,7 +24,7 @@ LAYERS = {
 
 
 def two_steps(name, sizes, dtype=torch.float64, offset=0.0):
-    """The rows of this rank's outputs and input gradients, the state, and the weights' gradients."""
+    """This rank's outputs and input gradients, the state, and the weights' gradients."""
     make, shape = LAYERS[name]
     torch.manual_seed(0)
     net = nn.Sequential(make(), nn.PReLU()).to(dtype)

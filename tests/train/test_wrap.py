@@ -253,7 +253,7 @@ def _tune_gpt2(strategy, directory):
     import transformers
 
     def load():
-        options = dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+        options = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
         return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options)
 
     net = load().train()

@@ -129,7 +129,7 @@ class ShardedLoader:
         if getattr(self._original.batch_sampler, "drop_last", False):
             return (
                 "With drop_last=True the loader has no step: the data does not fill one batch on "
-                f"each of {shares.get_place()[1]} ranks. Lower the batch size, or keep the last batch"
+                f"each of {shares.get_place()[1]} ranks. Lower the batch size, or drop nothing"
             )
         return (
             "The loader gave no batch in this pass. Its sampler or dataset is empty, or is an "

@@ -1,0 +1,236 @@
+import collections
+import os
+import pathlib
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchcrew as tc
+from tests.support.models import assert_same, make_loader, make_net, train_step
+from tests.support.ranks import on_ranks
+
+
+class Box:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def noisy_run(directory, options, stop_at=None):
+    """Single precision and noise from every generator, so that any slip shows."""
+    tc.seed_everything(0, per_rank=True)
+    net = make_net(width=33).float()
+    net.head = nn.Sequential(nn.Dropout(0.3), net.head)
+    model = tc.wrap_model(net, **options)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 9))
+    loader = make_loader(29, shuffle=True)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    checkpointer = tc.Checkpointer(directory, **state)
+    step = checkpointer.restore()
+    for _ in range(step // len(loader), 2):
+        for x, y in loader:
+            train_step(model, optimizer, x.float() + random.random() * np.random.rand(), y)
+            scheduler.step()
+            step += 1
+            if step == stop_at:
+                return checkpointer.save(step, blocking=step % 2 == 0)
+    return tc.full_state_dict(model), torch.rand(3)
+
+
+def _whole_and_in_legs(directory, options):
+    whole = noisy_run(directory / "whole", options)
+    for stop_at in 1, 3, 4:
+        noisy_run(directory / "legs", options, stop_at)
+    return whole, noisy_run(directory / "legs", options)
+
+
+@pytest.mark.parametrize(
+    ("world_size", "options"),
+    [
+        (1, {}),
+        (3, {}),
+        (3, {"shared_memory": False}),
+        (3, {"strategy": "fsdp"}),
+        (2, {"sync_batchnorm": False, "broadcast_buffers": False}),
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_the_uninterrupted_one_bit_for_bit(tmp_path, world_size, options):
+    for whole, resumed in on_ranks(world_size, _whole_and_in_legs, tmp_path, options):
+        assert_same(resumed, whole, 0)
+
+
+def _draws():
+    return torch.rand(1).item(), random.random(), np.random.rand()
+
+
+def _save_own(directory):
+    rank = tc.get_rank()
+    tc.seed_everything(0, per_rank=True)
+    tc.Checkpointer(directory, box=Box([rank, torch.full((rank + 1,), rank)])).save(1)
+    return _draws()
+
+
+def _restore_own(directory):
+    tc.seed_everything(5)
+    box = Box()
+    assert tc.Checkpointer(directory, box=box).restore() == 1
+    return _draws(), (box.state[0], box.state[1].tolist())
+
+
+def test_ranks_get_their_own_state_back_or_rank_zeros_and_new_seeds(tmp_path, capsys):
+    draws = on_ranks(2, _save_own, tmp_path)
+    assert on_ranks(2, _restore_own, tmp_path) == [(draws[0], (0, [0])), (draws[1], (1, [1, 1]))]
+    larger = on_ranks(3, _restore_own, tmp_path)
+    assert [state for _, state in larger] == [(0, [0])] * 3
+    assert len({draw for draws, _ in larger for draw in draws}) == 9
+    assert _restore_own(tmp_path) == larger[0]
+    assert capsys.readouterr().err.count("saved at world size 2") == 1
+
+
+def _with_history(directory):
+    history = tc.History()
+    checkpointer = tc.Checkpointer(directory, history=history)
+    if checkpointer.restore():
+        history.flush()
+        return history["loss"]
+    for loss in 1.0, 5.0:
+        history.flush() if loss > 1 else None
+        history.update({"loss": loss + tc.get_rank()})
+    return checkpointer.save(1)
+
+
+def test_a_history_goes_on_with_what_each_rank_had_not_flushed(tmp_path):
+    on_ranks(2, _with_history, tmp_path)
+    losses = on_ranks(2, _with_history, tmp_path)[0]
+    assert list(losses.values() if hasattr(losses, "values") else losses) == [1.5, 5.5]
+
+
+def test_values_come_back_with_their_types(tmp_path):
+    plain = {
+        1: (2**80, -0.1, float("inf"), "é", None, True, b"\0", 1j),
+        ("a", 2): [{3}, frozenset("b"), collections.deque([1], 2), pathlib.Path("a/b")],
+        "maps": [collections.Counter([3, 3]), collections.defaultdict(list, a=[1]), {}],
+        "scalars": [np.float32(0.1), np.float64(2), torch.float16, torch.Size([2])],
+    }
+    tensors = {"a.b": torch.ones(0, 2), "a": {"b": torch.eye(2).T.bool()}}
+    tensors |= {"sparse": torch.eye(2).to_sparse(), "array": np.arange(3), "0d": torch.tensor(2)}
+    tc.Checkpointer(tmp_path, plain=Box(plain), tensors=Box(tensors)).save(0)
+    boxes = {"plain": Box(), "tensors": Box()}
+    tc.Checkpointer(tmp_path, **boxes).restore()
+    assert repr(boxes["plain"].state) == repr(plain)
+    assert_same(boxes["tensors"].state, tensors, 0)
+
+
+OPTIMIZERS = {
+    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9),
+    "rmsprop": lambda groups: torch.optim.RMSprop(groups, centered=True),
+    "nadam": torch.optim.NAdam,
+}
+
+
+def _two_legs(directory, strategy, steps):
+    results = {}
+    for name, make in OPTIMIZERS.items():
+        net = make_net()
+        net.stem.requires_grad_(False)
+        net.spare = nn.Linear(2, 2).double()
+        options = {"find_unused_parameters": True} if strategy == "ddp" else {}
+        model = tc.wrap_model(net, strategy=strategy, **options)
+        rest = [*net.blocks.parameters(), *net.spare.parameters()]
+        optimizer = make([{"params": net.head.parameters(), "lr": 0.02}, {"params": rest}])
+        average = Box({key: value.clone() for key, value in net.head.state_dict().items()})
+        checkpointer = tc.Checkpointer(directory / name, o=optimizer, m=model, average=average)
+        start = checkpointer.restore()
+        for x, y in list(make_loader(48))[start : start + steps]:
+            train_step(model, optimizer, x, y)
+            average.state["bias"] += net.head.bias.detach()
+        checkpointer.save(start + steps)
+        assert net.spare.weight not in optimizer.state
+        bias = average.state["bias"]
+        results[name] = tc.full_state_dict(model), getattr(bias, "full_tensor", bias.clone)()
+    return results
+
+
+def test_optimizers_with_groups_and_idle_parameters_and_sharded_objects_move(tmp_path):
+    on_ranks(2, _two_legs, tmp_path, "fsdp", 1)
+    on_ranks(2, _two_legs, tmp_path, "ddp", 1)
+    moved = on_ranks(4, _two_legs, tmp_path, "fsdp", 2)[0]
+    assert_same(moved, _two_legs(tmp_path / "whole", "ddp", 4), 1e-7)
+
+
+def _from_meta(directory):
+    with torch.device("meta"):
+        net = make_net()
+    model = tc.wrap_model(net, strategy="fsdp").to_empty(device="cpu")
+    tc.Checkpointer(directory, model=model).restore()
+    return tc.full_state_dict(model)
+
+
+def test_a_model_built_on_the_meta_device_restores_only_its_part_of_the_state(tmp_path):
+    tc.Checkpointer(tmp_path, model=make_net(5), other=Box(1)).save(1)
+    assert_same(on_ranks(2, _from_meta, tmp_path)[1], dict(make_net(5).state_dict()), 0)
+
+
+def _tied():
+    net = make_net()
+    net.blocks[1].linear.weight = net.blocks[0].linear.weight
+    return net
+
+
+def _export(directory, strategy):
+    model = torch.compile(tc.wrap_model(_tied(), strategy=strategy), backend="eager")
+    checkpointer = tc.Checkpointer(directory, model=model, teacher=make_net(1))
+    for name in "weights.pt", "weights.safetensors":
+        checkpointer.export(directory / "out" / name)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_exported_weights_load_strictly_into_the_bare_model(tmp_path, strategy):
+    from safetensors.torch import load_file
+
+    on_ranks(2, _export, tmp_path, strategy)
+    files = sorted((tmp_path / "out").iterdir())
+    for weights in torch.load(files[0], weights_only=True), load_file(files[1]):
+        assert_same(weights, dict(_tied().state_dict()), 0)
+    assert len(files) == 2 and files[0].stat().st_mode == files[1].stat().st_mode
+
+
+CRASHING = """
+import os, sys, torch, torchcrew as tc
+from tests.train.checkpoint.test_resume import noisy_run
+
+tc.setup()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    noisy_run(sys.argv[1], {"strategy": "fsdp"}, stop_at=4)
+    if tc.get_rank() == 1:
+        os.kill(os.getpid(), 9)
+    tc.barrier()
+    sys.exit("the crash went unnoticed")
+weights, _ = noisy_run(sys.argv[1], {"strategy": "fsdp"})
+if tc.is_main():
+    torch.save(weights, sys.argv[2])
+"""
+
+
+def test_a_crash_under_max_restarts_ends_with_the_uninterrupted_weights(tmp_path, pytestconfig):
+    (tmp_path / "train.py").write_text(CRASHING)
+    command = [sys.executable, "-m", "torchcrew", "launch", "-n", "2", "--max-restarts", "1"]
+    command += [tmp_path / "train.py", tmp_path / "run", tmp_path / "weights.pt"]
+    env = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=170)
+    assert run.returncode == 0, run.stderr
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-00000004"]
+    whole, _ = on_ranks(2, noisy_run, tmp_path / "whole", {"strategy": "fsdp"})[0]
+    assert_same(torch.load(tmp_path / "weights.pt"), whole, 0)
