@@ -27,6 +27,7 @@ class Base(nn.parallel.DistributedDataParallel):
     _module_parameters: list[nn.Parameter]
     _built: Synchronizer | None = None
     _stale = False
+    _use_python_reducer = False  # torch 2.6 sets it only after it has built the reducer.
 
     def _start(
         self,
@@ -65,7 +66,6 @@ class Base(nn.parallel.DistributedDataParallel):
             require_backward_grad_sync=True,
             require_forward_param_sync=True,
             use_side_stream_for_tensor_copies=False,
-            _use_python_reducer=False,
             _delay_all_reduce_params=[],
             _delay_all_reduce_all_params=False,
         )
@@ -275,7 +275,7 @@ class Base(nn.parallel.DistributedDataParallel):
         self._stale = True
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self)) if self.process_group is None else super().__getstate__()
+        state = dict(vars(self) if self.process_group is None else super().__getstate__())
         state.pop("_built", None)
         return state
 

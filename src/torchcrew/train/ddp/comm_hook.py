@@ -109,6 +109,6 @@ def _forward(source: "Future[Tensor]", promise: "Future[Tensor]") -> None:
         try:
             promise.set_result(done.value())
         except RuntimeError as error:
-            promise.set_exception(error)
+            promise.set_exception(error)  # type: ignore[arg-type]
 
     source.add_done_callback(fulfil)

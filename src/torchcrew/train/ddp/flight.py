@@ -21,6 +21,7 @@ class Flight:
         self._start = self._end = stamp(device)
         self.error: Exception | None = None
         self.landed = threading.Event()
+        self.is_awaited = False
 
     @property
     def span(self) -> Span:
@@ -42,6 +43,7 @@ class Flight:
 
     def wait(self, timeout: float | None = None) -> None:
         """Raise what it raised. Without a `timeout`, an accelerator waits and the CPU does not."""
+        self.is_awaited = True
         if timeout is not None and not self._arrives_within(timeout):
             raise PeerLost(
                 f"Reducing gradients timed out after {timeout:g} s, the sync_timeout_secs of "

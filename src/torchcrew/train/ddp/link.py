@@ -74,7 +74,7 @@ class Link:
     ) -> None:
         """Replace `tensors` with their mean over the ranks."""
         self._drain()
-        self._average(reduction, tensors, timeout, eager=True)
+        self._average(reduction, tensors, timeout)
 
     def start(
         self,
@@ -91,7 +91,7 @@ class Link:
             if error is None:
                 flight.take_off()
                 try:
-                    self._average(reduction, tensors, timeout, eager=False)
+                    self._average(reduction, tensors, timeout, flight)
                 except Exception as raised:  # noqa: BLE001 (whoever waits for the flight raises it)
                     error = raised
             flight.land(error)
@@ -125,9 +125,15 @@ class Link:
             self._latest = None
 
     def _average(
-        self, reduction: Reduction, tensors: Sequence[Tensor], timeout: float | None, eager: bool
+        self,
+        reduction: Reduction,
+        tensors: Sequence[Tensor],
+        timeout: float | None,
+        flight: Flight | None = None,
     ) -> None:
         def meet() -> None:
+            # Once training stands still for a flight, its thread takes no core from backward.
+            eager = flight is None or flight.is_awaited
             heard = self._peers.meet(reduction.word, timeout, eager=eager)
             if _GIVING_UP in heard:
                 raise self._unused_everywhere([], timeout)

@@ -154,7 +154,7 @@ def _listening(backlog: int) -> Iterator[tuple[socket.socket | None, bytes]]:
     name = f"torchcrew-{secrets.token_hex(8)}"
     path = f"\0{name}" if ABSTRACT_ADDRESSES else os.path.join(tempfile.gettempdir(), name)
     try:
-        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)  # type: ignore[arg-type]
+        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)
     except OSError:
         listener = None
     if listener is None:
