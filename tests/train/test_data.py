@@ -10,7 +10,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import torchcrew as tc
-from tests.support.models import error_of
+from tests.support.models import assert_same, error_of
 from tests.support.ranks import on_ranks
 from torchcrew.train.data.loader import move
 
@@ -216,6 +216,28 @@ def _streams(workers):
 def test_ranks_share_one_stream_or_keep_their_own_and_stop_together(workers):
     shared, own = [[0, 1, 2, 3, 4, 5], [6, 7, 8]], [[0, 1, 20, 21], [2, 3], [4]]
     assert on_ranks(3, _streams, workers) == [(shared, own, 2, [*range(15)])] * 3
+
+
+def _through_a_model(strategy):
+    model = tc.wrap_model(torch.nn.Linear(1, 1, bias=False), strategy=strategy)
+    torch.nn.init.ones_(tc.unwrap(model).weight)
+    means = []
+    for values in [1.0, 0, 0, 0, 0], [7.0]:
+        loader = tc.shard(DataLoader(torch.tensor(values)[:, None]))
+        with torch.no_grad():
+            means.append(torch.cat([loader.gather(model(x)) for x in loader]).mean().item())
+    uneven = Stream(torch.full((3 + tc.get_rank(), 1), 1.0 + tc.get_rank()))
+    gradients = []
+    for x in tc.shard(DataLoader(uneven)):
+        model.zero_grad()
+        model(x).mean().backward()
+        gradients.append(tc.clip_grad_norm(model, 10).item())
+    return means, gradients
+
+
+def test_padding_counts_in_no_score_or_gradient_and_no_rank_hangs():
+    for results in on_ranks(3, lambda: [_through_a_model("ddp"), _through_a_model("fsdp")]):
+        assert_same(results, [([0.2, 7.0], [2.0, 2.0, 2.0, 2.5, 3.0])] * 2, 1e-6)
 
 
 def test_a_stream_saved_after_its_last_step_resumes_with_the_next_pass():

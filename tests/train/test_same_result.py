@@ -22,6 +22,7 @@ def script(directory, strategy, size, stop_at=None):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     checkpointer = tc.Checkpointer(directory, **state)
     step = checkpointer.restore()
+    assert (step > 0) == any(directory.glob("step-*")), "starting again would end alike"
     for _ in range(step // len(loader), EPOCHS):
         for x, y in loader:
             optimizer.zero_grad()
@@ -59,24 +60,27 @@ def with_plain_torch(size):
     return dict(model.state_dict()), hits
 
 
+def _each_strategy(directory, size):
+    return [script(directory, strategy, size) for strategy in ("ddp", "fsdp")]
+
+
 # The last step has 5 samples, which no world size divides, or 2, which leave ranks with none.
-SIZES = [29, 26]
+RUNS = [(1, 29), (2, 29), (3, 29), (4, 26)]
+RUNS += [pytest.param(*run, marks=pytest.mark.integration) for run in [(3, 26), (4, 29)]]
 
 
-def _every_size(directory, strategy):
-    return [script(directory, strategy, size) for size in SIZES]
+@pytest.mark.parametrize(("world_size", "size"), RUNS)
+def test_the_same_weights_and_score_at_every_world_size(tmp_path, world_size, size):
+    for results in on_ranks(world_size, _each_strategy, tmp_path, size):
+        assert_same(results, [with_plain_torch(size)] * 2, 1e-7)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
-def test_the_same_weights_and_score_at_every_world_size(tmp_path, world_size, strategy):
-    for results in on_ranks(world_size, _every_size, tmp_path, strategy):
-        assert_same(results, [with_plain_torch(size) for size in SIZES], 1e-7)
+SHORT = [(2, "fsdp", 1), (1, "ddp", 4), (3, "ddp", None)]
+LONG = [(4, "fsdp", 1), (3, "ddp", 3), (2, "fsdp", 5), (3, "fsdp", 7), (4, "ddp", None)]
 
 
-def test_the_same_when_each_leg_of_the_run_has_another_world_size_and_strategy(tmp_path):
-    legs = [(4, "fsdp", 1), (3, "ddp", 3), (1, "ddp", 4), (2, "fsdp", 5), (3, "fsdp", 7)]
+@pytest.mark.parametrize("legs", [SHORT, pytest.param(LONG, marks=pytest.mark.integration)])
+def test_the_same_when_each_leg_of_the_run_has_another_world_size_and_strategy(tmp_path, legs):
     for world_size, strategy, stop_at in legs:
-        on_ranks(world_size, script, tmp_path, strategy, 26, stop_at)
-    for result in on_ranks(4, script, tmp_path, "ddp", 26):
-        assert_same(result, with_plain_torch(26), 1e-7)
+        results = on_ranks(world_size, script, tmp_path, strategy, 26, stop_at)
+    assert_same(results, [with_plain_torch(26)] * world_size, 1e-7)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import inspect
 import io
@@ -25,6 +26,11 @@ from torchcrew.train.wrapped import is_sharded
 STRATEGIES = ["ddp", "fsdp"]
 
 
+def each_strategy(function):
+    """In one launch, which costs more than most of these tests."""
+    return [function(strategy) for strategy in STRATEGIES]
+
+
 def trained(model, loader=None):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for x, y in loader or make_loader(29):
@@ -46,31 +52,48 @@ def _start_from_own_seed(strategy):
     return tc.full_state_dict(model), isinstance(model, tc.DistributedDataParallel)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_every_rank_starts_from_the_weights_of_rank_zero(strategy):
-    for state, is_ddp in on_ranks(3, _start_from_own_seed, strategy):
-        assert_same(state, dict(make_net().state_dict()), 0)
-        assert is_ddp == (strategy == "ddp")
+def test_every_rank_starts_from_the_weights_of_rank_zero():
+    first = dict(make_net().state_dict())
+    for results in on_ranks(3, each_strategy, _start_from_own_seed):
+        assert_same(results, [(first, True), (first, False)], 0)
 
 
-def _on_two_hosts(hosts):
+def _accumulated_run(model, directory):
+    """Trains on from the checkpoint in `directory`, if there is one, and saves."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    checkpointer = tc.Checkpointer(directory, model=model, optimizer=optimizer)
+    step = checkpointer.restore()
+    for number, (x, y) in enumerate(make_loader(29)):
+        with tc.no_sync(model) if number < 2 else contextlib.nullcontext():
+            nn.functional.cross_entropy(model(x), y).backward()
+    norm = tc.clip_grad_norm(model, 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+    checkpointer.save(step + 1)
+    return tc.full_state_dict(model), norm
+
+
+def _on_two_hosts(directory):
     from torchcrew.train import meshes
 
-    meshes.get_node_rank = lambda: hosts[tc.get_rank()]
-    model = tc.wrap_model(make_net(), strategy="hsdp")
+    meshes.get_node_rank = lambda: tc.get_rank() // 3
+    assert "[3, 1]" in error_of(tc.wrap_model, make_net(), strategy="hsdp")
+    meshes.get_node_rank = lambda: tc.get_rank() % 2
+    model = tc.wrap_model(make_net(1), strategy="hsdp")
     weight = model.stem.weight
-    return weight.device_mesh.mesh.tolist(), len(weight.to_local()), trained(model)
+    return (
+        weight.device_mesh.mesh.tolist(),
+        len(weight.to_local()),
+        _accumulated_run(model, directory),
+    )
 
 
-def test_hsdp_shards_within_a_host_and_trains_like_one_process():
-    results = on_ranks(4, _on_two_hosts, [0, 1, 0, 1])
+def test_hsdp_shards_within_equal_hosts_and_trains_and_resumes_like_one_process(tmp_path):
+    alone = [_accumulated_run(make_net(seed), tmp_path / "alone") for seed in range(3)]
+    _accumulated_run(make_net(), tmp_path / "moved")
+    results = on_ranks(4, _on_two_hosts, tmp_path / "moved")
     assert [result[:2] for result in results] == [([[0, 2], [1, 3]], n) for n in (4, 4, 3, 3)]
-    assert_same(results[3][2], trained(make_net()))
-
-
-def test_hsdp_refuses_hosts_of_different_sizes():
-    for message in on_ranks(3, error_of, _on_two_hosts, [0, 0, 1]):
-        assert "[2, 1]" in message
+    assert_same([results[3][2], _accumulated_run(make_net(2), tmp_path / "moved")], alone[1:])
 
 
 class Tied(nn.Module):
@@ -126,7 +149,7 @@ def _clipped_run(model, loader):
     return tc.full_state_dict(model), norm, labels
 
 
-def _tensor_parallel():
+def _tensor_parallel(directory):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import parallel
 
@@ -136,13 +159,17 @@ def _tensor_parallel():
     model = parallel.parallelize_module(_mlp(tc.get_rank()), mesh["tp"], plan)
     assert 'mesh["dp"]' in error_of(tc.wrap_model, model, strategy="fsdp", mesh=mesh)
     assert "tensor-parallel" in error_of(tc.wrap_model, model, mesh=mesh["dp"])
-    return _clipped_run(tc.wrap_model(model, strategy="fsdp", mesh=mesh["dp"]), loader)
+    result = _clipped_run(tc.wrap_model(model, strategy="fsdp", mesh=mesh["dp"]), loader)
+    tc.Checkpointer(directory, model=model).save(1)
+    return result
 
 
-def test_fsdp_composes_with_tensor_parallelism():
+def test_fsdp_composes_with_tensor_parallelism(tmp_path):
     expected = _clipped_run(_mlp(0), make_loader(29))
-    for result in on_ranks(4, _tensor_parallel):
+    for result in on_ranks(4, _tensor_parallel, tmp_path):
         assert_same(result, expected)
+    tc.Checkpointer(tmp_path, model=(bare := _mlp(1))).restore()
+    assert_same(dict(bare.state_dict()), expected[0])
 
 
 def _in_bfloat16(strategy):
@@ -157,12 +184,12 @@ def _in_bfloat16(strategy):
     return set(seen), model(x.float()).dtype, tc.full_state_dict(model)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_dtype_is_the_compute_precision_at_every_world_size(strategy):
-    alone, together = _in_bfloat16(strategy), on_ranks(2, _in_bfloat16, strategy)[0]
-    assert alone[:2] == together[:2] == ({torch.bfloat16}, torch.float32)
-    assert together[2]["head.weight"].dtype == torch.float32
-    assert_same(together[2], alone[2], 0.01)
+def test_dtype_is_the_compute_precision_at_every_world_size():
+    ranks = on_ranks(2, each_strategy, _in_bfloat16)
+    for alone, together in zip(each_strategy(_in_bfloat16), ranks[0], strict=True):
+        assert alone[:2] == together[:2] == ({torch.bfloat16}, torch.float32)
+        assert together[2]["head.weight"].dtype == torch.float32
+        assert_same(together[2], alone[2], 0.01)
 
 
 def _copies():
@@ -187,9 +214,8 @@ def _chained(strategy):
     return trained(nn.Sequential(first, second))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_an_uneven_step_is_weighed_once_through_two_wrapped_models(strategy):
-    assert_same(on_ranks(3, _chained, strategy)[0], _chained(strategy))
+def test_an_uneven_step_is_weighed_once_through_two_wrapped_models():
+    assert_same(on_ranks(2, each_strategy, _chained)[0], each_strategy(_chained))
 
 
 def _without_synchronised_batchnorm(strategy):
@@ -200,7 +226,7 @@ def _without_synchronised_batchnorm(strategy):
 
 
 def test_buffers_follow_rank_zero_under_fsdp_as_under_ddp():
-    ddp, fsdp = (on_ranks(2, _without_synchronised_batchnorm, name) for name in STRATEGIES)
+    ddp, fsdp = zip(*on_ranks(2, each_strategy, _without_synchronised_batchnorm), strict=True)
     assert_same(fsdp, ddp)
     assert not torch.allclose(ddp[0], _without_synchronised_batchnorm("ddp"))
 

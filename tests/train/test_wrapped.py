@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -7,10 +8,6 @@ from torch import nn
 import torchcrew as tc
 from tests.support.models import assert_same, error_of, make_loader, make_net
 from tests.support.ranks import on_ranks
-
-LAYOUTS = [
-    (strategy, compiled) for strategy in ("ddp", "fsdp") for compiled in ("no", "before", "after")
-]
 
 
 def build(strategy, compiled):
@@ -32,15 +29,21 @@ def _accumulate_and_clip(strategy, compiled):
     return norm, tc.full_state_dict(model)
 
 
-@pytest.mark.parametrize(("strategy", "compiled"), LAYOUTS)
-def test_accumulating_and_clipping_match_plain_torch(strategy, compiled):
+def _under_each_strategy(compiled):
+    return [_accumulate_and_clip(strategy, compiled) for strategy in ("ddp", "fsdp")]
+
+
+@pytest.mark.parametrize(
+    "compiled", ["no", "before", pytest.param("after", marks=pytest.mark.integration)]
+)
+def test_accumulating_and_clipping_match_plain_torch(compiled):
     plain = make_net()
     for x, y in make_loader(29):
         nn.functional.cross_entropy(plain(x), y).backward()
     norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.25)
     torch.optim.SGD(plain.parameters(), lr=1).step()
     assert norm > 0.25
-    for result in on_ranks(2, _accumulate_and_clip, strategy, compiled):
+    for result in itertools.chain(*on_ranks(2, _under_each_strategy, compiled)):
         assert_same(result, (norm, dict(plain.state_dict())))
         assert type(result[0]) is torch.Tensor
 
@@ -58,21 +61,27 @@ def _backward_alone(strategy):
 
 
 def test_no_sync_keeps_gradients_local_even_when_nested():
-    assert on_ranks(2, _backward_alone, "ddp") == [(1, 1.5), (2, 1.5)]
-    assert on_ranks(2, _backward_alone, "fsdp") == [(None, 1.5)] * 2
+    ranks = on_ranks(2, lambda: [_backward_alone("ddp"), _backward_alone("fsdp")])
+    assert ranks == [[(1, 1.5), (None, 1.5)], [(2, 1.5), (None, 1.5)]]
 
 
-def _keys_of_nested_wrappers():
-    net = nn.Module()
-    net.module = nn.Linear(2, 2)
-    net.part = torch.compile(nn.Linear(2, 2), backend="eager")
+def _with_a_child_named_module():
+    return nn.ModuleDict({"module": nn.Linear(2, 2), "part": nn.Linear(2, 2)})
+
+
+def _nested_wrappers(directory):
+    net = _with_a_child_named_module()
+    net.part = torch.compile(net.part, backend="eager")
     model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="eager"))
-    return list(tc.full_state_dict(model)), tc.unwrap(model) is net
+    assert tc.unwrap(model) is net
+    tc.Checkpointer(directory, model=model).save(1)
+    return tc.full_state_dict(model)
 
 
-def test_wrapper_prefixes_go_and_a_real_child_named_module_stays():
-    keys = ["module.weight", "module.bias", "part.weight", "part.bias"]
-    assert on_ranks(2, _keys_of_nested_wrappers)[0] == (keys, True)
+def test_wrapper_prefixes_go_and_a_real_child_named_module_stays(tmp_path):
+    state = on_ranks(2, _nested_wrappers, tmp_path)[0]
+    tc.Checkpointer(tmp_path, model=(bare := _with_a_child_named_module())).restore()
+    assert_same(state, dict(bare.state_dict()), 0)
 
 
 def test_the_full_state_is_a_copy():

@@ -56,7 +56,7 @@ def synchronise(
             layer.__class__ = nn.SyncBatchNorm
             vars(layer)["process_group"] = groups[0]
         elif type(layer) is nn.SyncBatchNorm:
-            layer.__class__ = BatchNorm
+            layer.__class__ = BatchNorm  # type: ignore[assignment]
     layer.forward = functools.partial(_forward, layer, _Peers(groups))  # type: ignore[method-assign]
 
 

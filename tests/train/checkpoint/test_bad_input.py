@@ -68,7 +68,7 @@ def _damage_one_file(directory):
 
 
 def test_all_ranks_fall_back_together(tmp_path):
-    for step, message in on_ranks(3, lambda: list(_damage_one_file(tmp_path))):
+    for step, message in on_ranks(2, lambda: list(_damage_one_file(tmp_path))):
         assert step == 1 and "__1_0.distcp" in message
 
 

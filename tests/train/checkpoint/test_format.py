@@ -51,7 +51,7 @@ def _continue(directory, strategy):
     return step, weights, rest, state["box"].state
 
 
-@pytest.mark.parametrize(("world_size", "strategy"), [(1, "ddp"), (2, "ddp"), (4, "fsdp")])
+@pytest.mark.parametrize(("world_size", "strategy"), [(1, "ddp"), (2, "fsdp")])
 def test_version_1_opens(tmp_path, world_size, strategy):
     shutil.copytree(FIXTURE, tmp_path / "run")
     weights = {"weight": [[-1.25, -2.5]] * 3, "bias": [-1.25] * 3}

@@ -2,6 +2,7 @@ import collections
 import os
 import pathlib
 import random
+import re
 import subprocess
 import sys
 
@@ -38,6 +39,7 @@ def noisy_run(directory, options, stop_at=None):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     checkpointer = tc.Checkpointer(directory, **state)
     step = checkpointer.restore()
+    assert (step > 0) == any(directory.glob("step-*")), "starting again would end alike"
     for _ in range(step // len(loader), 2):
         for x, y in loader:
             train_step(model, optimizer, x.float() + random.random() * np.random.rand(), y)
@@ -61,7 +63,8 @@ def _whole_and_in_legs(directory, options):
         (1, {}),
         (3, {}),
         (3, {"shared_memory": False}),
-        (3, {"strategy": "fsdp"}),
+        (2, {"strategy": "fsdp"}),
+        pytest.param(3, {"strategy": "fsdp"}, marks=pytest.mark.integration),
         (2, {"sync_batchnorm": False, "broadcast_buffers": False}),
     ],
     ids=str,
@@ -100,21 +103,21 @@ def test_ranks_get_their_own_state_back_or_rank_zeros_and_new_seeds(tmp_path, ca
 
 
 def _with_history(directory):
-    history = tc.History()
-    checkpointer = tc.Checkpointer(directory, history=history)
+    history = tc.History(directory)
+    checkpointer = tc.Checkpointer(directory / "checkpoints", history=history)
     if checkpointer.restore():
         history.flush()
         return history["loss"]
-    for loss in 1.0, 5.0:
-        history.flush() if loss > 1 else None
-        history.update({"loss": loss + tc.get_rank()})
+    history.update({"loss": 1.0 + tc.get_rank()})
+    history.flush()
+    history.update({"loss": 5.0 + tc.get_rank()})
     return checkpointer.save(1)
 
 
 def test_a_history_goes_on_with_what_each_rank_had_not_flushed(tmp_path):
     on_ranks(2, _with_history, tmp_path)
     losses = on_ranks(2, _with_history, tmp_path)[0]
-    assert list(losses.values() if hasattr(losses, "values") else losses) == [1.5, 5.5]
+    assert list(losses.values()) == [1.5, 5.5]
 
 
 def test_values_come_back_with_their_types(tmp_path):
@@ -163,6 +166,7 @@ def _two_legs(directory, strategy, steps):
     return results
 
 
+@pytest.mark.integration
 def test_optimizers_with_groups_and_idle_parameters_and_sharded_objects_move(tmp_path):
     on_ranks(2, _two_legs, tmp_path, "fsdp", 1)
     on_ranks(2, _two_legs, tmp_path, "ddp", 1)
@@ -181,6 +185,15 @@ def _from_meta(directory):
 def test_a_model_built_on_the_meta_device_restores_only_its_part_of_the_state(tmp_path):
     tc.Checkpointer(tmp_path, model=make_net(5), other=Box(1)).save(1)
     assert_same(on_ranks(2, _from_meta, tmp_path)[1], dict(make_net(5).state_dict()), 0)
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak size from /proc")
+@pytest.mark.parametrize("layers", [16, 160])
+def test_no_rank_holds_the_whole_model_while_saving_or_restoring(tmp_path, layers):
+    from benchmarks.checkpoint import peak_parts
+
+    assert max(on_ranks(4, peak_parts, tmp_path, layers)[0]) < 0.75
 
 
 def _tied():
@@ -208,29 +221,44 @@ def test_exported_weights_load_strictly_into_the_bare_model(tmp_path, strategy):
 
 
 CRASHING = """
-import os, sys, torch, torchcrew as tc
-from tests.train.checkpoint.test_resume import noisy_run
+import os, torch, torchcrew as tc
+from tests.support.models import make_loader, make_net, train_step
+
+
+def train(directory, crash_at):
+    net = make_net().float()
+    net.head = torch.nn.Sequential(torch.nn.Dropout(0.3), net.head)
+    model = tc.wrap_model(net, strategy="fsdp")
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    loader = make_loader(41, shuffle=True)
+    checkpointer = tc.Checkpointer(directory, model=model, optimizer=optimizer, loader=loader)
+    step = checkpointer.restore()
+    tc.log(directory, "starts at", step, flush=True)
+    for _ in range(step // len(loader), 3):
+        for x, y in loader:
+            train_step(model, optimizer, x.float(), y)
+            step += 1
+            if step % 3 == 0:
+                checkpointer.save(step, blocking=False)
+            if step == crash_at and tc.get_rank() == 1:
+                os.kill(os.getpid(), 9)
+    checkpointer.export(f"{directory}.pt")
+
 
 tc.setup()
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    noisy_run(sys.argv[1], {"strategy": "fsdp"}, stop_at=4)
-    if tc.get_rank() == 1:
-        os.kill(os.getpid(), 9)
-    tc.barrier()
-    sys.exit("the crash went unnoticed")
-weights, _ = noisy_run(sys.argv[1], {"strategy": "fsdp"})
-if tc.is_main():
-    torch.save(weights, sys.argv[2])
+train("crashed", crash_at=6 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else None)
+train("whole", crash_at=None)
 """
 
 
 def test_a_crash_under_max_restarts_ends_with_the_uninterrupted_weights(tmp_path, pytestconfig):
     (tmp_path / "train.py").write_text(CRASHING)
     command = [sys.executable, "-m", "torchcrew", "launch", "-n", "2", "--max-restarts", "1"]
-    command += [tmp_path / "train.py", tmp_path / "run", tmp_path / "weights.pt"]
     env = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
-    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=170)
+    run = subprocess.run(
+        [*command, "train.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=170
+    )
     assert run.returncode == 0, run.stderr
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-00000004"]
-    whole, _ = on_ranks(2, noisy_run, tmp_path / "whole", {"strategy": "fsdp"})[0]
-    assert_same(torch.load(tmp_path / "weights.pt"), whole, 0)
+    # The crash comes as step 6 is being written, and may be too late to stop that.
+    assert re.findall(r"starts at (\d+)", run.stdout) in (["0", "3", "0"], ["0", "6", "0"])
+    assert_same(torch.load(tmp_path / "crashed.pt"), torch.load(tmp_path / "whole.pt"), 0)

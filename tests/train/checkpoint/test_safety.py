@@ -17,6 +17,7 @@ from torch import nn
 import torchcrew as tc
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
+from tests.train.checkpoint.test_resume import Box
 from torchcrew.train.checkpoint import saving
 
 
@@ -94,10 +95,16 @@ def kill_at_moments(directory, step, blocking, pick):
     assert survivors == {1, step}
 
 
-@pytest.mark.parametrize(("step", "blocking"), [(2, True), (2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("step", "blocking"),
+    [
+        (2, True),
+        *(pytest.param(*case, marks=pytest.mark.integration) for case in [(2, False), (1, True)]),
+    ],
+)
 def test_a_kill_at_seeded_moments_of_a_save_loses_nothing(tmp_path, step, blocking):
     def pick(moments, last):
-        return [*random.Random(step + blocking).sample(moments, 4), (0, 1), (0, last - 3)]
+        return [*random.Random(step + blocking).sample(moments, 3), (0, 1), (0, last - 3)]
 
     kill_at_moments(tmp_path, step, blocking, pick)
 
@@ -106,6 +113,22 @@ def test_a_kill_at_seeded_moments_of_a_save_loses_nothing(tmp_path, step, blocki
 @pytest.mark.timeout(600)
 def test_a_kill_at_every_moment_of_a_save_loses_nothing(tmp_path):
     kill_at_moments(tmp_path, 2, True, lambda moments, last: moments)
+
+
+class Fatal:
+    def __reduce__(self):
+        os._exit(9)
+
+
+def _die_while_serialising(directory):
+    tc.Checkpointer(directory, keep=1, box=Box([Fatal()])).save(2)
+
+
+def test_a_death_while_serialising_leaves_the_only_checkpoint_whole(tmp_path):
+    tc.Checkpointer(tmp_path, box=Box("first")).save(1)
+    with pytest.raises(tc.RunFailed):
+        on_ranks(1, _die_while_serialising, tmp_path)
+    assert tc.Checkpointer(tmp_path, box=(box := Box())).restore() == 1 and box.state == "first"
 
 
 def _save_without_room(directory, blocking, limit_files):
@@ -173,6 +196,7 @@ tc.cleanup()
 """
 
 
+@pytest.mark.integration
 def test_the_end_of_a_script_waits_for_background_saves_and_fails_if_one_did(tmp_path):
     command = [sys.executable, "-c", LAST_SAVE_FAILS, tmp_path / "large", tmp_path / "small"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=170)

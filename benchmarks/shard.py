@@ -1,0 +1,61 @@
+"""A pass over `shard(loader)`, against a DataLoader with DistributedSampler.
+
+Two ranks draw shuffled batches of 32 and do nothing with them. The samples are tensors in memory,
+so loading is as cheap as it gets and overheads show most. The loaders take passes in turn, and
+the medians on rank 0 are compared.
+"""
+
+import statistics
+import sys
+from time import perf_counter
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import torchcrew as tc
+
+# A name, the number of samples, their shape, and each rank's workers.
+CASES = (
+    ("16 numbers", 100_000, (16,), 0),
+    ("3x32x32 images", 30_000, (3, 32, 32), 0),
+    ("3x32x32 images", 20_000, (3, 32, 32), 1),
+)
+
+
+def _median_passes(size: int, shape: tuple[int, ...], workers: int, rounds: int) -> list[float]:
+    data = TensorDataset(torch.ones(size, *shape), torch.arange(size))
+    options = {"batch_size": 32, "num_workers": workers, "persistent_workers": workers > 0}
+    sampler = DistributedSampler(data)
+    loaders = [
+        DataLoader(data, sampler=sampler, **options),
+        tc.shard(DataLoader(data, shuffle=True, **options)),
+    ]
+    samples: list[list[float]] = [[], []]
+    for epoch in range(rounds + 1):
+        sampler.set_epoch(epoch)
+        for side in (0, 1) if epoch % 2 else (1, 0):
+            tc.barrier()
+            start = perf_counter()
+            for _ in loaders[side]:
+                pass
+            samples[side].append(perf_counter() - start)
+    return [statistics.median(seconds[1:]) for seconds in samples]
+
+
+def measure(quick: bool = False) -> str:
+    lines = [
+        "| samples | workers | DistributedSampler | `shard` | speed | target |",
+        "|---|---|---|---|---|---|",
+    ]
+    for name, size, shape, workers in CASES:
+        run = tc.parallelize(2, backend="gloo")(_median_passes)
+        peer, ours = run(size // 50 if quick else size, shape, workers, 1 if quick else 20)
+        lines.append(
+            f"| {name} | {workers} | {peer * 1e3:.0f} ms | {ours * 1e3:.0f} ms "
+            f"| {peer / ours:.2f}x | at least 0.95x |"
+        )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(measure(quick="--quick" in sys.argv))
