@@ -62,18 +62,24 @@ def _results(runs: Sequence[Run], images: Mapping[str, bytes]) -> Iterator[str]:
     groups = summary.groups(runs)
     if not groups:
         yield "<p>No metrics have been flushed.</p>"
+    yield '<div class="beside">'
     for group, names in groups.items():
+        pictures = [picture for name in names for picture in _pictures(runs, name, images[name])]
+        # Groups of one plot share a row, unless their tables need room for the runs' names.
+        yield "<section>" if len(pictures) == len(runs) == 1 else '<section class="wide">'
         yield f"<h2>{_text(group or 'metrics')}</h2>"
         yield _table(summary.metric_table(runs, names))
         yield _table(summary.timer_table(runs, names))
-        yield '<div class="plots">'
-        for name in names:
-            yield _image(images[name], f"{name} by step")
-            for run in runs:
-                if name in run.timers and len(summary.per_call(run.timers[name])) > 1:
-                    title = name if len(runs) == 1 else f"{run.name}: {name}"
-                    yield _image(plots.plot_ranks(title, run.timers[name]), f"{title} by rank")
-        yield "</div>"
+        yield from ('<div class="plots">', *pictures, "</div></section>")
+    yield "</div>"
+
+
+def _pictures(runs: Sequence[Run], name: str, by_step: bytes) -> Iterator[str]:
+    yield _image(by_step, f"{name} by step")
+    for run in runs:
+        if name in run.timers and len(summary.per_call(run.timers[name])) > 1:
+            title = name if len(runs) == 1 else f"{run.name}: {name}"
+            yield _image(plots.plot_ranks(title, run.timers[name]), f"{title} by rank")
 
 
 def _image(png: bytes, description: str) -> str:
