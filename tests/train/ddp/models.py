@@ -10,6 +10,9 @@ from torch import nn
 import torchcrew as tc
 
 both_transports = pytest.mark.parametrize("shared", [True, False], ids=["shared", "gloo"])
+gloo_only_in_integration = pytest.mark.parametrize(
+    "shared", [True, pytest.param(False, marks=pytest.mark.integration)], ids=["shared", "gloo"]
+)
 TINY_BUCKETS = tc.BucketConfig(max_bucket_size_mb=0.0002)
 
 

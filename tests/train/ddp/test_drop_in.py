@@ -22,6 +22,7 @@ from tests.train.ddp.models import (
     batch,
     both_transports,
     expected_gradients,
+    gloo_only_in_integration,
     gradients_of,
     loss_of,
     mlp,
@@ -166,7 +167,7 @@ def train_with_checkpoints(shared):
     tc.barrier()
 
 
-@both_transports
+@gloo_only_in_integration
 def test_activation_checkpointing(shared):
     on_ranks(2, train_with_checkpoints, shared)
 
@@ -189,6 +190,7 @@ def train_compiled(shared):
     assert "0.0.weight" in inside.get_bucket_info()[0].parameter_names
 
 
+@pytest.mark.integration
 @both_transports
 def test_torch_compile_on_either_side(shared):
     on_ranks(2, train_compiled, shared)
@@ -242,7 +244,7 @@ def train_in_subgroups(shared):
     return model.check_gradient_consistency().mismatches
 
 
-@both_transports
+@gloo_only_in_integration
 def test_subgroups_reduce_apart_and_are_named_by_global_rank(shared):
     assert on_ranks(4, train_in_subgroups, shared) == [{"0.0.bias": [2]}, {"0.0.bias": [3]}] * 2
 
@@ -282,7 +284,7 @@ def use_autograd_freely(shared):
     torch.testing.assert_close(gradients_of(nn.Sequential(first.module, second.module)), expected)
 
 
-@both_transports
+@gloo_only_in_integration
 def test_gradient_penalties_repeated_forwards_and_chained_models(shared):
     on_ranks(2, use_autograd_freely, shared)
 

@@ -15,7 +15,6 @@ from tests.train.ddp.models import (
     assert_step_is_right,
     assert_training_is_right,
     batch,
-    both_transports,
     gradients_of,
     mlp,
     wrap,
@@ -23,6 +22,10 @@ from tests.train.ddp.models import (
 from torchcrew.train.ddp import tuning
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.integration)
 
 
 def random_case(seed, shared):
@@ -61,8 +64,10 @@ def random_cases(shared):
     return [random_case(100 * tc.get_world_size() + seed, shared) for seed in range(12)]
 
 
-@both_transports
-@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("world_size", "shared"),
+    [(2, True), (3, True), (4, True), (2, False), slow(3, False), slow(4, False)],
+)
 def test_random_models_get_the_joined_batchs_gradients_with_identical_bits(world_size, shared):
     first, *others = on_ranks(world_size, random_cases, shared)
     for other in others:
@@ -79,7 +84,9 @@ class Oddities(nn.Module):
         self.scalar = nn.Parameter(torch.tensor(2.0))
         self.empty = nn.Parameter(torch.empty(0, 3))
         self.wide = nn.Parameter(torch.randn(50, 9, dtype=torch.float64).t())
-        self.complex = nn.Parameter(torch.randn(9, dtype=torch.complex64))
+        # Old versions of torch cannot broadcast a complex weight over Gloo.
+        dtype = torch.complex64 if torch.__version__ >= "2.13" else torch.float32
+        self.complex = nn.Parameter(torch.randn(9, dtype=dtype))
 
     def forward(self, x):
         x = self.conv(x).mean((2, 3)) * self.scalar + self.empty.sum()
@@ -99,7 +106,7 @@ def train_oddities():
     torch.testing.assert_close(model.module.wide.grad, 2 * values)
 
 
-@pytest.mark.parametrize("world_size", [2, 5])
+@pytest.mark.parametrize("world_size", [2, slow(5)])
 def test_unusual_parameters_pass_through_shared_memory(world_size):
     on_ranks(world_size, train_oddities)
 
@@ -154,13 +161,15 @@ def test_reducing_during_backward_leaves_what_backward_still_reads_alone():
     on_ranks(2, train_aliasing)
 
 
-def train_beyond_the_buffer():
+def train_beyond_the_buffer(threads):
+    torch.set_num_threads(threads)
     model = wrap(mlp(width=700), True)
     assert sum(p.nbytes for p in model.parameters()) > model._choices.link._board.memory.nbytes
     assert_step_is_right(model, lambda model, rank: model(batch(rank, shape=(2, 700))).sum())
     assert model.check_gradient_consistency()
+    assert torch.get_num_threads() == threads  # The reduction thread's limit is its own.
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_a_model_may_be_larger_than_the_buffer(world_size):
-    on_ranks(world_size, train_beyond_the_buffer)
+@pytest.mark.parametrize(("world_size", "threads"), [(2, 1), slow(3, 2)])
+def test_a_model_may_be_larger_than_the_buffer(world_size, threads):
+    on_ranks(world_size, train_beyond_the_buffer, threads)

@@ -297,6 +297,12 @@ def freeze_and_thaw(shared):
         model(batch().requires_grad_()).sum().backward()
         module.requires_grad_(True)
         assert_training_is_right(model)
+    fixed = wrap(mlp(), shared)
+    fixed._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
+    assert_step_is_right(fixed)
+    tc.modules.freeze(fixed, "0.0")
+    with pytest.raises(tc.TorchcrewError, match=r"built-in comm hook.*wrap that again"):
+        loss_of(fixed)
     tc.modules.freeze(model, "0.0" if tc.is_main() else "1.0")
     with pytest.raises(tc.TorchcrewError, match=r"0\.0\.weight is frozen .* on rank 0"):
         loss_of(model)

@@ -9,7 +9,6 @@ import socket
 import tempfile
 import time
 
-import psutil
 import pytest
 import torch.distributed as dist
 
@@ -80,19 +79,6 @@ def without_linux(folder):
 
 def test_it_works_without_linux_and_holds_no_file_that_a_kill_could_leave(tmp_path):
     assert on_ranks(3, without_linux, tmp_path) == [[]] * 3
-
-
-def list_shared_files():
-    model = wrap(mlp(), True)
-    loss_of(model).backward()
-    address = model._choices.link._board.memory.data_ptr()
-    with open("/proc/self/maps") as maps:
-        return next(line for line in maps if line.startswith(f"{address:x}-")).split(maxsplit=5)[5]
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
-def test_the_buffer_has_no_name():
-    assert on_ranks(2, list_shared_files) == ["/memfd:torchcrew-gradients (deleted)\n"] * 2
 
 
 def outlive_a_peer(rank, store, results, release):

@@ -85,7 +85,7 @@ class SharedRoute:
             return False
         gradients = self._averager.roster.gradients(bucket)
         # A gradient can be a view of one that backward has yet to read.
-        safe = [g if _users_of(g) <= _ONE_USER else g.detach().clone() for g in gradients]
+        safe = [g.detach().clone() if _may_share_memory(g) else g for g in gradients]
         previous = self._started[-1].flight if self._started else None
         pending = self._averager.start(bucket, safe, after=previous)
         pending.deliveries = [(g, s) for g, s in zip(gradients, safe, strict=True) if g is not s]
@@ -195,8 +195,15 @@ class ReducerRoute:
         self._watcher.timeline = timeline
 
 
+def _may_share_memory(tensor: Tensor) -> bool:
+    return _ONE_USER is None or _users_of(tensor) > _ONE_USER
+
+
 def _users_of(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-_ONE_USER = _users_of(torch.empty(1, device="cpu"))
+# The CPU builds of torch 2.6 cannot count a storage's users.
+_ONE_USER = (
+    _users_of(torch.empty(1, device="cpu")) if hasattr(torch._C, "_storage_Use_Count") else None
+)
