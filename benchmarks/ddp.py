@@ -1,0 +1,134 @@
+"""Training steps against torch's DistributedDataParallel.
+
+Whole steps (forward, backward and SGD) on two CPU ranks of one host, with one thread each. Four
+copies of a model take turns of about 0.1 s, in an order that rotates: torch's class, ours as it
+comes, ours with `shared_memory=False`, and the bare model, which does not communicate and so is
+the limit. A turn counts as long as its slower rank took. Each figure is torch's time divided by
+the other's in the same round, so higher is faster: the median of the rounds, with the quartiles
+in brackets.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from time import perf_counter
+
+import torch
+from torch import nn
+
+import torchcrew as tc
+
+TURN_SECONDS = 0.1
+SECONDS_PER_MODEL = 22
+WARM_UP_STEPS = 3  # torch's reducer rebuilds its buckets in the second.
+GLOO_TARGET = 0.97
+
+
+def _mlp():
+    layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    return nn.Sequential(*layers)
+
+
+def _wide():
+    first, second, third = (nn.Linear(2048, 2048) for _ in range(3))
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third)
+
+
+def _transformer():
+    layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(4))
+    return nn.Sequential(*layers)
+
+
+# How to build it, the shape of a rank's batch, and the speed-up that is due.
+MODELS = {
+    "MLP 784-256-256-10, batch 64": (_mlp, (64, 784), 1.8),
+    "three 2048-wide layers, batch 32": (_wide, (32, 2048), 1.3),
+    "4-layer transformer, width 256, 4 x 64 tokens": (_transformer, (4, 64, 256), 1.05),
+}
+WRAPPERS = {
+    "torch": nn.parallel.DistributedDataParallel,
+    "ours": tc.DistributedDataParallel,
+    "gloo": lambda model: tc.DistributedDataParallel(model, shared_memory=False),
+    "bare": lambda model: model,
+}
+
+
+def _seconds_per_step(model, optimizer, batch, steps):
+    tc.barrier()
+    start = perf_counter()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return tc.all_reduce((perf_counter() - start) / steps, op="max")
+
+
+def _race(build, shape, quick):
+    """Each wrapper's seconds per step, round by round. All ranks get the same numbers."""
+    torch.manual_seed(1 + tc.get_rank())
+    batch, runners = torch.randn(shape), {}
+    for name, wrap in WRAPPERS.items():
+        torch.manual_seed(0)
+        model = wrap(build())
+        runners[name] = model, torch.optim.SGD(model.parameters(), lr=1e-3), batch
+        _seconds_per_step(*runners[name], WARM_UP_STEPS)
+    if runners["ours"][0].get_overlap_stats()["transport"] != "shared memory":
+        raise SystemExit("Shared memory is not available here, so there is nothing to compare")
+    steps = max(2, round(TURN_SECONDS / _seconds_per_step(*runners["torch"], WARM_UP_STEPS)))
+    order, times, spent = list(runners), {name: [] for name in runners}, 0.0
+    while len(times["torch"]) < 2 or (spent < SECONDS_PER_MODEL and not quick):
+        for name in order:
+            times[name].append(_seconds_per_step(*runners[name], steps))
+            spent += times[name][-1] * steps
+        order.append(order.pop(0))
+    return times
+
+
+def _run_rank(quick):
+    tc.setup(device="cpu")
+    torch.set_num_threads(1)
+    times = {name: _race(build, shape, quick) for name, (build, shape, _) in MODELS.items()}
+    tc.log(json.dumps(times))
+
+
+def _speed_up(times, name):
+    ratios = [stock / other for stock, other in zip(times["torch"], times[name], strict=True)]
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def measure(quick: bool = False) -> str:
+    command = [sys.executable, "-m", "torchcrew", "launch", "-n", "2", __file__, "--rank"]
+    output = subprocess.check_output(
+        command + ["--quick"] * quick,
+        env={**os.environ, "TORCHCREW_DEVICE": "cpu"},
+        text=True,
+        timeout=600,
+    )
+    results = json.loads(output[output.index("{") : output.rindex("}") + 1])
+    rows = [
+        ("model", "torch's step", "ours", "target", "limit", "`shared_memory=False`", "target"),
+        ("---", *["--:"] * 6),
+    ]
+    rows += [
+        (
+            name,
+            f"{statistics.median(times['torch']) * 1e3:.1f} ms",
+            _speed_up(times, "ours"),
+            str(MODELS[name][2]),
+            _speed_up(times, "bare"),
+            _speed_up(times, "gloo"),
+            str(GLOO_TARGET),
+        )
+        for name, times in results.items()
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+if __name__ == "__main__":
+    if "--rank" in sys.argv:
+        _run_rank(quick="--quick" in sys.argv)
+    else:
+        print(measure(quick="--quick" in sys.argv))
