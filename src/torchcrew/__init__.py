@@ -13,19 +13,33 @@ if TYPE_CHECKING:
     from torchcrew.client.serve import serve
     from torchcrew.core.errors import RunFailed, TorchcrewError
     from torchcrew.metrics.history import History
+    from torchcrew.train import modules
     from torchcrew.train.checkpoint import Checkpointer
     from torchcrew.train.collectives import all_gather, all_reduce, barrier, broadcast
     from torchcrew.train.data import shard
-    from torchcrew.train.ddp import BucketConfig, BucketInfo, DistributedDataParallel, GradientSyncStats, OverlapConfig
+    from torchcrew.train.ddp import (
+        BucketConfig,
+        BucketInfo,
+        DistributedDataParallel,
+        GradientSyncStats,
+        OverlapConfig,
+    )
     from torchcrew.train.devices import get_device, synchronize
-    from torchcrew.train.identity import get_local_rank, get_local_world_size, get_node_rank, get_rank, get_world_size, is_distributed, is_main
+    from torchcrew.train.identity import (
+        get_local_rank,
+        get_local_world_size,
+        get_node_rank,
+        get_rank,
+        get_world_size,
+        is_distributed,
+        is_main,
+    )
     from torchcrew.train.preemption import should_stop
     from torchcrew.train.rank_zero import log, rank_zero_first, rank_zero_only
     from torchcrew.train.runtime import cleanup, setup
     from torchcrew.train.seeds import seed_everything
     from torchcrew.train.wrap import wrap_model
     from torchcrew.train.wrapped import clip_grad_norm, full_state_dict, no_sync, unwrap
-    from torchcrew.train import modules
 
 _HOMES = {
     "client.job": "Job job_load",
@@ -37,11 +51,10 @@ _HOMES = {
     "train.checkpoint": "Checkpointer",
     "train.collectives": "all_gather all_reduce barrier broadcast",
     "train.data": "shard",
-    "train.ddp": "BucketConfig BucketInfo DistributedDataParallel "
- "GradientSyncStats OverlapConfig",
+    "train.ddp": "BucketConfig BucketInfo DistributedDataParallel GradientSyncStats OverlapConfig",
     "train.devices": "get_device synchronize",
     "train.identity": "get_local_rank get_local_world_size get_node_rank get_rank "
- "get_world_size is_distributed is_main",
+    "get_world_size is_distributed is_main",
     "train.preemption": "should_stop",
     "train.rank_zero": "log rank_zero_first rank_zero_only",
     "train.runtime": "cleanup setup",
@@ -50,7 +63,49 @@ _HOMES = {
     "train.wrapped": "clip_grad_norm full_state_dict no_sync unwrap",
 }
 
-__all__ = ['BucketConfig', 'BucketInfo', 'Checkpointer', 'DistributedDataParallel', 'GradientSyncStats', 'History', 'Job', 'OverlapConfig', 'RunFailed', 'RunResult', 'TorchcrewError', 'all_gather', 'all_reduce', 'barrier', 'broadcast', 'cleanup', 'clip_grad_norm', 'full_state_dict', 'get_device', 'get_local_rank', 'get_local_world_size', 'get_node_rank', 'get_rank', 'get_world_size', 'is_distributed', 'is_main', 'job_load', 'log', 'modules', 'no_sync', 'parallelize', 'rank_zero_first', 'rank_zero_only', 'seed_everything', 'serve', 'setup', 'shard', 'should_stop', 'synchronize', 'unwrap', 'wrap_model']
+__all__ = [
+    "BucketConfig",
+    "BucketInfo",
+    "Checkpointer",
+    "DistributedDataParallel",
+    "GradientSyncStats",
+    "History",
+    "Job",
+    "OverlapConfig",
+    "RunFailed",
+    "RunResult",
+    "TorchcrewError",
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "cleanup",
+    "clip_grad_norm",
+    "full_state_dict",
+    "get_device",
+    "get_local_rank",
+    "get_local_world_size",
+    "get_node_rank",
+    "get_rank",
+    "get_world_size",
+    "is_distributed",
+    "is_main",
+    "job_load",
+    "log",
+    "modules",
+    "no_sync",
+    "parallelize",
+    "rank_zero_first",
+    "rank_zero_only",
+    "seed_everything",
+    "serve",
+    "setup",
+    "shard",
+    "should_stop",
+    "synchronize",
+    "unwrap",
+    "wrap_model",
+]
 
 if not TYPE_CHECKING:  # Hidden, so that type checkers still flag a misspelt name.
 

@@ -4,7 +4,7 @@ import codecs
 import ipaddress
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -34,6 +34,12 @@ def same_host(a: str, b: str) -> bool:
     if _is_address(a) or _is_address(b):
         return a == b
     return a == b or a.startswith(b + ".") or b.startswith(a + ".")
+
+
+def is_this_host(name: str, env: Mapping[str, str] = os.environ) -> bool:
+    """With a user before it, a name leads to another account, and so counts as elsewhere."""
+    own = ("localhost", "127.0.0.1", os.uname().nodename, env.get("SLURMD_NODENAME"))
+    return "@" not in name and any(same_host(name, each) for each in own if each)
 
 
 def read_hostfile(path: str | os.PathLike[str], *, keep_case: bool = False) -> list[Host]:

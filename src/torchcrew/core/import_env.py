@@ -3,8 +3,9 @@
 from collections.abc import Container, Mapping
 
 # Read by the loader, the interpreter or native libraries, where the template cannot watch.
+_STARTUP = ("LD_", "DYLD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ")
 _NATIVE = (
-    *("LD_", "DYLD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ"),
+    *_STARTUP,
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "VECLIB_", "NPY_"),
     *("ATEN_", "DNNL_", "ONEDNN_", "GLOG_", "KINETO_", "TORCH_", "PYTORCH_"),
 )
@@ -12,12 +13,14 @@ _NATIVE = (
 _LAZY = (
     *("TORCH_NCCL_", "TORCH_HOME", "TORCH_ELASTIC_", "TORCH_DIST_INIT_BARRIER"),
     *("PYTHONUNBUFFERED", "PYTHONBREAKPOINT", "PYTHONSTARTUP"),
+    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),
 )
 # They differ between terminals, or ranks, and change nothing that a script computes.
-_INCIDENTAL = frozenset(
-    "_ COLORTERM COLUMNS DISPLAY LINES OLDPWD PWD SHELL SHLVL TERM TERM_PROGRAM TMUX "
-    "LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT RANK WORLD_SIZE".split()
-)
+_INCIDENTAL = {
+    *("_", "COLORTERM", "COLUMNS", "DISPLAY", "LINES", "OLDPWD", "PWD", "SHELL", "SHLVL"),
+    *("TERM", "TERM_PROGRAM", "TMUX"),
+    *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"),
+}
 
 
 def matters_at_import(name: str, read: Container[str]) -> bool:
@@ -25,6 +28,11 @@ def matters_at_import(name: str, read: Container[str]) -> bool:
     if name in _INCIDENTAL or name.startswith(_LAZY):
         return False
     return name in read or name.startswith(_NATIVE)
+
+
+def matters_in_script(name: str, read: Container[str]) -> bool:
+    """Whether it makes a difference that a script sets it above its imports."""
+    return matters_at_import(name, read) and not name.startswith(_STARTUP)
 
 
 def import_settings(env: Mapping[str, str], read: Container[str]) -> dict[str, str]:

@@ -51,6 +51,7 @@ class Payload(Message):
 class Signal(Message):
     number: int
     stop: bool = False
+    at_once: bool = False  # Give the ranks no time to save.
 
 
 class Input(Message):
@@ -143,6 +144,10 @@ class Notice(Message):
     text: str
 
 
+class Stalled(Message):
+    report: Report
+
+
 class Failed(Message):
     report: Report
 
@@ -189,6 +194,8 @@ class Adopted(Answer):
 class Prepare(Question):
     spec: RunSpec
     alone: bool  # The run has one host.
+    first: bool  # This host has the store.
+    run: bool = True  # False when it only warms the template.
 
 
 class Prepared(Answer):
@@ -230,6 +237,7 @@ class InputTaken(Message):
 
 class RankEnded(Message):
     ending: Ending
+    gone: bool = True  # False while it is still on its way out.
 
 
 # From a rank, most of them passed on to the hub.
@@ -250,6 +258,7 @@ class Result(Message):
 
 class Leaving(Message):
     time: float
+    status: int
     raised: Raised | None = None
     stack: Stack = ()
     exit_message: str = ""

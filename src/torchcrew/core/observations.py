@@ -29,7 +29,7 @@ class Ending(Struct, frozen=True, kw_only=True):
     rank: int
     host: str
     time: float = 0.0
-    status: int | None = None  # Negative for a signal. None while the process lives.
+    status: int | None = None  # Negative for a signal. None if it was lost.
     raised: Raised | None = None
     stack: Stack = ()  # Where it raised, exited or crashed.
     exit_message: str = ""

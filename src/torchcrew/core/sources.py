@@ -46,7 +46,9 @@ def _places(text: str) -> list[tuple[str, int, str]]:
 
 def parse_dump(text: str, cwd: str, *, crashed: bool) -> Stack:
     """From faulthandler's output: the thread that crashed, or else the main thread."""
-    threads = [part for part in re.split(r"(?m)^(?=Thread |Current thread )", text) if _places(part)]
+    threads = [
+        part for part in re.split(r"(?m)^(?=Thread |Current thread )", text) if _places(part)
+    ]
     current = [part for part in threads if crashed and part.startswith("Current")]
     linecache.clearcache()  # The agent outlives edits to the script.
     return to_stack(_places((current or threads or [""])[-1])[::-1], cwd)

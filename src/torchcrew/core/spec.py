@@ -71,7 +71,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     virtual_local_rank: bool = False
     preload: tuple[str, ...] = ()
     fork: bool = True
-    early_variables: tuple[str, ...] = ()  # Those that the script's text sets in os.environ.
+    early_variables: dict[str, str | None] = {}  # What the script's top level puts in os.environ.
     import_path: tuple[str, ...] = ()  # The caller's sys.path, for a "call".
     max_restarts: int = 0
     shutdown_timeout: float = 30.0

@@ -18,7 +18,9 @@ def usable_cpus(root: Path = Path("/")) -> int:
 def _quota(folder: Path) -> float:
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # No such file, or the quota is "max".
-            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            quota, period = map(
+                int, " ".join((folder / name).read_text() for name in names).split()
+            )
             if quota > 0:
                 return quota / period
     return math.inf

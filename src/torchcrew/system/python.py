@@ -11,7 +11,6 @@ def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
     would shadow the standard library's.
     """
     code = (
-        "import sys;sys.path[:]=filter(None,sys.path);"
-        f"from torchcrew.{module} import main;main()"
+        f"import sys;sys.path[:]=filter(None,sys.path);from torchcrew.{module} import main;main()"
     )
     return [sys.executable, *flags, "-c", code, *args]

@@ -1,0 +1,219 @@
+"""The agent: it does on one host what the hub asks."""
+
+import asyncio
+import glob
+import os
+import shutil
+import socket
+from collections.abc import Coroutine
+from typing import Any
+
+from torchcrew.agent import network
+from torchcrew.agent.attempt import Attempt, wants_fork
+from torchcrew.agent.mirror import Mirror
+from torchcrew.agent.template import Template
+from torchcrew.core import messages as m
+from torchcrew.core import rank_env
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.spec import RunSpec
+from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.folders import make_folder, remove_folder
+from torchcrew.wire.link import Link
+
+_ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports the second.
+_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")
+
+
+class Agent:
+    def __init__(self, link: Link, *, remote: bool, setup: rank_env.Changes) -> None:
+        """A remote agent is on another host than the user, and keeps that host's own variables."""
+        self._link, self._remote, self._setup = link, remote, dict(setup)
+        self._adoption = m.Adopt("", "", 0)
+        self._folder = ""
+        self._mirror: Mirror | None = None
+        self._template: Template | None = None
+        self._attempt: Attempt | None = None
+        self._prepared: tuple[RunSpec, dict[str, str]] | None = None
+        self._listener: socket.socket | None = None
+        self._payload: list[m.Payload] = []
+        self._preparing: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._devices: dict[object, m.Devices] = {}
+        link.on_message = self._on_message
+
+    def close(self) -> None:
+        if self._template:
+            self._template.end()
+        if self._mirror:
+            self._mirror.remove()
+        if self._folder:
+            remove_folder(self._folder)
+
+    def _on_message(self, message: m.Message) -> None:
+        match message:
+            case m.Adopt():
+                self._answer(message, self._adopt(message))
+            case m.Payload():
+                self._payload.append(message)
+            case m.Prepare():
+                self._preparing = self._answer(message, self._prepare(message))
+            case m.Start():
+                self._start(message)
+            case m.Look():
+                self._answer(message, self._look(message.token))
+            case m.Finish():
+                self._answer(message, self._finish())
+            case m.FileChunk() if self._mirror:
+                self._mirror.write(message)
+            case m.Commit():
+                self._answer(message, self._commit(message))
+            case _ if self._attempt:
+                _tell_attempt(self._attempt, message)
+
+    def _answer(
+        self, question: m.Question, work: Coroutine[Any, Any, m.Answer]
+    ) -> "asyncio.Task[None]":
+        async def respond() -> None:
+            try:
+                answer = await work
+            except (TorchcrewError, OSError) as error:
+                answer = m.Done(error=str(error))
+            answer.token = question.token
+            self._link.send(answer)
+
+        task = asyncio.ensure_future(respond())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _adopt(self, adoption: m.Adopt) -> m.Answer:
+        self._adoption = adoption
+        self._setup.update(adoption.setup)
+        self._folder = make_folder(adoption.name)
+        project = adoption.project
+        if project and not os.path.exists(os.path.join(project.root, project.marker)):
+            self._mirror = Mirror(project, adoption.name)
+        return m.Adopted(mirrored=self._mirror is not None)
+
+    async def _commit(self, commit: m.Commit) -> m.Answer:
+        if self._mirror:
+            self._mirror.commit(commit.removed)
+        return m.Done()
+
+    async def _prepare(self, request: m.Prepare) -> m.Answer:
+        spec, env = request.spec, rank_env.unpack(request.spec.env)
+        if self._remote:
+            env = rank_env.on_host(env, os.environ)
+        env = rank_env.after_setup(env, self._setup)
+        if self._mirror:
+            spec, env = self._mirror.relocate(spec, env)
+        env["PWD"] = spec.cwd if self._remote else env.get("PWD", spec.cwd)
+        _check_paths(spec, env, programs=request.run)
+        network.check_gloo_interfaces(env)
+        answer = m.Prepared(cpus=usable_cpus())
+        answer.address = network.address_of(spec.interface) if spec.interface else ""
+        if request.first:
+            self._listener = network.bind_store(spec, request.alone)
+            answer.port = self._listener.getsockname()[1]
+        template = await self._template_for(spec, env)
+        needs_count = spec.layout.per_host != "cpu" and not isinstance(spec.layout.per_host, int)
+        if needs_count and not (request.alone and spec.layout.total):
+            devices = await self._count_devices(template, env)
+            answer.accelerator, answer.accelerators = devices.kind, devices.count
+        self._prepared = spec, env
+        return answer
+
+    async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> Template:
+        # The thread count that we choose is applied after the fork, so any count can share it.
+        ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1"}
+        fork = wants_fork(spec, ours)
+        packages = tuple(dict.fromkeys((*_ALWAYS_PRELOADED, *spec.preload))) if fork else ()
+        if path := ours.get("PYTHONPATH"):
+            entries = (os.path.normpath(os.path.join(spec.cwd, each)) for each in path.split(":"))
+            ours["PYTHONPATH"] = ":".join(entries)
+        template = self._template
+        if template and not template.death:
+            await template.ready()
+        if not template or template.death or (fork and not template.suits(packages, ours)):
+            if template:
+                template.end()
+            template = self._template = Template(packages, ours, self._folder)
+            self._devices.clear()
+            await template.ready()
+        if said := template.take_output():
+            self._link.send(m.Notice(f"importing torch printed:\n{said}"))
+        return template
+
+    async def _count_devices(self, template: Template, env: dict[str, str]) -> m.Devices:
+        if env.get("TORCHCREW_DEVICE", "").lower() == "cpu":
+            return m.Devices()
+        if not any(glob.glob(pattern) for pattern in _DEVICE_FILES):
+            return m.Devices()  # Spares --no-fork an import of torch.
+        masks = tuple((k, v) for k, v in env.items() if "VISIBLE" in k or k.startswith("ZE_"))
+        if masks not in self._devices:
+            reply = await template.ask(m.CountDevices(rank_env.pack(env)))
+            self._devices[masks] = reply if isinstance(reply, m.Devices) else m.Devices()
+        return self._devices[masks]
+
+    def _start(self, start: m.Start) -> None:
+        assert self._prepared and self._template
+        spec, env = self._prepared
+        adoption = self._adoption
+        self._attempt = Attempt(spec, self._template, adoption.window, self._link.send)
+        try:
+            folder = make_folder(adoption.name)
+            self._attempt.start(start, env, adoption.host, folder, self._listener, self._payload)
+            if self._template.death:
+                raise TorchcrewError(self._template.death)
+        except (TorchcrewError, OSError) as error:
+            self._link.send(m.Refusal(f"cannot start ranks on {adoption.host}: {error}"))
+        self._release_port()
+
+    async def _look(self, token: int) -> m.Answer:
+        ranks = self._attempt.ranks.values() if self._attempt else ()
+        return m.Stacks(list(await asyncio.gather(*(rank.look(token) for rank in ranks))))
+
+    async def _finish(self) -> m.Answer:
+        if self._preparing:
+            self._preparing.cancel()
+        self._release_port()
+        self._payload = []
+        attempt, self._attempt = self._attempt, None
+        if attempt:
+            await attempt.finish()
+        return m.Done()
+
+    def _release_port(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+
+def _tell_attempt(attempt: Attempt, message: m.Message) -> None:
+    match message:
+        case m.Signal():
+            attempt.signal(message.number, message.stop)
+        case m.Written():
+            attempt.flow.written(message.size)
+        case m.Input() if attempt.feeder:
+            attempt.feeder.feed(message.data)
+        case m.DebugLine() if message.rank in attempt.ranks:
+            attempt.ranks[message.rank].tell(message)
+        case m.Resize():
+            for stream in (stream for rank in attempt.ranks.values() for stream in rank.streams):
+                if stream.number in message.terminals:
+                    stream.resize(message.terminals[stream.number])
+
+
+def _check_paths(spec: RunSpec, env: dict[str, str], *, programs: bool) -> None:
+    remedy = "Use a folder that all hosts share, or torchcrew serve, which copies the code"
+    if not os.path.isdir(spec.cwd):
+        raise UsageError(f"the working directory {spec.cwd} does not exist. {remedy}")
+    kind, target = spec.command.kind, spec.command.target
+    if not (programs and target) or kind in ("module", "code"):
+        return
+    if kind == "program" and "/" not in target:
+        if not shutil.which(target, path=env.get("PATH")):
+            raise UsageError(f"the program {target} is not on PATH")
+    elif not os.path.exists(os.path.join(spec.cwd, target)):
+        raise UsageError(f"{target} does not exist there. {remedy} that git does not ignore")

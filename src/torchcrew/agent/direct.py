@@ -1,0 +1,54 @@
+"""A task of --direct: it sets torchrun's variables, then becomes the user's command."""
+
+import bisect
+import itertools
+import os
+import signal
+import sys
+
+from torchcrew.core.launchers import detect, job_hosts
+from torchcrew.core.network import interface_towards, is_loopback, resolve
+from torchcrew.system.cpus import usable_cpus
+
+_STALE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_USE_AGENT_STORE")
+
+
+def main() -> None:
+    """Arguments: the ranks on each host, as in 4,4,2, and then the command."""
+    counts, command = [int(count) for count in sys.argv[1].split(",")], sys.argv[2:]
+    env = {name: value for name, value in os.environ.items() if name not in _STALE}
+    identity = detect(env)
+    *firsts, size = itertools.accumulate(counts, initial=0)
+    if identity.world_size != size:
+        sys.exit(
+            f"torchcrew: {size} tasks were asked for, but this one is in a world of "
+            f"{identity.world_size}; check that mpiexec or srun is the site's own"
+        )
+    node = bisect.bisect_right(firsts, identity.rank) - 1
+    local_rank = identity.rank - firsts[node]
+    variables = {
+        "RANK": identity.rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": counts[node],
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": len(counts),
+    }
+    env.update({name: str(value) for name, value in variables.items()})
+    bound = usable_cpus() < (os.cpu_count() or 1)  # Then its CPUs are its own.
+    env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // (1 if bound else counts[node]))))
+    if interface := _interface(job_hosts(env), node):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    command = [word.replace("${local_rank}", str(local_rank)) for word in command]
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        sys.exit(f"torchcrew: cannot run {command[0]}: {error.strerror}")
+
+
+def _interface(hosts: list[str], node: int) -> str | None:
+    """The one that leads to another host of the run."""
+    address = resolve(hosts[0 if node else -1]) if hosts[1:] else None
+    return interface_towards(address) if address and not is_loopback(address) else None

@@ -1,0 +1,117 @@
+"""An agent on another host: it finds its hub, and lives as long as that connection."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+
+import msgspec
+
+from torchcrew import __version__
+from torchcrew.agent.agent import Agent
+from torchcrew.core import messages as m
+from torchcrew.core.errors import TorchcrewError
+from torchcrew.core.spec import Ticket
+from torchcrew.system.descendants import name_process
+from torchcrew.system.setup_lines import changes_by_setup
+from torchcrew.system.signals import FORWARDED, STOPPING
+from torchcrew.wire.link import Link
+from torchcrew.wire.relay import copy
+
+_DIAL_SECONDS = 20
+_STAGGER = 0.25
+
+
+def main() -> None:
+    """Arguments: `stdio INDEX`, `file PATH INDEX`, or `variable`, for where the hub is found."""
+    name_process("torchcrew-agent")
+    try:
+        asyncio.run(_serve(sys.argv[1:]))
+    except TorchcrewError as error:
+        sys.exit(f"torchcrew: on {socket.gethostname()}: {error}")
+    os._exit(0)
+
+
+async def _serve(arguments: list[str]) -> None:
+    setup = changes_by_setup()
+    link, join = await (_over_stdio(arguments) if arguments[0] == "stdio" else _dial(arguments))
+    agent = Agent(link, remote=True, setup=setup)
+    closed = asyncio.Event()
+    link.on_close = lambda reason: closed.set()
+    loop = asyncio.get_running_loop()
+    for number in STOPPING:  # The hub stops the whole run, with time to save.
+        loop.add_signal_handler(number, link.send, m.Signal(signal.SIGTERM, stop=True))
+    for number in FORWARDED:
+        loop.add_signal_handler(number, link.send, m.Signal(number))
+    link.send(join)
+    link.keep_alive()
+    try:
+        await closed.wait()
+    finally:
+        agent.close()
+
+
+async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
+    ours, theirs = socket.socketpair()
+    stdin, stdout = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def pump(source: int, target: int) -> None:
+        copy(source, target)
+        theirs.shutdown(socket.SHUT_RDWR)
+
+    # Threads, because stdio may be two pipes, one socket, or anything else that ssh likes.
+    for ends in ((stdin, theirs.fileno()), (theirs.fileno(), stdout)):
+        threading.Thread(target=pump, args=ends, daemon=True).start()
+    hub_address, _, address, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
+    return await Link().attach(ours), m.Join(int(arguments[-1]), __version__, address, hub_address)
+
+
+async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
+    from torchcrew.schedulers.starters import task_index
+    from torchcrew.wire.keys import tls_context
+
+    ticket = _read_ticket(arguments)
+    if arguments[0] == "file":
+        index = int(arguments[-1])
+    else:
+        index = task_index(ticket.starter, os.environ, list(ticket.hosts))
+    context = tls_context(ticket.keys, server=False)
+
+    async def attempt(address: str, delay: float) -> Link:
+        await asyncio.sleep(delay)
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(Link, address, ticket.port, ssl=context))[1]
+
+    attempts = [
+        asyncio.ensure_future(attempt(address, turn * _STAGGER))
+        for turn, address in enumerate(ticket.addresses)
+    ]
+    for finished in asyncio.as_completed(attempts, timeout=_DIAL_SECONDS):
+        try:
+            link = await finished
+        except (OSError, asyncio.TimeoutError):
+            continue
+        for other in attempts:
+            other.cancel()
+        own, hub = (link.transport.get_extra_info(end)[0] for end in ("sockname", "peername"))
+        return link, m.Join(index, __version__, own, hub)
+    raise TorchcrewError(
+        f"cannot reach the hub at {' or '.join(ticket.addresses)}, port {ticket.port}. If a "
+        "firewall is in between, launch from a compute host, or use --starter ssh"
+    )
+
+
+def _read_ticket(arguments: list[str]) -> Ticket:
+    try:
+        if arguments[0] == "file":
+            with open(arguments[1]) as file:
+                return msgspec.json.decode(file.read(), type=Ticket)
+        return msgspec.json.decode(os.environ.pop("TORCHCREW_TICKET"), type=Ticket)
+    except (OSError, KeyError, msgspec.DecodeError) as error:
+        raise TorchcrewError(
+            f"the hub's address did not arrive ({error!r}); try --starter ssh"
+        ) from None

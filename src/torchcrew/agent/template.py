@@ -1,0 +1,132 @@
+"""The agent's handle on its template process."""
+
+import asyncio
+import os
+import socket
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from torchcrew.core import messages as m
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.import_env import import_settings
+from torchcrew.core.prose import signal_name
+from torchcrew.system.descendants import Descendants
+from torchcrew.system.python import our_python
+from torchcrew.wire.link import Link
+
+
+class Template:
+    def __init__(self, packages: tuple[str, ...], env: Mapping[str, str], folder: str) -> None:
+        self.packages = packages
+        self.on_message: Callable[[m.Message], None] = lambda message: None
+        self.on_death: Callable[[str], None] = lambda reason: None
+        self.summary = m.TemplateReady()
+        self.death = ""
+        self._env = env
+        self._descendants = Descendants()
+        self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
+        self._said = b""
+        ours, theirs = socket.socketpair()
+        self._courier, their_courier = socket.socketpair()
+        self._output, their_output = os.pipe()
+        descriptors = (theirs.fileno(), their_courier.fileno())
+        self._process = subprocess.Popen(
+            our_python("rank.template", *map(str, descriptors), folder, *packages, flags=["-u"]),
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=their_output,
+            stderr=their_output,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        theirs.close()
+        their_courier.close()
+        os.close(their_output)
+        os.set_blocking(self._output, False)
+        asyncio.get_running_loop().add_reader(self._output, self._read_output)
+        self._link = Link()
+        self._link.on_message, self._link.on_close = self._dispatch, self._died
+        self._starting = asyncio.ensure_future(self._start(ours))
+
+    async def _start(self, sock: socket.socket) -> None:
+        await self._link.attach(sock)
+        if isinstance(reply := await self._replies.get(), m.TemplateReady):
+            self.summary = reply
+
+    async def ready(self) -> None:
+        await asyncio.shield(self._starting)  # An interrupted run leaves it importing for the next.
+        if self.summary.error:
+            self.end()
+            raise UsageError(self.summary.error)
+        if self.death:
+            raise TorchcrewError(f"{self.death} while it imported {', '.join(self.packages)}")
+
+    def suits(self, packages: tuple[str, ...], env: Mapping[str, str]) -> bool:
+        """Whether a fork of it is as good as a new interpreter with that environment."""
+        read = set(self.summary.variables)
+        with suppress(OSError):
+            return (
+                set(packages) <= set(self.packages)
+                and import_settings(env, read) == import_settings(self._env, read)
+                and all(os.stat(k).st_mtime_ns == v for k, v in self.summary.site_folders.items())
+            )
+        return False
+
+    def take_output(self) -> str:
+        """What the imports printed, such as torch's warnings."""
+        said, self._said = self._said, b""
+        return said.decode(errors="replace").strip()
+
+    async def ask(self, question: m.Message) -> m.Message | None:
+        """None if it has died."""
+        self._link.send(question)
+        return None if self.death else await asyncio.shield(self._replies.get())
+
+    def spawn(self, order: m.Spawn | m.SpawnStore, descriptors: list[int]) -> None:
+        with suppress(OSError):  # It has died, and we are about to hear of that.
+            socket.send_fds(self._courier, [b"."], descriptors)
+            self._link.send(order)
+
+    def end(self) -> None:
+        """Kill it, with all that descends from it."""
+        if not self.death:
+            self.death = "the template was ended"
+            self._process.kill()
+            self._process.wait()
+            self._clean_up()
+
+    def _dispatch(self, message: m.Message) -> None:
+        if isinstance(message, m.Spawned | m.Exited):
+            self.on_message(message)
+        else:
+            self._replies.put_nowait(message)
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._output, 1 << 16)
+            self._said = (self._said + data)[-4000:]
+            if not data:
+                asyncio.get_running_loop().remove_reader(self._output)
+
+    def _died(self, _: str) -> None:
+        if self.death:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        status = self._process.wait()
+        self._read_output()
+        how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with {status}"
+        said = self.take_output().rpartition("\n")[2] if status > 0 else ""
+        self.death = f"torchcrew's template process {how}" + (f" ({said})" if said else "")
+        self._clean_up()
+        self.on_death(self.death)
+
+    def _clean_up(self) -> None:
+        self._descendants.end()
+        asyncio.get_running_loop().remove_reader(self._output)
+        os.close(self._output)
+        self._courier.close()
+        self._replies.put_nowait(None)

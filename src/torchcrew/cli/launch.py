@@ -1,0 +1,95 @@
+"""torchcrew launch: one run, on a hub that lives no longer than it."""
+
+import os
+import shlex
+import socket
+import sys
+
+from msgspec.structs import replace
+
+from torchcrew.client import handover, plan
+from torchcrew.client.command import command_words, parse_command
+from torchcrew.client.hub import OwnHub
+from torchcrew.client.options import launch_parser, parse_launch
+from torchcrew.core.spec import HubConfig, RunSpec, Streams
+from torchcrew.system.signals import STOPPING
+
+DESCRIPTION = (
+    "Run COMMAND on every accelerator of this machine, or of the Slurm or PBS job around it. "
+    "COMMAND is train.py, python3 train.py, -m module or any program. "
+    "Everything after it is passed on untouched."
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = launch_parser("launch", DESCRIPTION)
+    options, words = parse_launch(parser, argv)
+    cwd, env = plan.working_directory(), dict(os.environ)
+    spec = plan.run_spec(options, parse_command(options, words, cwd, env, plan.say), cwd, env)
+    if reason := handover.needs_torchrun(options):
+        command = handover.torchrun_command(parser, argv, options, spec, reason)
+        plan.say(f"{reason}, so torchrun runs this launch")
+        return _hand_over(command, env, options.dry_run)
+    handover.refuse_one_launch_per_task(options, env)
+    plan.remark_on(options)
+    config = plan.placement(options, env)
+    if options.direct:
+        return _hand_over(*handover.direct_command(options, spec, config), options.dry_run)
+    if options.dry_run:
+        print(_describe(config, spec, env))
+        return 0
+    plan.open_logs(options, spec)
+    # Through the hub's own descriptor, rank 0 gets a real file or terminal.
+    inherit = config.starter is None
+    hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
+    try:
+        from torchcrew.client.run import Run  # While the hub starts.
+
+        spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
+        run = Run(
+            hub.channel, spec, as_command=True, stopping=options.signals_to_handle or STOPPING
+        )
+        status = run.execute()
+    finally:
+        hub.close()
+    if run.ended and run.ended.preempted and env.get("TORCHCREW_REQUEUE") == "1":
+        _requeue(env)
+    return status
+
+
+def _hand_over(command: list[str], env: dict[str, str], dry_run: bool) -> int:
+    if dry_run:
+        print(shlex.join(command))
+    else:
+        handover.become(command, env)
+    return 0
+
+
+def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
+    from torchcrew.schedulers.starters import agent_starts
+    from torchcrew.system.python import our_python
+
+    hosts = [f"{host.name}:{host.slots}" if host.slots else host.name for host in config.hosts]
+    layout = spec.layout
+    if layout.total or layout.per_host:
+        ranks = f"{layout.total} in all" if layout.total else f"{layout.per_host} on each host"
+    else:
+        ways = ["accelerator", "slot"][:: -1 if config.slots_first else 1]
+        ranks = f"one for each {', else '.join(ways)}, else host"
+    lines = [f"hosts:  {', '.join(hosts) or socket.gethostname()}", f"ranks:  {ranks}"]
+    if config.starter:
+        names = [host.name for host in config.hosts]
+        starts = agent_starts(config.starter, names, our_python("agent.main", "..."), env)
+        lines += [f"agents: {shlex.join(start.argv)}" for start in starts]
+    lines += [f"folder: {spec.cwd}", f"run:    {shlex.join(command_words(spec.command))}"]
+    return "\n".join(lines)
+
+
+def _requeue(env: dict[str, str]) -> None:
+    from torchcrew.schedulers import batch
+    from torchcrew.schedulers.allocation import current_allocation
+
+    if job := current_allocation(env):
+        plan.say(f"the ranks stopped at should_stop(), so job {job.job_id} returns to the queue")
+        sys.stdout.flush()
+        batch.requeue(job.scheduler, job.job_id)

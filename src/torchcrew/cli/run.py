@@ -1,0 +1,32 @@
+"""torchcrew run: one run on a served job."""
+
+import shlex
+
+from msgspec.structs import replace
+
+from torchcrew.client.command import command_words
+from torchcrew.client.job import connection, load, plan_run
+from torchcrew.client.live import add_job_option
+from torchcrew.client.options import launch_parser, launch_words
+from torchcrew.client.run import Run
+from torchcrew.core.spec import Streams
+from torchcrew.system.signals import STOPPING
+
+
+def main(argv: list[str]) -> int:
+    parser = launch_parser(
+        "run",
+        "Run on the hosts that torchcrew serve has reserved, with the code and the environment "
+        "as they are now. COMMAND and the options default to those given to serve.",
+        "torchcrew run [options] [COMMAND...]",
+    )
+    add_job_option(parser)
+    job = load(parser.parse_only(argv, ("job",)).job)
+    options, spec = plan_run(job, launch_words(parser, argv, ("job",)), {})
+    if options.dry_run:
+        print(f"folder: {spec.cwd}\nrun:    {shlex.join(command_words(spec.command))}")
+        return 0
+    spec = replace(spec, streams=Streams(stdin="forward"))
+    with connection(job, sync=True) as channel:
+        stopping = options.signals_to_handle or STOPPING
+        return Run(channel, spec, as_command=True, stopping=stopping).execute()

@@ -1,0 +1,18 @@
+"""torchcrew stacks: where every rank of a live run is."""
+
+from torchcrew.client.hub import request
+from torchcrew.client.live import add_run_choice, chosen_run
+from torchcrew.core import messages as m
+from torchcrew.core.parser import Parser
+from torchcrew.core.stalls import describe
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("stacks", "Show each rank's Python stack, with identical ones grouped.")
+    add_run_choice(parser)
+    args = parser.parse_args(argv)
+    with chosen_run(args.run, args.job) as (status, channel):
+        snapshots = request(channel, m.GetStacks(), m.Stacks).snapshots
+    print(f"{status.command}: {status.world_size} ranks on {', '.join(status.hosts)}")
+    print("\n".join(describe(snapshots)) or "The run has just ended.")
+    return 0

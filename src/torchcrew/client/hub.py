@@ -1,0 +1,108 @@
+"""Start a hub on this host, and ask a hub something."""
+
+import os
+import socket
+import subprocess
+from contextlib import closing, suppress
+from typing import IO, TypeVar
+
+import msgspec
+
+from torchcrew.core import messages as m
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.spec import HubConfig
+from torchcrew.system.folders import checked_root, remove_folder
+from torchcrew.system.python import our_python
+from torchcrew.wire.channel import Channel, Closed
+
+SILENCE = 20.0  # A hub on another host pings. After this long without one, it is lost.
+Reply = TypeVar("Reply", bound=m.Message)
+
+
+class HubLost(TorchcrewError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the job's hub was lost, and its ranks end with it: {reason}")
+
+
+def new_name() -> str:
+    return os.urandom(5).hex()
+
+
+class OwnHub:
+    """A hub that this process started. Unless it is served, it lives as long as `channel`."""
+
+    def __init__(
+        self, config: HubConfig, *, inherit_stdin: bool = False, log: IO[bytes] | None = None
+    ) -> None:
+        self._folder = os.path.join(checked_root(), config.name)
+        ours, theirs = socket.socketpair()
+        reader, writer = os.pipe()  # Not argv, where every user could read the job's key.
+        self.process = subprocess.Popen(
+            our_python("hub.main", str(reader), str(theirs.fileno())),
+            stdin=None if inherit_stdin else subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            pass_fds=(reader, theirs.fileno()),
+            start_new_session=True,  # Ctrl-C is the client's to interpret.
+        )
+        theirs.close()
+        os.close(reader)
+        with suppress(BrokenPipeError), open(writer, "wb") as file:
+            file.write(msgspec.json.encode(config))
+        self.channel = Channel(ours)
+
+    def is_busy(self) -> bool:
+        """True also if it does not answer."""
+        try:
+            return bool(request(self.channel, m.GetStatus(), m.Status, timeout=2).command)
+        except TorchcrewError:
+            return True
+
+    def detach(self) -> bool:
+        """Leave a served hub to itself, once it listens. False if it has failed to."""
+        self.process.wait()
+        with closing(self.channel), suppress(HubLost):
+            return bool(request(self.channel, m.GetStatus(), m.Status, timeout=60))
+        return False
+
+    def close(self) -> None:
+        """Returns when the hub has cleaned up."""
+        with suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_RDWR)  # A fork of ours may hold it too.
+        self.channel.close()
+        try:
+            self.process.wait(15)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        remove_folder(self._folder)
+
+
+def refusal(message: m.Refusal) -> TorchcrewError:
+    return (UsageError if message.usage else TorchcrewError)(message.text)
+
+
+def request(
+    channel: Channel, question: m.Message, kind: type[Reply], timeout: float = SILENCE
+) -> Reply:
+    try:
+        channel.send(question)
+        while message := channel.receive(timeout):
+            if isinstance(message, m.Refusal):
+                raise refusal(message)
+            if isinstance(message, kind):
+                return message
+    except Closed as error:
+        raise HubLost(str(error)) from None
+    raise HubLost(f"it has not answered for {timeout:.0f} s")
+
+
+def dial_socket(path: str) -> Channel | None:
+    """None if no hub listens there."""
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.connect(path)
+    except OSError:
+        sock.close()
+        return None
+    return Channel(sock)

@@ -1,0 +1,210 @@
+"""See one run through from the client's side: its output, signals, input and outcome."""
+
+import os
+import signal
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from torchcrew.client import keyboard
+from torchcrew.client.debugger import Debugger
+from torchcrew.client.display import Display, describe_streams
+from torchcrew.client.hub import SILENCE, HubLost, refusal
+from torchcrew.client.signals import Alarm
+from torchcrew.core import messages as m
+from torchcrew.core.errors import RunFailed
+from torchcrew.core.observations import Report
+from torchcrew.core.prose import signal_name
+from torchcrew.core.spec import RunSpec
+from torchcrew.system.signals import FORWARDED, STOPPING
+from torchcrew.wire.channel import Channel, Closed, readable
+
+_HINT_SECONDS = 2.5
+_LAST_WRITE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What a run that succeeded tells about itself. One that fails raises RunFailed instead."""
+
+    world_size: int
+    hosts: tuple[str, ...]
+    seconds: float
+    restarts: int
+
+
+class Run:
+    """A command prints its failure report. A library call raises it, and reads no stdin."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        spec: RunSpec,
+        *,
+        payload: bytes = b"",
+        as_command: bool = False,
+        stopping: Collection[int] = STOPPING,
+        warm_only: bool = False,
+    ) -> None:
+        self.results: dict[int, bytearray] = {}
+        self.ended: m.Ended | None = None
+        self._channel, self._spec, self._payload = channel, spec, payload
+        self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
+        self._started: m.Started | None = None
+        self._report: Report | None = None
+        self._stopped_by = 0
+        self._hint_at: float | None = None
+        self._input_wanted = False
+        self._heard: float | None = None  # Set once the hub has shown that it pings.
+        self._debugger: Debugger | None = None
+        self._began = time.monotonic()
+
+    def execute(self) -> int:
+        """Returns the exit status."""
+        self._alarm = Alarm({*self._stopping, *FORWARDED, signal.SIGWINCH})
+        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        self._display = Display(self._alarm.wake, template)
+        try:
+            self._launch()
+            while self.ended is None:
+                self._turn()
+            if self._stopped_by in self._stopping and self._as_command:
+                self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
+        except Closed as error:
+            raise HubLost(str(error)) from None
+        finally:
+            self._drain()
+            self._alarm.close()
+        return self.ended.status or (128 + signal.SIGPIPE if self._display.failure else 0)
+
+    def result(self) -> RunResult:
+        """Run it for a caller in Python."""
+        status = self.execute()
+        if self._stopped_by in self._stopping:
+            signal.raise_signal(self._stopped_by)  # It was meant for the caller as well.
+        if report := self._report:
+            raise RunFailed(report.text, report.rank, report.host, report.status)
+        if status:
+            raise RunFailed(
+                f"The run was stopped by {signal_name(status - 128)}.", exit_code=status
+            )
+        started = self._started or m.Started(self._spec, [], [], 0)
+        seconds = time.monotonic() - self._began
+        return RunResult(sum(started.counts), tuple(started.hosts), seconds, started.attempt)
+
+    def _launch(self) -> None:
+        if self._payload:
+            for at in range(0, len(self._payload), m.CHUNK):
+                self._channel.send(m.Payload(self._payload[at : at + m.CHUNK]))
+            self._channel.send(m.Payload(b""))
+        streams = msgspec.structs.replace(describe_streams(), stdin=self._spec.streams.stdin)
+        spec = msgspec.structs.replace(self._spec, streams=streams)
+        self._channel.send(m.Launch(spec, self._warm_only))
+        if keyboard.is_foreground() and streams.terminals and not self._warm_only:
+            self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
+            self._channel.send(m.Attach())
+
+    def _turn(self) -> None:
+        paused = bool(self._debugger and self._debugger.wants_input)
+        reading = (paused or self._input_wanted) and keyboard.may_read()
+        descriptors = [self._channel.fileno(), self._alarm.reader, *([0] if reading else [])]
+        ready = readable(descriptors, 0.25)
+        for _ in range(1000):  # A flood of output must not keep a Ctrl-C waiting.
+            if self.ended or (message := self._channel.receive(0)) is None:
+                break
+            self._on_message(message)
+        else:
+            self._alarm.wake()
+        if self.ended:
+            return
+        for number in self._alarm.take():
+            self._on_signal(number)
+        for rank, size in self._display.take_written().items():
+            self._channel.send(m.Written(rank, size))
+        if 0 in ready:
+            self._on_input(keyboard.read(), paused)
+        self._on_time()
+
+    def _on_message(self, message: m.Message) -> None:
+        if self._heard is not None or isinstance(message, m.Ping):
+            self._heard = time.monotonic()
+        match message:
+            case m.Output():
+                self._display.show(message)
+            case m.Started():
+                self._started, self._report = message, None
+                self.results.clear()
+                self._display.show(message)
+                self._input_wanted = self._spec.streams.stdin == "forward"
+            case m.InputTaken():
+                self._input_wanted = True
+            case m.Result():
+                self.results.setdefault(message.rank, bytearray()).extend(message.data)
+            case m.Notice():
+                self._say(message.text)
+            case m.Stalled():
+                self._display.show(message.report.text + "\n")
+            case m.Failed():
+                self._on_failure(message.report)
+            case m.Prompt() | m.Resumed() if self._debugger:
+                self._debugger.on_event(message)
+            case m.Refusal():
+                raise refusal(message)
+            case m.Ended():
+                self.ended = message
+
+    def _on_failure(self, report: Report) -> None:
+        self._report = report
+        if self._as_command or self._stopped_by or report.attempt < self._spec.max_restarts:
+            self._display.show(report)
+        if self._spec.logs.directory:
+            folder = os.path.join(self._spec.logs.directory, f"attempt_{report.attempt}")
+            with suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+                with open(os.path.join(folder, "report.json"), "wb") as file:
+                    file.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self._channel.send(m.Resize(describe_streams().terminals))
+        elif number not in self._stopping:
+            self._channel.send(m.Signal(number))
+        else:
+            again = bool(self._stopped_by) and number == signal.SIGINT
+            self._channel.send(m.Signal(number, stop=True, at_once=again))
+            if not self._stopped_by:
+                self._stopped_by, self._hint_at = number, time.monotonic() + _HINT_SECONDS
+
+    def _on_input(self, data: bytes, paused: bool) -> None:
+        if paused and self._debugger:
+            self._debugger.on_input(data)
+        else:
+            self._input_wanted = False
+            self._channel.send(m.Input(data))
+
+    def _on_time(self) -> None:
+        now = time.monotonic()
+        if self._display.failure and not self._stopped_by:
+            self._stopped_by = signal.SIGPIPE
+            self._channel.send(m.Signal(signal.SIGPIPE, stop=True))
+        if self._hint_at and now > self._hint_at:
+            self._hint_at = None
+            limit = self._spec.shutdown_timeout
+            self._say(f"the ranks have up to {limit:g} s to end; Ctrl-C kills them now")
+        if self._heard and now - self._heard > SILENCE:
+            raise Closed(f"it has been silent for {SILENCE:.0f} s")
+        if self._debugger:
+            self._debugger.on_time()
+
+    def _drain(self) -> None:
+        """Wait for a slow reader, unless the user wants out."""
+        while not self._display.close(_LAST_WRITE_SECONDS):
+            signalled = set(self._alarm.take()) & set(self._stopping)
+            if signalled or self._stopped_by in self._stopping:
+                return
+
+    def _say(self, text: str) -> None:
+        self._display.show(f"torchcrew: {text}\n")

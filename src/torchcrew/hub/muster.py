@@ -1,0 +1,185 @@
+"""Start an agent on each host, and say why if one does not arrive."""
+
+import asyncio
+import os
+import re
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+
+import msgspec
+
+from torchcrew.core import messages as m
+from torchcrew.core.hosts import is_this_host
+from torchcrew.core.spec import HubConfig, Ticket
+from torchcrew.hub.crew import Crew, host_list
+from torchcrew.schedulers import shell
+from torchcrew.schedulers.start import TICKET, Start
+from torchcrew.schedulers.starters import agent_starts
+from torchcrew.system.python import our_python
+from torchcrew.wire.link import Link
+
+JOIN_SECONDS = 120
+_MOST_SSH_AT_ONCE = 32
+_TASK_FAILED = re.compile(r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed")
+_HINTS = {
+    r"No module named '?torchcrew": "Install torchcrew there, for {python}",
+    r"{python}.*(No such file|not found)|execve\(\)": "Every host needs this Python, at {python}",
+    r"Permission denied \(|Too many authentication": (
+        "ssh must work without a password prompt: set up a key with ssh-copy-id"
+    ),
+    r"Host key verification failed": "Connect once with ssh, and accept the host's key",
+    r"Could not resolve|Connection (refused|timed out)|No route to|is unreachable": (
+        "Check the host's name, and that ssh reaches it"
+    ),
+}
+
+
+class Muster:
+    def __init__(self, config: HubConfig, crew: Crew, port: int) -> None:
+        self._config, self._crew, self._port = config, crew, port
+        self._processes: list[asyncio.subprocess.Process] = []
+        self._watchers: list[asyncio.Future[None]] = []
+        self._said: dict[str, str] = {}
+        self._ticket_file = ""
+        self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
+
+    async def gather(self) -> None:
+        for start in self._starts():
+            self._watchers.append(asyncio.ensure_future(self._run(start)))
+        try:
+            await asyncio.wait([self._crew.complete], timeout=JOIN_SECONDS)
+            self._fail([host.name for host in self._config.hosts], f"no answer in {JOIN_SECONDS} s")
+            await self._crew.complete
+        finally:
+            if self._ticket_file:
+                os.unlink(self._ticket_file)
+
+    async def disband(self) -> None:
+        """Agents end when their connection does. This waits for that, and then insists."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        joined = all(member.link and not member.lost for member in self._crew.members)
+        for patience, end in ((3 if joined else 0.3, "terminate"), (2, "kill"), (1, "kill")):
+            living = [each for each in self._processes if each.returncode is None]
+            if living:
+                await asyncio.wait(
+                    [asyncio.ensure_future(each.wait()) for each in living], timeout=patience
+                )
+            for process in living:
+                with suppress(ProcessLookupError):
+                    getattr(process, end)()
+
+    def _starts(self) -> list[Start]:
+        config, env = self._config, dict(os.environ)
+        assert config.starter
+        names = [host.name for host in config.hosts]
+        if config.starter == "ssh":
+            command = our_python("agent.main", "stdio")
+            starts = agent_starts("ssh", names, command, env, setup=config.setup)
+            for index, name in enumerate(names):
+                if is_this_host(name):  # It may well have no ssh server.
+                    script = f'{shell.setup_preamble(config.setup)}exec "$@"'
+                    starts[index] = Start(
+                        ["bash", "-c", script, "-", *command, str(index)], env, [name]
+                    )
+            return starts
+        assert config.keys
+        ticket = Ticket(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
+        text = msgspec.json.encode(ticket).decode()
+        if config.starter != "pbs_tmrsh":
+            command = our_python("agent.main", "variable")
+            return agent_starts(config.starter, names, command, {**env, TICKET: text})
+        # pbs_tmrsh carries nothing but argv, which every user can read.
+        descriptor, self._ticket_file = tempfile.mkstemp(
+            prefix=".torchcrew-", dir=os.path.expanduser("~")
+        )
+        with open(descriptor, "w") as file:
+            file.write(text)
+        command = our_python("agent.main", "file", self._ticket_file)
+        return agent_starts(config.starter, names, command, env)
+
+    async def _run(self, start: Start) -> None:
+        try:
+            process = await (self._open_pipe if self._config.starter == "ssh" else self._spawn)(
+                start
+            )
+        except OSError as error:
+            self._fail(start.hosts, f"cannot run {start.argv[0]}: {error.strerror}")
+            return
+        output = process.stderr or process.stdout
+        assert output
+        key = start.hosts[0]
+        while data := await output.read(1 << 16):
+            self._said[key] = (self._said.get(key, "") + data.decode(errors="replace"))[-2000:]
+            if _TASK_FAILED.search(self._said[key]):  # srun itself would wait for the other tasks.
+                asyncio.get_running_loop().call_later(0.5, self._fail, start.hosts, "a task failed")
+        status = await process.wait()
+        self._fail(start.hosts, f"{os.path.basename(start.argv[0])} exited with status {status}")
+
+    async def _spawn(
+        self, start: Start, channel: socket.socket | None = None
+    ) -> asyncio.subprocess.Process:
+        process = await asyncio.create_subprocess_exec(
+            *start.argv,
+            env=start.env,
+            stdin=channel or asyncio.subprocess.DEVNULL,
+            stdout=channel or asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE if channel else asyncio.subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    async def _open_pipe(self, start: Start) -> asyncio.subprocess.Process:
+        """Over ssh, the channel is the agent's own stdin and stdout."""
+        await self._dialing.acquire()  # A jump host drops a crowd of new connections.
+        ours, theirs = socket.socketpair()
+        link = Link(skip_greeting=True)
+
+        def on_first(message: m.Message) -> None:
+            self._dialing.release()
+            if isinstance(message, m.Join):
+                self._crew.admit(link, message)
+
+        def on_garbage(reason: str) -> None:
+            if not reason.startswith("its connection closed"):  # Then ssh's words say more.
+                self._fail(start.hosts, reason)
+
+        link.on_message, link.on_close = on_first, on_garbage
+        await link.attach(ours)
+        with theirs:
+            return await self._spawn(start, theirs)
+
+    def _fail(self, names: list[str], what: str) -> None:
+        if self._crew.complete.done():
+            return
+        pairs = zip(self._config.hosts, self._crew.members, strict=True)
+        asked = set(names)
+        absent = [host.name for host, member in pairs if host.name in asked and not member.link]
+        said = self._said.get((absent or names)[0]) or self._said.get(names[0], "")
+        lines = [f"cannot start on {host_list(absent or names)}: {what}"]
+        lines += [f"  {line}" for line in said.splitlines() if line.strip(" -")][-8:]
+        for pattern, hint in _HINTS.items():
+            if re.search(pattern.replace("{python}", re.escape(sys.executable)), said):
+                lines.append(hint.format(python=sys.executable))
+                break
+        self._crew.give_up("\n".join(lines))
+
+
+def _own_addresses() -> tuple[str, ...]:
+    """Where agents may find us, the likeliest first: the one that our name resolves to."""
+    import psutil
+
+    from torchcrew.core.network import resolve
+
+    found = [
+        entry.address
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family == family and not entry.address.startswith(("127.", "::1", "fe80"))
+    ]
+    named = resolve(socket.gethostname())
+    return tuple(sorted(found, key=lambda address: address != named)) or ("127.0.0.1",)

@@ -1,0 +1,34 @@
+"""What the mirrors of a project hold, and so what a client must send them."""
+
+from torchcrew.core import messages as m
+from torchcrew.hub.crew import Crew, Member
+
+
+class Sync:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._held: dict[str, str] = {}  # Stamps by path. An empty one matches no file.
+        self._offered: dict[str, str] = {}
+
+    @property
+    def mirrors(self) -> list[Member]:
+        return [member for member in self._crew.members if member.mirrored]
+
+    def wanted(self, manifest: m.Manifest) -> m.Wanted:
+        self._offered = manifest.files
+        changed = [path for path, stamp in manifest.files.items() if self._held.get(path) != stamp]
+        removed = tuple(self._held.keys() - manifest.files.keys())
+        # First, because a file may give way to a folder of the same name.
+        self._crew.broadcast(self.mirrors, m.Commit(removed))
+        for path in removed:
+            del self._held[path]
+        self._held.update(dict.fromkeys(changed, ""))  # Until the commit, they may be torn.
+        return m.Wanted(changed)
+
+    def pass_on(self, chunk: m.FileChunk) -> None:
+        self._crew.broadcast(self.mirrors, chunk)
+
+    async def commit(self) -> m.Done:
+        await self._crew.demand(self.mirrors, lambda _: m.Commit())
+        self._held = dict(self._offered)
+        return m.Done()

@@ -1,0 +1,105 @@
+"""The rank's side of @parallelize."""
+
+import importlib.util
+import io
+import linecache
+import os
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from torchcrew.core import calls
+from torchcrew.core import messages as m
+from torchcrew.core.errors import UsageError
+from torchcrew.rank import entry
+from torchcrew.rank.probe import Probe
+
+
+def run(spawn: m.Spawn, probe: Probe) -> None:
+    payload = _fetch(probe)
+    preamble = msgspec.msgpack.decode(pickle.load(payload), type=calls.Preamble)
+    sys.path[:] = spawn.import_path
+    sys.argv = list(spawn.command.args)
+    for name, lines in preamble.sources.items():
+        linecache.cache[name] = (0, None, lines, name)
+        probe.may_pause |= any("breakpoint(" in line for line in lines)
+    _import_main(spawn.command.target, preamble.main_module)
+    from torchcrew.train import runtime
+
+    runtime.setup(backend=preamble.backend)  # First, so that tensors can land on the device.
+    unpickler = pickle.Unpickler(payload)
+    function, args, kwargs = unpickler.load()
+    received = unpickler.load()
+    _settle_in(received)
+    result = function(*args, **kwargs)
+    if spawn.rank == 0 or preamble.all_results:
+        data = _pickled(result, received)
+        for at in range(0, len(data), m.CHUNK):
+            probe.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
+    runtime.cleanup()
+
+
+def _fetch(probe: Probe) -> io.BytesIO:
+    payload = io.BytesIO()
+    probe.send(m.GetCall())
+    while isinstance(piece := probe.inbox.get(), m.Payload) and piece.data:
+        payload.write(piece.data)
+    payload.seek(0)
+    return payload
+
+
+def _import_main(path: str, module_name: str | None) -> None:
+    module = entry.new_main(calls.RANK_MAIN if path else "__main__")
+    if not path:
+        return
+    if module_name:  # python -m: its relative imports need their package.
+        module.__spec__ = importlib.util.find_spec(module_name)
+        module.__package__ = module_name.rpartition(".")[0]
+    calls.importing_main = True
+    try:
+        entry.run_file(os.path.abspath(path), module)
+    finally:
+        calls.importing_main = False
+
+
+def _settle_in(received: list[Any]) -> None:
+    """Let what came by value be pickled again: by torch.save, and for DataLoader workers."""
+    main = sys.modules["__main__"]
+    for each in received:
+        if each.__module__ == "__main__" and each.__qualname__.isidentifier():
+            vars(main).setdefault(each.__qualname__, each)
+    identities = set(map(id, received))
+
+    def by_value(_: object, value: object) -> object:
+        if id(value) in identities:
+            return cloudpickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    if received:
+        ForkingPickler.reducer_override = by_value  # type: ignore[assignment,method-assign]
+
+
+def _pickled(result: object, received: list[Any]) -> memoryview:
+    import torch
+
+    def to_host(value: object) -> object:
+        """The caller may have no accelerator, and should not have one initialised for it."""
+        if not isinstance(value, torch.Tensor) or value.device.type in ("cpu", "meta"):
+            return value
+        if isinstance(value, torch.nn.Parameter):
+            return torch.nn.Parameter(value.detach().cpu(), value.requires_grad)
+        return value.detach().cpu()
+
+    file = io.BytesIO()
+    try:
+        calls.ResultPickler(file, received, to_host).dump(result)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise UsageError(
+            f"the function's result, a {type(result).__name__}, cannot be sent back: {error}. "
+            "Return plain data, such as a state dict"
+        ) from None
+    return file.getbuffer()

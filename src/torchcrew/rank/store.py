@@ -1,0 +1,23 @@
+"""The process that hosts torch's store for one attempt, on a socket that is already bound."""
+
+import gc
+import socket
+import time
+from typing import NoReturn
+
+from torchcrew.system.descendants import name_process
+
+
+def host(listener: int) -> NoReturn:
+    name_process("torchcrew-store")
+    gc.disable()
+    from torch.distributed import TCPStore
+
+    sock = socket.socket(fileno=listener)
+    port = sock.getsockname()[1]
+    address = "::1" if sock.getsockname()[0] == "::1" else "127.0.0.1"
+    _store = TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=sock.detach()
+    )
+    while True:  # Until the template kills it.
+        time.sleep(3600)
