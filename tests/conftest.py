@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.commands import Workplace, wait_for
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -11,3 +13,30 @@ def pytest_runtest_setup(item):
 
         if not (torch.cuda.device_count() or torch.xpu.device_count() or torch.mps.device_count()):
             pytest.skip("needs an accelerator")
+
+
+@pytest.fixture
+def work(tmp_path):
+    """An empty folder in which to run the command. Whatever is started there ends with the test."""
+    place = Workplace(tmp_path)
+    yield place
+    place.close()
+
+
+@pytest.fixture(scope="session")
+def _served(tmp_path_factory):
+    place = Workplace(tmp_path_factory.mktemp("served"))
+    place.run("serve", "-n", 2)
+    yield place, place.folder / ".torchcrew"
+    place.close()
+
+
+@pytest.fixture
+def warm(_served, tmp_path):
+    """Like `work`, with a two-rank job served: `warm.run("run", "x.py")` imports no torch."""
+    place, job_folder = _served
+    (tmp_path / ".torchcrew").symlink_to(job_folder)
+    place.folder = tmp_path
+    yield place
+    if place.end_commands():
+        wait_for(lambda: "ready" in place.run("status").stdout, "the job to be free")

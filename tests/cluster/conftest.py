@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.fake_pbs import FakePbs
-from tests.cluster.hosts import Cluster, wait_for
+from tests.cluster.hosts import Cluster
+from tests.support.commands import wait_for
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

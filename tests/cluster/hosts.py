@@ -3,22 +3,12 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 BED = str(Path(__file__).with_name("bed"))
 HOSTS = ("login", "node1", "node2")
-
-
-def wait_for(condition, what, timeout=60):
-    """The first true result of `condition`, which is called until there is one."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what} after {timeout} s"
-        time.sleep(0.1)
-    return result
 
 
 class Cluster:

@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from tests.cluster.hosts import wait_for
+from tests.support.commands import wait_for
 from torchcrew.schedulers.starters import task_index
 
 AWKWARD = ["a b", "it's", '"$HOME"', ":", "-mca", "two\nlines!", "back\\slash", "", "é"]

@@ -109,7 +109,8 @@ class Rank:
             return Snapshot(rank=self.rank, state="stopped")
         if self.gone or not self._armed:
             return Snapshot(rank=self.rank, state="unwatched")
-        answer = self._answers[token] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Snapshot] = asyncio.get_running_loop().create_future()
+        self._answers[token] = answer
         self.tell(m.Look(token=token))
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
         if not answer.done():

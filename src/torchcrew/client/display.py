@@ -25,9 +25,8 @@ Item = m.Output | m.Started | Report | str
 
 def _descriptor(stream: TextIO | None) -> int | None:
     """None for a notebook's streams and other stand-ins, which must be written to as text."""
-    if stream is None or stream not in (sys.__stdout__, sys.__stderr__):
-        return None
-    return stream.fileno()
+    is_real = stream is sys.__stdout__ or stream is sys.__stderr__
+    return stream.fileno() if stream and is_real else None
 
 
 def describe_streams() -> Streams:

@@ -79,8 +79,8 @@ class Dialer:
             with theirs:
                 process = subprocess.Popen(
                     ways[program == "srun"],
-                    stdin=theirs,
-                    stdout=theirs,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
                     start_new_session=True,
                 )

@@ -186,7 +186,7 @@ def _suspect_lines(suspect: Snapshot, victim: Ending) -> list[str]:
 
 def _other_failures(endings: Sequence[Ending], culprit: Ending) -> list[str]:
     others = [each for each in endings if each is not culprit and kind_of(each) <= Kind.FAILED]
-    lines = []
+    lines: list[str] = []
     for group in prose.grouped(sorted(others, key=lambda each: each.rank), _story):
         first = group[0]
         ranks = prose.subject(each.rank for each in group)

@@ -92,7 +92,7 @@ class Attempt:
 
     async def look(self) -> list[Snapshot]:
         answers = await self._crew.ask(self.members, lambda _: m.Look(), _LOOK_SECONDS)
-        snapshots = []
+        snapshots: list[Snapshot] = []
         for index, answer in enumerate(answers):
             ranks = range(self._firsts[index], self._firsts[index] + self.counts[index])
             host = self.members[index].name

@@ -84,7 +84,9 @@ class Audience:
                 asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._announce)
         asker = self.askers.get(event.rank)
         for link in self.debuggers:
-            theirs = link is asker or asker is None or getattr(event, "reason", "")
+            theirs = (
+                link is asker or asker is None or (isinstance(event, m.Prompt) and event.reason)
+            )
             link.send(event if theirs else replace(event, output=""))
 
     def resume_all(self) -> None:

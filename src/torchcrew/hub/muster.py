@@ -124,8 +124,8 @@ class Muster:
         process = await asyncio.create_subprocess_exec(
             *start.argv,
             env=start.env,
-            stdin=channel or asyncio.subprocess.DEVNULL,
-            stdout=channel or asyncio.subprocess.PIPE,
+            stdin=channel.fileno() if channel else asyncio.subprocess.DEVNULL,
+            stdout=channel.fileno() if channel else asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE if channel else asyncio.subprocess.STDOUT,
             start_new_session=True,
         )

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -119,7 +120,8 @@ class Run:
         self, assembled: "asyncio.Future[None]"
     ) -> tuple[list[Member], list[m.Prepared]] | None:
         preparing = asyncio.ensure_future(self._prepare(assembled))
-        await asyncio.wait([preparing, self._stopped], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [preparing, self._stopped]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._stop_signal:
             preparing.cancel()
             return None

@@ -26,4 +26,4 @@ def distrust_recent_caches() -> None:
                     os.unlink(cache)
         return get_code(self, fullname)
 
-    SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_fresh_code  # type: ignore[method-assign,assignment]

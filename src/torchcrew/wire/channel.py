@@ -33,7 +33,7 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)
         self.socket = sock
-        self.sending = _thread.RLock()  # type: ignore[attr-defined]
+        self.sending = _thread.RLock()
         self._parser = FrameParser()
         self._inbox: deque[Message] = deque()
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from tests.cluster.fake_pbs.server import Job
-from tests.cluster.hosts import wait_for
+from tests.support.commands import wait_for
 
 ROOT = Path(__file__).parents[3]
 COMMANDS = ("qsub", "qstat", "qdel", "qsig", "qrerun", "pbs_tmrsh")
