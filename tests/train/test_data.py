@@ -83,6 +83,7 @@ class Endless:
 def _custom_samplers():
     tc.seed_everything(0, per_rank=True)
     samplers = [Shuffler(), Endless(), data.WeightedRandomSampler([1, 2, 0, 4], 9), [4, 2, 9]]
+    samplers.append(data.RandomSampler(range(30), num_samples=7))
     loaders = [DataLoader(range(30), per_rank(6), sampler=sampler) for sampler in samplers]
     batches = data.BatchSampler(data.RandomSampler(range(30)), per_rank(6), drop_last=False)
     loaders = [
@@ -98,6 +99,7 @@ def test_custom_samplers_give_one_order_at_any_world_size_and_leave_the_scripts_
     alone = _custom_samplers()
     assert [sorted(itertools.chain(*one)) for one in alone[0]] == [[*range(20)], [*range(21)]]
     assert alone[3][0] == [[4, 2, 9]]
+    assert [len(step) for step in alone[4][0]] == [6, 1]
     assert on_ranks(3, _custom_samplers) == [alone] * 3
 
 

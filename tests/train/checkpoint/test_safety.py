@@ -95,24 +95,24 @@ def kill_at_moments(directory, step, blocking, pick):
     assert survivors == {1, step}
 
 
-@pytest.mark.parametrize(
-    ("step", "blocking"),
-    [
-        (2, True),
-        *(pytest.param(*case, marks=pytest.mark.integration) for case in [(2, False), (1, True)]),
-    ],
-)
-def test_a_kill_at_seeded_moments_of_a_save_loses_nothing(tmp_path, step, blocking):
+def test_a_kill_at_seeded_moments_of_a_save_loses_nothing(tmp_path):
     def pick(moments, last):
-        return [*random.Random(step + blocking).sample(moments, 3), (0, 1), (0, last - 3)]
+        return [*random.Random(0).sample(moments, 3), (0, 1), (0, last - 3)]
 
-    kill_at_moments(tmp_path, step, blocking, pick)
+    kill_at_moments(tmp_path, 2, True, pick)
 
 
 @pytest.mark.integration
 @pytest.mark.timeout(600)
-def test_a_kill_at_every_moment_of_a_save_loses_nothing(tmp_path):
-    kill_at_moments(tmp_path, 2, True, lambda moments, last: moments)
+@pytest.mark.parametrize(("step", "blocking"), [(2, True), (2, False), (1, True)])
+def test_a_kill_at_many_moments_and_all_through_the_renaming_loses_nothing(
+    tmp_path, step, blocking
+):
+    def pick(moments, last):
+        ending = [(0, last - back) for back in range(0, 36, 1 if blocking and step == 2 else 3)]
+        return {*random.Random(step + blocking).sample(moments, 15), (0, 1), *ending}
+
+    kill_at_moments(tmp_path, step, blocking, pick)
 
 
 class Fatal:

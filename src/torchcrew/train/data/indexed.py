@@ -1,10 +1,13 @@
 """Split the indices that a sampler draws, so that each rank loads only its own samples."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from torchcrew.core.errors import UsageError
 from torchcrew.train.collectives import all_gather
@@ -14,6 +17,9 @@ from torchcrew.train.shares import get_place
 
 # Samples drawn at a time. Changing the random streams costs too much to do it for each step.
 _READ_AHEAD = 16384
+# Steps planned at a time. Between two batches the processor's caches are cold, and planning
+# takes several times as long.
+_PLAN_AHEAD = 64
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
@@ -22,10 +28,6 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     while (inner := getattr(found[-1], "sampler", None)) is not None and len(found) < 8:
         found.append(inner)
     return found
-
-
-def split_evenly(total: int, ways: int) -> list[int]:
-    return [total // ways + (index < total % ways) for index in range(ways)]
 
 
 class _Feed:
@@ -62,14 +64,16 @@ class Indexed:
         return steps + (rest > 0 and not self._drop_last)
 
     def steps(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any]]:
-        plan, ahead = itertools.tee(self._plan(seed, epoch, position))
+        planning = self._plan(seed, epoch, position)
+        lots = iter(lambda: list(itertools.islice(planning, _PLAN_AHEAD)), [])
+        plan, ahead = itertools.tee(itertools.chain.from_iterable(lots))
         if self._loader.num_workers:
             self._feed.indices = (
                 SeededIndices(derive(seed, epoch, step.position, step.index), indices)
                 for step, indices, _ in ahead
             )
         else:
-            self._feed.indices = (indices for _, indices, _ in ahead)
+            self._feed.indices = map(operator.itemgetter(1), ahead)
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(derive(seed, epoch, get_place()[0]))
         for number, (batch, (step, _, items)) in enumerate(zip(self._loader, plan, strict=True)):
@@ -81,29 +85,51 @@ class Indexed:
     def _stride(self) -> int:
         return get_place()[1] * (self._batch_size or 1)
 
-    def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any, list[Any]]]:
+    def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any, Any]]:
         """Each step, this rank's indices in it, and all ranks' items."""
         index, ways = get_place()
         stride = self._stride()
-        source = itertools.chain.from_iterable(self._draw(seed, epoch))
-        source_left = itertools.islice(source, position, None)
+        strides = self._strides(seed, epoch, position)
         least = stride if self._drop_last else 1
-        following = list(itertools.islice(source_left, stride))
+        following = next(strides)
         while len(following) >= least:
-            items, following = following, list(itertools.islice(source_left, stride))
+            items, following = following, next(strides)
             position += len(items)
             counts, indices = self._split(items, index, ways)
             last = len(following) < least
             yield Step(index, counts, position, last and len(set(counts)) > 1, last), indices, items
 
-    def _split(self, items: list[Any], index: int, ways: int) -> tuple[list[int], Any]:
-        repeat = items[index % len(items)]
+    def _strides(self, seed: int, epoch: int, position: int) -> Iterator[Any]:
+        """All ranks' items for each step from `position` on, and then empty ones for ever."""
+        stride = self._stride()
+        if (order := self._stock_order(seed, epoch)) is not None:
+            return (order[start : start + stride] for start in itertools.count(position, stride))
+        source = itertools.chain.from_iterable(self._draw(seed, epoch))
+        left = itertools.islice(source, position, None)
+        return (list(itertools.islice(left, stride)) for _ in itertools.count())
+
+    def _stock_order(self, seed: int, epoch: int) -> Any:
+        """The order of torch's two usual samplers, to slice: no rank then walks all indices."""
+        source = self._source
+        if self._batch_size is None:
+            return None
+        if type(source) is SequentialSampler:
+            return range(len(source))
+        is_shuffle = type(source) is RandomSampler and not source.replacement
+        if is_shuffle and len(source) == len(source.data_source):
+            generator = torch.Generator().manual_seed(derive(seed, epoch))
+            return torch.randperm(len(source), generator=generator, device="cpu").numpy()
+        return None
+
+    def _split(self, items: Any, index: int, ways: int) -> tuple[list[int], Any]:
         if self._batch_size is None:
             counts = [len(item) if self._batched else 1 for item in items]
-            return counts + [0] * (ways - len(items)), repeat
-        counts = split_evenly(len(items), ways)
-        start = sum(counts[:index])
-        return counts, items[start : start + counts[index]] or [repeat]
+            return counts + [0] * (ways - len(items)), items[index % len(items)]
+        each, extra = divmod(len(items), ways)
+        counts = [each + 1] * extra + [each] * (ways - extra)
+        start = index * each + min(index, extra) if counts[index] else index % len(items)
+        own = items[start : start + (counts[index] or 1)]
+        return counts, own.tolist() if isinstance(own, np.ndarray) else list(own)
 
     def _draw(self, seed: int, epoch: int) -> Iterator[Iterable[Any]]:
         """The source's items, in lots, in an order that all ranks and world sizes share."""
@@ -128,7 +154,7 @@ class Indexed:
         yield lot
 
 
-def _check_agreement(epoch: int, items: list[Any]) -> None:
+def _check_agreement(epoch: int, items: Iterable[Any]) -> None:
     # Only whole numbers print alike on every rank.
     flat = itertools.chain.from_iterable(i if isinstance(i, list) else [i] for i in items)
     order = derive([int(item) for item in flat if hasattr(item, "__index__") and _is_one(item)])

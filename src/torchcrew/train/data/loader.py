@@ -76,9 +76,10 @@ class ShardedLoader:
         epoch, start = self._next
         self._next = epoch + 1, 0
         device, this_pass, step = get_device(), object(), None
+        moves = device.type != "cpu"
         try:
             for step, batch in self._source.steps(self._seed, epoch, start):
-                if device.type != "cpu":
+                if moves:
                     batch = move(batch, device, non_blocking=self._original.pin_memory)
                 self._current = step, batch
                 self._reached = (epoch + 1, 0) if step.last else (epoch, step.position)
