@@ -2,10 +2,11 @@
 
 `update` is given five 0-d tensors that have a graph. It is timed in place, after each step of a
 model that is sized to take about 5 ms, so its caches are cold; the peer is the usual `.item()` on
-each tensor, interleaved with it. Collectives are counted by torch's profiler on two ranks. For
-memory, one rank logs two metrics and flushes every 1,000 steps, and its resident size is read
-after 100,000 and a million steps. `finalize` is timed on both of those runs: were it worse than
-linear, the longer would take more than ten times as long.
+each tensor, interleaved with it. Collectives are counted by torch's profiler on two ranks; a small
+flush needs fewer, as its data fits in the exchange of sizes. For memory, one rank logs two metrics
+and flushes every 1,000 steps, and its resident size is read after 100,000 and a million steps.
+`finalize` is timed on both of those runs: were it worse than linear, the longer would take more
+than ten times as long.
 """
 
 import contextlib
@@ -106,7 +107,7 @@ def measure(quick: bool = False) -> str:
             f"collectives in a flush of {flushes} steps x keys",
             ", ".join(map(str, counts)),
             f"{counts[-1] / counts[1]:.2f}",
-            "no growth with size",
+            "bounded",
         ),
         (
             f"memory after {lengths}",

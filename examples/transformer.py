@@ -127,7 +127,7 @@ def endless(loader):
 def main():
     args = parse_args()
     tc.setup(seed=0)
-    model = Transformer(args.context, args.width, args.depth, args.heads)
+    model = Transformer(args.context, args.width, args.depth, args.heads).to(tc.get_device())
     mesh = split_layers(model, args.tp) if args.tp > 1 else None
     model = tc.wrap_model(model, strategy="fsdp", mesh=mesh, dtype=args.dtype)
     # With tensor parallelism the weights lie on two meshes, which foreach kernels cannot mix.

@@ -105,7 +105,7 @@ class Journal:
             self.at_step.update(values)
         self._entries.append((step, weight, values))
         if step not in self._times:
-            self._times[step] = round(time.time(), 6)
+            self._times[step] = time.time()
 
     def _place_waiting(self) -> None:
         for name, seconds in self._waiting:

@@ -67,7 +67,7 @@ def merge(shares: Sequence[Share]) -> tuple[list[Row], Means]:
     if not table.names:
         return [], Means()
     # Hosts' clocks differ, so the lowest rank that logged a step dates it.
-    times = {step: time for share in shares[::-1] for step, time in share.times.items()}
+    times = {step: round(time, 6) for share in shares[::-1] for step, time in share.times.items()}
     rows = [Row(VERSION, step, times[step], stats) for step, stats in _by_step(table).items()]
     rows[-1].timers = _timers(shares)
     metrics = Groups(table.codes)

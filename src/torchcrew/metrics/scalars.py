@@ -18,8 +18,15 @@ Scalar = float | torch.Tensor  # A tensor only while the value is still on an ac
 
 def capture(value: Any, name: str | None = None) -> Scalar:
     """The value of the metric `name`, or of the weight, safe from later changes in place."""
-    if type(value) is float:
-        return value
+    # The usual kinds come first: after a training step the caches are cold, and each check shows.
+    kind = type(value)
+    if kind is torch.Tensor and value.is_cpu:
+        try:
+            return float(value.item())
+        except (RuntimeError, TypeError):  # Not one element, or complex.
+            pass
+    elif kind is float or (kind is int and value.bit_length() < 64):
+        return float(value)
     if isinstance(value, torch.Tensor):
         return _capture_tensor(value, name)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
