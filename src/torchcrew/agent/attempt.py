@@ -46,7 +46,7 @@ class Attempt:
         if listener:
             self._template.spawn(m.SpawnStore(), [listener.fileno()])
         env = {**env, **network.interface_variables(spec, start.master_addr, env)}
-        threads = 0 if env.get("OMP_NUM_THREADS") else max(1, usable_cpus() // start.count)
+        threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
         if threads:
             env["OMP_NUM_THREADS"] = str(threads)
         if spec.command.kind == "program":
@@ -136,6 +136,12 @@ class Attempt:
     def _on_template_death(self, reason: str) -> None:
         for rank in self.ranks.values():
             rank.exited(None, lost=reason)
+
+
+def _job_cpus(env: Mapping[str, str]) -> int:
+    """PBS often shares a host between jobs without confining them, and only tells their share."""
+    share = env.get("NCPUS", "") if env.get("PBS_JOBID") else ""
+    return min(usable_cpus(), int(share)) if share.isdecimal() else usable_cpus()
 
 
 def early_variables(spec: RunSpec, env: Mapping[str, str], read: Sequence[str] = ()) -> list[str]:

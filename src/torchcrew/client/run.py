@@ -18,7 +18,7 @@ from torchcrew.core import messages as m
 from torchcrew.core.errors import RunFailed
 from torchcrew.core.observations import Report
 from torchcrew.core.prose import signal_name
-from torchcrew.core.spec import RunSpec
+from torchcrew.core.spec import STDERR, RunSpec
 from torchcrew.system.signals import FORWARDED, STOPPING
 from torchcrew.wire.channel import Channel, Closed, readable
 
@@ -55,6 +55,7 @@ class Run:
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
         self._started: m.Started | None = None
         self._report: Report | None = None
+        self._stacks_shown: str | None = None
         self._stopped_by = 0
         self._hint_at: float | None = None
         self._input_wanted = False
@@ -103,7 +104,7 @@ class Run:
         streams = msgspec.structs.replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = msgspec.structs.replace(self._spec, streams=streams)
         self._channel.send(m.Launch(spec, self._warm_only))
-        if keyboard.is_foreground() and streams.terminals and not self._warm_only:
+        if keyboard.is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
             self._channel.send(m.Attach())
 
@@ -146,6 +147,7 @@ class Run:
             case m.Notice():
                 self._say(message.text)
             case m.Stalled():
+                self._stacks_shown = message.report.text.partition("\n")[2]
                 self._display.show(message.report.text + "\n")
             case m.Failed():
                 self._on_failure(message.report)
@@ -159,7 +161,10 @@ class Run:
     def _on_failure(self, report: Report) -> None:
         self._report = report
         if self._as_command or self._stopped_by or report.attempt < self._spec.max_restarts:
-            self._display.show(report)
+            headline, _, stacks = report.text.partition("\n")
+            brief = f"{headline}\nThe ranks had not moved since the report above, and were stopped."
+            repeated = stacks == self._stacks_shown
+            self._display.show(msgspec.structs.replace(report, text=brief) if repeated else report)
         if self._spec.logs.directory:
             folder = os.path.join(self._spec.logs.directory, f"attempt_{report.attempt}")
             with suppress(OSError):

@@ -1,0 +1,169 @@
+"""Signals, and what is left after them: nothing."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.faults.test_reports import script
+
+BROOD = """
+    import multiprocessing, os, signal, subprocess, time
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen(["sleep", "600"])
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    subprocess.run(["sh", "-c", "sleep 600 &"], start_new_session=True)
+    if os.environ.get("WITH_LOADER"):
+        import torch
+        multiprocessing.set_start_method("fork")
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        next(batches)
+    print("up", os.getpid())
+    time.sleep(600)
+"""
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
+
+
+def brood(work, *flags, **env):
+    work.write("brood.py", BROOD)
+    run = work.start("launch", "-n", 2, *flags, "brood.py", env=env)
+    run.expect("up ", 2)
+    assert len(work.processes()) >= 12
+    return run
+
+
+@linux_only
+@pytest.mark.parametrize("way", ["fork", "exec"])
+@pytest.mark.parametrize("layer", ["rank", "template", "hub", "client"])
+def test_kill_9_of_any_layer_leaves_nothing(work, layer, way):
+    run = (
+        brood(work, WITH_LOADER=1)
+        if way == "fork"
+        else brood(work, "--no-fork", "--shutdown-timeout=1")
+    )
+    rank = psutil.Process(int(run.out.split()[1]))
+    layers = dict(zip(["rank", "template", "hub", "client"], [rank, *rank.parents()], strict=False))
+    layers[layer].kill()
+    status = run.wait()
+    work.assert_nothing_is_left()
+    said = {
+        "rank": "killed by SIGKILL",
+        "template": "template process was killed",
+        "hub": "hub was lost",
+    }
+    assert status
+    assert said.get(layer, "") in run.err
+
+
+@linux_only
+def test_kill_9_during_the_import_of_torch_leaves_nothing(work):
+    from tests.support.commands import wait_for
+
+    work.write("t.py", "")
+    for depth in (0, 1):
+        run = work.start("launch", "-n", 2, "t.py")
+        client = psutil.Process(run.pid)
+        wait_for(lambda: len(client.children(recursive=True)) > 1, "the template")  # noqa: B023
+        [client, *client.children()][depth].kill()
+        run.wait()
+        work.assert_nothing_is_left()
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"])
+def test_a_stopping_signal_ends_ranks_that_ignore_it_and_their_children(work, name):
+    run = brood(work, "--no-fork", "--shutdown-timeout", 1)
+    os.killpg(run.pid, getattr(signal, name))
+    assert run.wait() == 128 + getattr(signal, name)
+    assert run.err == f"torchcrew: the run was stopped by {name}\n"
+    work.assert_nothing_is_left()
+
+
+def test_without_a_subreaper_children_that_were_seen_in_time_are_ended(work):
+    """As on macOS, which has no prctl."""
+    work.write(
+        "site/sitecustomize.py",
+        "import torchcrew.system.descendants as d; d._prctl = lambda option, value: False",
+    )
+    work.write("brood.py", BROOD.replace('subprocess.run(["sh"', "time.sleep(1.5)  # "))
+    env = {"PYTHONPATH": work.folder / "site"}
+    run = work.start("launch", "-n", 2, "--no-fork", "brood.py", env=env)
+    run.expect("up ", 2)
+    run.process.kill()
+    work.assert_nothing_is_left()
+
+
+def test_a_second_ctrl_c_kills_at_once(work):
+    code = "import signal, time; signal.signal(2, lambda *_: print('no')); print('up')"
+    code += "; time.sleep(600)"
+    run = work.start("launch", "--no-fork", "--shutdown-timeout", 600, "python", "-c", code)
+    run.expect("up")
+    os.killpg(run.pid, signal.SIGINT)
+    run.expect("Ctrl-C kills them now")
+    os.killpg(run.pid, signal.SIGINT)
+    assert (run.wait(), run.out) == (130, "up\nno\n")
+    work.assert_nothing_is_left()
+
+
+def test_ctrl_c_reaches_a_rank_that_waits_in_a_collective(warm):
+    job = script(
+        warm, "print('up')\nif rank: dist.recv(torch.ones(1), 0)\ndist.recv(torch.ones(1), 1)"
+    )
+    run = warm.start("run", "--shutdown-timeout", 600, job)
+    run.expect("up", 2)
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.wait() == 130
+    assert "Root cause" not in run.err
+
+
+def test_sigterm_gives_the_ranks_time_to_save(warm):
+    job = script(
+        warm,
+        """
+        stopping = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+        print("up")
+        while not stopping.is_set(): time.sleep(0.01)
+        time.sleep(1)
+        reduce()
+        print("saved")
+        """,
+    )
+    run = warm.start("run", job)
+    run.expect("up", 2)
+    run.process.terminate()
+    assert (run.wait(), run.out.count("saved")) == (143, 2)
+
+
+def test_usr1_and_usr2_go_to_the_ranks_alone_and_start_no_timer(warm):
+    job = script(
+        warm,
+        """
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda n, _: os.write(1, b"got %d in %d\\n" % (n, os.getpid())))
+        torch.multiprocessing.set_start_method("fork")
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+        next(batches)
+        print("up", os.getpid())
+        while not os.path.exists("enough"): time.sleep(0.02)
+        time.sleep(0.5)
+        """,
+    )
+    run = warm.start("run", "--shutdown-timeout", 0, job)
+    run.expect("up", 2)
+    pids = run.out.split()[1::2]
+    for count, number in enumerate((signal.SIGUSR1, signal.SIGUSR2), 1):
+        run.process.send_signal(number)
+        run.expect("got", 2 * count)
+    (warm.folder / "enough").touch()
+    assert run.wait() == 0
+    expected = [f"got {n:d} in {pid}" for n in (signal.SIGUSR1, signal.SIGUSR2) for pid in pids]
+    assert sorted(run.out.splitlines()[2:]) == sorted(expected)
+
+
+@linux_only
+def test_a_run_that_succeeds_leaves_no_child_behind_either(work):
+    work.run("launch", "-n", 2, "sh", "-c", "setsid sleep 600 &")
+    work.assert_nothing_is_left()

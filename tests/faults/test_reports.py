@@ -1,0 +1,180 @@
+"""The report of a failed run, for scripts that do not import us."""
+
+import json
+import re
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+FAULTY = Path(__file__).with_name("faulty.py")
+HOST = socket.gethostname()
+WAYS = pytest.mark.parametrize(
+    "way", [[], pytest.param(["--no-fork"], marks=pytest.mark.integration)], ids=["fork", "exec"]
+)
+
+
+def script(place, body):
+    """`body` runs after the ranks have joined, with `rank` and `reduce()` at hand."""
+    start = (
+        "import atexit, os, signal, sys, threading, time, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo'); rank = dist.get_rank()\n"
+        "def reduce(**options): dist.all_reduce(torch.ones(4), **options)\n"
+        "reduce()\n"
+    )
+    return place.write("job.py", start + textwrap.dedent(body).lstrip("\n")).name
+
+
+def report(done):
+    """The lines from the headline on."""
+    assert done.stderr.count("Root cause") == 1, done.stderr
+    return done.stderr[done.stderr.index("Root cause") :].splitlines()
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("fault", "status", "what", "where"),
+    [
+        ("raise", 1, "raised ValueError: the marmalade tensor went sour", "raise_error"),
+        ("raise_slow_exit", 1, "raised ValueError: the marmalade tensor went sour", "raise_error"),
+        ("before_init", 1, "raised ValueError: the marmalade tensor went sour", "raise_error"),
+        ("sigkill", 137, "was killed by SIGKILL", None),
+        ("segfault", 139, "was killed by SIGSEGV", "read_null_pointer"),
+        ("exit_zero", 1, "exited with status 0 while other ranks still needed it", "main"),
+        ("exit_code", 7, "exited with status 7", None),
+    ],
+)
+def test_the_culprit_is_named_with_what_happened_and_where(warm, way, fault, status, what, where):
+    env = {"FAULTY_DIR": warm.folder}
+    lines = report(warm.run("run", "-n", 3, *way, FAULTY, fault, env=env, status=status))
+    assert lines[0] == f"Root cause: rank 1 on {HOST} {what}"
+    assert where is None or any(line.endswith(f", in {where}") for line in lines)
+    assert len(lines) <= 25
+    assert not any("torchcrew" in line.replace(str(FAULTY), "") for line in lines)
+
+
+@WAYS
+@pytest.mark.parametrize("culprit", [0, 3])
+def test_the_first_and_the_last_rank_can_be_to_blame(warm, way, culprit):
+    job = script(warm, f"if rank == {culprit}: raise KeyError('lr')\nreduce()")
+    done = warm.run("run", "-n", 4, *way, "--log-dir", "logs", job, status=1)
+    (logs,) = (warm.folder / "logs").iterdir()
+    *lines, closing = report(done)
+    assert lines == [
+        f"Root cause: rank {culprit} on {HOST} raised KeyError: 'lr'",
+        '  File "job.py", line 5, in <module>',
+        f"    if rank == {culprit}: raise KeyError('lr')",
+    ]
+    assert closing.startswith("Rank")
+    assert closing.endswith(f"Logs: {logs}")
+    stored = json.loads((logs / "attempt_0/report.json").read_text())
+    assert (stored["version"], stored["rank"], stored["host"]) == (1, culprit, HOST)
+    assert stored["endings"][0]["raised"]["type"] == "KeyError"
+    assert "Traceback" in (logs / f"attempt_0/{culprit}/stderr.log").read_text()
+
+
+def test_eight_ranks_that_fail_alike_print_one_traceback(warm):
+    job = script(warm, "raise ValueError(f'bad batch on rank {rank}')")
+    one = warm.run("run", "-n", 1, job, status=1).stderr.splitlines()
+    eight = warm.run("run", "-n", 8, job, status=1).stderr.splitlines()
+    assert eight[0] == one[0]
+    assert len(eight) <= len(one) + 2
+    assert sum("File" in line for line in eight) == 1
+
+
+def test_two_culprits_are_both_named(warm):
+    job = script(
+        warm, "if rank == 1: raise KeyError('a')\nif rank == 2: raise OSError('b')\nreduce()"
+    )
+    text = "\n".join(report(warm.run("run", "-n", 4, job, status=1)))
+    assert re.match(r"Root cause: rank [12] ", text)
+    assert "KeyError: 'a'" in text
+    assert "OSError: b" in text
+
+
+@WAYS
+def test_a_loader_workers_error_is_its_ranks(warm, way):
+    job = script(
+        warm,
+        """
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return 1 // (rank - 1)
+        for _ in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"):
+            reduce()
+        """,
+    )
+    lines = report(warm.run("run", *way, job, status=1))
+    assert lines[0].startswith(f"Root cause: rank 1 on {HOST} raised ZeroDivisionError")
+    assert any("in __getitem__" in line for line in lines)
+    assert len(lines) <= 25
+
+
+@WAYS
+def test_a_thread_that_died_is_named_when_its_rank_then_hangs(warm, way):
+    job = script(
+        warm,
+        """
+        ready = threading.Event()
+        threading.Thread(target=lambda: (1 / (rank - 1), ready.set()), name="prefetch").start()
+        ready.wait()
+        reduce()
+        """,
+    )
+    lines = report(warm.run("run", *way, "--stall-timeout", 1, job, status=124))
+    assert lines[0].startswith(f"Root cause: rank 1 on {HOST} has not entered all_reduce")
+    assert "  Earlier, its thread prefetch raised ZeroDivisionError: division by zero" in lines
+
+
+@WAYS
+def test_failures_in_atexit(warm, way):
+    job = script(warm, "if rank == 1: atexit.register(lambda: 1 / 0)")
+    assert "ZeroDivisionError" in warm.run("run", *way, job).stderr  # As python: shown, status 0.
+    job = script(warm, "if rank == 1: atexit.register(os.kill, os.getpid(), signal.SIGBUS)")
+    done = warm.run("run", *way, job, status=128 + (7 if sys.platform == "linux" else 10))
+    assert report(done)[0] == f"Root cause: rank 1 on {HOST} was killed by SIGBUS"
+
+
+def test_tensors_of_different_sizes_are_explained(warm):
+    job = script(warm, "dist.all_reduce(torch.ones(1000 if rank else 10))\nreduce()")
+    done = warm.run("run", "--stall-timeout", 2, job, status=None)
+    assert done.returncode
+    assert re.search(r"differ in size|float\[10\]", "\n".join(report(done)))
+
+
+def test_a_rank_that_keeps_its_peers_past_their_timeout_is_the_likely_cause(warm):
+    job = script(
+        warm,
+        """
+        import datetime
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        def slow_download():
+            time.sleep(600)
+        if rank == 1:
+            slow_download()
+        reduce(group=group)
+        """,
+    )
+    lines = report(warm.run("run", job, status=1))
+    assert lines[0].startswith(
+        f"Root cause: rank 1 on {HOST} (likely) kept the other ranks waiting"
+    )
+    assert any("slow_download" in line for line in lines)
+
+
+def test_a_program_that_we_cannot_watch_is_read_from_its_traceback(warm):
+    job = script(warm, "if rank == 1: raise KeyError('lr')\nreduce()")
+    done = warm.run("run", "env", "python", job, status=1)
+    assert report(done)[0] == f"Root cause: rank 1 on {HOST} raised KeyError: 'lr'"
+
+
+def test_the_full_traceback_on_request(warm):
+    job = script(warm, "torch.nn.Linear(2, 2)(torch.ones(3))")
+    assert "_call_impl" not in warm.run("run", job, status=1).stderr
+    assert (
+        "_call_impl" in warm.run("run", job, env={"TORCHCREW_FULL_TRACEBACK": 1}, status=1).stderr
+    )

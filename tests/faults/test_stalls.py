@@ -1,0 +1,177 @@
+"""Stall reports, and torchcrew stacks."""
+
+import re
+
+import pytest
+import torch
+
+from tests.faults.test_reports import FAULTY, HOST, WAYS, report, script
+
+# Before 2.8, torch's flight recorder does not cover Gloo, and reports come from stacks alone.
+RECORDED = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+needs_recorder = pytest.mark.skipif(not RECORDED, reason="needs Gloo's flight recorder")
+
+
+def stalled(place, *command, ranks=3, **options):
+    done = place.run("run", "-n", ranks, "--stall-timeout", 1, *command, status=124, **options)
+    return report(done)
+
+
+@WAYS
+@needs_recorder
+@pytest.mark.parametrize(
+    ("fault", "headline", "detail"),
+    [
+        ("hang", r"has not entered all_reduce #\d+ for \d+ s", "in wait_for_lost_shard"),
+        (
+            "skip_collective",
+            r"called barrier #\d+ where ranks 0, 2 called all_reduce",
+            "Rank 1 waits",
+        ),
+        ("uneven_batches", r"called barrier #\d+ where ranks 0, 2 called all_reduce", "backward()"),
+    ],
+)
+def test_the_hangs_of_the_matrix(warm, way, fault, headline, detail):
+    done = warm.run(
+        "run", "-n", 3, *way, "--stall-timeout", 8 if way else 2, FAULTY, fault,
+        env={"FAULTY_DIR": warm.folder}, status=124,
+    )  # fmt: skip
+    lines = report(done)
+    assert re.match(f"Root cause: rank 1 on {HOST} {headline}", lines[0])
+    assert detail in "\n".join(lines)
+    assert len(lines) <= 25
+
+
+@pytest.mark.parametrize(
+    ("body", "culprit", "headline", "detail"),
+    [
+        pytest.param(
+            "pair = dist.new_group([1, 2])\nif rank == 1: reduce(group=pair)\n"
+            "if rank == 2: time.sleep(600)\ndist.barrier()",
+            2, "has not entered all_reduce", "Rank 0 waits in barrier", id="subgroup",
+        ),
+        pytest.param(
+            "if rank == 0: dist.recv(torch.ones(1), 2)\ntime.sleep(600)",
+            2, "has not answered a recv", "Rank 0 waits in recv from rank 2", id="recv",
+        ),
+        pytest.param(
+            "import ctypes\nif rank == 2: ctypes.PyDLL(None).sleep(600)\nreduce()",
+            2, "has not entered all_reduce", "Rank 2 holds the GIL at", id="GIL",
+        ),
+        pytest.param(
+            "if rank == 0: os.kill(os.getpid(), signal.SIGSTOP)\nreduce()",
+            0, "has not entered all_reduce", "Rank 0 is stopped", id="stopped",
+        ),
+        pytest.param(
+            "x = torch.ones(4)\ndist.broadcast(x, 0) if rank == 1 else dist.all_reduce(x)",
+            1, "broadcast", "all_reduce", id="different operations",
+        ),
+    ],
+)  # fmt: skip
+def test_the_awaited_rank_is_found(warm, body, culprit, headline, detail):
+    lines = stalled(warm, script(warm, body))
+    assert lines[0].startswith(f"Root cause: rank {culprit} on {HOST} ")
+    assert headline in lines[0]
+    assert detail in "\n".join(lines)
+
+
+def test_a_rank_that_never_joins(warm):
+    warm.write(
+        "late.py",
+        """
+        import os, time, torch.distributed as dist
+        def download():
+            time.sleep(600)
+        if os.environ["RANK"] == "2":
+            download()
+        dist.init_process_group("gloo")
+        """,
+    )
+    lines = stalled(warm, "late.py")
+    assert lines[0].startswith(f"Root cause: rank 2 on {HOST} has not entered init_process_group")
+    assert any(line.endswith("in download") for line in lines)
+
+
+@needs_recorder
+def test_evaluating_on_rank_zero_alone_through_ddp(warm):
+    job = script(
+        warm,
+        """
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        model(torch.ones(3, 2)).sum().backward()
+        if rank == 0:
+            model.eval()
+            model(torch.ones(3, 2))
+        dist.barrier()
+        """,
+    )
+    text = "\n".join(stalled(warm, job))
+    assert text.startswith("Root cause: rank 0 ")
+    assert "model(torch.ones(3, 2))" in text
+    assert "Ranks 1-2 wait in barrier" in text
+
+
+def test_a_long_step_on_all_ranks_and_rank_zero_first_are_no_stall(warm):
+    job = script(
+        warm,
+        """
+        import torchcrew as tc
+        time.sleep(2.5)
+        reduce()
+        with tc.rank_zero_first():
+            time.sleep(2.5 if rank == 0 else 0)
+        """,
+    )
+    assert warm.run("run", "--stall-after", 1, job).stderr == ""
+
+
+def test_a_slow_rank_is_reported_once_for_each_place_and_the_run_goes_on(warm):
+    job = script(
+        warm,
+        """
+        def wait_for(name):
+            while rank == 1 and not os.path.exists(name): time.sleep(0.02)
+        wait_for("seen")
+        reduce()
+        time.sleep(1)
+        reduce()
+        threading.Timer(2.5, lambda: open("again", "w")).start()
+        wait_for("again")
+        reduce()
+        print("done")
+        """,
+    )
+    run = warm.start("run", "--stall-after", 1, job)
+    run.expect("Root cause: rank 1")
+    (warm.folder / "seen").touch()
+    assert (run.wait(), run.out) == (0, "done\n" * 2)
+    assert run.err.count("Root cause") == run.err.count("the run is moving again") == 1
+
+
+def test_the_timeout_does_not_repeat_a_report_that_still_stands(warm):
+    job = script(warm, "if rank == 1: time.sleep(600)\nreduce()")
+    done = warm.run("run", "--stall-after", 1, "--stall-timeout", 4, job, status=124)
+    assert done.stderr.count("time.sleep(600)") == 1
+    assert done.stderr.splitlines()[-2].startswith(f"Root cause: rank 1 on {HOST} has not entered")
+
+
+def test_stacks_groups_the_ranks_and_takes_a_choice_of_run(warm):
+    job = script(warm, "print('up')\ndef load(): time.sleep(600)\nif rank == 2: load()\nreduce()")
+    warm.start("run", "-n", 4, job).expect("up", 4)
+    text = warm.run("stacks").stdout
+    assert text.count("File") <= 5
+    assert re.search(r"Ranks 0-1, 3 wait in all_reduce.*\nRank 2 is at:.*in load", text, re.DOTALL)
+
+    other = warm.start(
+        "launch", "--no-fork", "python", "-c", "print('up'); import time; time.sleep(600)"
+    )
+    other.expect("up")
+    heading, *rows = warm.run("stacks", status=2).stderr.splitlines()
+    assert "several runs are live" in heading
+    (name,) = [row.split()[0] for row in rows if "1 ranks" in row]
+    assert "Rank 0 is at:" in warm.run("stacks", name).stdout
+
+
+def test_stacks_without_a_run(work):
+    assert "no run of yours is live" in work.run("stacks", status=1).stderr

@@ -1,0 +1,244 @@
+"""A script must not be able to tell a rank, forked or not, from `python script.py`."""
+
+import json
+import os
+import sys
+
+import pytest
+
+BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
+SELF_PORTRAIT = """
+    import builtins, gc, json, multiprocessing, os, pickle, signal, sys, threading
+    import sibling
+
+    class Own:
+        pass
+
+    process = multiprocessing.current_process()
+    print(json.dumps({
+        "name": __name__,
+        "file": __file__,
+        "spec": __spec__ and __spec__.name,
+        "package": __package__,
+        "argv": sys.argv,
+        "path": sys.path[0],
+        "is_main": sys.modules["__main__"].__dict__ is globals(),
+        "builtins": __builtins__ is builtins,
+        "pickles": type(pickle.loads(pickle.dumps(Own()))) is Own,
+        "collector": gc.isenabled(),
+        "threads": [thread.name for thread in threading.enumerate()],
+        "handlers": [str(signal.getsignal(number)).split(" at ")[0] for number in range(1, 20)],
+        "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+        "start_method": multiprocessing.get_start_method(allow_none=True),
+        "process": [process.name, process.daemon],
+        "cwd": os.getcwd(),
+        "stdin": [sys.stdin.name, sys.stdin.read()],
+    }))
+"""
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    "command",
+    [["code/show.py", "a b", "--n", "", "--log", "-m"], ["-m", "code_package.show", "--r", "16"]],
+    ids=["script", "module"],
+)
+def test_main_argv_path_and_handlers_are_pythons_own(warm, way, command):
+    for name in ("code/show.py", "code_package/show.py"):
+        warm.write(name, SELF_PORTRAIT)
+    for name in ("code/sibling.py", "sibling.py", "code_package/__init__.py"):
+        warm.write(name, "")
+    plain = warm.execute([sys.executable, *command])
+    ranks = warm.run("run", *way, *command).stdout.splitlines()
+    assert [json.loads(line) for line in ranks] == [json.loads(plain.stdout)] * 2
+
+
+@BOTH_WAYS
+def test_exit_joins_threads_runs_atexit_and_flushes_everything(warm, way):
+    warm.write(
+        "leave.py",
+        """
+        import atexit, csv, ctypes, gzip, os, tempfile, threading, time
+        rank = os.environ["RANK"]
+        unclosed = open(f"unclosed{rank}", "w")
+        unclosed.write("kept")
+        zipped = gzip.open(f"zipped{rank}.gz", "wt")
+        zipped.write("kept")
+        scratch = tempfile.TemporaryDirectory(dir=".", prefix="scratch")
+        named = tempfile.NamedTemporaryFile(dir=".", prefix="scratch")
+        class Finalized:
+            def __del__(self):
+                print("finalized")
+        keep = Finalized()
+        ctypes.CDLL(None).printf(b"from C\\n")
+        atexit.register(print, "atexit")
+        threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+        """,
+    )
+    lines = warm.run("run", "-n", 1, *way, "leave.py").stdout.splitlines()
+    assert {"from C", "thread", "atexit"} <= set(lines)
+    assert lines.index("thread") < lines.index("atexit")
+    assert (warm.folder / "unclosed0").read_text() == "kept"
+    assert not list(warm.folder.glob("scratch*"))
+    if not way:  # Python itself finalizes nothing while a daemon thread holds the globals.
+        import gzip
+
+        assert gzip.decompress((warm.folder / "zipped0.gz").read_bytes()) == b"kept"
+        assert "finalized" in lines
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("code", "status", "said"),
+    [
+        ("raise SystemExit", 0, ""),
+        ("raise SystemExit(3)", 3, "exited with status 3"),
+        ("raise SystemExit('no data')", 1, "exited with status 1: no data"),
+        ("import os; os._exit(5)", 5, "exited with status 5"),
+        ("import os; os.abort()", 134, "SIGABRT"),
+        ("raise KeyboardInterrupt", 130, "raised KeyboardInterrupt"),
+    ],
+)
+def test_the_exit_status_is_the_scripts(warm, way, code, status, said):
+    done = warm.run("run", *way, "python", "-c", code, status=status)
+    assert said in done.stderr
+    assert done.stderr.count("Root cause") == bool(status)
+
+
+def test_every_rank_of_every_run_has_its_own_random_state(warm):
+    warm.write(
+        "draw.py",
+        """
+        import random, uuid, numpy, torch
+        print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item())
+        """,
+    )
+    draws = [word for _ in range(2) for word in warm.run("run", "draw.py").stdout.split()]
+    assert len(set(draws)) == len(draws) == 12
+
+
+@pytest.mark.parametrize(
+    ("way", "method"),
+    [
+        ([], None),
+        ([], "spawn"),
+        ([], "forkserver"),
+        (["--no-fork"], None),
+        pytest.param(["--no-fork"], "spawn", marks=pytest.mark.integration),
+    ],
+)
+def test_loader_workers_run_under_each_start_method(warm, way, method):
+    warm.write(
+        "load.py",
+        f"""
+        import torch
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self):
+                return 6
+            def __getitem__(self, index):
+                return index * index
+        if __name__ == "__main__":
+            torch.ones(300, 300) @ torch.ones(300, 300)
+            loader = torch.utils.data.DataLoader(
+                Squares(), batch_size=3, num_workers=1, multiprocessing_context={method!r}
+            )
+            print([batch.tolist() for batch in loader])
+        """,
+    )
+    assert warm.run("run", "-n", 1, *way, "load.py").stdout == "[[0, 1, 4], [9, 16, 25]]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_ranks_are_forks_of_a_template_with_torch_and_its_compiler(warm):
+    code = "import sys; print('torch' in sys.modules, 'torch._dynamo' in sys.modules)"
+    assert warm.run("run", "python3", "-c", code).stdout == "True True\n" * 2
+    assert warm.run("run", "--no-fork", "python3", "-c", code).stdout == "False False\n" * 2
+
+
+def test_interpreter_flags_and_other_programs_are_run_as_given(warm):
+    done = warm.run("run", "python", "-O", "-W", "error", "-c", "print(__debug__)")
+    assert done.stdout == "False\n" * 2
+    done = warm.run("run", "sh", "-c", 'echo "$RANK/$WORLD_SIZE $0"', "local=${local_rank}")
+    assert sorted(done.stdout.splitlines()) == ["0/2 local=0", "1/2 local=1"]
+    script = warm.write("job.sh", "#!/bin/sh\nexit 4\n")
+    assert "bash job.sh" in warm.run("run", "job.sh", status=2).stderr
+    script.chmod(0o755)
+    assert "exited with status 4" in warm.run("run", "--no-python", "job.sh", status=4).stderr
+
+
+def test_a_module_of_the_scripts_own_is_not_hidden_by_a_preloaded_one(warm):
+    warm.write("sympy.py", "origin = 'mine'")
+    warm.write("use.py", "import sympy; print(sympy.origin)")
+    assert warm.run("run", "use.py").stdout == "mine\n" * 2
+
+
+THREADS = (
+    "import torch; print(torch.get_num_threads(), (torch.ones(500, 500) @ torch.ones(500)).sum())"
+)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_threads_are_the_usable_cpus_divided_by_the_ranks(warm):
+    from torchcrew.system.cpus import usable_cpus
+
+    for ranks in (1, 2, 3):
+        lines = warm.run("run", "-n", ranks, "python", "-c", THREADS).stdout.splitlines()
+        assert lines == [f"{max(1, usable_cpus() // ranks)} tensor(250000.)"] * ranks
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_an_inherited_binding_counts_and_the_users_thread_count_wins(work):
+    code = "import os; print(os.environ['OMP_NUM_THREADS'])"
+    launch = ["launch", "--no-fork", "python", "-c", code]
+    one_cpu = {min(os.sched_getaffinity(0))}
+    assert work.run(*launch, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu)).stdout == "1\n"
+    assert work.run(*launch, env={"OMP_NUM_THREADS": 3}).stdout == "3\n"
+    pbs = {"PBS_JOBID": "1.server", "NCPUS": 2, "OMP_NUM_THREADS": 2}  # Its value, not the user's.
+    assert work.run("launch", "-n", 2, *launch[1:], env=pbs).stdout == "1\n1\n"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ['os.environ["TORCH_LOGS"] = "+dynamo"', 'os.environ.update(dict(TORCH_LOGS="+dynamo"))'],
+    ids=["in the text", "at run time"],
+)
+def test_a_variable_set_above_import_torch_takes_effect(warm, setting):
+    warm.write(
+        "early.py",
+        f"""
+        import logging, os
+        {setting}
+        import torch
+        print(logging.getLogger("torch._dynamo").level)
+        """,
+    )
+    done = warm.run("run", "-n", 1, "early.py")
+    assert done.stdout == "10\n"
+    assert done.stderr.count("the script sets TORCH_LOGS") == (sys.platform == "linux")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_only_a_change_that_matters_at_import_costs_a_new_template(work):
+    code = "import os, torch._dynamo as d; print(os.getppid(), d.config.disable)"
+
+    def run(**env):
+        return work.run("run", "python", "-c", code, env=env).stdout.split()
+
+    work.run("serve", "-n", 1)
+    template, _ = run()
+    assert run(TERM="other", COLUMNS=50, MY_SETTING=1, CUDA_VISIBLE_DEVICES="") == [
+        template,
+        "False",
+    ]
+    other, disabled = run(TORCH_COMPILE_DISABLE=1)
+    assert (other != template, disabled) == (True, "True")
+
+
+def test_a_quick_edit_of_the_same_size_is_not_hidden_by_its_bytecode(warm):
+    warm.write("use.py", "import value; print(value.x)")
+    for number in range(4):
+        module = warm.write("value.py", f"x = {number}")
+        os.utime(module, (1e9, 1e9))
+        done = warm.run("run", "-n", 1, "use.py", env={"PYTHONDONTWRITEBYTECODE": None})
+        assert done.stdout == f"{number}\n"
