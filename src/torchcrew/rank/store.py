@@ -6,12 +6,17 @@ import time
 from typing import NoReturn
 
 from torchcrew.system.descendants import name_process
+from torchcrew.wire.channel import readable
 
 
 def host(listener: int) -> NoReturn:
     name_process("torchcrew-store")
     gc.disable()
-    from torch.distributed import TCPStore
+    try:
+        from torch.distributed import TCPStore
+    except Exception:
+        readable([listener], None)  # A run that never dials the store needs no working torch.
+        raise
 
     sock = socket.socket(fileno=listener)
     port = sock.getsockname()[1]
