@@ -1,0 +1,1 @@
+"""torchcrew doctor and torchcrew test: ranks gather plain facts, and pure functions judge them."""

@@ -1,0 +1,92 @@
+"""A check's result, and how results are printed."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from torchcrew.core.prose import grouped
+
+Status = Literal["ok", "skip", "warn", "fail"]
+JSON_VERSION = 1
+_WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "ok", "skip")
+_COLOURS = {"ok": 32, "skip": 2, "warn": 33, "fail": 31}
+_MOST_LINES = 8
+
+
+class Finding(Struct, frozen=True):
+    """One observation, about a host or, without one, about the whole."""
+
+    status: Status
+    message: str
+    remedy: str = ""
+    host: str = ""
+
+
+class Check(Struct, frozen=True):
+    name: str
+    status: Status
+    message: str
+    remedy: str = ""
+    hosts: tuple[str, ...] = ()  # Those that a warning or a failure is about.
+
+
+def combine(name: str, findings: Iterable[Finding], *, name_hosts: bool = False) -> Check:
+    """The worst status, and each distinct problem once, with the hosts that have it."""
+    ordered = sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
+    if not ordered:
+        return Check(name, "skip", "an earlier failure leaves nothing to check")
+    problems = [finding for finding in ordered if finding.status in ("fail", "warn")]
+    groups = grouped(problems or ordered, lambda finding: finding.message)
+    lines = []
+    for group in groups[:_MOST_LINES]:
+        hosts = [finding.host for finding in group if finding.host]
+        named = name_hosts and hosts and (problems or len(groups) > 1)
+        lines.append(f"{some(hosts)}: {group[0].message}" if named else group[0].message)
+    if len(groups) > _MOST_LINES:
+        lines.append(f"and {len(groups) - _MOST_LINES} more")
+    remedies = dict.fromkeys(group[0].remedy for group in groups[:_MOST_LINES] if group[0].remedy)
+    culprits = dict.fromkeys(finding.host for finding in problems if finding.host)
+    return Check(name, ordered[0].status, "\n".join(lines), "\n".join(remedies), tuple(culprits))
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def passed(checks: Iterable[Check]) -> bool:
+    return all(check.status != "fail" for check in checks)
+
+
+def as_text(checks: Sequence[Check], *, colour: bool = False) -> str:
+    width = max(len(check.name) for check in checks) + 2
+    margin = "\n" + " " * (6 + width)
+    rows = []
+    for check in checks:
+        status = f"{check.status.upper() if check.status == 'fail' else check.status:6}"
+        if colour:
+            status = f"\x1b[{_COLOURS[check.status]}m{status}\x1b[0m"
+        lines = [*check.message.splitlines(), *(f"-> {r}" for r in check.remedy.splitlines())]
+        rows.append(f"{status}{check.name:{width}}{margin.join(lines)}")
+    statuses = [check.status for check in checks]
+    failures, warnings = statuses.count("fail"), statuses.count("warn")
+    verdict = counted(failures, "failure") if failures else "Passed"
+    rows.append(f"\n{verdict}{', with ' + counted(warnings, 'warning') if warnings else ''}.")
+    return "\n".join(rows)
+
+
+def show(checks: Sequence[Check], details: Mapping[str, object], *, as_json: bool) -> int:
+    """Print them, and return the exit status. Only JSON has the details."""
+    if as_json:
+        whole = {"version": JSON_VERSION, "passed": passed(checks), "checks": checks, **details}
+        print(json.dumps(json.loads(msgspec.json.encode(whole)), indent=2))
+    else:
+        print(as_text(checks, colour=os.isatty(1) and not os.environ.get("NO_COLOR")))
+    return 0 if passed(checks) else 1

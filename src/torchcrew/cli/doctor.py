@@ -1,0 +1,46 @@
+"""torchcrew doctor: check each host's set-up, and suggest remedies."""
+
+import os
+import signal
+import sys
+
+from torchcrew.checks.check import show
+from torchcrew.checks.examination import Examination
+from torchcrew.checks.visit import checked_layout
+from torchcrew.client import plan
+from torchcrew.client.hub import new_name
+from torchcrew.client.options import Options, add_placement_options
+from torchcrew.core.errors import UsageError
+from torchcrew.core.parser import Parser
+from torchcrew.core.spec import HubConfig
+
+DESCRIPTION = (
+    "Check this machine, or each host of the list or of the Slurm or PBS job around it. "
+    "The exit status is 1 if a check fails."
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("doctor", DESCRIPTION)
+    add_placement_options(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args(argv)
+    examination = _plan(options)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Unwind, to remove our marker file.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    examination.gather()
+    details = {"hosts": examination.hosts, "ranks": examination.ranks}
+    return show(examination.checks(), details, as_json=options.json)
+
+
+def _plan(options: Options) -> Examination:
+    env, folder = dict(os.environ), plan.working_directory()
+    plan.named_hosts(options)  # A bad list is bad usage. A bad job is a finding.
+    try:
+        config = plan.placement(options, env)
+    except UsageError as error:
+        if options.nnodes or options.starter:
+            raise
+        here = HubConfig(name=new_name())
+        return Examination(here, env, folder, interface=options.iface, unplaced=str(error))
+    return Examination(config, env, folder, checked_layout(options, config), options.iface)
