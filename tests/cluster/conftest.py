@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.fake_pbs import FakePbs
 from tests.cluster.hosts import Cluster
+from tests.cluster.login import Login
 from tests.support.commands import wait_for
 
 
@@ -51,3 +52,11 @@ def pbs(cluster, tmp_path_factory):
     fake = FakePbs(cluster, tmp_path_factory.mktemp("pbs"))
     yield fake
     fake.delete_all()
+
+
+@pytest.fixture
+def login(pbs, tmp_path):
+    """Like `work`, on the bed's login host: `login.run("launch", "--hosts", "node1", ...)`."""
+    place = Login(pbs, tmp_path)
+    yield place
+    place.close()

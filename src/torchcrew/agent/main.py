@@ -12,6 +12,7 @@ import msgspec
 from torchcrew import __version__
 from torchcrew.agent.agent import Agent
 from torchcrew.core import messages as m
+from torchcrew.core.environment import describes_mpi_task
 from torchcrew.core.errors import TorchcrewError
 from torchcrew.core.spec import Ticket
 from torchcrew.system.descendants import name_process
@@ -37,6 +38,9 @@ def main() -> None:
 async def _serve(arguments: list[str]) -> None:
     setup = changes_by_setup()
     link, join = await (_over_stdio(arguments) if arguments[0] == "stdio" else _dial(arguments))
+    # They count agents. A library in a rank would take them for the rank's own place.
+    for name in list(filter(describes_mpi_task, os.environ)):
+        del os.environ[name]
     agent = Agent(link, remote=True, setup=setup)
     closed = asyncio.Event()
     link.on_close = lambda reason: closed.set()
@@ -51,6 +55,11 @@ async def _serve(arguments: list[str]) -> None:
         await closed.wait()
     finally:
         agent.close()
+    if not link.has_heard:  # A hub pings those that it admits.
+        raise TorchcrewError(
+            f"the hub turned away this host's torchcrew {__version__}; "
+            "install the same version on all hosts"
+        )
 
 
 async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:

@@ -65,6 +65,9 @@ def main(argv: list[str]) -> int:
     job = submit(scheduler, request)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
+    if (state := batch.poll(scheduler, job.id)).hopeless:
+        cancel = shlex.join(batch.cancel_command(scheduler, job.id))
+        say(f"job {job.id} is {state}, and may never start as it is; end it with: {cancel}")
     return _wait(job) if args.wait else 0
 
 

@@ -14,6 +14,7 @@ from torchcrew.wire.channel import Channel
 
 LIMIT_MB = 200.0
 _COMMIT_SECONDS = 600.0
+_MOST_IN_FLIGHT = 2 * m.CHUNK  # The hub holds this much for each host that has yet to take it.
 _NEVER = {".git", "__pycache__", ".torchcrew", ".monarch"}
 
 
@@ -29,18 +30,29 @@ def push(channel: Channel, root: str, limit_mb: float) -> int:
     _check_size(root, files, limit_mb)
     stamps = {name: f"{s.st_mtime_ns} {s.st_ctime_ns} {s.st_size}" for name, s in files.items()}
     wanted = request(channel, m.Manifest(stamps), m.Wanted).paths
+    in_flight = 0
     for name in wanted:
-        try:
-            with open(os.path.join(root, name), "rb") as file:
-                channel.send(m.FileChunk(name, files[name].st_mode, file.read(m.CHUNK), True))
-                while data := file.read(m.CHUNK):
-                    channel.send(m.FileChunk(name, files[name].st_mode, data, False))
-        except OSError as error:
-            raise UsageError(
-                f"cannot copy {name} to the hosts: {error.strerror}; add it to .gitignore"
-            ) from None
+        for chunk in _chunks(root, name, files[name].st_mode):
+            channel.send(chunk)
+            in_flight += len(chunk.data)
+            if in_flight > _MOST_IN_FLIGHT:
+                request(channel, m.Commit(), m.Done, _COMMIT_SECONDS)
+                in_flight = 0
     request(channel, m.Commit(), m.Done, _COMMIT_SECONDS)
     return len(wanted)
+
+
+def _chunks(root: str, name: str, mode: int) -> Iterator[m.FileChunk]:
+    """The last one is short, if need be empty, which tells the hub that the file is whole."""
+    try:
+        with open(os.path.join(root, name), "rb") as file:
+            yield m.FileChunk(name, mode, data := file.read(m.CHUNK), True)
+            while len(data) == m.CHUNK:
+                yield m.FileChunk(name, mode, data := file.read(m.CHUNK), False)
+    except OSError as error:
+        raise UsageError(
+            f"cannot copy {name} to the hosts: {error.strerror}; add it to .gitignore"
+        ) from None
 
 
 def _check_size(root: str, files: dict[str, os.stat_result], limit_mb: float) -> None:

@@ -18,7 +18,7 @@ _SESSION = r"""
     | DBUS_SESSION_BUS_ADDRESS | KRB5CCNAME | TORCHCREW_SETUP_FD | TORCHCREW_TICKET
 """
 _SCHEDULER = r"""
-    SLURMD?_\w+ | SRUN_CPUS_PER_TASK | SRUN_DEBUG | PBS_\w+ | NCPUS
+    SLURMD?_\w+ | SRUN_CPUS_PER_TASK | SRUN_DEBUG | PBS_\w+ | NCPUS | SLINGSHOT_\w+
 """
 # Open MPI hands a task its wiring as OMPI_MCA_ variables, beside those that the user exports.
 _MPI = r"""
@@ -38,12 +38,18 @@ _SETTINGS = r"""
     | PALS_(PMI | RPC_TIMEOUT | PING_\w+ | FANOUT | TRANSFER)
 """
 _SPECIFIC = re.compile("|".join((*DEVICE_MASKS, _SESSION, _SCHEDULER, _MPI)), re.VERBOSE)
+_MPI_TASK = re.compile(_MPI, re.VERBOSE)
 _SETTING = re.compile(_SETTINGS, re.VERBOSE)
 
 
 def host_specific(name: str) -> bool:
     """Whether the variable's value would be wrong on another host, or in another job."""
     return bool(_SPECIFIC.fullmatch(name)) and not _SETTING.fullmatch(name)
+
+
+def describes_mpi_task(name: str) -> bool:
+    """Whether mpiexec set it, to tell one of its tasks where that task stands."""
+    return bool(_MPI_TASK.fullmatch(name)) and not _SETTING.fullmatch(name)
 
 
 def portable(env: Mapping[str, str]) -> dict[str, str]:

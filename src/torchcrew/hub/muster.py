@@ -11,10 +11,8 @@ from contextlib import suppress
 import msgspec
 
 from torchcrew.core import messages as m
-from torchcrew.core.hosts import is_this_host
 from torchcrew.core.spec import HubConfig, Ticket
 from torchcrew.hub.crew import Crew, host_list
-from torchcrew.schedulers import shell
 from torchcrew.schedulers.start import TICKET, Start
 from torchcrew.schedulers.starters import agent_starts
 from torchcrew.system.python import our_python
@@ -22,7 +20,14 @@ from torchcrew.wire.link import Link
 
 JOIN_SECONDS = 120
 _MOST_SSH_AT_ONCE = 32
-_TASK_FAILED = re.compile(r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed")
+_MOST_KEPT = 1 << 15
+_MOST_QUOTED = 8
+# After any of these, srun or mpiexec would go on waiting for the other hosts.
+_TASK_FAILED = re.compile(
+    r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed"
+    r"|torchcrew: .* ended with status|ssh: (Could not|connect to)|Permission denied \("
+    r"|Host key verification failed"
+)
 _HINTS = {
     r"No module named '?torchcrew": "Install torchcrew there, for {python}",
     r"{python}.*(No such file|not found)|execve\(\)": "Every host needs this Python, at {python}",
@@ -48,13 +53,10 @@ class Muster:
     async def gather(self) -> None:
         for start in self._starts():
             self._watchers.append(asyncio.ensure_future(self._run(start)))
-        try:
-            await asyncio.wait([self._crew.complete], timeout=JOIN_SECONDS)
-            self._fail([host.name for host in self._config.hosts], f"no answer in {JOIN_SECONDS} s")
-            await self._crew.complete
-        finally:
-            if self._ticket_file:
-                os.unlink(self._ticket_file)
+        await asyncio.wait([self._crew.complete], timeout=JOIN_SECONDS)
+        self._fail([host.name for host in self._config.hosts], f"no answer in {JOIN_SECONDS} s")
+        await self._crew.complete
+        self._remove_ticket()
 
     async def disband(self) -> None:
         """Agents end when their connection does. This waits for that, and then insists."""
@@ -70,6 +72,11 @@ class Muster:
             for process in living:
                 with suppress(ProcessLookupError):
                     getattr(process, end)()
+        self._remove_ticket()
+
+    def _remove_ticket(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._ticket_file)
 
     def _starts(self) -> list[Start]:
         config, env = self._config, dict(os.environ)
@@ -77,14 +84,7 @@ class Muster:
         names = [host.name for host in config.hosts]
         if config.starter == "ssh":
             command = our_python("agent.main", "stdio")
-            starts = agent_starts("ssh", names, command, env, setup=config.setup)
-            for index, name in enumerate(names):
-                if is_this_host(name):  # It may well have no ssh server.
-                    script = f'{shell.setup_preamble(config.setup)}exec "$@"'
-                    starts[index] = Start(
-                        ["bash", "-c", script, "-", *command, str(index)], env, [name]
-                    )
-            return starts
+            return agent_starts("ssh", names, command, env, setup=config.setup)
         assert config.keys
         ticket = Ticket(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
         text = msgspec.json.encode(ticket).decode()
@@ -110,11 +110,13 @@ class Muster:
             return
         output = process.stderr or process.stdout
         assert output
-        key = start.hosts[0]
+        key, loop = start.hosts[0], asyncio.get_running_loop()
         while data := await output.read(1 << 16):
-            self._said[key] = (self._said.get(key, "") + data.decode(errors="replace"))[-2000:]
-            if _TASK_FAILED.search(self._said[key]):  # srun itself would wait for the other tasks.
-                asyncio.get_running_loop().call_later(0.5, self._fail, start.hosts, "a task failed")
+            said = self._said.get(key, "")
+            if len(said) < _MOST_KEPT:
+                said = self._said[key] = said + data.decode(errors="replace")
+                if start.hosts[1:] and _TASK_FAILED.search(said):
+                    loop.call_later(0.5, self._fail, start.hosts, "a task failed")
         status = await process.wait()
         self._fail(start.hosts, f"{os.path.basename(start.argv[0])} exited with status {status}")
 
@@ -159,13 +161,28 @@ class Muster:
         asked = set(names)
         absent = [host.name for host, member in pairs if host.name in asked and not member.link]
         said = self._said.get((absent or names)[0]) or self._said.get(names[0], "")
-        lines = [f"cannot start on {host_list(absent or names)}: {what}"]
-        lines += [f"  {line}" for line in said.splitlines() if line.strip(" -")][-8:]
-        for pattern, hint in _HINTS.items():
-            if re.search(pattern.replace("{python}", re.escape(sys.executable)), said):
-                lines.append(hint.format(python=sys.executable))
-                break
-        self._crew.give_up("\n".join(lines))
+        if self._config.starter == "pbs_tmrsh" and not said:
+            what += "; PBS puts the reason in the job's own output file"
+        self._crew.give_up(_complaint(absent or names, what, said))
+
+
+def _complaint(absent: list[str], what: str, said: str) -> str:
+    """`said` is the starter's output, in which mpiexec buries the cause under pages of advice."""
+    lines = [line for line in dict.fromkeys(said.splitlines()) if line.strip(" -")]
+    quoted, hints = lines[-_MOST_QUOTED:], []
+    for pattern, hint in _HINTS.items():
+        pattern = pattern.replace("{python}", re.escape(sys.executable))
+        if any(re.search(pattern, line) for line in lines):
+            quoted = [
+                line for line in lines if re.search(pattern, line) or _TASK_FAILED.search(line)
+            ]
+            hints = [hint.format(python=sys.executable)]
+            break
+    # The other absent hosts may merely be slower.
+    words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(quoted))}
+    blamed = [name for name in absent if name.partition(".")[0] in words] or absent
+    quoted = [f"  {line}" for line in quoted[:_MOST_QUOTED]]
+    return "\n".join([f"cannot start on {host_list(blamed)}: {what}", *quoted, *hints])
 
 
 def _own_addresses() -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.schedulers import pbs_batch, shell, slurm_batch, ssh
+from torchcrew.schedulers import pbs_batch, slurm_batch, ssh
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import ask
 
@@ -106,7 +106,7 @@ def requeue(scheduler: str, job_id: str) -> bool:
 
 def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) -> list[list[str]]:
     """Ways to run `command` on a host of the job with binary stdio, the best first."""
-    ways = [ssh.ssh_command(host, f"exec {shell.join(command)}", os.environ)]
+    ways = [ssh.remote_command(host, command, os.environ)]
     if scheduler == "slurm":
         ways.append(slurm_batch.step_command(job_id, host, command))
     return ways
@@ -127,6 +127,12 @@ def wait_until_running(scheduler: str, job_id: str, say: Callable[[str], None]) 
         while (state := poll(scheduler, job_id)).phase != "running":
             if state.phase == "ended":
                 raise TorchcrewError(f"job {job_id} ended before it could be used: {state}")
+            if state.hopeless:
+                cancel(scheduler, job_id)
+                raise TorchcrewError(
+                    f"job {job_id} was {state} and is cancelled, since it cannot start as it is; "
+                    "ask for fewer hosts or less time, or for another partition"
+                )
             if state != said:
                 say(f"job {job_id} is {state}")
                 said = state

@@ -24,8 +24,8 @@ _VERSIONS = {
 _STAYS_BEHIND = {*DEVICE_MASKS, "HOSTNAME", "SLURMD_NODENAME", "TMPDIR", "XDG_RUNTIME_DIR"}
 
 # Open MPI ends every task when one fails. Its own switch against that differs by release, and
-# in 4.1 hangs on a missing program.
-_HIDE_FAILURE = (
+# in 4.1 hangs on a missing program. Hydra, once told to go on, does not say that one has failed.
+_REPORT_FAILURE = (
     'trap : USR1 USR2; "$@" || echo "torchcrew: $1 on $(uname -n) ended with status $?" >&2'
 )
 # Hydra lets the other tasks go on after a non-zero exit, unless it is asked through PMI.
@@ -70,8 +70,7 @@ def agent_start(kind: str, names: list[str], command: list[str], env: dict[str, 
         "openmpi": ["--bind-to", "none"],
         "hydra": ["-bind-to", "none", "-disable-auto-cleanup"],
     }[kind]
-    if kind == "openmpi":
-        command = ["/bin/sh", "-c", _HIDE_FAILURE, "sh", *command]
+    command = ["/bin/sh", "-c", _REPORT_FAILURE, "sh", *command]
     return _start(kind, [Host(name, 1) for name in names], options, command, env, "/")
 
 

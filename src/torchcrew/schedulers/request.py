@@ -50,6 +50,7 @@ class BatchState:
     state: str
     reason: str = ""
     host: str | None = None
+    hopeless: bool = False  # It asks for what the site would have to change its rules to give.
 
     def __str__(self) -> str:
         return f"{self.state} ({self.reason})" if self.reason else self.state

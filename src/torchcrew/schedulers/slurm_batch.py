@@ -49,6 +49,10 @@ _RIVALS = {
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
 _ENDED |= {"BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED"}
+# By default sbatch accepts such a job, and leaves it in the queue for ever.
+_HOPELESS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
+)
 
 
 def submission(request: BatchRequest) -> Submission:
@@ -128,9 +132,9 @@ def poll(job_id: str) -> BatchState:
 def _state(line: str) -> BatchState:
     state, host, reason = (part.strip() for part in line.split("|", 2))
     phase: Phase = "running" if state in _RUNNING else "ended" if state in _ENDED else "waiting"
-    return BatchState(
-        phase, state, "" if reason == "None" else reason, host if phase == "running" else None
-    )
+    reason = "" if reason == "None" else reason
+    hopeless = state == "PENDING" and bool(_HOPELESS.fullmatch(reason))
+    return BatchState(phase, state, reason, host if phase == "running" else None, hopeless)
 
 
 def exit_status(request: BatchRequest, job_id: str) -> int | None:

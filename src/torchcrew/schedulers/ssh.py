@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from torchcrew.core.errors import UsageError
+from torchcrew.core.hosts import is_this_host
 from torchcrew.schedulers import shell
 from torchcrew.schedulers.start import Start, bootstrap_variables
 
@@ -30,12 +31,24 @@ def ssh_command(host: str, script: str, env: Mapping[str, str]) -> list[str]:
     return [*ssh_program(env), "-T", "-x", *options, host, shell.through_login_shell(script)]
 
 
+def remote_command(
+    host: str, command: list[str], env: Mapping[str, str], setup: Sequence[str] = ()
+) -> list[str]:
+    """Run one of our processes on `host`, with the variables that it needs in order to start."""
+    variables = shell.exports(bootstrap_variables(env)).splitlines()
+    before = "".join(f"{line}; " for line in variables) + shell.setup_preamble(setup)
+    return ssh_command(host, f"{before}exec {shell.join(command)}", env)
+
+
 def agent_starts(
     hosts: list[str], command: list[str], env: dict[str, str], setup: Sequence[str]
 ) -> list[Start]:
-    variables = shell.exports(bootstrap_variables(env)).splitlines()
-    before = "".join(f"{line}; " for line in variables) + shell.setup_preamble(setup)
-    return [
-        Start(ssh_command(host, f"{before}exec {shell.join([*command, str(i)])}", env), env, [host])
-        for i, host in enumerate(hosts)
-    ]
+    def start(host: str, command: list[str]) -> Start:
+        if not is_this_host(host, env):
+            return Start(remote_command(host, command, env, setup), env, [host])
+        # It may well have no ssh server. The agent must not take the user's own login for ours.
+        own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
+        script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"
+        return Start(["bash", "-c", script] if setup else command, own, [host])
+
+    return [start(host, [*command, str(index)]) for index, host in enumerate(hosts)]

@@ -1,6 +1,7 @@
 """A command that starts processes on hosts."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torchcrew.schedulers import shell
@@ -8,7 +9,10 @@ from torchcrew.schedulers import shell
 TICKET = "TORCHCREW_TICKET"
 
 # What the interpreter may need before it can be told the rest of the environment.
-_BOOTSTRAP = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+_BOOTSTRAP = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"),
+    "TORCHCREW_RUNTIME_DIR",
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Start:
     hosts: list[str]
 
 
-def bootstrap_variables(env: dict[str, str]) -> dict[str, str]:
+def bootstrap_variables(env: Mapping[str, str]) -> dict[str, str]:
     """The few variables that go on a command line, for starters that carry no environment."""
     return {name: env[name] for name in _BOOTSTRAP if name in env}
 

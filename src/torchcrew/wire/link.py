@@ -2,14 +2,13 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import Callable
 
 from torchcrew.core.messages import Message, Ping
 from torchcrew.wire.frames import MAGIC, FrameParser, ProtocolError, encode
 
 PING_INTERVAL = 2.0
-SILENCE = 15.0  # After this long, a peer on another host counts as lost.
+SILENCE = 14.0  # After this long, a peer on another host counts as lost.
 _MOST_GREETING = 1 << 16
 
 
@@ -17,10 +16,10 @@ class Link(asyncio.Protocol):
     def __init__(self, *, skip_greeting: bool = False) -> None:
         self.on_message: Callable[[Message], None] = lambda message: None
         self.on_close: Callable[[str], None] = lambda reason: None
-        self.closed = False
+        self.closed = self.has_heard = False
         self.transport: asyncio.Transport
         self._parser = FrameParser()
-        self._heard = time.monotonic()
+        self._silence = 0.0
         # Over ssh, a login script may print something before our first frame.
         self._greeting: bytes | None = b"" if skip_greeting else None
 
@@ -32,7 +31,7 @@ class Link(asyncio.Protocol):
         self.transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        self._heard = time.monotonic()
+        self._silence, self.has_heard = 0.0, True
         if self._greeting is not None:
             data = self._greeting + data
             if MAGIC not in data and len(data) < _MOST_GREETING:
@@ -65,8 +64,10 @@ class Link(asyncio.Protocol):
 
     def keep_alive(self, *, listen: bool = True) -> None:
         """Ping the peer from now on, and with `listen`, give it up when it falls silent."""
-        if listen and time.monotonic() - self._heard > SILENCE:
+        if listen and self._silence >= SILENCE:
             self.abort(f"it has been silent for {SILENCE:.0f} s")
+        # Counted, not read from the clock: a scheduler may suspend both ends, and resume them.
+        self._silence += PING_INTERVAL
         if not self.closed:
             if not self.backlog:
                 self.send(Ping())
