@@ -55,7 +55,7 @@ def test_the_hangs_of_the_matrix(warm, way, fault, headline, detail):
             2, "has not answered a recv", "Rank 0 waits in recv from rank 2", id="recv",
         ),
         pytest.param(
-            "import ctypes\nif rank == 2: ctypes.PyDLL(None).sleep(600)\nreduce()",
+            "if rank == 2: sum(range(10**11))\nreduce()",
             2, "has not entered all_reduce", "Rank 2 holds the GIL at", id="GIL",
         ),
         pytest.param(

@@ -20,7 +20,6 @@ from torchcrew.wire.frames import FrameParser, ProtocolError, encode
 
 _ANSWER_SECONDS = 2.0
 _DUMP_SECONDS = 0.3
-_INTERRUPT_SECONDS = 1.5
 
 
 class Rank:
@@ -80,7 +79,7 @@ class Rank:
             if stop:
                 os.kill(self.pid, signal.SIGCONT)
         if stop and number == signal.SIGINT:
-            asyncio.get_running_loop().call_later(_INTERRUPT_SECONDS, self.tell, m.Signal(number))
+            self.tell(m.Signal(number))
 
     @property
     def is_failing(self) -> bool:

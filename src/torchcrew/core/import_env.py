@@ -13,7 +13,7 @@ _NATIVE = (
 _LAZY = (
     *("TORCH_NCCL_", "TORCH_HOME", "TORCH_ELASTIC_", "TORCH_DIST_INIT_BARRIER"),
     *("PYTHONUNBUFFERED", "PYTHONBREAKPOINT", "PYTHONSTARTUP"),
-    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),
+    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "PYTORCH_NVML_BASED_CUDA_CHECK"),
 )
 # They differ between terminals, or ranks, and change nothing that a script computes.
 _INCIDENTAL = {
@@ -36,4 +36,8 @@ def matters_in_script(name: str, read: Container[str]) -> bool:
 
 
 def import_settings(env: Mapping[str, str], read: Container[str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if matters_at_import(name, read)}
+    settings = {name: value for name, value in env.items() if matters_at_import(name, read)}
+    # torch exports its own default, in a caller that makes an optimizer between two runs.
+    if "/torchinductor_" in settings.get("TORCHINDUCTOR_CACHE_DIR", ""):
+        del settings["TORCHINDUCTOR_CACHE_DIR"]
+    return settings

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from types import FrameType
 
@@ -35,6 +36,7 @@ class Probe:
         self._dumps = dumps
         self._pid = os.getpid()
         self._main = _thread.get_ident()
+        self._interrupted = 0.0  # When Ctrl-C came.
         self._working = threading.Lock()
         self._watch = WaitWatch(spawn.patience)
 
@@ -78,11 +80,13 @@ class Probe:
         match message:
             case m.Look():
                 self.send(m.Stacks([self._snapshot()], token=message.token))
-            case m.Signal():
-                self._leave_if_deaf()
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
         waited = self._watch.tick(self._frame())
+        if isinstance(message, m.Signal):
+            self._interrupted = time.monotonic()
+        elif self._interrupted:
+            self._leave_if_deaf(time.monotonic() - self._interrupted)
         if waited:
             self.send(m.Waiting(self.spawn.rank, waited, self.lifted_timeout))
         elif waited is not None:
@@ -104,10 +108,12 @@ class Probe:
             handling=stacks.one_line(error) if error else "",
         )
 
-    def _leave_if_deaf(self) -> None:
-        """After Ctrl-C. Python runs no handler while the main thread waits in a collective."""
-        calls = current_calls(self._frame(), self._watch.unmoved_for())
-        if any((call.waited or 0) > _INTERRUPT_PATIENCE for call in calls):
+    def _leave_if_deaf(self, since_ctrl_c: float) -> None:
+        """Python runs no handler while the main thread waits in a collective."""
+        unmoved = self._watch.unmoved_for()
+        if _INTERRUPT_PATIENCE < since_ctrl_c <= unmoved and any(
+            call.waited is not None for call in current_calls(self._frame(), unmoved)
+        ):
             os._exit(128 + signal.SIGINT)
 
     def _on_thread_error(self, args: threading.ExceptHookArgs) -> None:
