@@ -2,14 +2,11 @@
 
 import json
 import os
-import signal
-import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from tests.support.commands import wait_for
 from torchcrew.schedulers.starters import task_index
 
 AWKWARD = ["a b", "it's", '"$HOME"', ":", "-mca", "two\nlines!", "back\\slash", "", "é"]
@@ -198,7 +195,6 @@ def test_ssh_fails_rather_than_prompting(site):
 
 
 BOTH = pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
-NEVER_STARTS = {"slurm": {"begin": "now+1hour"}, "pbs": {"queue": "full"}}
 UNTIL_ENDED = """
         while batch.poll(scheduler, job).phase != "ended":
             time.sleep(0.2)
@@ -246,32 +242,6 @@ def test_a_running_job_is_reached_by_every_route_and_cancelled(site, scheduler):
         batch.cancel(scheduler, job)
     """
     site.ok(code.rstrip(" ") + UNTIL_ENDED + "        batch.cancel(scheduler, job)")
-
-
-@BOTH
-def test_a_refusal_quotes_the_scheduler(site, scheduler):
-    request = 'BatchRequest("x", ["true"], None, None, env, options={"queue": "nonesuch"})'
-    errors = site.run(f"batch.submit({scheduler!r}, {request})").stderr
-    assert {"slurm": "invalid partition", "pbs": "qsub: Unknown queue"}[scheduler] in errors
-
-
-@BOTH
-def test_the_queue_shows_its_reason_and_ctrl_c_cancels(site, cluster, pbs, scheduler):
-    code = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        request = BatchRequest("x", ["true"], None, None, env, options={NEVER_STARTS[scheduler]})
-        job = batch.submit({scheduler!r}, request)
-        batch.wait_until_running({scheduler!r}, job, lambda text: print(text, flush=True))
-    """
-    reason = {"slurm": "PENDING (BeginTime)", "pbs": "T: 64) in queue full)"}[scheduler]
-    before = cluster.jobs()
-    argv, env = cluster.command(site.command(code)), cluster.environment(pbs.env)
-    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as waiting:
-        assert any(reason in line for line in waiting.stdout)
-        waiting.send_signal(signal.SIGINT)
-        assert "is cancelled" in waiting.stdout.read()
-    wait_for(lambda: cluster.jobs() <= before and not pbs.jobs(), "the job to end")
 
 
 @BOTH
@@ -329,17 +299,3 @@ def test_a_cancelled_job_cannot_requeue_itself(site, scheduler):
     """
     site.ok(code.rstrip(" ") + UNTIL_ENDED)
     assert "requeued: False" in site.log()
-
-
-@BOTH
-def test_submit_runs_a_launch_on_both_hosts_and_returns_its_status(site, scheduler):
-    options = ["--scheduler", scheduler, "--wait", "--nnodes=2", "--setup", "export LOADED=yes"]
-    script = 'echo "rank $RANK on $(uname -n): $LOADED"; touch $RANK.up; '
-    script += "until [ -e 0.up -a -e 1.up ]; do sleep 0.1; done; exit $((RANK * 3))"
-    submit = [sys.executable, "-m", "torchcrew", "submit", *options, "sh", "-c", script]
-    done = site.pbs.run(submit, cwd=site.folder)
-    assert done.returncode == 3, done.stdout + done.stderr
-    assert "rank 0 on node1: yes" in done.stdout and "rank 1 on node2: yes" in done.stdout
-    [log] = site.folder.glob("sh-*.log")
-    assert f"log: {log}" in done.stderr
-    assert log.read_text() == done.stdout

@@ -20,8 +20,10 @@ Reply = TypeVar("Reply", bound=m.Message)
 
 
 class HubLost(TorchcrewError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"the job's hub was lost, and its ranks end with it: {reason}")
+    def __init__(self, reason: str, host: str = "") -> None:
+        lost = f"the job's hub was lost{host and f' on {host}'}"
+        super().__init__(f"{lost}, and its ranks end with it: {reason}")
+        self.reason = reason
 
 
 def new_name() -> str:

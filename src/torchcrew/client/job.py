@@ -13,8 +13,9 @@ from torchcrew.client.options import Options
 from torchcrew.client.routes import Dialer
 from torchcrew.client.run import Run, RunResult
 from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError
-from torchcrew.core.spec import RunSpec
+from torchcrew.core.calls import refuse_while_importing
+from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.spec import Command, RunSpec
 from torchcrew.wire.channel import Channel, Closed
 
 
@@ -24,7 +25,7 @@ class JobEnded(TorchcrewError):
 
 @dataclass(frozen=True)
 class JobStatus:
-    """`state` is "queued", "starting", "ready", "running" or "ended"."""
+    """`state` is "queued", "starting", "ready", "running", "unreachable" or "ended"."""
 
     state: str
     name: str
@@ -36,7 +37,7 @@ class JobStatus:
     world_size: int = 0
     paused: tuple[int, ...] = ()  # Ranks that wait for the debugger.
     last_status: int | None = None
-    detail: str = ""  # Why it is queued, or has ended.
+    detail: str = ""  # Why it is queued, is unreachable, or has ended.
 
 
 class Job:
@@ -68,6 +69,7 @@ class Job:
 
         Raises RunFailed with the report if a rank fails. The job then stays ready.
         """
+        refuse_while_importing("run_spmd")
         words = [] if command is None else app.command_list(command)
         _, spec = plan_run(self, words, env or {})
         with connection(self, sync=True) as channel:
@@ -95,7 +97,11 @@ class Job:
                     paused=tuple(live.paused),
                     last_status=live.last_status,
                 )
-        state, detail = without_hub(record, dialer)
+        if channel and (channel := dialer.connect()):  # It has not just ended, so it must be kept.
+            channel.close()
+            state, detail = "unreachable", f"its hub on {record.host} listens, but does not answer"
+        else:
+            state, detail = without_hub(record, dialer)
         return JobStatus(state, **known, detail=detail)  # type: ignore[arg-type]
 
     def sync(self) -> int:
@@ -108,6 +114,7 @@ class Job:
 
     def stop(self) -> None:
         """End any run and release the hosts. It does nothing to a job that has ended."""
+        refuse_while_importing("stop")
         record = self._record
         dialer = Dialer(record)
         if channel := dialer.connect():
@@ -140,6 +147,10 @@ def load(path: StrPath | None) -> Job:
 
 def plan_run(job: Job, words: Sequence[str], extra: Mapping[str, str]) -> tuple[Options, RunSpec]:
     options, command, is_own = app.overlaid(job._record.argv, app.served_words(words, plan.say))
+    if not command:
+        raise UsageError(
+            "the job was served without a command; name one, as in: torchcrew run train.py"
+        )
     cwd = job._record.cwd if is_own else plan.working_directory()
     env = environment(job, extra)
     spec = plan.run_spec(options, parse_command(options, command, cwd, env, plan.say), cwd, env)
@@ -147,6 +158,13 @@ def plan_run(job: Job, words: Sequence[str], extra: Mapping[str, str]) -> tuple[
     if not options.dry_run:
         plan.open_logs(options, spec)
     return options, spec
+
+
+def plan_call(job: Job, command: Command, size: int | None) -> RunSpec:
+    options, _, _ = app.overlaid(job._record.argv, ["-n", str(size)] if size else [])
+    spec = plan.run_spec(options, command, plan.working_directory(), environment(job, {}))
+    plan.open_logs(options, spec)
+    return spec
 
 
 def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
@@ -162,10 +180,13 @@ def connection(job: Job, *, sync: bool = False) -> Iterator[Channel]:
         if state == "ended":
             raise _ended(job, detail)
         raise TorchcrewError(f"the job of {job._path} is {state}: {detail}")
-    with closing(channel):
-        if sync:
-            _sync(job._record, channel)
-        yield channel
+    try:
+        with closing(channel):
+            if sync:
+                _sync(job._record, channel)
+            yield channel
+    except HubLost as lost:
+        raise HubLost(lost.reason, job._record.host) from None
 
 
 def _sync(record: Record, channel: Channel) -> int:
@@ -193,8 +214,6 @@ def without_hub(record: Record, dialer: Dialer) -> tuple[str, str]:
         or (state.phase == "waiting" and record.host)
     ):
         return "ended", words or f"{record.scheduler} says {state}"
-    if state.phase == "running" and not record.host:  # Whoever served it left during the wait.
-        record.host = state.host or ""
     return ("queued", str(state)) if state.phase == "waiting" else ("starting", unreachable)
 
 

@@ -31,10 +31,14 @@ class Dialer:
 
     def connect(self) -> Channel | None:
         record = self._record
+        if record.job_id and not record.host:  # Whoever served it may have left during the wait.
+            from torchcrew.schedulers import batch
+
+            record.host = batch.poll(record.scheduler, record.job_id).host or ""
         if not record.host:
             return None
         if is_this_host(record.host):
-            return dial_socket(socket_path(record.name))
+            return dial_socket(socket_path(record.name, record.sockets))
         for route in sorted(("tls", "ssh", "srun"), key=lambda route: route != record.route):
             channel = self._over_tls(record.keys) if route == "tls" else self._relayed(route)
             if channel:

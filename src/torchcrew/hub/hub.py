@@ -143,11 +143,18 @@ class Hub:
         )
 
     def _launch(self, link: Link, launch: m.Launch, payload: list[m.Payload]) -> None:
+        if link.closed:  # While it waited below.
+            return
         if self.ending.done():
             link.send(m.Refusal(f"the job is ending: {self.ending.result()}"))
+        elif self._run and self._audience.client and self._audience.client.closed:
+            # That run's client was killed, and its ranks are being cleared away.
+            asyncio.get_running_loop().call_later(0.02, self._launch, link, launch, payload)
         elif self._run:
             link.send(self._busy())
         else:
+            if link.pings:  # So that the client watches for our silence from the start.
+                link.send(m.Ping())
             self._audience.begin(link)
             self._run = Run(launch, payload, self.crew, self._audience, self.config.slots_first)
             self._runs += not launch.warm_only

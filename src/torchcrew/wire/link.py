@@ -16,7 +16,7 @@ class Link(asyncio.Protocol):
     def __init__(self, *, skip_greeting: bool = False) -> None:
         self.on_message: Callable[[Message], None] = lambda message: None
         self.on_close: Callable[[str], None] = lambda reason: None
-        self.closed = self.has_heard = False
+        self.closed = self.has_heard = self.pings = False
         self.transport: asyncio.Transport
         self._parser = FrameParser()
         self._silence = 0.0
@@ -64,6 +64,7 @@ class Link(asyncio.Protocol):
 
     def keep_alive(self, *, listen: bool = True) -> None:
         """Ping the peer from now on, and with `listen`, give it up when it falls silent."""
+        self.pings = True
         if listen and self._silence >= SILENCE:
             self.abort(f"it has been silent for {SILENCE:.0f} s")
         # Counted, not read from the clock: a scheduler may suspend both ends, and resume them.
