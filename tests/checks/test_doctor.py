@@ -68,16 +68,22 @@ def test_settings_that_would_stop_a_launch_are_all_reported_at_once(work, broken
     (long := work.folder / ("t" * 100)).mkdir()
     env = {
         **broken_torch,
-        **{"GLOO_SOCKET_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "ib77", "TORCHCREW_DEVICE": "tpu"},
-        **{"RANK": 1, "WORLD_SIZE": 4, "MASTER_PORT": 1234},
-        **{"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "n[3-1]"},
-        **{"TORCHCREW_MPIEXEC": work.folder / "bin/mpiexec", "TMPDIR": long},
+        "GLOO_SOCKET_IFNAME": "^lo",
+        "NCCL_SOCKET_IF_NAME": "ib0",
+        "TORCHCREW_DEVICE": "tpu",
+        "RANK": 1,
+        "WORLD_SIZE": 4,
+        "MASTER_PORT": 1234,
+        "SLURM_JOB_ID": 7,
+        "SLURM_JOB_NODELIST": "n[3-1]",
+        "TORCHCREW_MPIEXEC": work.folder / "bin/mpiexec",
+        "TMPDIR": long,
     }
     limited = ["bash", "-c", 'ulimit -Sn 128; exec "$@"', "-", *TORCHCREW]
     report = doctor(work, "--iface", "eth77", env=env, program=limited)
     report.expect("torch", "fail", "libcudnn.so.9", "--force-reinstall torch")
     report.expect("settings", "fail", 'GLOO_SOCKET_IFNAME="^lo"', "not NCCL's patterns")
-    report.expect("settings", "fail", 'NCCL_SOCKET_IFNAME="ib77" matches no', "Unset it")
+    report.expect("settings", "fail", "nothing reads NCCL_SOCKET_IF_NAME", "Did you mean")
     report.expect("settings", "fail", 'TORCHCREW_DEVICE="tpu"', "Correct the variable")
     report.expect("interfaces", "fail", "--iface eth77 is not an interface", "use one of")
     report.expect("rank-variables", "fail", "rank 1 of 4", "unset RANK WORLD_SIZE MASTER_PORT")

@@ -60,6 +60,7 @@ class Examination:
                     if not visit.config.hosts:
                         return
                 elif fork:  # Perhaps torch cannot be imported, and this survey does without.
+                    visit.close()  # A template that holds torch would be used again.
                     fork, self.fork_error = False, str(error).partition("\n")[0]
                 else:
                     remedy = "Mend that first, since every launch goes this way"

@@ -62,7 +62,7 @@ class Visit:
         if lost:
             self.close()
             left = tuple(host for host in self.config.hosts if host.name not in lost)
-            self.config = replace(self.config, hosts=left, name=new_name())
+            self.config = replace(self.config, hosts=left)
         return lost
 
     def survey(self, question: Question, *, fork: bool) -> list[HostFacts]:
@@ -89,7 +89,7 @@ class Visit:
         return [replace(rank, host=names[rank.node_rank]) for rank in found]
 
     def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
-        self._hub = self._hub or OwnHub(plan.with_keys(self.config))
+        self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
             result = Run(self._hub.channel, spec).result()
         self.notices += re.findall(r"(?m)^torchcrew: (.*)", err.getvalue())
