@@ -1,0 +1,66 @@
+"""Start and time the launchers, for the benchmarks that compare them."""
+
+import compileall
+import os
+import resource
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from time import perf_counter
+
+import torchcrew
+
+HERE = Path(__file__).parent
+FIVE_STEPS = HERE / "five_steps.py"
+TORCHCREW = [Path(sys.executable).with_name("torchcrew")]
+ENV = {
+    **{k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "OMP_NUM_THREADS")},
+    "TORCHCREW_DEVICE": "cpu",
+}
+compileall.compile_dir(Path(torchcrew.__file__).parent, quiet=1)  # As pip does for a wheel.
+
+
+def ours(ranks, *words):
+    return [*TORCHCREW, "launch", "-n", str(ranks), *words]
+
+
+def torchrun(ranks, *words):
+    program = Path(sys.executable).with_name("torchrun")
+    return [program, "--standalone", f"--nproc-per-node={ranks}", *words]
+
+
+def run(argv, status=0, **options):
+    done = subprocess.run(
+        argv,
+        env=ENV,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
+    )
+    if done.returncode != status:
+        raise SystemExit(f"{argv} ended with status {done.returncode}:\n{done.stderr}")
+    return done
+
+
+def timed(argv):
+    """Wall and CPU seconds, the latter of all of its processes."""
+    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), perf_counter()
+    run(argv)
+    wall, after = perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def interleaved(commands, rounds):
+    """The median wall and CPU seconds of each command, which take turns."""
+    samples = [[timed(argv) for argv in commands] for _ in range(rounds)]
+    return [
+        tuple(map(statistics.median, zip(*own, strict=True))) for own in zip(*samples, strict=True)
+    ]
+
+
+def table(heading, *rows):
+    lines = (heading, ["---"] * len(heading), *rows)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

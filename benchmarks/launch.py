@@ -1,0 +1,62 @@
+"""A cold launch, against torchrun.
+
+The script is `benchmarks/five_steps.py`: five steps of plain DDP on Gloo. Each time runs from the
+start of the command to its exit, and is the median of five turns. The floor is one process that
+imports `torch` and `torch._dynamo` with the collector off, and exits without tearing them down.
+Memory is the proportional set size (PSS) of all processes together, after the fifth step.
+
+The ratio to torchrun depends on the number of cores: torchrun imports torch in every rank, and
+with a core for each it does so in parallel. CPU seconds show the work, whatever the cores.
+"""
+
+import subprocess
+import sys
+
+import psutil
+
+from benchmarks.commands import ENV, FIVE_STEPS, HERE, TORCHCREW, interleaved, ours, table, torchrun
+
+FLOOR = "import gc, os; gc.disable(); import torch, torch._dynamo; os._exit(0)"
+
+
+def _megabytes(argv):
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(argv, env=ENV, stdout=subprocess.PIPE, **quiet) as launcher:
+        assert launcher.stdout.readline() == b"holding\n"
+        root = psutil.Process(launcher.pid)
+        total = sum(each.memory_full_info().pss for each in [root, *root.children(recursive=True)])
+        launcher.terminate()
+    return total / 1e6
+
+
+def measure(quick: bool = False) -> str:
+    rows, hold = [], [HERE / "subjects.py", "hold"]
+    for ranks in (2,) if quick else (2, 4, 8):
+        commands = [
+            ours(ranks, FIVE_STEPS),
+            torchrun(ranks, FIVE_STEPS),
+            [sys.executable, "-c", FLOOR],
+        ]
+        (wall, cpu), (their_wall, their_cpu), (floor, _) = interleaved(commands, 1 if quick else 5)
+        memory, theirs = _megabytes(ours(ranks, *hold)), _megabytes(torchrun(ranks, *hold))
+        rows.append(
+            (
+                ranks,
+                f"{wall:.2f} s ({cpu:.1f} CPU s)",
+                f"{their_wall:.2f} s ({their_cpu:.1f} CPU s)",
+                f"{their_wall / wall:.2f}",
+                f"{wall / floor:.2f}",
+                f"{memory:.0f} of {theirs:.0f} MB ({memory / theirs:.0%})",
+            )
+        )
+    rows.append(("target at 4", "", "", "3.5 or more", "1.35 or less", "40% or less"))
+    heading = ("ranks", "torchcrew", "torchrun", "times as fast", "times the floor", "memory")
+    (helps, _), (bare, _) = interleaved([[*TORCHCREW, "--help"], [sys.executable, "-c", ""]], 30)
+    return (
+        f"{table(heading, *rows)}\n\n`torchcrew --help` takes {helps * 1e3:.0f} ms, which is "
+        f"{helps / bare:.1f} times a bare Python start (target: under 4)."
+    )
+
+
+if __name__ == "__main__":
+    print(measure(quick="--quick" in sys.argv))
