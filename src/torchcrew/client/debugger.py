@@ -71,7 +71,8 @@ class Debugger:
             self._show_answers()
 
     def on_input(self, data: bytes) -> None:
-        self._typed += data or (b"\n" if self._typed else b"")
+        unfinished = self._typed.rpartition(b"\n")[2]
+        self._typed += data or (b"\n" if unfinished else b"")
         self._ended_input = not data
         if self._deadline is None:
             self._carry_on(prompted=True)

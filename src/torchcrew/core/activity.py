@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
+timeouts_lifted = False  # Set by the probe: a rank may pause, so the hub keeps the time instead.
 stop_signal = 0  # The signal for which should_stop() has returned True.
 
 

@@ -14,7 +14,10 @@ from torchcrew.rank import stacks
 from torchcrew.rank.probe import Probe
 
 _MOST_OUTPUT = 1 << 20
+_CALLERS = ("torchcrew.rank.entry", "torchcrew.rank.call")
 _one_at_a_time = threading.RLock()
+
+_Stack = list[tuple[FrameType, int]]
 
 
 class _Console(io.StringIO):
@@ -42,6 +45,10 @@ class _RankPdb(pdb.Pdb):
         self._reason = reason
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        if frame and _calls_the_script(frame):  # A step has gone past the script's end.
+            self.set_continue()
+            return
+        _unmark(frame)
         with _one_at_a_time:
             self._probe.paused = True
             try:
@@ -49,6 +56,14 @@ class _RankPdb(pdb.Pdb):
             finally:
                 self._probe.paused = False
                 self._probe.send(m.Resumed(self._probe.spawn.rank, self._console.take()))
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[_Stack, int]:
+        """Without the frames that started the rank. After an error, it opens in the user's code."""
+        whole, _ = super().get_stack(f, t)
+        starts = [at + 1 for at, (frame, _) in enumerate(whole) if _calls_the_script(frame)]
+        stack = whole[max(starts, default=0) :] or whole
+        users = [at for at, (each, _) in enumerate(stack) if not is_installed(_file(each))]
+        return stack, users[-1] if f is None and users else len(stack) - 1
 
     def set_continue(self) -> None:
         self._reason = "reached a breakpoint"  # If it stops again.
@@ -70,19 +85,27 @@ class _RankPdb(pdb.Pdb):
         return answer.line
 
 
+def _file(frame: FrameType) -> str:
+    return frame.f_code.co_filename
+
+
+def _calls_the_script(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in _CALLERS
+
+
+def _unmark(frame: FrameType | None) -> None:
+    """The stall watch marks frames with a flag that would have pdb stop at every instruction."""
+    while frame:
+        frame.f_trace_opcodes = False
+        frame = frame.f_back
+
+
 def pause(frame: FrameType, probe: Probe) -> None:
+    _unmark(frame)
     _RankPdb(probe, "reached a breakpoint").set_trace(frame)
 
 
 def post_mortem(error: BaseException, probe: Probe) -> None:
-    entries: list[TracebackType] = []
-    entry = error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    users = [each for each in entries if not is_installed(each.tb_frame.f_code.co_filename)]
     debugger = _RankPdb(probe, f"raised {stacks.one_line(error)}")
     debugger.reset()
-    if users and (depth := len(entries) - 1 - entries.index(users[-1])):
-        debugger.cmdqueue.append(f"up {depth}")  # Start in the user's own code.
-    debugger.interaction(None, (users or entries)[0])
+    debugger.interaction(None, error.__traceback__)

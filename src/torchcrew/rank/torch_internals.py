@@ -17,6 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from torchcrew.core import activity
 from torchcrew.core.observations import Call
 from torchcrew.core.sources import is_installed
 
@@ -219,6 +220,7 @@ def _watch_new_groups(c10d: Any, probe: "Probe", known: set[str]) -> None:
         # A wait that has begun cannot be extended, so this must be decided before any pause.
         if timeout and timeout < _FOR_THE_DEBUGGER and (probe.may_pause or _has_breakpoint(known)):
             probe.lifted_timeout = max(probe.lifted_timeout or 0, timeout.total_seconds())
+            activity.timeouts_lifted = True
             options["timeout"] = _FOR_THE_DEBUGGER
             with suppress(*_CHANGED, IndexError):
                 args[4].set_timeout(_FOR_THE_DEBUGGER)

@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from torchcrew.core.activity import Exchange
+from torchcrew.core import activity
 from torchcrew.core.errors import PeerLost
 from torchcrew.core.network import resolve
 from torchcrew.train import groups
@@ -34,7 +34,7 @@ class Vote:
         self._parent = (self._rank - 1) // _FAN_OUT
         self._children = range(self._rank * _FAN_OUT + 1, size)[:_FAN_OUT]
         self._links: dict[int, socket.socket] = {}
-        self._exchange = Exchange(name, range(size), name)
+        self._exchange = activity.Exchange(name, range(size), name)
         self._direct = self._connect()
 
     def highest(self, number: int) -> int:
@@ -80,7 +80,7 @@ class Vote:
                     self._accept(listener, token)
         for link in self._links.values():
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.settimeout(groups.timeout.total_seconds())
+            link.settimeout(None if activity.timeouts_lifted else groups.timeout.total_seconds())
         if not reached:
             self.close()
         return reached
