@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import msgspec
@@ -17,6 +17,8 @@ from torchcrew.client.script import importable_names, read_source
 from torchcrew.core.calls import CallPickler, Preamble
 from torchcrew.core.errors import UsageError
 from torchcrew.core.spec import Command
+
+_Part = tuple[str, str | int, object, object]  # Its role, its name, its function and its value.
 
 
 class PackedCall:
@@ -29,7 +31,10 @@ class PackedCall:
     ) -> None:
         main = sys.modules["__main__"]
         path = getattr(main, "__file__", None) or ""
-        is_script = path.endswith(".py") and os.path.isfile(path)
+        # An editor's interactive window sets __file__ too, though only some cells have been run.
+        is_script = (
+            path.endswith(".py") and os.path.isfile(path) and "get_ipython" not in vars(main)
+        )
         tree = read_source(Command("call", path), "/") if is_script else None
         names = importable_names(tree) if tree else set()
         body = io.BytesIO()
@@ -37,7 +42,7 @@ class PackedCall:
         try:
             pickler.dump((function, args, kwargs))
         except Exception as error:  # noqa: BLE001 - An object's own __reduce__ may raise anything.
-            raise UsageError(_why_not(function, args, kwargs, names, error)) from None
+            raise UsageError(_why_not(function, args, kwargs, pickler, error)) from None
         self.all_results = preamble.all_results
         self.sent = list(pickler.by_value)
         pickler.dump(self.sent)
@@ -45,6 +50,7 @@ class PackedCall:
         imports_main = is_script and (pickler.names_main or function.__module__ == "__main__")
         spec = getattr(main, "__spec__", None)
         preamble.main_module = spec.name if imports_main and spec else None
+        preamble.main_globals = list(vars(main)) if imports_main else []
         preamble.sources = dict(_sources_without_files(self.sent))
         self.command = Command(
             "call", os.path.abspath(path) if imports_main else "", tuple(sys.argv)
@@ -62,31 +68,54 @@ def _why_not(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    names: set[str],
+    failed: CallPickler,
     error: Exception,
 ) -> str:
-    title = f"{getattr(function, '__name__', 'the function')}()"
-    for role, name, value in _parts(function, args, kwargs):
+    # The function that was met last is the closest to the cause.
+    functions = [each for each in reversed(failed.by_value) if isinstance(each, FunctionType)]
+    suspects = [part for each in functions for part in _variables(each)]
+    for role, name, owner, value in (*suspects, *_arguments(function, args, kwargs)):
         try:
-            CallPickler(io.BytesIO(), names).dump(value)
+            CallPickler(io.BytesIO(), failed.main_names).dump(value)
         except Exception as own:  # noqa: BLE001
             return (
-                f"the {role} {name!r} of {title}, a {type(value).__name__}, cannot be sent to the "
-                f"ranks: {own}. Make it inside the function, or pass what it is made from"
+                f"the {role} {name!r} of {title(owner)}(), a {type(value).__name__}, cannot be "
+                f"sent to the ranks: {own}. Make it inside the function, or pass what it is made "
+                "from"
             )
-    return f"{title} cannot be sent to the ranks: {error}"
+    return f"{title(function)}() cannot be sent to the ranks: {error}"
 
 
-def _parts(
+def title(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _arguments(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Iterator[tuple[str, str, object]]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    for name, value in bound.arguments.items():
-        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-            yield from (("argument", key, each) for key, each in value.items())
-        else:
-            yield "argument", name, value
-    with suppress(TypeError, ValueError):
-        used = inspect.getclosurevars(function)
-        yield from (("enclosing variable", name, value) for name, value in used.nonlocals.items())
-        yield from (("global", name, value) for name, value in used.globals.items())
+) -> Iterator[_Part]:
+    names: list[str] = []
+    with suppress(ValueError):  # A built-in may have no signature.
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+    for index, value in enumerate(args):
+        yield "argument", names[index] if index < len(names) else index, function, value
+    for name, value in kwargs.items():
+        yield "argument", name, function, value
+
+
+def _variables(function: FunctionType) -> Iterator[_Part]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has not been set yet.
+            yield "enclosing variable", name, function, cell.cell_contents
+    for name in _global_names(function.__code__):
+        if name in function.__globals__:
+            yield "global", name, function, function.__globals__[name]
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    import dis
+
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _global_names(inner)

@@ -8,14 +8,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
 from torchcrew.client import plan
 from torchcrew.client.hub import OwnHub, new_name
-from torchcrew.client.packing import PackedCall
+from torchcrew.client.packing import PackedCall, title
 from torchcrew.client.run import Run
 from torchcrew.core import calls
 from torchcrew.core.device_choice import read_request
@@ -81,18 +81,22 @@ def parallelize(
     if world_size is not None and (type(world_size) is not int or world_size < 1):
         raise UsageError(f"world_size={world_size!r} must be a whole number, at least 1")
     read_request({}, backend=backend)
+    if job is not None:
+        _check_job(job)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-            raise UsageError(f"{function.__name__} must return its result, not yield or await it")
+            raise UsageError(f"{title(function)} must return its result, not yield or await it")
 
         @functools.wraps(function)
         def on_ranks(*args: Any, **kwargs: Any) -> Any:
-            _check_guard(function)
-            size = world_size or (None if job else _accelerators() or 1)
-            if launched(os.environ) or (size == 1 and not job):
+            calls.refuse_while_importing(title(function))
+            if launched(os.environ):
                 return _call_here(function, args, kwargs, backend, all_results)
-            inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+            size = world_size or (None if job else _accelerators() or 1)
+            if size == 1 and not job:
+                return _call_here(function, args, kwargs, backend, all_results)
+            _check_arguments(function, args, kwargs)
             call = PackedCall(function, args, kwargs, calls.Preamble(backend, all_results))
             values = _call_on_job(call, size, job) if job else _call_on_own_hub(call, size)
             return values if all_results else values[0]
@@ -102,12 +106,22 @@ def parallelize(
     return decorate
 
 
-def _check_guard(function: Callable[..., Any]) -> None:
-    if calls.importing_main:
-        raise UsageError(
-            f"{function.__name__}() is called whenever its script is imported, and each rank "
-            'imports it. Put the call under: if __name__ == "__main__":'
-        )
+def _check_job(job: object) -> None:
+    from torchcrew.client.job import Job
+
+    if not isinstance(job, Job):
+        raise UsageError(f"job={job!r} must be a Job, as serve() and job_load() return")
+
+
+def _check_arguments(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Raise what a plain call would, before any rank has been started for it."""
+    try:
+        with suppress(ValueError):  # A built-in may have no signature.
+            inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{title(function)}() {error}") from None
 
 
 def _accelerators() -> int:
@@ -144,12 +158,9 @@ def _run(channel: Channel, call: PackedCall, spec: RunSpec) -> list[Any]:
 
 
 def _call_on_job(call: PackedCall, size: int | None, job: "Job") -> list[Any]:
-    from torchcrew.client import app
-    from torchcrew.client.job import connection, environment
+    from torchcrew.client.job import connection, plan_call
 
-    options, _, _ = app.overlaid(job._record.argv, ["-n", str(size)] if size else [])
-    spec = plan.run_spec(options, call.command, plan.working_directory(), environment(job, {}))
-    plan.open_logs(options, spec)
+    spec = plan_call(job, call.command, size)
     with connection(job, sync=True) as channel:
         return _run(channel, call, spec)
 

@@ -89,8 +89,11 @@ def importable_names(tree: ast.Module) -> set[str]:
         node.name for node in _executed(tree, guarded=False) if isinstance(node, definitions)
     }
     guards = [node for node in tree.body if _is_guard(node)]
+    guarded = [node for guard in guards for node in _executed(guard)]
+    assigned = (each for node in guarded if isinstance(node, ast.Assign) for each in node.targets)
     return imported - {
-        node.name for guard in guards for node in _executed(guard) if isinstance(node, definitions)
+        *(node.name for node in guarded if isinstance(node, definitions)),
+        *(target.id for target in assigned if isinstance(target, ast.Name)),
     }
 
 

@@ -21,6 +21,7 @@ from torchcrew.client.job_file import Record, StrPath
 from torchcrew.client.options import Options
 from torchcrew.client.routes import Dialer
 from torchcrew.client.run import Run
+from torchcrew.core.calls import refuse_while_importing
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.hosts import Host
 from torchcrew.core.spec import Command, HubConfig, Project, RunSpec
@@ -59,6 +60,7 @@ def serve(
         preload: installed packages to keep imported, such as "transformers".
         idle_timeout: seconds without a run after which the job ends. None is never.
     """
+    refuse_while_importing("serve")
     order = Order(app, scheduler, scheduler_cfg or {}, preload, idle_timeout)
     path = job_file.absolute(state_path)
     with job_file.claimed(path):
@@ -83,7 +85,7 @@ def _replace_only_ended(path: str) -> None:
                 f"{path} belongs to a job that is {state}. Use that job, end it with "
                 "torchcrew stop, or give this one another path"
             )
-        job_file.remove(path, earlier._record)
+        job_file.remove(path, job_file.read(path))
 
 
 class Order:

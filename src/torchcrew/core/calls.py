@@ -9,15 +9,27 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Container
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 from msgspec import Struct
 
+from torchcrew.core.errors import UsageError
+
 RANK_MAIN = "__mp_main__"  # The name under which multiprocessing, too, imports a script again.
+_MOST_DECORATORS = 20
 
 importing_main = False  # True in a rank, while it imports the caller's script.
+
+
+def refuse_while_importing(name: str) -> None:
+    """For the calls that start or end ranks, which a rank must not repeat."""
+    if importing_main:
+        raise UsageError(
+            f"{name}() is called whenever its script is imported, and each rank imports it. "
+            'Put the call under: if __name__ == "__main__":'
+        )
 
 
 class Preamble(Struct):
@@ -26,6 +38,7 @@ class Preamble(Struct):
     backend: str | None = None
     all_results: bool = False
     main_module: str | None = None
+    main_globals: list[str] = []  # The caller's, some of which a rank will lack.
     sources: dict[str, list[str]] = {}  # Notebook cells, for tracebacks and the debugger.
 
 
@@ -34,65 +47,78 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO, main_names: Container[str] = ()) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._main_names = main_names
+        self.main_names = main_names
         self.by_value: list[Any] = []
         self.names_main = False
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # Newer cloudpickle drops the file name.
+            _, fields = self.dispatch_table[CodeType](value)
+            return code_in_file, (fields, value.co_filename)
         if not isinstance(value, type | FunctionType):
             return NotImplemented
         module, name = value.__module__, value.__qualname__
-        if module != "__main__" or name.partition(".")[0] in self._main_names:
-            depth = _depth(value, module, name)
+        if module != "__main__" or name.partition(".")[0] in self.main_names:
+            layers = _layers(sys.modules.get(module), name)
             # Under a decorator, the name belongs to the wrapper, and pickle would refuse it.
-            if depth or (depth == 0 and module == "__main__"):
-                self.names_main |= module == "__main__"
-                return find, (module, name, depth)
+            for height, layer in enumerate(layers):
+                if layer is value and (module == "__main__" or layers[height + 1 :]):
+                    self.names_main |= module == "__main__"
+                    return find, (module, name, height)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and module not in ("builtins", None):
             self.by_value.append(value)
         return reduced
 
 
-def _depth(value: object, module: str, name: str) -> int | None:
-    """How many decorators lie between the name and the value. None if it leads elsewhere."""
-    found: Any = sys.modules.get(module)
+def code_in_file(fields: tuple[Any, ...], name: str) -> CodeType:
+    return CodeType(*fields).replace(co_filename=name)
+
+
+def _layers(module: object, name: str) -> list[object]:
+    """What a name leads to, from the bare function out to its outermost decorator."""
+    found = module
     for part in name.split("."):
         found = getattr(found, part, None)
     found = getattr(found, "__func__", found)
-    for depth in range(20):
-        if found is value:
-            return depth
+    layers: list[object] = []
+    while found is not None and len(layers) < _MOST_DECORATORS:
+        layers.insert(0, found)
         found = getattr(found, "__wrapped__", None)
-    return None
+    return layers
 
 
-def find(module: str, name: str, depth: int) -> Any:
-    found: Any = importlib.import_module(module)
-    for part in name.split("."):
-        found = getattr(found, part)
-    found = getattr(found, "__func__", found)
-    for _ in range(depth):
-        found = found.__wrapped__
-    return found
+def find(module: str, name: str, height: int) -> object:
+    """Counted from the inside, since the caller may have added decorators after the import."""
+    layers = _layers(importlib.import_module(module), name)
+    if height >= len(layers):
+        raise UsageError(
+            f"importing {module} does not define {name} as the caller has it. If the file has "
+            "been edited, start the caller again, or reload the module"
+        )
+    return layers[height]
 
 
 class ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends the caller's own classes back as references, so that they come home unchanged."""
 
     def __init__(
-        self, file: io.BytesIO, received: list[Any], to_host: Callable[[Any], Any]
+        self, file: io.BytesIO, received: list[Any], stand_in: Callable[[Any], Any]
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._indices = {id(each): index for index, each in enumerate(received)}
-        self._to_host = to_host
+        self._stand_in = stand_in
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._indices:
             return callers_own, (self._indices[id(value)],)
-        if (moved := self._to_host(value)) is not value:
-            return moved.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if (other := self._stand_in(value)) is not value:
+            return same, (other,)
         return super().reducer_override(value)
+
+
+def same(value: object) -> object:
+    return value
 
 
 def callers_own(index: int) -> Any:

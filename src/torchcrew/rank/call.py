@@ -35,7 +35,15 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
     function, args, kwargs = unpickler.load()
     received = unpickler.load()
     _settle_in(received)
-    result = function(*args, **kwargs)
+    try:
+        result = function(*args, **kwargs)
+    except NameError as error:
+        if error.name in preamble.main_globals:
+            error.args = (
+                f"{error}. The script sets it under its __main__ guard, which the ranks do not "
+                "run; pass it as an argument",
+            )
+        raise
     if spawn.rank == 0 or preamble.all_results:
         data = _pickled(result, received)
         for at in range(0, len(data), m.CHUNK):
@@ -86,8 +94,12 @@ def _settle_in(received: list[Any]) -> None:
 def _pickled(result: object, received: list[Any]) -> memoryview:
     import torch
 
-    def to_host(value: object) -> object:
-        """The caller may have no accelerator, and should not have one initialised for it."""
+    def stand_in(value: object) -> object:
+        """The caller has no process group, and should not have an accelerator started for it."""
+        if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            return value.module
+        if type(value).__name__ == "DTensor":
+            raise TypeError("it is sharded over the ranks, and tc.full_state_dict() would join it")
         if not isinstance(value, torch.Tensor) or value.device.type in ("cpu", "meta"):
             return value
         if isinstance(value, torch.nn.Parameter):
@@ -96,7 +108,7 @@ def _pickled(result: object, received: list[Any]) -> memoryview:
 
     file = io.BytesIO()
     try:
-        calls.ResultPickler(file, received, to_host).dump(result)
+        calls.ResultPickler(file, received, stand_in).dump(result)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(
             f"the function's result, a {type(result).__name__}, cannot be sent back: {error}. "
