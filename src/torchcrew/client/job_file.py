@@ -4,14 +4,17 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Annotated
 
 import msgspec
 
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.spec import Keys, Project
+from torchcrew.system.folders import checked_root
 
 VERSION = 1
 DEFAULT_PATH = os.path.join(".torchcrew", "job.json")
+_OUR_FOLDERS = (".torchcrew", ".monarch")
 _START_ANOTHER = "start one with torchcrew serve"
 
 StrPath = str | os.PathLike[str]
@@ -24,6 +27,8 @@ class Record(msgspec.Struct, kw_only=True):
     job_id: str = ""  # The scheduler's.
     host: str = ""  # The hub's. Empty while the job is queued.
     route: str = ""  # The way to the hub that worked first.
+    # The hub's, which a terminal with another TORCHCREW_RUNTIME_DIR would not find.
+    sockets: str = msgspec.field(default_factory=checked_root)
     log: str = ""
     cwd: str
     argv: list[str]  # The words of a launch.
@@ -34,7 +39,7 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class _Header(msgspec.Struct):
-    version: int
+    version: Annotated[int, msgspec.Meta(ge=1)]
 
 
 def absolute(path: StrPath | None) -> str:
@@ -94,10 +99,10 @@ def remove(path: str, record: Record) -> None:
 
 
 def make_ignored_folder(folder: str) -> None:
-    """One that we make is hidden from git. One that exists is the user's, to track or not."""
-    if not os.path.isdir(folder):
+    """Ours are hidden from git. Any other that exists is the user's, to track or not."""
+    if not os.path.isdir(folder) or os.path.basename(folder) in _OUR_FOLDERS:
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        with open(os.path.join(folder, ".gitignore"), "w") as file:
+        with suppress(FileExistsError), open(os.path.join(folder, ".gitignore"), "x") as file:
             file.write("*\n")
 
 

@@ -39,7 +39,11 @@ def make_folder(name: str) -> str:
     return folder
 
 
-def socket_path(name: str) -> str:
+def socket_path(name: str, root: str = "") -> str:
+    """`root` is a job's own, which counts unless it has gone, or has become another user's."""
+    with suppress(OSError):
+        if os.lstat(root).st_uid == os.getuid():
+            return os.path.join(root, name, "hub")
     return os.path.join(checked_root(), name, "hub")
 
 
