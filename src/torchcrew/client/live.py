@@ -18,9 +18,7 @@ _Live = tuple[m.Status, Channel]
 
 
 def add_job_option(parser: Parser) -> None:
-    parser.add_argument(
-        "--job", "--state-path", metavar="FILE", help=f"the job file ({job_file.DEFAULT_PATH})"
-    )
+    parser.add_argument("--job", metavar="FILE", help=f"the job file ({job_file.DEFAULT_PATH})")
 
 
 def add_run_choice(parser: Parser) -> None:

@@ -152,6 +152,7 @@ def _dest(flags: str) -> str:
     return flags.split()[-1].lstrip("-").replace("-", "_")
 
 
+_FROM_TORCHRUN = {**_COUNTS, **_TORCHRUN}
 OUR_OPTIONS = tuple(map(_dest, {**_PLACEMENT, **_OURS}))
 
 
@@ -168,8 +169,7 @@ def _add(parser: Parser, title: str, table: _Table) -> None:
     group = parser.add_argument_group(title)
     for flags, (summary, settings) in table.items():
         group.add_argument(*flags.split(), help=summary, **settings)
-        name = flags.split()[-1]
-        if (other := f"--{_dest(flags)}") != name != "-n":
+        if flags in _FROM_TORCHRUN and (other := f"--{_dest(flags)}") not in flags.split():
             group.add_argument(other, help=argparse.SUPPRESS, **settings)
 
 
@@ -209,7 +209,7 @@ def parse_launch(parser: Parser, argv: Sequence[str]) -> tuple[Options, list[str
     """The options, and the words of the command."""
     ours, command = _split(parser, argv)
     options = parser.parse_args(ours)
-    for flags, (_, settings) in {**_COUNTS, **_TORCHRUN}.items():
+    for flags, (_, settings) in _FROM_TORCHRUN.items():
         dest = _dest(flags)
         text = os.environ.get(f"PET_{dest.upper()}")
         # -n on the command line outranks the variable that it would contradict.

@@ -1,0 +1,77 @@
+"""The public names, signatures and flags. `python -m tests.test_interface` prints them."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+from unittest import mock
+
+import torchcrew as tc
+from torchcrew.cli.main import COMMANDS
+
+COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
+
+
+def flags_of(command):
+    """Read off the parser at the moment that it would print its help."""
+    found = []
+
+    def note(parser, file=None):
+        found.extend(flag for action in parser._actions for flag in action.option_strings)
+
+    with mock.patch.object(argparse.ArgumentParser, "print_help", note):
+        try:
+            importlib.import_module(f"torchcrew.cli.{command}").main(["--help"])
+        except SystemExit:
+            return found
+    raise AssertionError(f"{command} --help did not exit")
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        for inner in value.__all__:
+            if not inspect.ismodule(member := getattr(value, inner)) or value is tc:
+                yield from describe(f"{name}.{inner}", member)
+    elif not inspect.isclass(value):
+        yield f"{name}{signature(value)}"
+    elif dataclasses.is_dataclass(value):
+        yield f"{name}{signature(value)}"
+    else:
+        built_by_users = value is not tc.Job and not issubclass(value, Exception)
+        yield f"{name}{signature(value)}" if built_by_users else name
+        for inner, member in inspect.getmembers(value, inspect.isroutine):
+            if inner[0] != "_" and (getattr(member, "__module__", "") or "").startswith(
+                "torchcrew"
+            ):
+                yield f"{name}.{inner}{signature(member)}"
+
+
+def interface():
+    yield from describe("torchcrew", tc)
+    for name in COMPAT:
+        name = f"torchcrew.compat.{name}"
+        yield from describe(name, importlib.import_module(name))
+    for command in COMMANDS:
+        yield f"torchcrew {command} {' '.join(sorted(flags_of(command)))}"
+
+
+def test_the_interface_is_the_pinned_one():
+    assert list(interface()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
+
+
+def test_type_checkers_and_the_lazy_import_know_the_same_names():
+    declared = Path(tc.__file__).read_text().partition("_HOMES")[0]
+    assert [name for name in tc.__all__ if name not in declared] == []
+    assert sorted(" ".join([*tc._HOMES.values(), "modules"]).split()) == sorted(tc.__all__)
+    assert [name for name in tc.__all__ if not inspect.getdoc(getattr(tc, name))] == []
+
+
+if __name__ == "__main__":
+    print("\n".join(interface()))
