@@ -188,7 +188,7 @@ def test_ranks_bound_to_one_cpu_and_a_backend_that_returns_a_wrong_sum(work):
         (
             "os.register_at_fork(after_in_child=lambda: 'torch' in sys.modules and os._exit(3))",
             "fail",
-            "status 3",
+            "forked ranks failed",
         ),
     ],
 )
