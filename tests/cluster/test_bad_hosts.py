@@ -1,6 +1,7 @@
 """A launch that cannot start says so at once, and names the host or quotes the scheduler."""
 
 import shutil
+import signal
 
 import pytest
 
@@ -148,3 +149,12 @@ def test_a_job_that_slurm_would_keep_in_the_queue_for_ever(login):
     assert "cannot start as it is" in login.run("serve", *words, status=1, timeout=QUICK).stderr
     login.assert_nothing_is_left()
     assert "PENDING (Partition" in login.run("submit", *words).stderr
+
+
+def test_a_host_that_says_nothing_is_named_while_it_is_awaited(login):
+    login.write("ssh", '#!/bin/sh\ncase "$*" in *node2*) exec sleep 600;; esac\nexec ssh "$@"\n')
+    launch = login.start("launch", *BY_SSH, *PROBE, env={"TORCHCREW_SSH": "sh ssh"})
+    launch.expect("still waiting for node2 to start")
+    launch.process.send_signal(signal.SIGINT)
+    assert launch.wait() == 130
+    login.assert_nothing_is_left()

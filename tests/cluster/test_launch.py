@@ -126,6 +126,21 @@ def test_part_of_an_allocation_and_other_ways_into_it(login, inside, options, ho
     assert hosts_of(login.run("launch", *options, *PROBE, inside=inside.split()).stdout) == hosts
 
 
+def test_a_second_network_can_be_chosen(login, cluster):
+    for host, number in (("node1", 1), ("node2", 2)):
+        cluster.run(f"ip address add 10.78.0.{number}/24 dev eth0 label eth0:fast", host)
+    try:
+        for option in ("--iface=eth0:fast", "--master-addr=10.78.0.1"):
+            found = facts(login.run("launch", "--hosts=node1,node2", option, *PROBE).stdout)
+            chosen = [(f["env"]["MASTER_ADDR"], f["env"]["GLOO_SOCKET_IFNAME"]) for f in found]
+            assert chosen == [("10.78.0.1", "eth0:fast")] * 2
+        done = login.run("launch", "--hosts=node1,node2", option, "all_reduce.py")
+        assert done.stdout == "2 ranks on node1 node2\n"
+    finally:
+        for host in BOTH:
+            cluster.run("ip address flush dev eth0 label eth0:fast", host)
+
+
 def test_rank_zero_reads_standard_input_from_another_host(login):
     script = 'echo "$RANK read [$(cat)]"'
     done = login.run("launch", "--hosts", "node1,node2", "sh", "-c", script, input="words")

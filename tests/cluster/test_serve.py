@@ -205,3 +205,22 @@ def test_a_run_ends_with_its_client_and_the_job_stays(login):
         run.process.send_signal(number)
         wait_for(lambda: "ready" in login.run("status").stdout, "the run to end")
         assert not login.named("sleep", "node2")
+
+
+def test_a_job_served_from_inside_another_takes_none_of_its_settings(login):
+    inside = ["salloc", "-Q", "-N1", "-wnode2", "--cpus-per-task=3", "--mem=7G", "srun", "-c3"]
+    env = {"SLURM_CPU_BIND": "quiet,mask_cpu:0x1"}
+    login.run("serve", *SCHEDULERS["slurm"], *PROBE, inside=inside, env=env)
+    found = facts(login.run("run", inside=inside, env=env).stdout)
+    assert [fact["env"]["SLURMD_NODENAME"] for fact in found] == ["node1", "node2"]
+    for env in (fact["env"] for fact in found):
+        assert (env["SLURM_JOB_ID"], env["SLURM_CPUS_ON_NODE"]) == (record(login)["job_id"], "1")
+        assert "mask_cpu" not in env.get("SLURM_CPU_BIND", "")
+
+
+@pytest.mark.parametrize(("scheduler", "shown"), [("slurm", "--nodes=2"), ("pbs", "select=2")])
+def test_a_dry_run_shows_the_request_without_secrets(login, scheduler, shown):
+    words = ["serve", "--dry-run", *SCHEDULERS[scheduler], "probe.py"]
+    text = login.run(*words, env={"MY_TOKEN": "s3cret"}).stdout
+    assert shown in text and "s3cret" not in text
+    login.assert_nothing_is_left(0)

@@ -74,7 +74,7 @@ class Dialer:
         from torchcrew.system.python import our_python
 
         record = self._record
-        relay = our_python("wire.relay", record.name)
+        relay = our_python("wire.relay", record.name, record.sockets)
         ways = batch.remote_commands(record.scheduler, record.job_id, record.host, relay)
         if program == "srun" and not ways[1:]:
             return None

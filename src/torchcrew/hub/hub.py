@@ -59,12 +59,18 @@ class Hub:
         if not self.ending.done():
             self.ending.set_result(reason)
 
+    def say(self, text: str) -> None:
+        self._audience.tell(m.Notice(text))
+
     def on_signal(self, number: int, stop: bool) -> None:
         if not stop:
             if self._run:
                 self._run.forward(number, echo=True)
             return
         if self._run:
+            elsewhere = self.config.served or self.config.starter  # Or its client had it too.
+            if elsewhere and not self.ending.done():
+                self.say(f"the job received {signal_name(number)}, as at a cancel or a time limit")
             self._run.stop(number)
         self.end(f"it received {signal_name(number)}")
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _OUTPUT_IN_FLIGHT = 1 << 20
 _LEAST_WINDOW = 1 << 14
+_TLS_BUFFER = 1 << 15
 
 
 def main() -> None:
@@ -114,8 +115,12 @@ def _visitor(hub: Hub, *, remote: bool = False) -> Link:
 
 
 async def _listen(hub: Hub, keys: Keys) -> int:
+    from asyncio.sslproto import SSLProtocol
+
     from torchcrew.wire.keys import candidate_ports, tls_context
 
+    # Since Python 3.11 each connection holds a buffer of this size, by default 256 KB.
+    SSLProtocol.max_size = _TLS_BUFFER  # type: ignore[misc]
     context, both = tls_context(keys, server=True), socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     for port in [*(candidate_ports(keys) if hub.config.batch else ()), 0]:
@@ -160,7 +165,7 @@ async def _assemble(hub: Hub, muster: "Muster | None", setup: Changes) -> None:
 
     try:
         if muster:
-            await muster.gather()
+            await muster.gather(hub.say)
         for member, answer in zip(members, await hub.crew.demand(members, adoption), strict=True):
             member.mirrored = isinstance(answer, m.Adopted) and answer.mirrored
         hub.assembled.set_result(None)

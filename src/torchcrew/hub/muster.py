@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -18,7 +19,9 @@ from torchcrew.schedulers.starters import agent_starts
 from torchcrew.system.python import our_python
 from torchcrew.wire.link import Link
 
-JOIN_SECONDS = 120
+_QUIET_SECONDS = 15
+_JOIN_SECONDS = 120
+_SETUP_SECONDS = 600  # Setup lines may install things.
 _MOST_SSH_AT_ONCE = 32
 _MOST_KEPT = 1 << 15
 _MOST_QUOTED = 8
@@ -50,11 +53,20 @@ class Muster:
         self._ticket_file = ""
         self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
 
-    async def gather(self) -> None:
+    async def gather(self, say: Callable[[str], None]) -> None:
         for start in self._starts():
             self._watchers.append(asyncio.ensure_future(self._run(start)))
-        await asyncio.wait([self._crew.complete], timeout=JOIN_SECONDS)
-        self._fail([host.name for host in self._config.hosts], f"no answer in {JOIN_SECONDS} s")
+        complete, names = self._crew.complete, [host.name for host in self._config.hosts]
+        await asyncio.wait([complete], timeout=_QUIET_SECONDS)
+        if not complete.done():
+            say(f"still waiting for {host_list(self._absent(names))} to start")
+        patience = _SETUP_SECONDS if self._config.setup else _JOIN_SECONDS
+        # A thousand hosts that read Python from one file system are slow, but keep arriving.
+        while not complete.done():
+            before = self._absent(names)
+            await asyncio.wait([complete], timeout=patience)
+            if self._absent(names) == before:
+                self._fail(names, f"no answer in {patience} s")
         await self._crew.complete
         self._remove_ticket()
 
@@ -154,12 +166,14 @@ class Muster:
         with theirs:
             return await self._spawn(start, theirs)
 
+    def _absent(self, names: list[str]) -> list[str]:
+        pairs, asked = zip(self._config.hosts, self._crew.members, strict=True), set(names)
+        return [host.name for host, member in pairs if host.name in asked and not member.link]
+
     def _fail(self, names: list[str], what: str) -> None:
         if self._crew.complete.done():
             return
-        pairs = zip(self._config.hosts, self._crew.members, strict=True)
-        asked = set(names)
-        absent = [host.name for host, member in pairs if host.name in asked and not member.link]
+        absent = self._absent(names)
         said = self._said.get((absent or names)[0]) or self._said.get(names[0], "")
         if self._config.starter == "pbs_tmrsh" and not said:
             what += "; PBS puts the reason in the job's own output file"

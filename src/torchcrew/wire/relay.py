@@ -19,9 +19,10 @@ def copy(source: int, target: int) -> None:
 
 
 def main() -> None:
+    """Arguments: the job's name, and the folder of its sockets."""
     hub = socket.socket(socket.AF_UNIX)
     try:
-        hub.connect(socket_path(sys.argv[1]))
+        hub.connect(socket_path(*sys.argv[1:]))
     except OSError as error:
         sys.exit(f"no hub listens on {socket.gethostname()}: {error.strerror}")
     os.write(1, READY)
