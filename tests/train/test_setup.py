@@ -316,10 +316,18 @@ def test_cleanup_returns_while_a_collective_waits_for_a_rank(tmp_path):
 
 
 def test_a_script_exits_cleanly_and_silently_without_cleanup():
-    script = (
-        "import torch, torchcrew as tc; tc.setup(); tc.should_stop(); "
-        "tc.log(tc.all_reduce(torch.ones(1)).item())"
-    )
+    script = """if True:
+        import glob, os, torch, torchcrew as tc
+        tc.setup()
+        tc.should_stop()
+        # Gloo's threads get the CPU last, so that they are still at work when the script ends.
+        for comm in glob.glob("/proc/self/task/*/comm"):
+            task = int(comm.split("/")[4])
+            os.sched_setaffinity(task, {min(os.sched_getaffinity(0))})
+            if "runloop" in open(comm).read():
+                os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
+        tc.log(tc.all_reduce(torch.ones(1)).item())
+    """
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", script],

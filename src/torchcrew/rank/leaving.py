@@ -14,6 +14,7 @@ from types import FunctionType, GeneratorType
 from typing import Any, NoReturn
 
 from torchcrew.rank.probe import Probe
+from torchcrew.system.threads import await_gloo_threads
 
 
 def leave(status: int, probe: Probe, *, quickly: bool) -> NoReturn:
@@ -24,6 +25,7 @@ def leave(status: int, probe: Probe, *, quickly: bool) -> NoReturn:
     atexit._run_exitfuncs()
     probe.fall_silent()
     if not quickly and status >= 0:
+        await_gloo_threads()
         sys.exit(status)
     _finalize_objects()
     _flush_standard_streams()

@@ -22,14 +22,13 @@ def host(listener: int) -> NoReturn:
     sock = socket.socket(fileno=listener)
     port = sock.getsockname()[1]
     address = "::1" if sock.getsockname()[0] == "::1" else "127.0.0.1"
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
     _store = TCPStore(
         address,
         port,
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=sock.detach(),
-        use_libuv=release >= (2, 9),  # Older ones, such as 2.6's, refuse a bound socket.
+        use_libuv=torch.__version__ >= "2.8",  # Before that, it refuses a bound socket.
     )
     while True:  # Until the template kills it.
         time.sleep(3600)

@@ -2,12 +2,13 @@
 
 import ctypes
 import threading
-import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from torchcrew.core.errors import UsageError
+from torchcrew.system.threads import await_gloo_threads
 from torchcrew.train import devices
 from torchcrew.train.identity import get_rank, get_world_size
 
@@ -70,12 +71,10 @@ def end_groups() -> None:
     """End all groups, and give up on one that waits for a rank that will never answer."""
     keep_groups()
     thread = threading.Thread(target=_destroy, name="cleanup", daemon=True)
-    try:
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit, which ends them anyway.
         thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread at exit, and the exit ends them anyway.
-        time.sleep(0.02)  # Gloo's threads get the GIL for their last work while there is one.
-        return
-    thread.join(_DESTROY_SECONDS)
+        thread.join(_DESTROY_SECONDS)
+    await_gloo_threads()
 
 
 def _destroy() -> None:

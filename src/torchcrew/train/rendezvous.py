@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from torchcrew.core.errors import PeerLost, UsageError
@@ -128,6 +129,8 @@ def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.S
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=listener,
+            # Before torch 2.8, the libuv store refuses a socket that is already bound.
+            use_libuv=listener is None or torch.__version__ >= "2.8",
         )
     except dist.DistNetworkError as error:
         raise UsageError(

@@ -98,8 +98,8 @@ def test_ranks_get_their_own_state_back_or_rank_zeros_and_new_seeds(tmp_path, ca
     larger = on_ranks(3, _restore_own, tmp_path)
     assert [state for _, state in larger] == [(0, [0])] * 3
     assert len({draw for draws, _ in larger for draw in draws}) == 9
-    assert _restore_own(tmp_path) == larger[0]
     assert capsys.readouterr().err.count("saved at world size 2") == 1
+    assert _restore_own(tmp_path) == larger[0]
 
 
 def _with_history(directory):

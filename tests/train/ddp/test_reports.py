@@ -1,7 +1,5 @@
 """The launcher blames the right rank when the others wait in shared memory, not in Gloo."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -40,13 +38,13 @@ for step in range(3):
 """
 
 
-def launch(folder, fault, *options):
-    (folder / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "torchcrew", "launch", "-n", "3", *options, "train.py", fault]
-    env = {**os.environ, "TORCHCREW_DEVICE": "cpu"}
-    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=150)
+def launch(warm, fault, *options):
+    script = warm.write("train.py", SCRIPT)
+    run = warm.run(
+        "run", "-n", 3, *options, script, fault, env={"TORCHCREW_DEVICE": "cpu"}, status=None
+    )
     assert "Root cause: " in run.stderr, run.stderr
-    return run.returncode, run.stderr[run.stderr.rindex("Root cause: ") :]
+    return run.returncode, run.stderr[run.stderr.index("Root cause: ") :]
 
 
 def assert_blames_rank_1(report, ending):
@@ -55,23 +53,23 @@ def assert_blames_rank_1(report, ending):
     assert "likely" not in headline and " also " not in report, report
 
 
-def test_a_rank_that_raises_is_blamed_and_not_its_victims(tmp_path):
-    status, report = launch(tmp_path, "raise")
+def test_a_rank_that_raises_is_blamed_and_not_its_victims(warm):
+    status, report = launch(warm, "raise")
     assert_blames_rank_1(report, "raised ValueError: bad batch")
     assert status == 1
 
 
-def test_a_killed_rank_is_blamed_and_leaves_no_file(tmp_path):
-    status, report = launch(tmp_path, "kill")
+def test_a_killed_rank_is_blamed_and_leaves_no_file(warm):
+    status, report = launch(warm, "kill")
     assert_blames_rank_1(report, "was killed by SIGKILL")
     assert status == 128 + 9
-    held = (tmp_path / "held.txt").read_text().splitlines()
+    held = (warm.folder / "held.txt").read_text().splitlines()
     assert held or sys.platform != "linux"
     assert [path for path in held if Path(path).exists()] == []
 
 
-def test_a_hanging_rank_is_named_with_the_reduction_that_it_has_not_entered(tmp_path):
-    status, report = launch(tmp_path, "hang", "--stall-after", "2", "--stall-timeout", "4")
+def test_a_hanging_rank_is_named_with_the_reduction_that_it_has_not_entered(warm):
+    status, report = launch(warm, "hang", "--stall-timeout", 2)
     assert_blames_rank_1(report, "has not entered all_reduce #")
     assert "in misbehave" in report and "Ranks 0, 2 wait in all_reduce #" in report, report
     assert status == 124
