@@ -38,7 +38,10 @@ def parse_command(
         raise UsageError(f"there is no script or program {target}, neither in {cwd} nor on PATH")
     if _PYTHON.fullmatch(os.path.basename(target)):
         if _is_our_python(path):
-            return _python_command(args, cwd)
+            command = _python_command(args, cwd)
+            if "-S" in command.python_flags:  # Its ranks cannot import our probe.
+                return Command("program", path, ("-u", *args))
+            return command
         say(f"{path} is not the Python that runs torchcrew, so its ranks start slowly, unwatched")
     elif not options.no_python and _is_python_source(path):
         return _in_python([path, *args], cwd, env)
