@@ -41,6 +41,8 @@ parse("1" if dist.get_rank() == 0 else "{oops")
 dist.barrier()
 """
 HOME = "(torchcrew) "
+STOPS_EARLY = sys.version_info >= (3, 13)  # pdb stops at breakpoint(), not at the line after it.
+PLACE = f"train.py:{6 - STOPS_EARLY} in step"
 
 
 def pdb(rank):
@@ -129,6 +131,8 @@ def test_it_is_real_pdb_with_only_the_scripts_frames(warm, terminal):
     )
     run = terminal(warm, "run", "-n", 1, "--stall-after", 0.2, "train.py")
     assert "Unknown" not in run.until(pdb(0))
+    if STOPS_EARLY:
+        run.ask("next", pdb(0))
     assert run.ask("step", pdb(0)).startswith("--Call--\n")
     frames = [line for line in run.ask("where", pdb(0)).splitlines() if line[:2] != "->"]
     assert [line.rpartition("/")[2] for line in frames] == [
@@ -153,7 +157,7 @@ def test_ranks_that_pause_together_are_visited_in_turn(warm, terminal):
     wait_for(lambda: paused(warm) == [0, 1], "both ranks")
     run.until("(Pdb) ")
     run.child.sendline("attach 0")
-    run.until("Rank 0 is at train.py:6 in step")
+    run.until(f"Rank 0 is at {PLACE}")
     run.child.sendline("continue")
     run.until(pdb(1))
     assert paused(warm) == [1]
@@ -164,10 +168,10 @@ def test_ranks_that_pause_together_are_visited_in_turn(warm, terminal):
 
 def test_another_terminal_lists_attaches_casts_and_continues(warm, terminal):
     run = start_paused(warm, ALL_PAUSE, "-n", 3, ranks=(0, 1, 2))
-    assert "reached a breakpoint at train.py:6 in step" in run.err
+    assert f"reached a breakpoint at {PLACE}" in run.err
     assert "paused: ranks 0-2; attach with torchcrew debug" in warm.run("status").stdout
     debug = terminal(warm, "debug")
-    listing = "Ranks 0-2 are paused at train.py:6 in step\n"
+    listing = f"Ranks 0-2 are paused at {PLACE}\n"
     assert debug.until(HOME).startswith(listing)
     assert debug.ask("list", HOME) == listing
     assert debug.ask("cast all p odd", HOME) == "Ranks 0, 2:\n  0\nRank 1:\n  1\n"
@@ -233,6 +237,8 @@ def test_while_a_rank_is_paused_nothing_stalls_or_times_out(warm):
     source = """
         import torch, torchcrew as tc
 
+        if tc.get_rank() == 1:
+            breakpoint()
         rank = tc.setup(timeout=3)
         model = tc.wrap_model(torch.nn.Linear(2, 2))
         tc.should_stop()
@@ -243,11 +249,11 @@ def test_while_a_rank_is_paused_nothing_stalls_or_times_out(warm):
             wait()
         """
     run = start_paused(warm, source, "--stall-after=2", "--stall-timeout=3")
-    for count in (1, 2, 3):
+    for count in (1, 2, 3, 4):
         run.expect("reached a breakpoint", count)
         time.sleep(3.5)
         warm.run("debug", input="continue\n")
-    assert (run.wait(), len(run.err.splitlines())) == (0, 3), run.err
+    assert (run.wait(), len(run.err.splitlines())) == (0, 4), run.err
 
 
 def test_a_lifted_timeout_still_ends_a_run_that_hangs_by_itself(warm):
@@ -261,7 +267,7 @@ def test_a_lifted_timeout_still_ends_a_run_that_hangs_by_itself(warm):
         dist.barrier()
         """
     warm.write("train.py", source)
-    done = warm.run("run", "--stall-after=1", "train.py", status=124)
+    done = warm.run("run", "--stall-after=0", "train.py", status=124)
     assert "Root cause: rank 1" in done.stderr
 
 
@@ -269,6 +275,8 @@ def test_a_step_into_a_collective_says_what_it_may_wait_for(warm, terminal):
     run = start_paused(warm, ONE_PAUSES.replace("rank == 1", "True"), ranks=(0, 1))
     debug = terminal(warm, "debug")
     debug.until(HOME)
+    if STOPS_EARLY:
+        debug.ask("cast all next", HOME)
     assert "Rank 0 is still running" in debug.ask("cast 0 next", HOME)
     debug.child.sendline("cast 1 next")
     wait_for(lambda: paused(warm) == [0, 1], "both to pass the barrier")
@@ -319,6 +327,29 @@ def test_a_parallelized_function_prompts_in_its_callers_terminal(warm, terminal)
     caller.ask("value = 10", pdb(1))
     caller.child.sendline("c")
     assert caller.end() == (0, "c\nsum 11\n")
+
+
+def test_timeouts_are_lifted_only_for_a_parallelized_function_that_may_pause(warm):
+    template = """
+        import torch.distributed as dist
+        from torchcrew.train.ddp.groups import timeout_of
+
+        def {}():
+            if dist.get_rank() > 1:
+                {}
+            return timeout_of(dist.group.WORLD) > 1800
+        """
+    warm.write("pausing.py", template.format("imported", "breakpoint()"))
+    warm.write("steady.py", template.format("plain", "pass"))
+    source = (
+        "import torchcrew as tc\n"
+        "on_job = tc.parallelize(job=tc.job_load())\n"
+        "from pausing import imported\n"
+        "from steady import plain\n"
+        "for function in (imported, plain, lambda: plain() if plain else breakpoint()):\n"
+        "    print(on_job(function)())"
+    )
+    assert warm.execute([sys.executable, "-c", source]).stdout == "True\nFalse\nTrue\n"
 
 
 def test_breakpoints_are_skipped_when_turned_off_and_in_loader_workers(warm):

@@ -1,8 +1,10 @@
 """@parallelize in a plain `python script.py`, on ranks of its own."""
 
 import json
+import multiprocessing
 import signal
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -151,8 +153,6 @@ def test_a_failure_raises_the_report(seen):
 
 
 def test_ranks_are_ordinary_interpreters_for_loader_workers(seen):
-    import multiprocessing
-
     default = multiprocessing.get_all_start_methods()[0]
     assert seen["load"] == [[[[0], [1], [2], [3]]] * 3, default, False]
 
@@ -161,6 +161,7 @@ def test_a_wrapped_model_comes_back_trained_and_unwrapped(seen):
     assert seen["trained"] == ["Sequential", False, [5, 2]]
 
 
+@pytest.mark.skipif(version("torch").startswith("2.6."), reason="its FSDP needs an accelerator")
 def test_a_sharded_model_cannot_come_back_and_the_error_says_what_can(seen):
     assert "full_state_dict" in seen["sharded"]["text"].splitlines()[0]
 

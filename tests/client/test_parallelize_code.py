@@ -144,6 +144,26 @@ def test_python_c_sends_its_definitions_as_they_are_at_each_call(warm):
     assert (done.stdout, done.stderr) == ("True old\nTrue new\n", "")
 
 
+@pytest.mark.integration
+def test_ranks_that_are_not_forked_get_the_call_too(work):
+    work.run("serve", "-n", 2, "--no-fork")
+    source = """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Total:
+            value: int
+
+        @on_job
+        def add(total):
+            return Total(tc.all_reduce(total.value))
+
+        if __name__ == "__main__":
+            assert add(Total(2)) == Total(4)
+        """
+    assert python(work, source).stderr == ""
+
+
 def test_under_a_launcher_it_is_a_plain_call(warm):
     warm.write(
         "script.py",

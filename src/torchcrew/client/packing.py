@@ -50,12 +50,20 @@ class PackedCall:
         imports_main = is_script and (pickler.names_main or function.__module__ == "__main__")
         spec = getattr(main, "__spec__", None)
         preamble.main_module = spec.name if imports_main and spec else None
+        preamble.home = _home(function, self.sent)
+        preamble.may_pause = pickler.may_pause
         preamble.main_globals = list(vars(main)) if imports_main else []
         preamble.sources = dict(_sources_without_files(self.sent))
         self.command = Command(
             "call", os.path.abspath(path) if imports_main else "", tuple(sys.argv)
         )
         self.payload = pickle.dumps(msgspec.msgpack.encode(preamble)) + body.getvalue()
+
+
+def _home(function: object, sent: list[Any]) -> str:
+    if not isinstance(function, FunctionType) or function in sent:
+        return ""
+    return "" if function.__module__ in (None, "__main__") else function.__module__
 
 
 def _sources_without_files(sent: list[Any]) -> Iterator[tuple[str, list[str]]]:

@@ -4,13 +4,15 @@ These are plain attributes, so they cost nothing when nobody reads them.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
-timeouts_lifted = False  # Set by the probe: a rank may pause, so the hub keeps the time instead.
 stop_signal = 0  # The signal for which should_stop() has returned True.
+# Where a rank may pause for the debugger, the probe lengthens a timeout, and the hub enforces it.
+lift_timeout: Callable[[timedelta], timedelta] = lambda timeout: timeout  # noqa: E731
 
 
 class Exchange:

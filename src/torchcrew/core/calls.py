@@ -38,6 +38,8 @@ class Preamble(Struct):
     backend: str | None = None
     all_results: bool = False
     main_module: str | None = None
+    home: str = ""  # The function's module, unless that is the script.
+    may_pause: bool = False  # Code that travels by value calls breakpoint().
     main_globals: list[str] = []  # The caller's, some of which a rank will lack.
     sources: dict[str, list[str]] = {}  # Notebook cells, for tracebacks and the debugger.
 
@@ -49,10 +51,11 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.main_names = main_names
         self.by_value: list[Any] = []
-        self.names_main = False
+        self.names_main = self.may_pause = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Newer cloudpickle drops the file name.
+            self.may_pause |= "breakpoint" in value.co_names
             _, fields = self.dispatch_table[CodeType](value)
             return code_in_file, (fields, value.co_filename)
         if not isinstance(value, type | FunctionType):

@@ -26,8 +26,10 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
     sys.argv = list(spawn.command.args)
     for name, lines in preamble.sources.items():
         linecache.cache[name] = (0, None, lines, name)
-        probe.may_pause |= any("breakpoint(" in line for line in lines)
+    probe.may_pause |= preamble.may_pause
     _import_main(spawn.command.target, preamble.main_module)
+    if preamble.home:  # Before the group starts, as in a script. Its breakpoints then count too.
+        importlib.import_module(preamble.home)
     from torchcrew.train import runtime
 
     runtime.setup(backend=preamble.backend)  # First, so that tensors can land on the device.

@@ -50,6 +50,11 @@ class Probe:
         _thread.start_new_thread(self._listen, ())
         self.send(m.Armed())
 
+    def keep_time(self, seconds: float) -> None:
+        """Have the hub enforce a timeout that was lifted, even with stall reports turned off."""
+        self.lifted_timeout = max(self.lifted_timeout or 0, seconds)
+        self._watch.patience = self._watch.patience or seconds
+
     def is_ours(self) -> bool:
         """False in the script's own forks, such as DataLoader workers."""
         return os.getpid() == self._pid

@@ -161,11 +161,20 @@ def adjust_when_imported(probe: "Probe") -> None:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     known = set(sys.modules)
 
+    def lift_timeout(timeout: timedelta) -> timedelta:
+        # A wait that has begun cannot be extended, so this must be decided before any pause.
+        if timeout < _FOR_THE_DEBUGGER and (probe.may_pause or _has_breakpoint(known)):
+            probe.keep_time(timeout.total_seconds())
+            return _FOR_THE_DEBUGGER
+        return timeout
+
+    activity.lift_timeout = lift_timeout
+
     def adjust() -> None:
         with suppress(*_CHANGED):
             _follow_own_port(sys.modules["torch.distributed.rendezvous"], address, port)
         with suppress(*_CHANGED):
-            _watch_new_groups(sys.modules[C10D], probe, known)
+            _watch_new_groups(sys.modules[C10D])
 
     if C10D in sys.modules:
         adjust()
@@ -211,16 +220,13 @@ def _follow_own_port(rendezvous: Any, our_address: str, our_port: int) -> None:
     rendezvous._create_c10d_store = create_store
 
 
-def _watch_new_groups(c10d: Any, probe: "Probe", known: set[str]) -> None:
+def _watch_new_groups(c10d: Any) -> None:
     create = c10d._new_process_group_helper
 
     @functools.wraps(create)
     def create_group(*args: Any, **options: Any) -> Any:
         timeout = options.get("timeout")
-        # A wait that has begun cannot be extended, so this must be decided before any pause.
-        if timeout and timeout < _FOR_THE_DEBUGGER and (probe.may_pause or _has_breakpoint(known)):
-            probe.lifted_timeout = max(probe.lifted_timeout or 0, timeout.total_seconds())
-            activity.timeouts_lifted = True
+        if timeout and activity.lift_timeout(timeout) != timeout:
             options["timeout"] = _FOR_THE_DEBUGGER
             with suppress(*_CHANGED, IndexError):
                 args[4].set_timeout(_FOR_THE_DEBUGGER)

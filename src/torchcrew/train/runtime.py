@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from torchcrew.core import activity
 from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, choose, read_request
 from torchcrew.core.errors import UsageError
 from torchcrew.core.launchers import Identity, idle_tasks, size_is_guessed
@@ -96,7 +97,8 @@ def _start_group(identity: Identity, request: Request, timeout: timedelta) -> No
     with meet(identity, timeout) as meeting:
         address = resolve(meeting.host)
         report = _report(identity, request, address)
-        store, place = roll_call(meeting.store, identity.rank, report, timeout)
+        patience = activity.lift_timeout(timeout)
+        store, place = roll_call(meeting.store, identity.rank, report, patience)
     _ready = None
     groups.release_ended_groups()
     _take_place(identity, place)

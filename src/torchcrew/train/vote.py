@@ -80,7 +80,7 @@ class Vote:
                     self._accept(listener, token)
         for link in self._links.values():
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.settimeout(None if activity.timeouts_lifted else groups.timeout.total_seconds())
+            link.settimeout(activity.lift_timeout(groups.timeout).total_seconds())
         if not reached:
             self.close()
         return reached
