@@ -142,7 +142,7 @@ def test_it_is_real_pdb_with_only_the_scripts_frames(warm, terminal):
     assert "NameError" in run.ask("p absent", pdb(0))
     run.ask("break 10, step == 2", pdb(0))
     assert "reached a breakpoint" in run.ask("continue", pdb(0))
-    assert run.ask("print(total, step)", pdb(0)) == "5 2\n"
+    assert run.ask("print(total, step, end='')", pdb(0)) == "5 2\n"
     run.ask("!total = 100", pdb(0))
     run.ask("next", pdb(0))
     run.ask("next", pdb(0))
@@ -206,12 +206,24 @@ def test_a_debugger_that_leaves_or_dies_leaves_the_rank_paused(warm, terminal):
     assert (run.wait(), sorted(run.out.splitlines())) == (0, ["finished 0", "finished 4"])
 
 
-def test_quit_from_another_terminal_ends_the_run_and_keeps_the_job(warm):
+@pytest.mark.parametrize("command", ["quit", "cast all q"])
+def test_quit_from_another_terminal_ends_the_run_and_keeps_the_job(warm, command):
     run = start_paused(warm, ONE_PAUSES)
-    warm.run("debug", input="quit\n")
+    warm.run("debug", input=command)
     assert (run.wait(), run.out) == (130, "")
     assert "ready" in warm.run("status").stdout
     assert "no run of yours is live" in warm.run("debug", status=1).stderr
+
+
+def test_after_ctrl_d_the_launchs_prompt_returns_at_the_next_breakpoint(warm, terminal):
+    warm.write("train.py", "for step in range(2):\n    breakpoint()\n    pass")
+    run = terminal(warm, "run", "-n", 1, "train.py")
+    run.until(pdb(0))
+    run.child.sendeof()
+    run.until("Rank 0 stays paused. To attach again, run: torchcrew debug")
+    warm.run("debug", input="continue")
+    run.until(pdb(0))
+    assert run.ask("p step", pdb(0)) == "1\n"
 
 
 def test_ctrl_c_at_the_prompt_ends_the_run(warm, terminal):

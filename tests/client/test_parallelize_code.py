@@ -216,8 +216,16 @@ def test_mistakes_in_the_ranks_are_explained(warm):
         def exits(code):
             sys.exit(code)
 
+        class Odd(Exception):
+            def __init__(self, one, two):
+                super().__init__(one)
+
         if __name__ == "__main__":
             args = 1
+            try:
+                on_job(lambda: Odd(1, 2))()
+            except tc.TorchcrewError as error:
+                print(error)
             for call in (needs_args, locks, lambda: exits(0), lambda: exits(7)):
                 try:
                     call()
@@ -225,7 +233,8 @@ def test_mistakes_in_the_ranks_are_explained(warm):
                     print(error.exit_code, str(error).splitlines()[0])
         """,
     )
-    guarded, unpicklable, left, failed = done.stdout.splitlines()
+    odd, guarded, unpicklable, left, failed = done.stdout.splitlines()
+    assert odd.startswith("the function's result cannot be rebuilt in the caller: Odd.__init__")
     assert "'args' is not defined. The script sets it under its __main__ guard" in guarded
     assert "the function's result, a lock, cannot be sent back" in unpicklable
     assert left == "1 Rank 0 exited before the function returned."

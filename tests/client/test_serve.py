@@ -125,6 +125,9 @@ def test_a_failed_run_raises_its_report_and_leaves_the_job_ready(project, job):
     with pytest.raises(tc.TorchcrewError, match="must be a list of words"):
         job.run_spmd("train.py --lr 3")
     project.write("train.py", "")
+    for env in ({"A=B": "1"}, {"A": "\0"}, {"A": None}, {1: "1"}, ["A=1"]):
+        with pytest.raises(tc.TorchcrewError, match=r"^env"):
+            job.run_spmd(env=env)
     job.run_spmd()
 
 

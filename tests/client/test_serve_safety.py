@@ -89,9 +89,11 @@ def test_the_environment_is_neither_stored_nor_shown_in_the_process_list(place):
     assert not any(SECRET in " ".join(each.cmdline()) for each in place.processes())
 
 
-def test_the_hub_opens_no_port(place):
+def test_the_only_port_is_that_of_a_runs_store_on_loopback(place):
     hubs = [each for each in place.processes() if each.name() == "torchcrew-hub"]
-    assert [each.net_connections("inet") for each in hubs] == [[], []]
+    idle, running = sorted([c.laddr.ip for c in hub.net_connections("inet")] for hub in hubs)
+    assert idle == []
+    assert running in ([], ["127.0.0.1"])
 
 
 def test_a_socket_folder_that_others_can_open_is_refused(work):

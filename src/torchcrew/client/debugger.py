@@ -15,6 +15,7 @@ cast RANKS COMMAND  give a pdb command to several ranks, as in: cast 0,2-3 p los
 continue            resume all paused ranks (when attached, that rank alone)
 quit                end the run; Ctrl-D only leaves the debugger
 """
+_CONTINUE, _QUIT = ("c", "cont", "continue"), ("q", "quit", "exit")
 _ANSWER_SECONDS = 3.0
 _GATHER_SECONDS = 0.3
 
@@ -96,7 +97,7 @@ class Debugger:
             stay = prose.subject(self._paused, "stays", "stay")
             self._write(f"{stay} paused. To attach again, run: torchcrew debug\n")
         self.finished = not self._foreground
-        self._typed = b""
+        self._typed, self._attached = b"", None
 
     def _prompt(self) -> str:
         if self._attached not in self._paused:
@@ -108,26 +109,33 @@ class Debugger:
     def _obey(self, line: str) -> None:
         word, _, rest = line.strip().partition(" ")
         attached = self._attached if self._attached in self._paused else None
-        if word in ("q", "quit", "exit") and not rest:
-            if self._paused:
-                self._send(m.Quit())
-            self._paused.clear()
-            self.finished = not self._foreground
+        if word in _QUIT and not rest:
+            self._quit()
         elif word == "attach":
             self._attach(rest)
         elif word == "detach":
             self._attached = None
         elif word == "cast":
             ranks, _, command = rest.strip().partition(" ")
-            self._ask(self._select(ranks) if command else self._misuse(), command)
+            chosen = self._select(ranks) if command else self._misuse()
+            if chosen and command.strip() in _QUIT:  # pdb's own would pass for the script's error.
+                self._quit()
+            else:
+                self._ask(chosen, command)
         elif attached is not None:
             self._ask([attached], line)
-        elif word in ("c", "cont", "continue"):
+        elif word in _CONTINUE:
             self._ask(list(self._paused), "continue")
         elif word in ("l", "list"):
             self._list()
         elif word:
             self._write(HELP if word in ("h", "help") else f"Attach to a rank first.\n{HELP}")
+
+    def _quit(self) -> None:
+        if self._paused:
+            self._send(m.Quit())
+        self._paused.clear()
+        self.finished = not self._foreground
 
     def _attach(self, text: str) -> None:
         if len(ranks := self._select(text.strip())) == 1:
@@ -139,7 +147,7 @@ class Debugger:
     def _ask(self, ranks: list[int], line: str) -> None:
         for rank in ranks:
             self._send(m.DebugLine(rank, line))
-        if line.strip() in ("c", "cont", "continue"):
+        if line.strip() in _CONTINUE:
             for rank in ranks:
                 del self._paused[rank]
             if self._foreground and self._paused and self._attached in ranks:

@@ -71,7 +71,7 @@ class Job:
         """
         refuse_while_importing("run_spmd")
         words = [] if command is None else app.command_list(command)
-        _, spec = plan_run(self, words, env or {})
+        _, spec = plan_run(self, words, _checked(env or {}))
         with connection(self, sync=True) as channel:
             return Run(channel, spec).result()
 
@@ -129,6 +129,18 @@ class Job:
 
             batch.cancel(record.scheduler, record.job_id)
         job_file.remove(self._path, record)
+
+
+def _checked(env: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(env, Mapping):
+        raise UsageError(f'env={env!r} must be a dict, such as {{"SEED": "1"}}')
+    for name, value in env.items():
+        is_name = isinstance(name, str) and name and "=" not in name
+        if not is_name or value is None or "\0" in f"{name}{value}":
+            raise UsageError(
+                f"env cannot set {name!r} to {value!r}; give a variable's name and its text"
+            )
+    return env
 
 
 def job_load(path: StrPath | None = None) -> Job:

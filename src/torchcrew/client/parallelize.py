@@ -152,9 +152,14 @@ def _run(channel: Channel, call: PackedCall, spec: RunSpec) -> list[Any]:
     silent = [rank for rank in range(ranks if call.all_results else 1) if rank not in run.results]
     if silent:
         raise RunFailed(f"Rank {silent[0]} exited before the function returned.", silent[0])
-    return [
-        calls.ResultUnpickler(run.results[rank], call.sent).load() for rank in sorted(run.results)
-    ]
+    try:
+        results = (run.results[rank] for rank in sorted(run.results))
+        return [calls.ResultUnpickler(result, call.sent).load() for result in results]
+    except Exception as error:  # A result's own classes may raise anything.
+        raise UsageError(
+            f"the function's result cannot be rebuilt in the caller: {error}. "
+            "Return plain data, such as a state dict"
+        ) from error
 
 
 def _call_on_job(call: PackedCall, size: int | None, job: "Job") -> list[Any]:

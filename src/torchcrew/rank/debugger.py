@@ -70,7 +70,10 @@ class _RankPdb(pdb.Pdb):
         super().set_continue()
 
     def _ask(self, output: str) -> str:
-        output, newline, prompt = output.rpartition("\n")
+        # Otherwise it asks for a statement's next line, or a recursive debugger asks.
+        prompt = self.prompt if output.endswith(self.prompt) else output.rpartition("\n")[2]
+        output = output.removesuffix(prompt)
+        newline = "\n" if output[-1:] not in ("", "\n") else ""
         assert self.curframe is not None
         code, line = self.curframe.f_code, self.stack[self.curindex][1]
         file = code.co_filename.removeprefix(os.path.join(self._probe.spawn.cwd, ""))
