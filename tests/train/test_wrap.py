@@ -2,6 +2,7 @@ import contextlib
 import copy
 import inspect
 import io
+import logging.handlers
 import os
 
 import pytest
@@ -137,13 +138,21 @@ def _mlp(seed):
     return nn.Sequential(*layers).double()
 
 
+def _quiet_clip(model):
+    logged = logging.handlers.BufferingHandler(100)
+    logging.getLogger("torch.distributed.tensor").addHandler(logged)
+    norm = tc.clip_grad_norm(model, 0.1)
+    assert not logged.buffer
+    return norm
+
+
 def _clipped_run(model, loader):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     labels = []
     for x, y in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
-        norm = tc.clip_grad_norm(model, 0.1)
+        norm = _quiet_clip(model)
         optimizer.step()
         labels += loader.gather(y).tolist()
     return tc.full_state_dict(model), norm, labels
@@ -273,6 +282,19 @@ def test_models_that_fsdp_cannot_shard_are_named():
         assert "rank 1" in different and "stem.weight" in different
         assert "temperature" in scalar
         assert "lazy" in lazy
+
+
+def _with_an_earlier_optimizer():
+    net = make_net()
+    early = torch.optim.SGD(net.parameters(), lr=0.1)
+    state = trained(tc.wrap_model(net, strategy="fsdp"))
+    return state, error_of(early.step)
+
+
+def test_an_optimizer_built_before_fsdp_refuses_to_step():
+    for state, message in on_ranks(2, _with_an_earlier_optimizer):
+        assert "SGD was built before wrap_model" in message
+        assert_same(state, trained(make_net()))
 
 
 def _tune_gpt2(strategy, directory):

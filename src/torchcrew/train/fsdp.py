@@ -1,6 +1,7 @@
 """Shard a model with FSDP2, so that it trains as it would under DDP."""
 
 import dataclasses
+import gc
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from torchcrew.core.errors import UsageError
+from torchcrew.train import old_fsdp
 from torchcrew.train.batchnorm import batchnorm_layers, is_synchronised
 from torchcrew.train.collectives import all_gather
 from torchcrew.train.identity import get_world_size
@@ -45,7 +48,10 @@ def shard_model(
     **options: Any,
 ) -> None:
     """Shard `blocks` and then the rest of `model`, in place. `options` go to fully_shard."""
+    if mesh.device_type == "cpu":
+        old_fsdp.enable_on_cpu()
     _start_alike(model, mesh)
+    _guard_earlier_optimizers(model)
     root_policy = policy = mp_policy or MixedPrecisionPolicy()
     if dtype and not mp_policy:
         # Autocast alone would keep a whole 16-bit copy of every block until backward.
@@ -78,6 +84,27 @@ def _start_alike(model: nn.Module, mesh: DeviceMesh) -> None:
     for inner_mesh in dict.fromkeys(tensor.device_mesh for tensor in split):
         copy_from_first(plain, inner_mesh)
     copy_from_first(plain + [tensor.to_local() for tensor in split], mesh)
+
+
+def _guard_earlier_optimizers(model: nn.Module) -> None:
+    """FSDP replaces the parameters, so an optimizer built before it would silently do nothing."""
+    own = set(map(id, model.parameters()))
+
+    def refuse(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # Only now: the script may never use it again, or may have given it the new parameters.
+        if _held_by(optimizer) & (own - set(map(id, model.parameters()))):
+            raise UsageError(
+                f"This {type(optimizer).__name__} was built before wrap_model, and FSDP has "
+                "replaced its parameters, so it would train nothing. Build it after wrap_model"
+            )
+
+    for found in gc.get_objects():  # A parameter does not know its optimizers.
+        if issubclass(type(found), Optimizer) and _held_by(found) & own:
+            found.register_step_pre_hook(refuse)
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(p) for group in vars(optimizer).get("param_groups", ()) for p in group["params"]}
 
 
 def _keep_buffers_alike(model: nn.Module, mesh: DeviceMesh) -> None:

@@ -23,6 +23,7 @@ from torchcrew.train.wrapped import (
     require_module,
     reshard,
     unwrap,
+    whole_of,
 )
 
 __all__ = [
@@ -136,7 +137,7 @@ def _values(tensor: Tensor) -> Tensor | None:
     """All the stored values, if there can be any."""
     if is_lazy(tensor) or tensor.is_meta or not tensor.numel():
         return None
-    whole = _whole(tensor)
+    whole = whole_of(tensor)
     return whole.coalesce().values() if whole.is_sparse else whole
 
 
@@ -283,15 +284,10 @@ def parameters_by_type(module: nn.Module, kind: type | str | None = None) -> dic
 def clone_parameters(module: nn.Module) -> dict[str, Tensor]:
     """A detached copy of each parameter, by name. Under FSDP, call it on every rank."""
     parameters = _parameters(module, "clone_parameters")
-    return {name: _whole(parameter).clone() for name, parameter in parameters.items()}
+    return {name: whole_of(parameter).clone() for name, parameter in parameters.items()}
 
 
 def _parameters(module: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     require_module(module, caller)
     reshard(module)
     return {bare_name(module, name): parameter for name, parameter in module.named_parameters()}
-
-
-def _whole(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
-    return whole

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchcrew.core.errors import UsageError
@@ -65,18 +66,17 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         raise UsageError(f"clip_grad_norm needs a max_norm above 0, such as 1.0, not {max_norm!r}")
     reshard(model)
     # With tensor parallelism the gradients lie on different meshes, which no operation mixes.
-    by_mesh = defaultdict(list)
+    by_layout = defaultdict(list)
     for parameter in model.parameters():
-        if parameter.grad is not None:
-            by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter)
-    if not by_mesh:
+        grad: Any = parameter.grad
+        if grad is not None:
+            layout = (grad.device_mesh, grad.placements) if hasattr(grad, "placements") else None
+            by_layout[layout].append(parameter)
+    if not by_layout:
         return torch.tensor(0.0)
-    norms = [
-        _whole(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]))
-        for parameters in by_mesh.values()
-    ]
+    norms = [_norm_of([p.grad for p in parameters]) for parameters in by_layout.values()]
     total: Tensor = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
-    for parameters in by_mesh.values():
+    for parameters in by_layout.values():
         nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
     return total
 
@@ -96,7 +96,7 @@ def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     state = {}
     for key, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, Tensor) and id(value) not in copies:
-            whole = _whole(value.detach())
+            whole = whole_of(value)
             copies[id(value)] = whole.to("cpu", copy=True) if keep else torch.empty(0)
         state[bare_name(model, key)] = copies.get(id(value), value)
     return state if keep else {}
@@ -130,6 +130,12 @@ def is_dtensor(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def whole_of(tensor: Any) -> Tensor:
+    """The tensor, detached. For a sharded one, every rank must call this."""
+    whole: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+    return whole
+
+
 def require_module(model: object, caller: str) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"{caller} takes a torch.nn.Module, not a {type(model).__name__}")
@@ -146,9 +152,18 @@ def _wrapped_child(module: nn.Module) -> str | None:
     )
 
 
-def _whole(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return whole
+def _norm_of(gradients: list[Any]) -> Tensor:
+    """The whole norm of gradients that are all laid out alike."""
+    first = gradients[0]
+    if not is_dtensor(first) or any(placement.is_partial() for placement in first.placements):
+        return whole_of(nn.utils.get_total_norm(gradients))
+    # On a mesh of two dimensions, DTensor's own norm takes the same collectives and warns of them.
+    local = nn.utils.get_total_norm([gradient.to_local() for gradient in gradients])
+    square = local.to(torch.promote_types(local.dtype, torch.float32)).square()
+    for dimension, placement in enumerate(first.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(square, group=first.device_mesh.get_group(dimension))
+    return square.sqrt().to(local.dtype)
 
 
 def _sync_shards(module: Any, enabled: bool) -> None:
