@@ -185,6 +185,16 @@ def test_a_run_that_stopped_at_its_checkpoint_goes_on_in_place(tmp_path):
     assert not (tmp_path / "earlier").exists()
 
 
+def test_a_run_saved_before_its_first_flush_is_not_taken_for_another(tmp_path, capsys):
+    history = log(tc.History(tmp_path), 0, flush=False)
+    state = saved(history)
+    log(history, 10)
+    log(restored(tmp_path, state), 1)
+    assert stored_means(tmp_path) == [(0, 0), (1, 1)]
+    assert "continues from the checkpoint" in capsys.readouterr().err
+    assert len(strict_json((tmp_path / "run.json").read_text())["attempts"]) == 2
+
+
 @pytest.mark.parametrize("fate", ["displaced", "left behind", "renamed"])
 def test_a_resumed_run_finds_its_rows(tmp_path, fate):
     old, new = tmp_path / "old", tmp_path / ("old" if fate == "displaced" else "new")

@@ -135,6 +135,9 @@ class Directory:
                     return folder
         return None
 
+    def _holds(self, run_id: str) -> bool:
+        return (self.path / layout.ROWS).exists() and layout.read_manifest(self.path).id == run_id
+
     def _claim(self, run_id: str, attempt: Attempt) -> None:
         """Make metrics.jsonl hold this run's rows up to the mark, and nothing else."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -143,6 +146,8 @@ class Directory:
         if self.mark.size and source is None:
             note(f"the earlier rows of this run are not in {self.path}, so it starts from here")
             self.mark = Mark()
+        elif not self.mark.size and self._holds(run_id):  # Saved before its first flush.
+            source = self.path
         attempts = layout.read_manifest(source).attempts if source else []
         if source != self.path or (self.path / layout.ROWS).stat().st_size != self.mark.size:
             self._start_from(source)
