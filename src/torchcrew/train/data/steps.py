@@ -29,5 +29,6 @@ def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A loader of the same class and settings, whatever its constructor takes."""
     result = copy.copy(loader)
     # Without a generator of its own, each pass would draw from the script's random stream.
-    vars(result).update(changes, generator=torch.Generator(), in_order=True, _iterator=None)
+    generator = torch.Generator(torch.get_default_device())  # The loader draws on that device.
+    vars(result).update(changes, generator=generator, in_order=True, _iterator=None)
     return result
