@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.commands import Workplace, wait_for
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.commands import Workplace, wait_for  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import signal
 import sys
-from importlib.metadata import version
 
 import pytest
 
@@ -161,7 +160,6 @@ def test_a_wrapped_model_comes_back_trained_and_unwrapped(seen):
     assert seen["trained"] == ["Sequential", False, [5, 2]]
 
 
-@pytest.mark.skipif(version("torch").startswith("2.6."), reason="its FSDP needs an accelerator")
 def test_a_sharded_model_cannot_come_back_and_the_error_says_what_can(seen):
     assert "full_state_dict" in seen["sharded"]["text"].splitlines()[0]
 

@@ -106,6 +106,50 @@ def test_the_exit_status_is_the_scripts(warm, way, code, status, said):
     assert done.stderr.count("Root cause") == bool(status)
 
 
+def test_objects_are_finalized_once_even_after_the_script_froze_them(warm):
+    warm.write(
+        "frozen.py",
+        """
+        import gc
+        class Owner:
+            part = None
+            def __del__(self):
+                print("finalized")
+                self.part = None
+        owner = Owner()
+        owner.part = Owner()
+        unclosed = open("unclosed", "w")
+        unclosed.write("kept")
+        gc.freeze()
+        """,
+    )
+    done = warm.run("run", "-n", 1, "frozen.py")
+    if sys.platform == "linux":  # Python itself leaves a frozen cycle alone.
+        assert done.stdout == "finalized\n" * 2
+        assert (warm.folder / "unclosed").read_text() == "kept"
+
+
+def test_native_destructors_run_for_a_library_whose_files_need_them(warm):
+    warm.write("h5py.py", "")
+    warm.write(
+        "native.py",
+        """
+        import h5py, sqlite3, sys
+        unclosed = sqlite3.connect("data")
+        unclosed.executescript("pragma journal_mode=wal; create table rows(a)")
+        sys.exit(3)
+        """,
+    )
+    warm.run("run", "-n", 1, "native.py", status=3)
+    assert [path.name for path in warm.folder.glob("data*")] == ["data"]
+
+
+def test_a_relative_path_that_torch_opens_at_import_is_the_users(work):
+    env = {"TORCH_LOGS": "dynamo", "TORCH_LOGS_OUT": "torch.log"}
+    work.run("launch", "python", "-c", "import torch", env=env)
+    assert (work.folder / "torch.log").exists()
+
+
 def test_every_rank_of_every_run_has_its_own_random_state(warm):
     warm.write(
         "draw.py",
@@ -220,7 +264,7 @@ def test_a_variable_set_above_import_torch_takes_effect(warm, setting):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_only_a_change_that_matters_at_import_costs_a_new_template(work):
-    code = "import os, torch._dynamo as d; print(os.getppid(), d.config.disable)"
+    code = "import os, torch._dynamo as d; print(os.getppid(), bool(d.config.disable))"
 
     def run(**env):
         return work.run("run", "python", "-c", code, env=env).stdout.split()

@@ -54,12 +54,12 @@ class Rank:
     def hand_over(self, stdin: int, spawn: Callable[[list[int]], None]) -> None:
         writers = [self.streams[0].writer, self.streams[-1].writer]
         spawn([stdin, *writers, self._their_probe.fileno(), self._dumps.writer])
-        self._their_probe.close()
         for stream in (*self.streams, self._dumps):
             os.close(stream.writer)
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        self._their_probe.close()  # Not before: macOS can shut a socket that is only in transit.
         for number in self._early_signals:
             self.signal(number)
 
@@ -112,7 +112,7 @@ class Rank:
         self._answers[token] = answer
         self.tell(m.Look(token=token))
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
-        if not answer.done():
+        if not answer.done() and self._armed:
             self._dumps.tail = b""
             self.signal(DUMP_SIGNAL)
             await asyncio.wait([answer], timeout=_DUMP_SECONDS)
@@ -133,7 +133,8 @@ class Rank:
         if not self._has_left:
             ending = replace(ending, time=time.time(), out_of_memory=out_of_memory)
             dump = self._dumps.tail.decode(errors="replace")
-            unwatched = status == 1 and not self._armed
+            # After its traceback, Python can still abort on its way out, in a thread of Gloo.
+            unwatched = status in (1, -signal.SIGABRT) and not self._armed
             if "Fatal Python error" in dump:
                 ending = replace(ending, stack=parse_dump(dump, self._spec.cwd, crashed=True))
             elif unwatched and (printed := parse_traceback(ending.stderr, self._spec.cwd)):
@@ -153,6 +154,7 @@ class Rank:
         loop.remove_reader(self._probe)
         loop.remove_writer(self._probe)
         self._probe.close()
+        self._their_probe.close()
         for stream in (*self.streams, self._dumps):
             stream.close()
 
@@ -173,6 +175,7 @@ class Rank:
         except (OSError, ProtocolError):
             data = b""
         if not data:
+            self._armed = False  # After an exec, the signal that asks for its stack would kill it.
             asyncio.get_running_loop().remove_reader(self._probe)
         return bool(data)
 
@@ -203,6 +206,7 @@ class Rank:
             raised=news.raised,
             stack=news.stack,
             exit_message=news.exit_message,
+            caught=news.caught,
             preempted=news.preempted,
         )
         last_words = news.raised.text if news.raised else news.exit_message

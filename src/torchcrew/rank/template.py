@@ -14,7 +14,13 @@ from typing import NoReturn
 
 from torchcrew.core import messages as m
 from torchcrew.rank import birth, preload, store
-from torchcrew.system.descendants import Descendants, die_with_parent, name_process, reap
+from torchcrew.system.descendants import (
+    Descendants,
+    die_with_parent,
+    name_process,
+    reap,
+    remove_openmp_file,
+)
 from torchcrew.system.folders import remove_folder
 from torchcrew.wire.channel import Channel, Closed, readable
 
@@ -35,6 +41,7 @@ class Template:
     def serve(self, packages: list[str]) -> None:
         # While it imports, it cannot see its channel close.
         die_with_parent()
+        self.channel.receive(0)  # Raises if the parent had gone by then.
         self.loaded = preload.load(packages)
         die_with_parent(False)
         os.set_blocking(self.alarm, False)
@@ -85,6 +92,8 @@ class Template:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED)
             try:
                 body(descriptors)
+            except SystemExit:  # A rank that needs the interpreter's own exit.
+                raise
             except BaseException:  # noqa: BLE001 - It must never return into the template's loop.
                 sys.excepthook(*sys.exc_info())
                 os._exit(1)
@@ -125,4 +134,5 @@ def main() -> None:
         template.serve(packages)
     template.sweep()
     remove_folder(folder)
+    remove_openmp_file(os.getpid())
     os._exit(0)

@@ -132,7 +132,9 @@ def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.S
             # Before torch 2.8, the libuv store refuses a socket that is already bound.
             use_libuv=listener is None or torch.__version__ >= "2.8",
         )
-    except dist.DistNetworkError as error:
+    except RuntimeError as error:
+        if "listen" not in str(error):
+            raise
         raise UsageError(
             f"rank 0 cannot listen on port {port} of {socket.gethostname()}, which another job "
             "may hold: set MASTER_PORT to a free port"
