@@ -41,6 +41,8 @@ def snapshots(states):
         ([waiting(), waiting("broadcast")], "0 on node2 (likely) called all_reduce #412"),
         ([waiting(), waiting()], "0 on node2 (likely) has waited in all_reduce #412 for 20 s, al"),
         ([waiting(), {"state": "exited"}], "1 on node2 exited with status 0, and other ranks"),
+        # Rank 1 may have done its part, so the run is not to be ended for it.
+        ([waiting("gather"), {"state": "exited"}, BEHIND], "2 on node2 has not entered gather"),
         ([waiting(), {"state": "busy"}, BEHIND], "2 on node2 has not entered"),
     ],
 )

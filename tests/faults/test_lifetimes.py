@@ -164,6 +164,13 @@ def test_usr1_and_usr2_go_to_the_ranks_alone_and_start_no_timer(warm):
 
 
 @linux_only
+def test_the_file_that_llvms_openmp_makes_for_a_rank_is_removed(warm):
+    path = "f'/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}'"
+    done = warm.run("run", "-n", 1, "python", "-c", f"import os; print(open({path}, 'a').name)")
+    assert not os.path.exists(done.stdout.strip())
+
+
+@linux_only
 def test_a_run_that_succeeds_leaves_no_child_behind_either(work):
     work.run("launch", "-n", 2, "sh", "-c", "setsid sleep 600 &")
     work.assert_nothing_is_left()

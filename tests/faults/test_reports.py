@@ -84,6 +84,34 @@ def test_eight_ranks_that_fail_alike_print_one_traceback(warm):
     assert sum("File" in line for line in eight) == 1
 
 
+def test_ranks_that_catch_every_exception_and_exit_are_told_apart(warm):
+    body = """
+        def train():
+            if rank == 2:
+                raise ValueError("bad batch")
+            reduce()
+        try:
+            train()
+        except Exception:
+            dist.destroy_process_group()
+            sys.exit(3)
+        """
+    lines = report(warm.run("run", "-n", 3, script(warm, body), status=3))
+    assert lines[0].endswith(f"rank 2 on {HOST} exited with status 3 after ValueError: bad batch")
+    assert lines[-2].strip() == 'raise ValueError("bad batch")'
+
+
+def test_the_exception_behind_another_has_its_place(warm):
+    body = """
+        try:
+            {}["key"]
+        except KeyError as error:
+            raise RuntimeError("wrapped") from error
+        """
+    lines = report(warm.run("run", "-n", 1, script(warm, body), status=1))
+    assert "  It followed KeyError: 'key' (job.py, line 6)" in lines
+
+
 def test_two_culprits_are_both_named(warm):
     job = script(
         warm, "if rank == 1: raise KeyError('a')\nif rank == 2: raise OSError('b')\nreduce()"

@@ -15,6 +15,7 @@ from torchcrew.agent.template import Template
 from torchcrew.core import messages as m
 from torchcrew.core import rank_env
 from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.import_env import absolute_paths
 from torchcrew.core.spec import RunSpec
 from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.folders import make_folder, remove_folder
@@ -128,9 +129,7 @@ class Agent:
         ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1"}
         fork = wants_fork(spec, ours)
         packages = tuple(dict.fromkeys((*_ALWAYS_PRELOADED, *spec.preload))) if fork else ()
-        if path := ours.get("PYTHONPATH"):
-            entries = (os.path.normpath(os.path.join(spec.cwd, each)) for each in path.split(":"))
-            ours["PYTHONPATH"] = ":".join(entries)
+        ours.update(absolute_paths(ours, spec.cwd))  # The template serves any folder, from /.
         template = self._template
         if template and not template.death:
             await template.ready()
@@ -167,7 +166,6 @@ class Agent:
                 raise TorchcrewError(self._template.death)
         except (TorchcrewError, OSError) as error:
             self._link.send(m.Refusal(f"cannot start ranks on {adoption.host}: {error}"))
-        self._release_port()
 
     async def _look(self, token: int) -> m.Answer:
         ranks = self._attempt.ranks.values() if self._attempt else ()
@@ -176,17 +174,14 @@ class Agent:
     async def _finish(self) -> m.Answer:
         if self._preparing:
             self._preparing.cancel()
-        self._release_port()
+        if self._listener:  # Not before: macOS can shut a socket that is only in transit.
+            self._listener.close()
+            self._listener = None
         self._payload = []
         attempt, self._attempt = self._attempt, None
         if attempt:
             await attempt.finish()
         return m.Done()
-
-    def _release_port(self) -> None:
-        if self._listener:
-            self._listener.close()
-            self._listener = None
 
 
 def _tell_attempt(attempt: Attempt, message: m.Message) -> None:

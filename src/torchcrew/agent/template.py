@@ -11,7 +11,7 @@ from torchcrew.core import messages as m
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.import_env import import_settings
 from torchcrew.core.prose import signal_name
-from torchcrew.system.descendants import Descendants
+from torchcrew.system.descendants import Descendants, remove_openmp_file
 from torchcrew.system.python import our_python
 from torchcrew.wire.link import Link
 
@@ -126,6 +126,7 @@ class Template:
 
     def _clean_up(self) -> None:
         self._descendants.end()
+        remove_openmp_file(self._process.pid)
         asyncio.get_running_loop().remove_reader(self._output)
         os.close(self._output)
         self._courier.close()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from torchcrew.core import prose
-from torchcrew.core.observations import Ending, Report, Snapshot
+from torchcrew.core.observations import Ending, Raised, Report, Snapshot
 
 _COMMUNICATION = re.compile(
     r"Connection (closed|reset) by (remote )?peer|connectFullMesh|gloo/transport"
@@ -46,13 +46,14 @@ def kind_of(ending: Ending) -> Kind:
 def _is_victim(ending: Ending) -> bool:
     if _SIZE_MISMATCH in ending.stderr:
         return False
-    if ending.raised is None:
+    raised = ending.raised or ending.caught
+    if raised is None:
         # Gloo and NCCL abort from threads of their own, where Python sees no exception.
         return ending.status == -signal.SIGABRT and bool(_COMMUNICATION.search(ending.stderr))
-    if "address already in use" in ending.raised.message.lower():
+    if "address already in use" in raised.message.lower():
         return False
     # A user's own socket can be reset by its peer too, but that raises an OSError.
-    chain = (f"{ending.raised.type}: {ending.raised.message}", *ending.raised.causes)
+    chain = (f"{raised.type}: {raised.message}", *raised.causes)
     for line in chain:
         name = line.partition(":")[0].rpartition(".")[2]
         if name in _ALWAYS_COMMUNICATION:
@@ -65,7 +66,8 @@ def _is_victim(ending: Ending) -> bool:
 
 def timed_out(ending: Ending) -> bool:
     """Whether a victim gave up waiting, rather than lost a connection."""
-    return bool(_TIMEOUT.search(ending.raised.message if ending.raised else ending.stderr))
+    raised = ending.raised or ending.caught
+    return bool(_TIMEOUT.search(raised.message if raised else ending.stderr))
 
 
 def root_cause(endings: Sequence[Ending]) -> Ending:
@@ -78,7 +80,7 @@ def root_cause(endings: Sequence[Ending]) -> Ending:
 
 def _story(ending: Ending) -> object:
     """Equal for ranks that failed in the same way. Messages often differ in a number alone."""
-    raised = ending.raised
+    raised = ending.raised or ending.caught
     how = (raised.type, re.sub(r"\d+", "0", raised.message)) if raised else ending.status
     return kind_of(ending), how, ending.stack, ending.lost, ending.lost and ending.host
 
@@ -124,10 +126,14 @@ def _exit_status(culprit: Ending) -> int:
     return 1 if culprit.raised and culprit.raised.type != "KeyboardInterrupt" else 128 - status
 
 
+def _summary(raised: Raised) -> str:
+    message = raised.message.strip().partition("\n")[0]
+    return raised.type + (f": {message}" if message else "")
+
+
 def _what_happened(ending: Ending) -> str:
     if ending.raised:
-        message = ending.raised.message.strip().partition("\n")[0]
-        return f"raised {ending.raised.type}" + (f": {message}" if message else "")
+        return f"raised {_summary(ending.raised)}"
     if ending.lost:
         return f"was lost: {ending.lost}"
     status = ending.status or 0
@@ -137,15 +143,17 @@ def _what_happened(ending: Ending) -> str:
     if status == 0:
         return "exited with status 0 while other ranks still needed it"
     message = ending.exit_message.partition("\n")[0]
+    if ending.caught and not message:
+        return f"exited with status {status} after {_summary(ending.caught)}"
     return f"exited with status {status}" + (f": {message}" if message else "")
 
 
 def _culprit_lines(culprit: Ending, likely: bool, full: bool) -> list[str]:
     what = prose.shortened([_what_happened(culprit)], 1)[0]
     lines = [prose.headline(culprit.rank, culprit.host, what, likely)]
+    if full and (shown := culprit.raised or culprit.caught):
+        return lines + shown.text.splitlines()
     raised = culprit.raised
-    if raised and full:
-        return lines + raised.text.splitlines()
     more = (raised.message.strip() if raised else culprit.exit_message).splitlines()[1:]
     lines += prose.stack_lines(culprit.stack, 4 if len(more) > 4 else 6)
     lines += prose.shortened([f"  {line}" for line in more if line.strip(" ^~")], 10)

@@ -1,5 +1,6 @@
 """Which environment variables matter when a package is imported, and so cannot change in a fork."""
 
+import os
 from collections.abc import Container, Mapping
 
 # Read by the loader, the interpreter or native libraries, where the template cannot watch.
@@ -21,6 +22,27 @@ _INCIDENTAL = {
     *("TERM", "TERM_PROGRAM", "TMUX"),
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"),
 }
+_PATH_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_PATHS = (
+    *("PYTHONPYCACHEPREFIX", "TORCH_LOGS_OUT", "TORCH_TRACE"),
+    *("TORCHINDUCTOR_CACHE_DIR", "TORCH_COMPILE_DEBUG_DIR"),
+)
+
+
+def absolute_paths(env: Mapping[str, str], cwd: str) -> dict[str, str]:
+    """The variables that name files which are opened during the imports, as seen from `cwd`."""
+
+    def absolute(path: str) -> str:
+        return path if path.startswith(("/", "$")) else os.path.normpath(os.path.join(cwd, path))
+
+    paths = {name: absolute(env[name]) for name in _PATHS if env.get(name)}
+    for name in filter(env.get, _PATH_LISTS):
+        # An empty entry there is mostly an accident, and each folder would cost a new template.
+        entries = [each for each in env[name].split(":") if each or name == "PYTHONPATH"]
+        paths[name] = ":".join(map(absolute, entries))
+    if (library := env.get("LD_PRELOAD", "")).startswith(("./", "../")):
+        paths["LD_PRELOAD"] = os.path.join(cwd, library)
+    return paths
 
 
 def matters_at_import(name: str, read: Container[str]) -> bool:

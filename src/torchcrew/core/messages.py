@@ -263,6 +263,7 @@ class Leaving(Message):
     stack: Stack = ()
     exit_message: str = ""
     preempted: bool = False
+    caught: Raised | None = None
 
 
 class ThreadFailed(Message):

@@ -33,6 +33,7 @@ class Ending(Struct, frozen=True, kw_only=True):
     raised: Raised | None = None
     stack: Stack = ()  # Where it raised, exited or crashed.
     exit_message: str = ""
+    caught: Raised | None = None  # The exception that it was handling when it called sys.exit.
     out_of_memory: bool = False
     stopped: bool = False  # We had signalled it before anything went wrong with it.
     lost: str = ""  # Why we can no longer see it.

@@ -117,11 +117,13 @@ def _absence(calls: list[Call], ranks: Mapping[int, Snapshot], duration: str) ->
     if not absent:
         return None
 
-    def innocence(pair: tuple[Snapshot, Call]) -> tuple[bool, bool, int, int]:
+    def innocence(pair: tuple[Snapshot, Call]) -> tuple[bool, bool, bool, int, int]:
         member, call = pair
+        # One that has exited may have done its part first, as in a gather. Blaming it ends the run.
+        exited = member.state == "exited"
         # A rank that does not answer may only be slow to, and may have arrived after all.
         unseen = member.state in ("busy", "unwatched")
-        return member.excused, unseen, not call.members, member.rank
+        return exited, member.excused, unseen, not call.members, member.rank
 
     culprit, call = min(absent, key=innocence)
     guess = call.group == "unknown" and len({member.rank for member, _ in absent}) > 1
@@ -152,7 +154,8 @@ def describe(snapshots: Sequence[Snapshot], *, brief: bool = False) -> list[str]
 
     def whereabouts(each: Snapshot) -> Hashable:
         waiting = each.wait and _name(each.wait, tensors=True)
-        return each.state, waiting, tuple(prose.stack_lines(each.stack, 100)), each.thread_error
+        stack = tuple(prose.stack_lines(each.stack, 100))
+        return each.state, waiting, stack, each.handling, each.thread_error
 
     groups = prose.grouped(snapshots, whereabouts)
     shown = groups[:_MOST_GROUPS] if brief else groups
@@ -166,6 +169,8 @@ def describe(snapshots: Sequence[Snapshot], *, brief: bool = False) -> list[str]
         heading = prose.subject((each.rank for each in group), *verbs)
         lines.append(f"{heading}:" if first.stack else f"{heading.removesuffix(' at')}.")
         lines += prose.stack_lines(first.stack, (5 if group is groups[0] else 3) if brief else 100)
+        if first.handling:
+            lines.append(f"  While handling {first.handling}")
         if first.thread_error:
             lines.append(f"  Earlier, {first.thread_error}")
     if rest := [each.rank for group in groups[len(shown) :] for each in group]:

@@ -98,9 +98,11 @@ def _report(failure: BaseException | None, spawn: m.Spawn, probe: Probe) -> int:
             news.status = failure.code & 0xFF
         elif failure.code is not None:
             news.status, news.exit_message = 1, printable(str(failure.code))
+        if news.status and (caught := stacks.caught_before(failure)):
+            news.caught = stacks.describe(caught, spawn.cwd)
     elif failure is not None:
         news.status = -2 if isinstance(failure, KeyboardInterrupt) else 1
-        news.raised = stacks.describe(failure)
+        news.raised = stacks.describe(failure, spawn.cwd)
     if not probe.is_ours():  # A child that the script forked has run to the script's end.
         if news.raised or news.exit_message:
             print(news.raised.text if news.raised else news.exit_message, file=sys.stderr)

@@ -16,6 +16,9 @@ from typing import Any, NoReturn
 from torchcrew.rank.probe import Probe
 from torchcrew.system.threads import await_gloo_threads
 
+# Their open files are completed by native destructors, which only Python's own exit runs.
+_NEED_TEARDOWN = ("h5py", "netCDF4", "cv2", "av")
+
 
 def leave(status: int, probe: Probe, *, quickly: bool) -> NoReturn:
     try:
@@ -24,10 +27,10 @@ def leave(status: int, probe: Probe, *, quickly: bool) -> NoReturn:
         traceback.print_exc()
     atexit._run_exitfuncs()
     probe.fall_silent()
-    if not quickly and status >= 0:
+    if status >= 0 and (not quickly or any(name in sys.modules for name in _NEED_TEARDOWN)):
         await_gloo_threads()
         sys.exit(status)
-    _finalize_objects()
+    _finalized = _finalize_objects()  # Kept, since freeing them would call __del__ again.
     _flush_standard_streams()
     if status < 0:
         signal.signal(-status, signal.SIG_DFL)
@@ -49,9 +52,12 @@ def _turn(kind: type) -> int | None:
     return 6 if kind is io.FileIO else 5
 
 
-def _finalize_objects() -> None:
+def _finalize_objects() -> list[Any]:
     """The template's objects are frozen, so this sees only what the script made."""
     objects = gc.get_objects()
+    if Probe not in map(type, objects):  # The script has called gc.freeze() too.
+        gc.unfreeze()
+        objects = gc.get_objects()
     turns = {kind: _turn(kind) for kind in set(map(type, objects))}
     mortal: list[Any] = [each for each in objects if turns[type(each)] is not None]
     mortal.sort(key=lambda each: turns[type(each)] or 0)
@@ -65,6 +71,7 @@ def _finalize_objects() -> None:
         with suppress(Exception):
             if not _is_standard_stream(each):
                 each.__del__()
+    return objects
 
 
 def _is_standard_stream(candidate: object) -> bool:

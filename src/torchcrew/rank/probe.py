@@ -42,6 +42,7 @@ class Probe:
 
     def start(self) -> None:
         faulthandler.enable(self._dumps)
+        signal.signal(DUMP_SIGNAL, signal.SIG_IGN)  # Python restores this as it shuts down.
         faulthandler.register(DUMP_SIGNAL, self._dumps)
         sys.breakpointhook = self._on_breakpoint
         self._print_thread_error = threading.excepthook

@@ -3,6 +3,7 @@
 import traceback
 from types import FrameType
 
+from torchcrew.core import prose
 from torchcrew.core.observations import Raised, Stack
 from torchcrew.core.sources import printable, to_stack
 
@@ -15,21 +16,34 @@ def of_frame(frame: FrameType | None, cwd: str) -> Stack:
 
 
 def of_traceback(error: BaseException, cwd: str) -> Stack:
-    places = [_place(*each) for each in traceback.walk_tb(error.__traceback__)]
+    steps = list(traceback.walk_tb(error.__traceback__))
+    if (caught := caught_before(error)) and caught.__traceback__:
+        frames, handler = [frame for frame, _ in steps], caught.__traceback__.tb_frame
+        if handler in frames:  # Where it went wrong says more than where it gave up.
+            steps[frames.index(handler) :] = traceback.walk_tb(caught.__traceback__)
+    places = [_place(*each) for each in steps]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         places.append((error.filename, error.lineno, "<module>"))
     return to_stack(places, cwd)
+
+
+def caught_before(error: BaseException) -> Exception | None:
+    """Hydra, and many scripts, print an exception and call sys.exit(1), in victims too."""
+    cause = _cause(error) if isinstance(error, SystemExit) and error.code else None
+    return cause if isinstance(cause, Exception) else None
 
 
 def _place(frame: FrameType, line: int | None) -> tuple[str, int, str]:
     return frame.f_code.co_filename, line or 0, frame.f_code.co_name
 
 
-def describe(error: BaseException) -> Raised:
+def describe(error: BaseException, cwd: str) -> Raised:
     causes: list[str] = []
     cause = _cause(error)
     while cause is not None and len(causes) < 8:
-        causes.append(one_line(cause))
+        frame = prose.place(of_traceback(cause, cwd))
+        where = f" ({frame.file}, line {frame.line})" if frame and frame.user else ""
+        causes.append(one_line(cause) + where)
         cause = _cause(cause)
     more = [*getattr(error, "__notes__", ()), *map(one_line, _members(error))]
     start = error.__traceback__

@@ -75,6 +75,11 @@ def recorded_calls() -> list[Call]:
                 earlier = groups.setdefault(key, [])
                 if earlier and earlier[-1]["pg_id"] != entry["pg_id"]:
                     earlier.clear()  # A group that has ended had the same name.
+                if entry["profiling_name"].endswith("coalesced"):
+                    # NCCL records each part of a batch too, and never marks those as finished.
+                    number = "p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"
+                    while earlier and earlier[-1][number] == entry[number]:
+                        earlier.pop()
                 earlier.append(entry)
         for entries in groups.values():
             name = entries[0]["process_group"][0]
@@ -96,7 +101,8 @@ def _to_call(entry: Mapping[str, Any], members: Sequence[int]) -> Call:
     if entry["is_p2p"]:
         found = re.search(r"(->|<-)(\d+)", operation)
         if not found or int(found[2]) >= len(members):
-            return Call("unknown", operation, waited=waited)
+            name = operation.replace("coalesced", "batch_isend_irecv")
+            return Call("unknown", name, waited=waited)
         peer = members[int(found[2])]
         name = f"{'send to' if found[1] == '->' else 'recv from'} rank {peer}"
         return Call("peer", name, members=(peer,), waited=waited)
@@ -175,6 +181,10 @@ def adjust_when_imported(probe: "Probe") -> None:
             _follow_own_port(sys.modules["torch.distributed.rendezvous"], address, port)
         with suppress(*_CHANGED):
             _watch_new_groups(sys.modules[C10D])
+        recorders = dir(sys.modules.get("torch._C._distributed_c10d"))
+        if "_dump_nccl_trace" in recorders and "_dump_fr_trace" not in recorders:
+            # torch's later default. NCCL's calls return at once, so stacks would show no wait.
+            os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
 
     if C10D in sys.modules:
         adjust()

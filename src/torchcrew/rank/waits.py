@@ -103,6 +103,10 @@ def _calls_on_stack(frame: FrameType, waited: float) -> list[Call]:
     """For what the flight recorder lacks: joining, Gloo's send and recv, and older versions."""
     if _joining(frame):
         return [Call("join", "init_process_group", waited=waited)]
+    if frame.f_code.co_name == "_verify_param_shape_across_processes":
+        # Often a script's first collective, in which NCCL connects before it records anything.
+        members = torch_internals.members_of(frame.f_locals.get("process_group"))
+        return [Call("stack", "DistributedDataParallel()", members=members, waited=waited)]
     if frame.f_globals.get("__name__") != torch_internals.C10D:
         return [Call("unknown", "wait()", waited=waited)] if _waits_for_work(frame) else []
     while frame.f_back and frame.f_back.f_code.co_name.lstrip("_").startswith("new_group"):

@@ -78,6 +78,12 @@ def _lives(process: "psutil.Process") -> bool:
     return False
 
 
+def remove_openmp_file(pid: int) -> None:
+    """LLVM's and Intel's OpenMP make one in each fork, and remove it only at a normal exit."""
+    with suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
 def reap(on_exit: Callable[[int, int], None]) -> bool:
     """Collect the children that have ended. Returns whether any remain."""
     while True:
@@ -87,4 +93,5 @@ def reap(on_exit: Callable[[int, int], None]) -> bool:
             return False
         if not pid:
             return True
+        remove_openmp_file(pid)
         on_exit(pid, os.waitstatus_to_exitcode(status))
