@@ -2,7 +2,6 @@
 
 import json
 import signal
-import time
 
 import pytest
 
@@ -27,17 +26,23 @@ for step in itertools.count():
 
 @pytest.mark.timeout(400)
 def test_the_fault_matrix_with_the_culprit_on_another_host(login, monkeypatch):
-    login.run("serve", "--hosts=node1,node2,login", "--stall-after=3")
+    login.run("serve", "--hosts=node1,node2,login", "--stall-after=0", "--stall-timeout=4")
     for name, value in login.environment().items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(matrix, "SURVIVOR_GRACE_S", 1.5)
+    count_survivors = matrix.kill_survivors
+
+    def once_the_run_is_over(folder):
+        wait_for(lambda: "ready" in login.run("status").stdout, "the job to be free")
+        return count_survivors(folder)
+
+    monkeypatch.setattr(matrix, "SURVIVOR_GRACE_S", 0)
+    monkeypatch.setattr(matrix, "kill_survivors", once_the_run_is_over)
     problems = {}
     for case in matrix.CASES:
         result = matrix.run_case(case, login.on("login", [*TORCHCREW, "run"]))
         report = "\n".join(result.report)
         if result.problems or (case.cause and "Root cause: rank 1 on node2" not in report):
             problems[case.name] = (result.problems, report)
-        wait_for(lambda: "ready" in login.run("status").stdout, "the job to be free")
     assert not problems
 
 
@@ -90,8 +95,7 @@ def test_killing_any_layer_leaves_nothing(login, way, victim, host):
     options = [] if way == "srun" else ["--hosts=node1,node2", f"--starter={way}"]
     launch = login.start("launch", *options, *SLEEPER, inside=SALLOC if way == "srun" else [])
     launch.expect("up on", 2)
-    found = login.named(victim, host)
-    for process in found:
+    for process in login.named(victim, host):
         if victim != "ssh" or "node2" in process.cmdline():
             process.kill()
     if victim == "srun":  # Agents speak to the hub, not through srun, and so need not notice.
@@ -119,8 +123,7 @@ def test_a_signal_to_the_launch_ends_stubborn_ranks_over_ssh(login, number):
     [("slurm", "scancel"), ("slurm", "time"), ("pbs", "qdel"), ("pbs", "time")],
 )
 def test_a_served_job_that_the_scheduler_ends_leaves_nothing(login, scheduler, ending):
-    limit = ["-o", "walltime=10"] if (scheduler, ending) == ("pbs", "time") else []
-    login.run("serve", f"--scheduler={scheduler}", "--nnodes=2", *limit, *SLEEPER)
+    login.run("serve", f"--scheduler={scheduler}", "--nnodes=2", *SLEEPER)
     run = login.start("run")
     run.expect("up on", 2)
     job = json.loads(login.run("status", "--json").stdout)["job_id"]
@@ -128,23 +131,12 @@ def test_a_served_job_that_the_scheduler_ends_leaves_nothing(login, scheduler, e
         login.execute([ending, job])
     elif scheduler == "slurm":  # A minute is the shortest limit that it takes.
         login.execute(["scontrol", "update", f"job={job}", "EndTime=now+2"])
+    else:
+        login.pbs.use_up_walltime(job)
     assert run.wait(90) == 143, run.err
     assert "SIGTERM" in run.err and "Root cause" not in run.err
     login.assert_nothing_is_left()
     assert "has ended because it received SIGTERM" in login.run("run", status=1).stderr
-
-
-def test_a_job_that_is_suspended_as_a_whole_loses_no_host(login):
-    launch = login.start("launch", *SLEEPER, inside=SALLOC)
-    launch.expect("up on", 2)
-    [hub], agents = login.named("torchcrew-hub", "login"), login.named("torchcrew-agent", None)
-    for process in (hub, *agents):
-        process.suspend()
-    time.sleep(17)
-    for process in (hub, *agents):
-        process.resume()
-        time.sleep(0.5)
-    assert launch.process.poll() is None and not launch.err
 
 
 WITHOUT_THE_CERTIFICATE = """

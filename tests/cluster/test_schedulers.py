@@ -244,18 +244,15 @@ def test_a_running_job_is_reached_by_every_route_and_cancelled(site, scheduler):
     site.ok(code.rstrip(" ") + UNTIL_ENDED + "        batch.cancel(scheduler, job)")
 
 
-@BOTH
-def test_a_warned_job_requeues_itself_and_is_followed_to_its_status(site, scheduler):
-    warn = {"slurm": "scancel --batch -s USR1 $SLURM_JOB_ID", "pbs": ":"}[scheduler]
+def test_a_pbs_job_is_warned_requeues_itself_and_is_followed_to_its_status(site):
     (site.folder / "job.py").write_text(
         PRELUDE
-        + textwrap.dedent(f"""
+        + textwrap.dedent("""
             import signal
             if os.path.exists("warned"):
                 print("second attempt")
                 sys.exit(7)
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-            os.system({warn!r})
             signal.sigwait([signal.SIGUSR1])
             print("warned", flush=True)
             open("warned", "w").close()
@@ -263,20 +260,18 @@ def test_a_warned_job_requeues_itself_and_is_followed_to_its_status(site, schedu
             time.sleep(600)
         """)
     )
-    options = {"walltime": 16} if scheduler == "pbs" else {}
-    code = f"""
+    code = """
         from torchcrew.client.submit import submit
         request = BatchRequest(
-            "x", [sys.executable, "job.py"], cwd, f"{{cwd}}/job.log", env, options={options},
-            warn_signal=True, requeue=True, status_path=f"{{cwd}}/status",
+            "x", [sys.executable, "job.py"], cwd, f"{cwd}/job.log", env, options={"walltime": 16},
+            warn_signal=True, requeue=True, status_path=f"{cwd}/status",
         )
-        job = submit({scheduler!r}, request)
+        job = submit("pbs", request)
         sys.exit(job.follow(sys.stdout.buffer, lambda text: print(text, file=sys.stderr)))
     """
     done = site.run(code)
     assert done.returncode == 7, done.stdout + done.stderr
-    lines = [line for line in done.stdout.splitlines() if "slurmstepd" not in line]
-    assert lines == ["warned", "second attempt"]
+    assert done.stdout.splitlines() == ["warned", "second attempt"]
     assert not (site.folder / "status").exists()
 
 

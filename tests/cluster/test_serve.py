@@ -184,9 +184,9 @@ def test_a_job_whose_creator_left_during_the_wait_is_still_usable(login):
 
 @EACH
 def test_an_idle_job_releases_its_hosts(login, scheduler):
-    login.run("serve", *SCHEDULERS[scheduler], "--idle-timeout=3", *PROBE)
+    login.run("serve", *SCHEDULERS[scheduler], "--idle-timeout=1", *PROBE)
     login.assert_nothing_is_left()
-    assert "has ended because it was idle for 3 s" in login.run("run", status=1).stderr
+    assert "has ended because it was idle for 1 s" in login.run("run", status=1).stderr
 
 
 @EACH

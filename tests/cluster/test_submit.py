@@ -42,7 +42,11 @@ weights = b"".join(each.numpy().tobytes() for each in tc.full_state_dict(model).
 tc.log("weights:", hashlib.sha256(weights).hexdigest())
 """
 # It takes its time to save, and says so if it was given that time.
-SAVING = 'trap "sleep 2; echo saved on $(uname -n); exit 0" TERM USR1; echo up; sleep 600 & wait'
+SAVING = """
+trap 'trap "" TERM USR1; sleep 2; echo "saved on $(uname -n)"; exit 0' TERM USR1
+echo up
+while :; do sleep 600 & wait; done
+"""
 
 
 def submitted(login, *words):

@@ -20,6 +20,8 @@ from torchcrew.hub.run import Run
 from torchcrew.hub.sync import Sync
 from torchcrew.wire.link import Link
 
+_CREATOR_SECONDS = 60  # Whoever serves a batch job learns only by polling that it has started.
+
 
 class Hub:
     def __init__(self, config: HubConfig, crew: Crew) -> None:
@@ -33,6 +35,7 @@ class Hub:
         self._run: Run | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._runs = 0
+        self._has_been_used = False
         self._last_status: int | None = None
         self._last_used = time.monotonic()
         crew.on_message, crew.on_lost = self._on_agent, self._on_lost
@@ -79,7 +82,8 @@ class Hub:
         timeout = self.config.idle_timeout
         while not self.ending.done():
             idle = 0.0 if self._run else time.monotonic() - self._last_used
-            if timeout and idle >= timeout and self.assembled.done():
+            awaited = not self._has_been_used and idle < _CREATOR_SECONDS
+            if timeout and idle >= timeout and self.assembled.done() and not awaited:
                 self.end(f"it was idle for {timeout:g} s")
             await asyncio.wait([self.ending], timeout=timeout and max(0.1, timeout - idle))
         if self._run:
@@ -161,6 +165,7 @@ class Hub:
         else:
             if link.pings:  # So that the client watches for our silence from the start.
                 link.send(m.Ping())
+            self._has_been_used = True
             self._audience.begin(link)
             self._run = Run(launch, payload, self.crew, self._audience, self.config.slots_first)
             self._runs += not launch.warm_only

@@ -120,7 +120,7 @@ async def _listen(hub: Hub, keys: Keys) -> int:
     from torchcrew.wire.keys import candidate_ports, tls_context
 
     # Since Python 3.11 each connection holds a buffer of this size, by default 256 KB.
-    SSLProtocol.max_size = _TLS_BUFFER  # type: ignore[misc]
+    SSLProtocol.max_size = _TLS_BUFFER
     context, both = tls_context(keys, server=True), socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     for port in [*(candidate_ports(keys) if hub.config.batch else ()), 0]:

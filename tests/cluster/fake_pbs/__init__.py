@@ -45,6 +45,9 @@ class FakePbs:
         """The ids of the jobs that have not ended."""
         return {job.id for job in Job.all(self.home) if job.alive}
 
+    def use_up_walltime(self, job_id):
+        Job(self.home, job_id.partition(".")[0])["walltime"] = 0
+
     def delete_all(self):
         if left := self.jobs():
             self.run(["qdel", *left])

@@ -111,8 +111,8 @@ def _attempt(job):
     temporary.mkdir(exist_ok=True)
     task = job.spawn(job["slots"][0], job["argv"])
     job["state"] = "R"
-    deadline = time.monotonic() + job["walltime"]
-    while task.poll() is None and not job["request"] and time.monotonic() < deadline:
+    began = time.monotonic()
+    while task.poll() is None and not job["request"] and time.monotonic() < began + job["walltime"]:
         time.sleep(0.05)
     overdue = task.poll() is None and not job["request"]
     job["state"] = "E"
