@@ -286,3 +286,8 @@ def test_a_quick_edit_of_the_same_size_is_not_hidden_by_its_bytecode(warm):
         os.utime(module, (1e9, 1e9))
         done = warm.run("run", "-n", 1, "use.py", env={"PYTHONDONTWRITEBYTECODE": None})
         assert done.stdout == f"{number}\n"
+
+
+def test_a_variable_set_below_import_torch_keeps_the_fork(warm):
+    code = "import os, torch; os.environ['TORCH_CUDA_ARCH_LIST'] = '8.0'"
+    assert warm.run("run", "-n", 1, "python", "-c", code).stderr == ""

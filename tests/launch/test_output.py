@@ -169,3 +169,10 @@ def test_a_hidden_ranks_last_words_are_in_the_report(warm):
     code = "import os\nif os.environ['RANK'] == '1': os.write(2, b'disk on fire'); os._exit(3)"
     done = warm.run("run", "--local-ranks-filter", 0, sys.executable, "-c", code, status=3)
     assert "| disk on fire" in done.stderr
+
+
+def test_closed_standard_streams_are_as_good_as_empty_ones(warm):
+    code = "import sys; print('lost'); sys.exit(len(sys.stdin.read()) + 3)"
+    closing = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
+    done = warm.execute([*closing, *TORCHCREW, "run", "python", "-c", code], timeout=60)
+    assert done.returncode == 3, done.stderr

@@ -34,6 +34,7 @@ def _usage() -> str:
 
 
 def main(argv: "list[str] | None" = None) -> int:
+    _open_closed_streams()
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in ("-h", "--help"):
         print(_usage())
@@ -51,6 +52,15 @@ def _refusal(name: str) -> str:
     if name.endswith(".py") or name.startswith("-"):
         return f"torchcrew: a command comes first, as in: torchcrew launch {name} ..."
     return f"torchcrew: there is no command {name!r}; choose from {', '.join(COMMANDS)}"
+
+
+def _open_closed_streams() -> None:
+    """A daemon may start us without them, and a socket of ours would then take their number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode)  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
 
 
 def _run(name: str, argv: "list[str]") -> int:

@@ -60,7 +60,10 @@ def early_variables(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str |
     found: dict[str, str | None] = {}
     for node in _executed(tree):
         match node:
-            case ast.Import(names=[ast.alias(name=str(name)), *_]) | ast.ImportFrom(str(name)):
+            case ast.Import(names):
+                if any(each.name.partition(".")[0] == "torch" for each in names):
+                    return found
+            case ast.ImportFrom(str(name)):
                 if name.partition(".")[0] == "torch":
                     return found
             case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], value):
