@@ -167,6 +167,11 @@ def test_failures_in_atexit(warm, way):
     assert report(done)[0] == f"Root cause: rank 1 on {HOST} was killed by SIGBUS"
 
 
+def test_a_rank_that_we_stop_on_its_way_out_is_not_blamed(warm):
+    job = script(warm, "if rank == 0: atexit.register(time.sleep, 600)\nelse: time.sleep(1); 1 / 0")
+    assert report(warm.run("run", job, status=1))[0].startswith("Root cause: rank 1 ")
+
+
 def test_tensors_of_different_sizes_are_explained(warm):
     job = script(warm, "dist.all_reduce(torch.ones(1000 if rank else 10))\nreduce()")
     done = warm.run("run", "--stall-timeout", 2, job, status=None)

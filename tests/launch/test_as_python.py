@@ -150,6 +150,10 @@ def test_a_relative_path_that_torch_opens_at_import_is_the_users(work):
     assert (work.folder / "torch.log").exists()
 
 
+def test_ranks_have_the_umask_of_whoever_starts_the_run(warm):
+    assert warm.run("run", "-n", 1, "sh", "-c", "umask", umask=0o027).stdout == "0027\n"
+
+
 def test_every_rank_of_every_run_has_its_own_random_state(warm):
     warm.write(
         "draw.py",

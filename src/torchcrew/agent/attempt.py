@@ -63,6 +63,7 @@ class Attempt:
                 cwd=spec.cwd,
                 env=pack({**env, **torchrun_variables(spec, start, local_rank, env, errors)}),
                 fork=fork,
+                umask=spec.umask,
                 threads=threads,
                 patience=spec.patience,
                 post_mortem=spec.post_mortem,

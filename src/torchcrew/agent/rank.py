@@ -39,7 +39,7 @@ class Rank:
         self.gone = False
         self._spec, self._send, self._payload = spec, send, payload
         self._ending = Ending(rank=rank, host=host)
-        self._has_left = self._armed = False
+        self._has_left = self._armed = self._told_to_stop = False
         self._early_signals: list[int] = []
         self._answers: dict[int, asyncio.Future[Snapshot]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,6 +66,7 @@ class Rank:
     def signal(self, number: int, *, stop: bool = False) -> None:
         if self.gone:
             return
+        self._told_to_stop |= stop
         if stop and not self._has_left:
             self._ending = replace(self._ending, stopped=True)
         if not self.pid:
@@ -139,7 +140,8 @@ class Rank:
                 ending = replace(ending, stack=parse_dump(dump, self._spec.cwd, crashed=True))
             elif unwatched and (printed := parse_traceback(ending.stderr, self._spec.cwd)):
                 ending = replace(ending, raised=printed[0], stack=printed[1])
-        elif self._ending.status:  # It had failed already, whatever became of it afterwards.
+        elif self._ending.status or self._told_to_stop:
+            # How its script ended stands, whatever we or its own failure did to it afterwards.
             ending = replace(ending, status=self._ending.status, lost="")
         self._ending = ending
         for answer in self._answers.values():

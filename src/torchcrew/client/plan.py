@@ -30,11 +30,13 @@ def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
         env.pop("OMP_NUM_THREADS", None)  # PBS's own value, which gives each rank every CPU.
     _check_text(cwd, command.target, *command.args, *env)
     tree = read_source(command, cwd)
+    os.umask(umask := os.umask(0o077))  # The only way to read it.
     return RunSpec(
         command=command,
         cwd=cwd,
         env=pack(env),
         run_id=new_name(),
+        umask=umask,
         fork=sys.platform == "linux",  # macOS's system libraries do not survive a fork.
         early_variables=early_variables(tree, env) if tree else {},
     )

@@ -322,6 +322,7 @@ class Spawn(Message, kw_only=True):
     cwd: str
     env: dict[str, bytes]
     fork: bool
+    umask: int = 0o022
     threads: int = 0  # 0 when the user chose.
     patience: float = 0.0
     post_mortem: bool = False

@@ -61,6 +61,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     cwd: str
     env: dict[str, bytes]  # Bytes, because a value need not be valid UTF-8.
     run_id: str
+    umask: int = 0o022
     layout: Layout = Layout()
     logs: Logs = Logs()
     streams: Streams = Streams()

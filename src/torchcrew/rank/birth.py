@@ -26,6 +26,7 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
         os.dup2(source, target)
         os.close(source)
     os.chdir(spawn.cwd)
+    os.umask(spawn.umask)
     if spawn.command.kind == "program":
         os.close(channel)
         os.close(dumps)
