@@ -1,8 +1,9 @@
 """A cold launch, against torchrun.
 
 The script is `benchmarks/five_steps.py`: five steps of plain DDP on Gloo. Each time runs from the
-start of the command to its exit, and is the median of five turns. The floor is one process that
-imports `torch` and `torch._dynamo` with the collector off, and exits without tearing them down.
+start of the command to its exit, and is the median of seven turns at 4 ranks, and of three
+otherwise. The floor is one process that imports `torch` and `torch._dynamo`
+with the collector off, and exits without tearing them down.
 Memory is the proportional set size (PSS) of all processes together, after the fifth step.
 
 The ratio to torchrun depends on the number of cores: torchrun imports torch in every rank, and
@@ -31,13 +32,13 @@ def _megabytes(argv):
 
 def measure(quick: bool = False) -> str:
     rows, hold = [], [HERE / "subjects.py", "hold"]
-    for ranks in (2,) if quick else (2, 4, 8):
+    for ranks, turns in ({2: 1} if quick else {2: 3, 4: 7, 8: 3}).items():
         commands = [
             ours(ranks, FIVE_STEPS),
             torchrun(ranks, FIVE_STEPS),
             [sys.executable, "-c", FLOOR],
         ]
-        (wall, cpu), (their_wall, their_cpu), (floor, _) = interleaved(commands, 1 if quick else 5)
+        (wall, cpu), (their_wall, their_cpu), (floor, _) = interleaved(commands, turns)
         memory, theirs = _megabytes(ours(ranks, *hold)), _megabytes(torchrun(ranks, *hold))
         rows.append(
             (

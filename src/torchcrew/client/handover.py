@@ -1,7 +1,6 @@
 """The launches that have no hub: those that torchrun takes over, and --direct."""
 
 import os
-import secrets
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -86,7 +85,9 @@ def direct_command(
     hosts = [Host(host.name, count) for host, count in zip(config.hosts, counts, strict=True)]
     env["MASTER_ADDR"] = spec.master_addr or hosts[0].name.rpartition("@")[2]
     # Below the range from which the kernel hands out ports.
-    env["MASTER_PORT"] = str(spec.master_port or 10000 + secrets.randbelow(10000))
+    env["MASTER_PORT"] = str(
+        spec.master_port or 10000 + int.from_bytes(os.urandom(3), "big") % 10000
+    )
     if spec.interface:
         env.update(GLOO_SOCKET_IFNAME=spec.interface, NCCL_SOCKET_IFNAME=f"={spec.interface}")
     task = our_python("agent.direct", ",".join(map(str, counts)), *command_words(spec.command))

@@ -14,6 +14,7 @@ from typing import Any
 from torchcrew.core import messages as m
 from torchcrew.core.rank_env import unpack
 from torchcrew.core.sources import is_installed
+from torchcrew.rank import torch_internals
 
 _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 # What nearly every run imports sooner or later.
@@ -56,6 +57,7 @@ def load(packages: list[str]) -> Loaded:
     for extra in _EXTRAS:
         with suppress(ImportError):
             importlib.import_module(extra)
+    torch_internals.keep_operators_at_exit()
     from threadpoolctl import ThreadpoolController
 
     loaded.thread_pools = ThreadpoolController()

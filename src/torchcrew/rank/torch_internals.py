@@ -10,6 +10,7 @@ import pickle
 import re
 import sys
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -154,6 +155,15 @@ def beneath_rank_prefix(hook: Any) -> Any:
         while hook.__name__ == "_distributed_excepthook":
             hook = inspect.getclosurevars(hook).nonlocals["old_hook"]
     return hook
+
+
+def keep_operators_at_exit() -> None:
+    """torch would unregister each of its own at exit, which is a third of a warm run."""
+    with suppress(*_CHANGED):
+        pending: Any = weakref.finalize
+        for finalizer, entry in pending._registry.items():
+            if getattr(entry.func, "__module__", None) == "torch.library":
+                finalizer.atexit = False
 
 
 def forget_template_folder() -> None:
