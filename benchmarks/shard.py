@@ -1,8 +1,8 @@
 """A pass over `shard(loader)`, against a DataLoader with DistributedSampler.
 
 Two ranks draw shuffled batches of 32 and do nothing with them. The samples are tensors in memory,
-so loading is as cheap as it gets and overheads show most. The loaders take passes in turn, and
-the medians on rank 0 are compared.
+so loading is as cheap as it gets and overheads show most. The loaders take 100 passes each, in
+turn. The speed is the median, over those pairs, of the peer's time on rank 0 divided by ours.
 """
 
 import statistics
@@ -16,9 +16,9 @@ import torchcrew as tc
 
 # A name, the number of samples, their shape, and each rank's workers.
 CASES = (
-    ("16 numbers", 100_000, (16,), 0),
-    ("3x32x32 images", 30_000, (3, 32, 32), 0),
-    ("3x32x32 images", 20_000, (3, 32, 32), 1),
+    ("16 numbers", 32_000, (16,), 0),
+    ("3x32x32 images", 16_000, (3, 32, 32), 0),
+    ("3x32x32 images", 4_000, (3, 32, 32), 1),
 )
 
 
@@ -39,7 +39,8 @@ def _median_passes(size: int, shape: tuple[int, ...], workers: int, rounds: int)
             for _ in loaders[side]:
                 pass
             samples[side].append(perf_counter() - start)
-    return [statistics.median(seconds[1:]) for seconds in samples]
+    speeds = [peer / ours for peer, ours in zip(*samples, strict=True)]
+    return [statistics.median(each[1:]) for each in (*samples, speeds)]
 
 
 def measure(quick: bool = False) -> str:
@@ -49,10 +50,10 @@ def measure(quick: bool = False) -> str:
     ]
     for name, size, shape, workers in CASES:
         run = tc.parallelize(2, backend="gloo")(_median_passes)
-        peer, ours = run(size // 50 if quick else size, shape, workers, 1 if quick else 20)
+        peer, ours, speed = run(size // 50 if quick else size, shape, workers, 1 if quick else 100)
         lines.append(
             f"| {name} | {workers} | {peer * 1e3:.0f} ms | {ours * 1e3:.0f} ms "
-            f"| {peer / ours:.2f}x | at least 0.95x |"
+            f"| {speed:.2f}x | at least 0.95x |"
         )
     return "\n".join(lines)
 

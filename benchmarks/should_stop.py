@@ -2,7 +2,8 @@
 
 Each rank's step is 50 ms of waiting, as for an accelerator, and ends in an all-reduce, as under
 DDP. Steps take turns among three endings: nothing, `should_stop()`, and the usual hand-written
-all-reduce of a flag. The time is that of the whole step on rank 0, and the medians are compared.
+all-reduce of a flag. The time is that of the whole step on rank 0, and what is added is
+the median difference within a turn.
 """
 
 import statistics
@@ -37,7 +38,9 @@ def _median_steps(rounds: int) -> list[float]:
             dist.all_reduce(gradient)
             ending()
             seconds.append(time.perf_counter() - start)
-    return [statistics.median(seconds) for seconds in samples]
+    plain = samples[0]
+    added = ([b - a for a, b in zip(plain, other, strict=True)] for other in samples[1:])
+    return [statistics.median(plain) + extra for extra in (0, *map(statistics.median, added))]
 
 
 def measure(quick: bool = False) -> str:
@@ -46,7 +49,7 @@ def measure(quick: bool = False) -> str:
         "|---|---|---|---|---|---|",
     ]
     for ranks in (2, 4):
-        plain, ours, by_hand = on_ranks(ranks, _median_steps, 3 if quick else 150)[0]
+        plain, ours, by_hand = on_ranks(ranks, _median_steps, 3 if quick else 300)[0]
         lines.append(
             f"| {ranks} | {plain * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / plain - 1:.2%} "
             f"| {by_hand / plain - 1:.2%} | under 1% |"

@@ -374,6 +374,7 @@ def test_breakpoints_are_skipped_when_turned_off_and_in_loader_workers(warm):
             breakpoint()
             return batch
 
+        torch.multiprocessing.set_start_method("fork")
         print(*torch.utils.data.DataLoader([7], num_workers=1, collate_fn=collate))
         os.environ["PYTHONBREAKPOINT"] = "0"
         breakpoint()

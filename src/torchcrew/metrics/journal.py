@@ -10,17 +10,33 @@ from torchcrew.metrics import scalars
 from torchcrew.metrics.merge import Entry, Share, condense
 from torchcrew.metrics.scalars import Scalar
 
+_HUGE = 2**60
+
 
 class Journal:
     def __init__(self) -> None:
-        self.step = 0  # The highest so far.
-        self.at_step: set[str] = set()  # To log one of these again is to begin the next step.
+        self._step = 0  # The highest so far.
+        self._at_step: set[str] = set()  # To log one of these again is to begin the next step.
         self.updates = 0
         self._latest = 0  # The step of the latest update, which may have named a lower one.
         self._names: set[str] = set()  # Those that have passed their check.
+        # Updates that have yet to be given their steps. After a training step the caches are
+        # cold, and that work is several times cheaper when it is done for many at once.
+        self._unplaced: list[tuple[dict[str, Scalar], int | None, Scalar, float]] = []
         self.clear()
 
+    @property
+    def step(self) -> int:
+        self._settle()
+        return self._step
+
+    @property
+    def at_step(self) -> set[str]:
+        self._settle()
+        return self._at_step
+
     def clear(self) -> None:
+        self._settle()
         self._entries: list[tuple[int, Scalar, dict[str, Scalar]]] = []
         self._times: dict[int, float] = {}
         self._timers: dict[str, tuple[float, int]] = {}
@@ -33,14 +49,22 @@ class Journal:
             raise UsageError(f'update takes a mapping such as {{"loss": loss}}, not a {kind}')
         if not self._names.issuperset(metrics):
             self.admit(metrics)
-        weight = scalars.capture(weight)
-        if isinstance(weight, float) and not scalars.is_weight(weight):
-            raise UsageError(scalars.bad_weight(weight))
-        values = {name: scalars.capture(value, name) for name, value in metrics.items()}
-        self._move(values, None if step is None else scalars.check_step(step))
-        self._add(values, weight)
+        if type(weight) not in (int, float) or not 0 <= weight < _HUGE:
+            weight = scalars.capture(weight)
+            if isinstance(weight, float) and not scalars.is_weight(weight):
+                raise UsageError(scalars.bad_weight(weight))
+        values = scalars.capture_all(metrics)
+        if step is not None:
+            step = scalars.check_step(step)
+        self._unplaced.append((values, step, weight, time.time()))
         self.updates += 1
-        if self._waiting:
+
+    def _settle(self) -> None:
+        updates, self._unplaced = self._unplaced, []
+        for values, step, weight, when in updates:
+            self._move(values, step)
+            self._times.setdefault(self._latest, when)
+            self._add(values, float(weight) if type(weight) is int else weight)
             self._place_waiting()
 
     def admit(self, names: Iterable[str]) -> None:
@@ -50,6 +74,7 @@ class Journal:
 
     def add_duration(self, name: str, seconds: float, updates_at_start: int) -> None:
         """A duration takes the step of the first update since its timer began."""
+        self._settle()
         total, calls = self._timers.get(name, (0.0, 0))
         self._timers[name] = (total + seconds, calls + 1)
         if self.updates > updates_at_start:
@@ -59,6 +84,7 @@ class Journal:
 
     def share(self) -> tuple[Share, str | None]:
         """This rank's part of a flush, and a complaint if a weight on a device proved bad."""
+        self._settle()
         self._place_waiting()
         entries = self._flatten()
         bad = next((entry for entry in entries if not scalars.is_weight(entry[3])), None)
@@ -67,6 +93,7 @@ class Journal:
         return share, bad and f"step {bad[0]}: {scalars.bad_weight(bad[3])}"
 
     def state(self) -> dict[str, Any]:
+        self._settle()
         return {
             "entries": [list(entry) for entry in self._flatten()],
             "times": [list(pair) for pair in self._times.items()],
@@ -76,6 +103,7 @@ class Journal:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self._settle()
         self._entries = [(step, w, {name: value}) for step, name, value, w in state["entries"]]
         self._times = dict(state["times"])
         self._timers = {name: (seconds, calls) for name, seconds, calls in state["timers"]}
@@ -84,25 +112,27 @@ class Journal:
 
     def first_step(self) -> int:
         """The earliest step that the next flush is likely to hold."""
-        return min(self._times, default=self.step + bool(self.at_step))
+        self._settle()
+        return min(self._times, default=self._step + bool(self._at_step))
 
     def catch_up(self, step: int, names: Iterable[str]) -> None:
         """Join the ranks that have logged `names` at `step`, unless this one is further on."""
-        if step >= self.step:
+        self._settle()
+        if step >= self._step:
             self._move((), step)
-            self.at_step.update(names)
+            self._at_step.update(names)
 
     def _move(self, names: Iterable[str], step: int | None) -> None:
         if step is None:
-            step = self.step if self.at_step.isdisjoint(names) else self.step + 1
-        if step > self.step:
-            self.step, self.at_step = step, set()
+            step = self._step if self._at_step.isdisjoint(names) else self._step + 1
+        if step > self._step:
+            self._step, self._at_step = step, set()
         self._latest = step
 
     def _add(self, values: dict[str, Scalar], weight: Scalar) -> None:
         step = self._latest
-        if step == self.step:
-            self.at_step.update(values)
+        if step == self._step:
+            self._at_step.update(values)
         self._entries.append((step, weight, values))
         if step not in self._times:
             self._times[step] = time.time()

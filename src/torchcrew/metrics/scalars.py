@@ -5,7 +5,7 @@ import numbers
 import operator
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,29 @@ import torch
 
 from torchcrew.core.errors import UsageError
 
+_TENSOR = torch.Tensor
 Scalar = float | torch.Tensor  # A tensor only while the value is still on an accelerator.
+
+
+def capture_all(metrics: Mapping[str, Any]) -> dict[str, Scalar]:
+    # The usual kind is inline: after a training step the caches are cold, and each call shows.
+    values: dict[str, Scalar] = {}
+    for name, value in metrics.items():
+        if type(value) is _TENSOR and value.is_cpu:
+            try:
+                values[name] = value.item() + 0.0
+                if type(values[name]) is float:
+                    continue
+            except RuntimeError:  # Not one element.
+                pass
+        values[name] = capture(value, name)
+    return values
 
 
 def capture(value: Any, name: str | None = None) -> Scalar:
     """The value of the metric `name`, or of the weight, safe from later changes in place."""
-    # The usual kinds come first: after a training step the caches are cold, and each check shows.
-    kind = type(value)
-    if kind is torch.Tensor and value.is_cpu:
-        try:
-            return float(value.item())
-        except (RuntimeError, TypeError):  # Not one element, or complex.
-            pass
-    elif kind is float or (kind is int and value.bit_length() < 64):
-        return float(value)
+    if type(value) is float:
+        return value
     if isinstance(value, torch.Tensor):
         return _capture_tensor(value, name)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":

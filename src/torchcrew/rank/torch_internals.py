@@ -191,10 +191,11 @@ def adjust_when_imported(probe: "Probe") -> None:
             _follow_own_port(sys.modules["torch.distributed.rendezvous"], address, port)
         with suppress(*_CHANGED):
             _watch_new_groups(sys.modules[C10D])
-        recorders = dir(sys.modules.get("torch._C._distributed_c10d"))
-        if "_dump_nccl_trace" in recorders and "_dump_fr_trace" not in recorders:
-            # torch's later default. NCCL's calls return at once, so stacks would show no wait.
-            os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+        recorders = set(dir(sys.modules.get("torch._C._distributed_c10d")))
+        if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ and recorders & set(_RECORDERS):
+            # The default of later versions. Stacks alone miss waits in backward, and all of NCCL's.
+            name = "TORCH_FR" if "_dump_fr_trace" in recorders else "TORCH_NCCL_TRACE"
+            os.environ.setdefault(f"{name}_BUFFER_SIZE", "2000")
 
     if C10D in sys.modules:
         adjust()
