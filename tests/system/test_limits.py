@@ -52,12 +52,12 @@ def test_kills_for_memory_are_counted_in_our_own_cgroup_first(tmp_path):
 
 @pytest.fixture
 def small_cgroup():
-    """A child of our own memory cgroup, with 200 MB."""
+    """A child of our own memory cgroup, with 1 GB."""
     for parent in cgroup_folders("memory"):
         if (parent / "memory.limit_in_bytes").exists() and os.access(parent, os.W_OK):
             folder = Path(parent, f"torchcrew-test-{os.getpid()}")
             folder.mkdir()
-            (folder / "memory.limit_in_bytes").write_text("200M")
+            (folder / "memory.limit_in_bytes").write_text("1G")
             (folder / "memory.swappiness").write_text("0")
             yield folder
             folder.rmdir()
@@ -69,7 +69,13 @@ def test_a_rank_that_the_kernel_kills_for_memory_is_reported_so(small_cgroup, wo
     def enter():
         (small_cgroup / "cgroup.procs").write_text(str(os.getpid()))
 
-    code = "import os, time; hog = b'x' * int(os.environ['RANK']) * 10**9; time.sleep(600)"
+    code = """if True:
+        import os, pathlib, time
+        if os.environ["RANK"] == "1":
+            pathlib.Path("/proc/self/oom_score_adj").write_text("1000")  # So that it is the victim.
+            hog = b"x" * 2 * 10**9
+        time.sleep(600)
+    """
     done = work.run(
         "launch", "-n2", "--no-fork", sys.executable, "-c", code, preexec_fn=enter, status=137
     )
