@@ -39,9 +39,7 @@ def describe(name, value):
         for inner in value.__all__:
             if not inspect.ismodule(member := getattr(value, inner)) or value is tc:
                 yield from describe(f"{name}.{inner}", member)
-    elif not inspect.isclass(value):
-        yield f"{name}{signature(value)}"
-    elif dataclasses.is_dataclass(value):
+    elif not inspect.isclass(value) or dataclasses.is_dataclass(value):
         yield f"{name}{signature(value)}"
     else:
         built_by_users = value is not tc.Job and not issubclass(value, Exception)
