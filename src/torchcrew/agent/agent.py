@@ -16,6 +16,7 @@ from torchcrew.core import messages as m
 from torchcrew.core import rank_env
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.import_env import absolute_paths
+from torchcrew.core.network import check_gloo_interfaces
 from torchcrew.core.spec import RunSpec
 from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.folders import make_folder, remove_folder
@@ -110,7 +111,7 @@ class Agent:
             spec, env = self._mirror.relocate(spec, env)
         env["PWD"] = spec.cwd if self._remote else env.get("PWD", spec.cwd)
         _check_paths(spec, env, programs=request.run)
-        network.check_gloo_interfaces(env)
+        check_gloo_interfaces(env)
         answer = m.Prepared(cpus=usable_cpus())
         answer.address = network.address_of(spec.interface) if spec.interface else ""
         if request.first:

@@ -3,12 +3,13 @@
 import bisect
 import itertools
 import os
-import signal
 import sys
 
-from torchcrew.core.launchers import detect, job_hosts
+from torchcrew.core.errors import UsageError
+from torchcrew.core.launchers import detect, job_hosts, place_variables
 from torchcrew.core.network import interface_towards, is_loopback, resolve
 from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.python import become
 
 _STALE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
@@ -26,26 +27,23 @@ def main() -> None:
         )
     node = bisect.bisect_right(firsts, identity.rank) - 1
     local_rank = identity.rank - firsts[node]
-    variables = {
-        "RANK": identity.rank,
-        "WORLD_SIZE": size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": counts[node],
-        "GROUP_RANK": node,
-        "GROUP_WORLD_SIZE": len(counts),
-    }
-    env.update({name: str(value) for name, value in variables.items()})
+    env |= place_variables(
+        rank=identity.rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=counts[node],
+        node_rank=node,
+        nodes=len(counts),
+    )
     bound = usable_cpus() < (os.cpu_count() or 1)  # Then its CPUs are its own.
     env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // (1 if bound else counts[node]))))
     if interface := _interface(job_hosts(env), node):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; exec keeps that.
-        signal.signal(number, signal.SIG_DFL)
     command = [word.replace("${local_rank}", str(local_rank)) for word in command]
     try:
-        os.execvpe(command[0], command, env)
-    except OSError as error:
-        sys.exit(f"torchcrew: cannot run {command[0]}: {error.strerror}")
+        become(command, env)
+    except UsageError as error:
+        sys.exit(f"torchcrew: {error}")
 
 
 def _interface(hosts: list[str], node: int) -> str | None:

@@ -15,6 +15,7 @@ from torchcrew.core import messages as m
 from torchcrew.core.environment import describes_mpi_task
 from torchcrew.core.errors import TorchcrewError
 from torchcrew.core.spec import Ticket
+from torchcrew.schedulers.start import TICKET
 from torchcrew.system.descendants import name_process
 from torchcrew.system.setup_lines import changes_by_setup
 from torchcrew.system.signals import FORWARDED, STOPPING
@@ -119,7 +120,7 @@ def _read_ticket(arguments: list[str]) -> Ticket:
         if arguments[0] == "file":
             with open(arguments[1]) as file:
                 return msgspec.json.decode(file.read(), type=Ticket)
-        return msgspec.json.decode(os.environ.pop("TORCHCREW_TICKET"), type=Ticket)
+        return msgspec.json.decode(os.environ.pop(TICKET), type=Ticket)
     except (OSError, KeyError, msgspec.DecodeError) as error:
         raise TorchcrewError(
             f"the hub's address did not arrive ({error!r}); try --starter ssh"

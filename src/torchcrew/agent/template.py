@@ -10,7 +10,7 @@ from contextlib import suppress
 from torchcrew.core import messages as m
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.import_env import import_settings
-from torchcrew.core.prose import signal_name
+from torchcrew.core.prose import how_it_ended
 from torchcrew.system.descendants import Descendants, remove_openmp_file
 from torchcrew.system.python import our_python
 from torchcrew.wire.link import Link
@@ -118,7 +118,7 @@ class Template:
         self._process.kill()
         status = self._process.wait()
         self._read_output()
-        how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with {status}"
+        how = how_it_ended(status)
         said = self.take_output().rpartition("\n")[2] if status > 0 else ""
         self.death = f"torchcrew's template process {how}" + (f" ({said})" if said else "")
         self._clean_up()

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from torchcrew.core.prose import grouped
+from torchcrew.core.prose import counted, grouped, some
 
 Status = Literal["ok", "skip", "warn", "fail"]
 JSON_VERSION = 1
@@ -51,14 +51,6 @@ def combine(name: str, findings: Iterable[Finding], *, name_hosts: bool = False)
     remedies = dict.fromkeys(group[0].remedy for group in groups[:_MOST_LINES] if group[0].remedy)
     culprits = dict.fromkeys(finding.host for finding in problems if finding.host)
     return Check(name, ordered[0].status, "\n".join(lines), "\n".join(remedies), tuple(culprits))
-
-
-def some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def passed(checks: Iterable[Check]) -> bool:

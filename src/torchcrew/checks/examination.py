@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from torchcrew.checks import limits, network, outcome, software, surroundings, survey
-from torchcrew.checks.check import Check, Finding, combine, passed, some
+from torchcrew.checks.check import Check, Finding, combine, passed
 from torchcrew.checks.facts import HostFacts, Question, RankFacts
 from torchcrew.checks.visit import Visit
 from torchcrew.core.errors import TorchcrewError
+from torchcrew.core.prose import some
 from torchcrew.core.spec import HubConfig, Layout
 
 _MOST_RETRIES = 8  # Each unreachable host may cost one, and a connection's timeout with it.

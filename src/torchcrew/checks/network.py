@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
-from torchcrew.checks.check import Finding, some
+from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
 from torchcrew.core.device_choice import check_overrides
 from torchcrew.core.errors import UsageError
 from torchcrew.core.network import is_loopback
+from torchcrew.core.prose import some
 from torchcrew.core.sources import printable
 
 _CHOICES = {

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchcrew.checks.check import Finding, some
+from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
 from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, read_request
 from torchcrew.core.errors import UsageError
+from torchcrew.core.prose import some
 
 _OLDEST_TORCH = (2, 6)
 _BUILDS = {"NVIDIA": "CUDA", "AMD": "ROCm", "Intel": "XPU"}

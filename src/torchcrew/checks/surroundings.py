@@ -3,9 +3,10 @@
 import shutil
 from collections.abc import Iterator, Mapping
 
-from torchcrew.checks.check import Finding, counted, some
+from torchcrew.checks.check import Finding
 from torchcrew.core.errors import UsageError
 from torchcrew.core.launchers import RANK_VARIABLES, detect
+from torchcrew.core.prose import counted, some
 from torchcrew.core.spec import HubConfig
 from torchcrew.schedulers import mpi as mpiexec
 from torchcrew.schedulers.allocation import current_allocation

@@ -23,9 +23,9 @@ from torchcrew.checks.facts import HostFacts, Interface, Question, Torch
 from torchcrew.core.device_choice import BACKENDS
 from torchcrew.core.environment import DEVICE_MASKS
 from torchcrew.core.network import interface_towards, resolve
-from torchcrew.core.prose import signal_name
+from torchcrew.core.prose import how_it_ended
 from torchcrew.core.sources import printable
-from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.cpus import affinity, usable_cpus
 from torchcrew.system.python import our_python
 
 TRACKERS = ("wandb", "tensorboard", "mlflow")
@@ -78,12 +78,6 @@ def look(question: Question) -> HostFacts:
     )
 
 
-def affinity() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
 def gpu_vendors(root: Path = Path("/")) -> list[str]:
     vendors = [vendor for vendor, pattern in _GPU_FILES.items() if any(root.glob(pattern))]
     for node in root.glob("dev/dri/renderD*"):
@@ -108,7 +102,7 @@ def _torch_in_child() -> Torch:
     if found := facts.received(child.stdout, Torch):
         return found[0]
     status, said = child.returncode, child.stderr.strip().rpartition("\n")[2]
-    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with {status}"
+    how = how_it_ended(status)
     return Torch(error=f"Python {how}" + (f" ({said})" if said else ""))
 
 

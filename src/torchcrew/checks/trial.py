@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from torchcrew.checks import facts
 from torchcrew.checks.facts import RankFacts
-from torchcrew.checks.survey import affinity
-from torchcrew.train import devices, identity, runtime
+from torchcrew.system.cpus import affinity
+from torchcrew.train import devices, groups, identity, runtime
 from torchcrew.train.collectives import all_gather, barrier, broadcast
 from torchcrew.train.wrap import wrap_model
 
@@ -38,8 +38,7 @@ def main() -> None:
 
 
 def _reduce(found: RankFacts, device: torch.device) -> None:
-    config = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-    found.device, found.backend = str(device), config[device.type]
+    found.device, found.backend = str(device), groups.backends()[device.type]
     if device.type != "cpu":
         found.device_name = torch.get_device_module(device).get_device_name(device)
     size = identity.get_world_size()

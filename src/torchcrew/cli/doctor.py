@@ -7,24 +7,18 @@ import sys
 from torchcrew.checks.check import show
 from torchcrew.checks.examination import Examination
 from torchcrew.checks.visit import checked_layout
+from torchcrew.cli.check_options import parse_check
 from torchcrew.client import plan
 from torchcrew.client.hub import new_name
-from torchcrew.client.options import Options, add_placement_options
+from torchcrew.client.options import Options
 from torchcrew.core.errors import UsageError
-from torchcrew.core.parser import Parser
 from torchcrew.core.spec import HubConfig
 
-DESCRIPTION = (
-    "Check this machine, or each host of the list or of the Slurm or PBS job around it. "
-    "The exit status is 1 if a check fails."
-)
+DESCRIPTION = "Check this machine, or each host of the list or of the Slurm or PBS job around it."
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("doctor", DESCRIPTION)
-    add_placement_options(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(argv)
+    options = parse_check("doctor", DESCRIPTION, argv)
     examination = _plan(options)
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Unwind, to remove our marker file.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

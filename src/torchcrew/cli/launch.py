@@ -8,10 +8,12 @@ import sys
 from msgspec.structs import replace
 
 from torchcrew.client import handover, plan
-from torchcrew.client.command import command_words, parse_command
+from torchcrew.client.command import parse_command
 from torchcrew.client.hub import OwnHub
 from torchcrew.client.options import launch_parser, parse_launch
 from torchcrew.core.spec import HubConfig, RunSpec, Streams
+from torchcrew.system.notices import say
+from torchcrew.system.python import become, our_python
 from torchcrew.system.signals import STOPPING
 
 DESCRIPTION = (
@@ -25,10 +27,10 @@ def main(argv: list[str]) -> int:
     parser = launch_parser("launch", DESCRIPTION)
     options, words = parse_launch(parser, argv)
     cwd, env = plan.working_directory(), dict(os.environ)
-    spec = plan.run_spec(options, parse_command(options, words, cwd, env, plan.say), cwd, env)
+    spec = plan.run_spec(options, parse_command(options, words, cwd, env, say), cwd, env)
     if reason := handover.needs_torchrun(options):
         command = handover.torchrun_command(parser, argv, options, spec, reason)
-        plan.say(f"{reason}, so torchrun runs this launch")
+        say(f"{reason}, so torchrun runs this launch")
         return _hand_over(command, env, options.dry_run)
     handover.refuse_one_launch_per_task(options, env)
     plan.remark_on(options)
@@ -61,13 +63,12 @@ def _hand_over(command: list[str], env: dict[str, str], dry_run: bool) -> int:
     if dry_run:
         print(shlex.join(command))
     else:
-        handover.become(command, env)
+        become(command, env)
     return 0
 
 
 def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
     from torchcrew.schedulers.starters import agent_starts
-    from torchcrew.system.python import our_python
 
     hosts = [f"{host.name}:{host.slots}" if host.slots else host.name for host in config.hosts]
     layout = spec.layout
@@ -81,7 +82,7 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
         names = [host.name for host in config.hosts]
         starts = agent_starts(config.starter, names, our_python("agent.main", "..."), env)
         lines += [f"agents: {shlex.join(start.argv)}" for start in starts]
-    lines += [f"folder: {spec.cwd}", f"run:    {shlex.join(command_words(spec.command))}"]
+    lines += [f"folder: {spec.cwd}", f"run:    {shlex.join(spec.command.words())}"]
     return "\n".join(lines)
 
 
@@ -90,6 +91,6 @@ def _requeue(env: dict[str, str]) -> None:
     from torchcrew.schedulers.allocation import current_allocation
 
     if job := current_allocation(env):
-        plan.say(f"the ranks stopped at should_stop(), so job {job.job_id} returns to the queue")
+        say(f"the ranks stopped at should_stop(), so job {job.job_id} returns to the queue")
         sys.stdout.flush()
         batch.requeue(job.scheduler, job.job_id)

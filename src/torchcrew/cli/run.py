@@ -4,7 +4,6 @@ import shlex
 
 from msgspec.structs import replace
 
-from torchcrew.client.command import command_words
 from torchcrew.client.job import connection, load, plan_run
 from torchcrew.client.live import add_job_option
 from torchcrew.client.options import launch_parser, launch_words
@@ -24,7 +23,7 @@ def main(argv: list[str]) -> int:
     job = load(parser.parse_only(argv, ("job",)).job)
     options, spec = plan_run(job, launch_words(parser, argv, ("job",)), {})
     if options.dry_run:
-        print(f"folder: {spec.cwd}\nrun:    {shlex.join(command_words(spec.command))}")
+        print(f"folder: {spec.cwd}\nrun:    {shlex.join(spec.command.words())}")
         return 0
     spec = replace(spec, streams=Streams(stdin="forward"))
     with connection(job, sync=True) as channel:

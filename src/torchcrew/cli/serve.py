@@ -1,10 +1,10 @@
 """torchcrew serve: reserve hosts and keep torch loaded on them."""
 
 from torchcrew.cli.batch_options import add_batch_options, scheduler_options
-from torchcrew.client import plan
 from torchcrew.client.live import add_job_option
 from torchcrew.client.options import launch_parser, launch_words, seconds
 from torchcrew.client.serve import SCHEDULERS, Order, serve
+from torchcrew.system.notices import say
 
 _NOT_FOR_RUNS = ("scheduler", "scheduler_options", "setup", "job", "idle_timeout", "dry_run")
 
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
         words, scheduler, cfg, state_path=ours.job, idle_timeout=ours.idle_timeout
     ).status()
     where = f" --job {ours.job}" if ours.job else ""
-    plan.say(
+    say(
         f"job {status.job_id or status.name} is ready on {', '.join(status.hosts)}. "
         f"Use it with torchcrew run{where}, and end it with torchcrew stop{where}"
     )

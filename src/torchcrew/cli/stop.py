@@ -2,8 +2,8 @@
 
 from torchcrew.client.job import load
 from torchcrew.client.live import add_job_option
-from torchcrew.client.plan import say
 from torchcrew.core.parser import Parser
+from torchcrew.system.notices import say
 
 
 def main(argv: list[str]) -> int:

@@ -8,11 +8,11 @@ from torchcrew.cli.batch_options import add_batch_options, scheduler_options
 from torchcrew.client import plan
 from torchcrew.client.command import parse_command
 from torchcrew.client.options import add_launch_options, launch_words, node_count, parse_launch
-from torchcrew.client.plan import say
 from torchcrew.client.submit import SubmittedJob, launch_request, submit
 from torchcrew.core.errors import UsageError
 from torchcrew.core.parser import Parser
 from torchcrew.schedulers import batch
+from torchcrew.system.notices import say
 
 _NOT_FOR_LAUNCH = {"scheduler", "scheduler_options", "setup", "wait", "dry_run"}
 

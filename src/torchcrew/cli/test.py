@@ -6,23 +6,19 @@ from contextlib import closing
 from torchcrew.checks import outcome
 from torchcrew.checks.check import Check, combine, show
 from torchcrew.checks.visit import Visit, checked_layout
+from torchcrew.cli.check_options import parse_check
 from torchcrew.client import plan
-from torchcrew.client.options import add_placement_options
 from torchcrew.core.device_choice import check_overrides
 from torchcrew.core.errors import TorchcrewError
-from torchcrew.core.parser import Parser
 
 DESCRIPTION = (
     "Train a small model on at least two ranks of this machine, or of the list or the Slurm or PBS "
-    "job around it, and time their communication. The exit status is 1 if a check fails."
+    "job around it, and time their communication."
 )
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("test", DESCRIPTION)
-    add_placement_options(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_args(argv)
+    options = parse_check("test", DESCRIPTION, argv)
     env = dict(os.environ)
     check_overrides(env)
     config = plan.placement(options, env)

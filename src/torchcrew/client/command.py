@@ -54,14 +54,6 @@ def parse_command(
     )
 
 
-def command_words(command: Command) -> list[str]:
-    """As a shell would run it."""
-    if command.kind == "program":
-        return [command.target, *command.args]
-    flag = {"module": ["-m"], "code": ["-c"]}.get(command.kind, [])
-    return [sys.executable, "-u", *command.python_flags, *flag, command.target, *command.args]
-
-
 def _locate(target: str, cwd: str, env: Mapping[str, str]) -> str | None:
     local = os.path.normpath(os.path.join(cwd, target))
     on_path = None if "/" in target else shutil.which(target, path=env.get("PATH"))

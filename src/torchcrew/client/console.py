@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 
-LONGEST_LINE = (
-    4 << 20
-)  # A longer one is written in parts, which other ranks' lines may come between.
+# A longer one is written in parts, which other ranks' lines may come between.
+LONGEST_LINE = 4 << 20
 _LINE_START = re.compile(rb"(\A|\n|\r(?!\n))(?=[^\r])", re.DOTALL)
 _ERASE = b"\r\x1b[K"
 

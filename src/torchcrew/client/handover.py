@@ -4,12 +4,12 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from torchcrew.client.command import command_words
 from torchcrew.client.options import OUR_OPTIONS, Options, given, launch_words, node_count
 from torchcrew.core.errors import UsageError
 from torchcrew.core.hosts import Host
 from torchcrew.core.launchers import find_launcher, launched
 from torchcrew.core.layout import Offer, rank_counts
+from torchcrew.core.network import using_interface
 from torchcrew.core.parser import Parser
 from torchcrew.core.rank_env import unpack
 from torchcrew.core.spec import HubConfig, RunSpec
@@ -53,7 +53,7 @@ def torchrun_command(
     words = launch_words(parser, argv, ("dry_run", "module", "no_python", "run_path"))
     flags, _ = parser.split(words)
     # After --, torchrun leaves alone the script's flags that look like the start of its own.
-    program = ["--no-python", "--", *command_words(spec.command)]
+    program = ["--no-python", "--", *spec.command.words()]
     return [sys.executable, "-m", "torch.distributed.run", *flags, *program]
 
 
@@ -89,8 +89,8 @@ def direct_command(
         spec.master_port or 10000 + int.from_bytes(os.urandom(3), "big") % 10000
     )
     if spec.interface:
-        env.update(GLOO_SOCKET_IFNAME=spec.interface, NCCL_SOCKET_IFNAME=f"={spec.interface}")
-    task = our_python("agent.direct", ",".join(map(str, counts)), *command_words(spec.command))
+        env.update(using_interface(spec.interface))
+    task = our_python("agent.direct", ",".join(map(str, counts)), *spec.command.words())
     assert config.starter
     start = direct_start(config.starter, hosts, task, env, spec.cwd)
     return start.argv, start.env
@@ -99,10 +99,3 @@ def direct_command(
 def _job_gpus(env: Mapping[str, str]) -> int:
     count = (env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "")).rpartition(":")[2]
     return int(count) if count.isdecimal() else 0
-
-
-def become(argv: list[str], env: Mapping[str, str]) -> None:
-    try:
-        os.execvpe(argv[0], argv, env)
-    except OSError as error:
-        raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None

@@ -16,6 +16,7 @@ from torchcrew.core import messages as m
 from torchcrew.core.calls import refuse_while_importing
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.spec import Command, RunSpec
+from torchcrew.system.notices import say
 from torchcrew.wire.channel import Channel, Closed
 
 
@@ -158,14 +159,14 @@ def load(path: StrPath | None) -> Job:
 
 
 def plan_run(job: Job, words: Sequence[str], extra: Mapping[str, str]) -> tuple[Options, RunSpec]:
-    options, command, is_own = app.overlaid(job._record.argv, app.served_words(words, plan.say))
+    options, command, is_own = app.overlaid(job._record.argv, app.served_words(words, say))
     if not command:
         raise UsageError(
             "the job was served without a command; name one, as in: torchcrew run train.py"
         )
     cwd = job._record.cwd if is_own else plan.working_directory()
     env = environment(job, extra)
-    spec = plan.run_spec(options, parse_command(options, command, cwd, env, plan.say), cwd, env)
+    spec = plan.run_spec(options, parse_command(options, command, cwd, env, say), cwd, env)
     plan.remark_on(options)
     if not options.dry_run:
         plan.open_logs(options, spec)

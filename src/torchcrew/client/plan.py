@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -14,12 +14,9 @@ from torchcrew.core.errors import UsageError
 from torchcrew.core.hosts import Host, is_this_host, parse_hosts, read_hostfile
 from torchcrew.core.rank_env import pack
 from torchcrew.core.spec import Command, HubConfig, Layout, Logs, RunSpec
+from torchcrew.system.notices import say
 
 _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", "start_method")
-
-
-def say(text: str) -> None:
-    print(f"torchcrew: {text}", file=sys.stderr, flush=True)
 
 
 def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
@@ -82,11 +79,11 @@ def layout(options: Options) -> Layout:
     return Layout(1 if alone else node_count(options), options.nproc_per_node, options.n)
 
 
-def remark_on(options: Options, tell: Callable[[str], None] = say) -> None:
+def remark_on(options: Options) -> None:
     """Name the flags that torchrun needs and we do not."""
     obeyed = ("rdzv_backend", "rdzv_endpoint") if _endpoint(options) else ()
     if flags := given(options, [dest for dest in _NO_EFFECT if dest not in obeyed]):
-        tell(f"{', '.join(flags)}: not needed, as torchcrew starts and joins the ranks itself")
+        say(f"{', '.join(flags)}: not needed, as torchcrew starts and joins the ranks itself")
 
 
 def _endpoint(options: Options) -> tuple[str, int] | None:

@@ -25,6 +25,7 @@ from torchcrew.core.calls import refuse_while_importing
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.hosts import Host
 from torchcrew.core.spec import Command, HubConfig, Project, RunSpec
+from torchcrew.system.notices import say
 from torchcrew.system.python import our_python
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ class Order:
                 f"there is no scheduler {scheduler!r}; choose local, ssh, slurm or pbs"
             )
         name, cwd = new_name(), plan.working_directory()
-        self._app = apps.read_app(app, name, cwd, plan.say)
+        self._app = apps.read_app(app, name, cwd, say)
         self._passed = {key: value for key, value in cfg.items() if key not in _OUR_KEYS}
         if self._passed and scheduler not in _BATCH:
             raise UsageError(
@@ -198,7 +199,7 @@ class Order:
         record.job_id, record.log = queued.id, str(queued.log)
         job_file.write(path, record)  # Before the wait, so that stop works from anywhere.
         try:
-            record.host = batch.wait_until_running(record.scheduler, queued.id, plan.say).host or ""
+            record.host = batch.wait_until_running(record.scheduler, queued.id, say).host or ""
             _await_hub(record)
         except TorchcrewError as error:
             raise TorchcrewError(f"{error}\n{last_words(record, 10)}".strip()) from None

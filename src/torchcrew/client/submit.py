@@ -12,7 +12,7 @@ from typing import BinaryIO
 from torchcrew.core.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
-from torchcrew.schedulers.shell import SETUP_FD
+from torchcrew.system.setup_lines import SETUP_FD
 
 _READ_EVERY = 0.2
 _STATUS_PATIENCE = 5.0  # A network file system may show the job's last writes late.

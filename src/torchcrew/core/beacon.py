@@ -13,18 +13,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from torchcrew.core.errors import UsageError
-from torchcrew.core.network import listen
+from torchcrew.core.network import listen, ports_for
 
-_PORTS = range(20000, 29000)  # Below the ephemeral ports, and torchrun's.
-_TRIES = 8
 _CALL_SECONDS = 1.0
-
-
-def ports_for(key: str) -> list[int]:
-    """The ports at which the beacon of this launch may be, in the order of trying."""
-    digest = hashlib.sha256(key.encode()).digest()
-    pairs = (digest[2 * index : 2 * index + 2] for index in range(_TRIES))
-    return [_PORTS[int.from_bytes(pair, "big") % len(_PORTS)] for pair in pairs]
 
 
 @contextmanager

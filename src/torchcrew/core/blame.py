@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from torchcrew.core import prose
-from torchcrew.core.observations import Ending, Raised, Report, Snapshot
+from torchcrew.core.observations import MOST_DETAILED, Ending, Raised, Report, Snapshot
 
 _COMMUNICATION = re.compile(
     r"Connection (closed|reset) by (remote )?peer|connectFullMesh|gloo/transport"
@@ -18,7 +18,6 @@ _COMMUNICATION = re.compile(
 _ALWAYS_COMMUNICATION = ("PeerLost", "DistNetworkError", "DistStoreError")
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _SIZE_MISMATCH = "op.preamble.length <= op.nbytes"
-_MOST_DETAILED = 32
 
 
 class Kind(IntEnum):
@@ -114,8 +113,8 @@ def explain(
         rank=rank,
         host=host,
         likely=likely,
-        endings=tuple(by_guilt[:_MOST_DETAILED]),
-        snapshots=tuple(suspects[:_MOST_DETAILED]),
+        endings=tuple(by_guilt[:MOST_DETAILED]),
+        snapshots=tuple(suspects[:MOST_DETAILED]),
     )
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from torchcrew.core.errors import UsageError
 from torchcrew.core.hostlist import expand_hostlist
 from torchcrew.core.launchers import Identity, Launcher, detect, job_hosts
-
-LOOPBACK = "127.0.0.1"
+from torchcrew.core.network import LOOPBACK
 
 
 @dataclass(frozen=True)

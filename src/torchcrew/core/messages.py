@@ -122,15 +122,12 @@ class Status(Message, kw_only=True):
     name: str
     state: Literal["starting", "ready", "running"]
     hosts: list[str]
-    pid: int
-    served: bool
     mirrored: bool = False
     runs: int = 0
     command: str = ""
     world_size: int = 0
     paused: list[int] = []
     last_status: int | None = None
-    idle_timeout: float | None = None
 
 
 class Started(Message):

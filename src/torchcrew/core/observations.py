@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+MOST_DETAILED = 32  # The ranks whose endings or snapshots a report keeps.
+
 
 class Frame(Struct, frozen=True):
     file: str

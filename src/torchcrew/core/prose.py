@@ -1,4 +1,4 @@
-"""Ranks, signals and stacks, as reports write them."""
+"""Lists, ranks, signals and stacks, as messages and reports write them."""
 
 import signal
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,6 +8,16 @@ from torchcrew.core.observations import Frame, Stack
 
 T = TypeVar("T")
 _MOST_RANGES = 12
+
+
+def some(names: Iterable[object], most: int = 4) -> str:
+    """Such as "a, b, c, d and 12 more"."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def rank_list(numbers: Iterable[int]) -> str:
@@ -40,6 +50,11 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def how_it_ended(status: int) -> str:
+    """Of a process. A negative status is a signal's."""
+    return f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torchcrew.core.environment import host_specific
 from torchcrew.core.errors import UsageError
+from torchcrew.core.launchers import place_variables
 from torchcrew.core.messages import Start
 from torchcrew.core.spec import RunSpec
 
@@ -41,13 +42,16 @@ def torchrun_variables(
     spec: RunSpec, start: Start, local_rank: int, env: Mapping[str, str], error_file: str
 ) -> dict[str, str]:
     rank = start.first_rank + local_rank
+    place = place_variables(
+        rank=rank,
+        size=start.world_size,
+        local_rank=local_rank,
+        local_size=start.count,
+        node_rank=start.node_rank,
+        nodes=start.nodes,
+    )
     variables = {
-        "RANK": rank,
-        "WORLD_SIZE": start.world_size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": start.count,
-        "GROUP_RANK": start.node_rank,
-        "GROUP_WORLD_SIZE": start.nodes,
+        **place,
         "ROLE_NAME": spec.role,
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": start.world_size,

@@ -1,5 +1,6 @@
 """What a user asks for: a job's hosts, and one run on them."""
 
+import sys
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,16 @@ class Command(Struct, frozen=True):
     target: str = ""
     args: tuple[str, ...] = ()
     python_flags: tuple[str, ...] = ()
+
+    def words(self) -> list[str]:
+        """As a shell would run it."""
+        if self.kind == "program":
+            return [self.target, *self.args]
+        return [sys.executable, "-u", *self.python_flags, *self.switch(), self.target, *self.args]
+
+    def switch(self) -> list[str]:
+        """What tells Python that the target is no script."""
+        return {"module": ["-m"], "code": ["-c"]}.get(self.kind, [])
 
 
 class Layout(Struct, frozen=True):

@@ -5,11 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from msgspec import Struct
 
 from torchcrew.core import prose
-from torchcrew.core.observations import Call, Report, Snapshot
+from torchcrew.core.observations import MOST_DETAILED, Call, Report, Snapshot
 
 STALL_STATUS = 124
 _MOST_GROUPS = 4
-_MOST_DETAILED = 32
 _STATES = {
     "running": ("is at", "are at"),
     "busy": ("holds the GIL at", "hold the GIL at"),
@@ -56,7 +55,7 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
         rank=culprit.rank,
         host=culprit.host,
         likely=verdict.likely,
-        snapshots=tuple(ordered[:_MOST_DETAILED]),
+        snapshots=tuple(ordered[:MOST_DETAILED]),
     )
     return Stall(report, (culprit.rank, culprit.state, prose.place(culprit.stack)), hopeless)
 

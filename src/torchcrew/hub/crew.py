@@ -10,6 +10,7 @@ from torchcrew import __version__
 from torchcrew.core import messages as m
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.hosts import Host
+from torchcrew.core.prose import some
 from torchcrew.wire.frames import encode
 from torchcrew.wire.link import Link
 
@@ -104,7 +105,7 @@ class Crew:
                 alike = [
                     each.name for each, other in pairs if other and other.error == answer.error
                 ]
-                where = f"on {host_list(alike)}: " if member.join.address or members[1:] else ""
+                where = f"on {some(alike)}: " if member.join.address or members[1:] else ""
                 raise UsageError(where + answer.error)
         return [answer for answer in answers if answer]
 
@@ -125,7 +126,3 @@ class Crew:
             member.answers.popitem()[1].set_result(None)
         self.give_up(f"{member.name} was lost while the others were starting: {reason}")
         self.on_lost(member)
-
-
-def host_list(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,7 +1,6 @@
 """The hub: it owns a job's state, and answers its clients."""
 
 import asyncio
-import os
 import shlex
 import signal
 import sys
@@ -214,13 +213,10 @@ class Hub:
             name=self.config.name,
             state="ready" if self.assembled.done() else "starting",
             hosts=[member.name for member in self.crew.members],
-            pid=os.getpid(),
-            served=self.config.served,
             mirrored=bool(self._sync.mirrors),
             runs=self._runs,
             paused=sorted(self._audience.prompts),
             last_status=self._last_status,
-            idle_timeout=self.config.idle_timeout,
         )
         if self._run:
             command, attempt = self._run.spec.command, self._run.attempt

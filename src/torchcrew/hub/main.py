@@ -15,6 +15,7 @@ from torchcrew import __version__
 from torchcrew.core import messages as m
 from torchcrew.core.errors import TorchcrewError
 from torchcrew.core.hosts import Host, is_this_host
+from torchcrew.core.network import listen
 from torchcrew.core.rank_env import Changes
 from torchcrew.core.spec import HubConfig, Keys
 from torchcrew.hub.crew import Crew, Member
@@ -121,11 +122,10 @@ async def _listen(hub: Hub, keys: Keys) -> int:
 
     # Since Python 3.11 each connection holds a buffer of this size, by default 256 KB.
     SSLProtocol.max_size = _TLS_BUFFER
-    context, both = tls_context(keys, server=True), socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+    context = tls_context(keys, server=True)
     for port in [*(candidate_ports(keys) if hub.config.batch else ()), 0]:
         with suppress(OSError):
-            sock = socket.create_server(("", port), family=family, dualstack_ipv6=both)
+            sock = listen(port, loopback=False)
             await asyncio.get_running_loop().create_server(
                 lambda: _visitor(hub, remote=True), sock=sock, ssl=context, backlog=4096
             )

@@ -12,8 +12,9 @@ from contextlib import suppress
 import msgspec
 
 from torchcrew.core import messages as m
+from torchcrew.core.prose import some
 from torchcrew.core.spec import HubConfig, Ticket
-from torchcrew.hub.crew import Crew, host_list
+from torchcrew.hub.crew import Crew
 from torchcrew.schedulers.start import TICKET, Start
 from torchcrew.schedulers.starters import agent_starts
 from torchcrew.system.python import our_python
@@ -59,7 +60,7 @@ class Muster:
         complete, names = self._crew.complete, [host.name for host in self._config.hosts]
         await asyncio.wait([complete], timeout=_QUIET_SECONDS)
         if not complete.done():
-            say(f"still waiting for {host_list(self._absent(names))} to start")
+            say(f"still waiting for {some(self._absent(names))} to start")
         patience = _SETUP_SECONDS if self._config.setup else _JOIN_SECONDS
         # A thousand hosts that read Python from one file system are slow, but keep arriving.
         while not complete.done():
@@ -196,7 +197,7 @@ def _complaint(absent: list[str], what: str, said: str) -> str:
     words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(quoted))}
     blamed = [name for name in absent if name.partition(".")[0] in words] or absent
     quoted = [f"  {line}" for line in quoted[:_MOST_QUOTED]]
-    return "\n".join([f"cannot start on {host_list(blamed)}: {what}", *quoted, *hints])
+    return "\n".join([f"cannot start on {some(blamed)}: {what}", *quoted, *hints])
 
 
 def _own_addresses() -> tuple[str, ...]:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from torchcrew.core import messages as m
 from torchcrew.core.errors import UsageError
 from torchcrew.core.layout import Offer, rank_counts
+from torchcrew.core.network import LOOPBACK
 from torchcrew.core.prose import signal_name
 from torchcrew.core.spec import RunSpec
 from torchcrew.hub.attempt import Attempt
 from torchcrew.hub.audience import Audience
 from torchcrew.hub.crew import Crew, Member
 
-_LOOPBACK = "127.0.0.1"
 _ECHO_SECONDS = 0.5
 
 
@@ -167,7 +167,7 @@ class Run:
 def _master_address(spec: RunSpec, members: list[Member], first: m.Prepared) -> str:
     """An address of the first host that is known to work, since its name may not resolve."""
     if spec.master_addr or len(members) == 1:
-        return spec.master_addr or _LOOPBACK
+        return spec.master_addr or LOOPBACK
     if first.address:
         return first.address
     join = members[0].join

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchcrew.metrics.rows import Row
-from torchcrew.metrics.text import note
 from torchcrew.metrics.trackers import BUILT_IN, Context, Tracker
+from torchcrew.system.notices import say
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
 PATIENCE = 30.0  # Seconds that the end of a run waits for the trackers.
@@ -76,7 +76,7 @@ class _Feed:
     def _say_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
-            note(f"the tracker {self._name} {message}")
+            say(f"the tracker {self._name} {message}")
 
 
 class Feeds:

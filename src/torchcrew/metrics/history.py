@@ -14,6 +14,7 @@ import torch
 
 from torchcrew.core import activity
 from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.core.prose import rank_list
 from torchcrew.metrics import provenance, rows
 from torchcrew.metrics.feed import Feeds
 from torchcrew.metrics.journal import Journal
@@ -21,8 +22,9 @@ from torchcrew.metrics.layout import PAGE, Attempt
 from torchcrew.metrics.merge import Share, merge
 from torchcrew.metrics.run import Run, load
 from torchcrew.metrics.storage import Directory, Mark, Spool
-from torchcrew.metrics.text import Means, name_ranks, note
+from torchcrew.metrics.text import Means
 from torchcrew.metrics.trackers import Context, Tracker, check
+from torchcrew.system.notices import say
 from torchcrew.train.collectives import all_gather, broadcast
 from torchcrew.train.devices import get_device, synchronize
 from torchcrew.train.identity import get_rank, is_main
@@ -242,8 +244,8 @@ class History:
             for name, stat in row.metrics.items():
                 if stat.nonfinite_ranks and name not in self._flagged:
                     self._flagged.add(name)
-                    where = name_ranks(stat.nonfinite_ranks)
-                    note(f"the metric {name!r} is {stat.mean} at step {row.step}, on {where}")
+                    where = rank_list(stat.nonfinite_ranks)
+                    say(f"the metric {name!r} is {stat.mean} at step {row.step}, on {where}")
 
     def _feed(self, merged: Sequence[rows.Row]) -> None:
         if self._trackers and self._feeds is None:

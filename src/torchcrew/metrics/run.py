@@ -14,7 +14,7 @@ from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout, rows
 from torchcrew.metrics.layout import Manifest
 from torchcrew.metrics.pooling import Array, Groups
-from torchcrew.metrics.text import note
+from torchcrew.system.notices import say
 
 
 class UnknownMetric(TorchcrewError, KeyError):
@@ -125,7 +125,7 @@ def _rows(lines: Iterable[bytes], source: object) -> Iterator[rows.Row]:
     if damaged and not found:
         raise UsageError(f"{source} was not written by a History: none of its lines is a row")
     if damaged:
-        note(f"{source}: skipped {damaged} damaged line(s), of which the first is line {first}")
+        say(f"{source}: skipped {damaged} damaged line(s), of which the first is line {first}")
 
 
 def _add_timer(total: rows.Timer, timer: rows.Timer) -> None:

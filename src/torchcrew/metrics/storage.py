@@ -15,7 +15,7 @@ from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout
 from torchcrew.metrics.layout import Attempt, Manifest
 from torchcrew.metrics.run import Run, parse, read_lines
-from torchcrew.metrics.text import note
+from torchcrew.system.notices import say
 
 
 class Mark(NamedTuple):
@@ -144,7 +144,7 @@ class Directory:
         self._take_lock()
         source = self._find() if self.mark.size else None
         if self.mark.size and source is None:
-            note(f"the earlier rows of this run are not in {self.path}, so it starts from here")
+            say(f"the earlier rows of this run are not in {self.path}, so it starts from here")
             self.mark = Mark()
         elif not self.mark.size and self._holds(run_id):  # Saved before its first flush.
             source = self.path
@@ -174,9 +174,9 @@ class Directory:
         for name in present:
             (self.path / name).rename(folder / name)
         if resuming:
-            note(f"the history continues from the checkpoint; the rows after it stay in {folder}")
+            say(f"the history continues from the checkpoint; the rows after it stay in {folder}")
         else:
-            note(f"{self.path} held another run, which is now in {folder}")
+            say(f"{self.path} held another run, which is now in {folder}")
 
     def _take_lock(self) -> None:
         if self._lock:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchcrew.core.prose import counted, rank_list
 from torchcrew.metrics.rows import Timer
 from torchcrew.metrics.run import Run, Series
-from torchcrew.metrics.text import duration, name_ranks, number, visible
+from torchcrew.metrics.text import duration, number, visible
 
 # A straggler takes this many times the other ranks' median, and this many seconds more.
 _LATE_RATIO, _LATE_SECONDS = 1.25, 0.001
@@ -82,8 +83,8 @@ def _warnings(run: Run) -> list[str]:
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
         found.append(
-            f"{visible(name)} is not finite at {count:,} step{'s' * (count != 1)}, "
-            f"first at step {step:,} on {name_ranks(ranks)}"
+            f"{visible(name)} is not finite at {counted(count, 'step')}, "
+            f"first at step {step:,} on {rank_list(ranks)}"
         )
     for name, timer in run.timers.items():
         if late := straggler(timer):

@@ -1,12 +1,9 @@
-"""Names and numbers as text, and the one-line notes that go to stderr."""
+"""Names and numbers as text."""
 
 import math
-import sys
 from collections.abc import Collection, Mapping, Sequence
 
-
-def note(message: str) -> None:
-    print(f"torchcrew: {message}", file=sys.stderr, flush=True)
+from torchcrew.core.prose import rank_list
 
 
 def visible(name: str) -> str:
@@ -25,12 +22,6 @@ def duration(seconds: float) -> str:
         if seconds >= least * 0.9995:  # What would round up to 1000 takes the larger unit.
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1e6:.3g} us"
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, ranks[:4]))
-    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {listed}{more}"
 
 
 class Means(dict[str, float]):
@@ -58,5 +49,5 @@ class Means(dict[str, float]):
             duration(self[name]).replace(" ", "") if name in self._timers else number(self[name])
         )
         ranks = self._nonfinite.get(name)
-        flag = f" (not finite on {name_ranks(ranks)})" if ranks else ""
+        flag = f" (not finite on {rank_list(ranks)})" if ranks else ""
         return f"{visible(name)}={value}{flag}"

@@ -11,13 +11,14 @@ from typing import NoReturn
 import msgspec
 
 from torchcrew.core import messages as m
+from torchcrew.core.errors import UsageError
 from torchcrew.core.rank_env import unpack
 from torchcrew.rank import entry, torch_internals
 from torchcrew.rank.late_variables import LateVariables
 from torchcrew.rank.preload import Loaded
 from torchcrew.rank.probe import Probe
+from torchcrew.system import python
 from torchcrew.system.descendants import name_process
-from torchcrew.system.python import our_python
 
 
 def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
@@ -30,8 +31,6 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     if spawn.command.kind == "program":
         os.close(channel)
         os.close(dumps)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; exec keeps that.
-            signal.signal(number, signal.SIG_DFL)
         _exec([spawn.command.target, *spawn.command.args], spawn)
     if not spawn.fork or _shadows_a_preload(spawn, loaded):
         _exec_python(spawn, channel, dumps)
@@ -95,12 +94,12 @@ def _exec_python(spawn: m.Spawn, channel: int, dumps: int) -> NoReturn:
         os.set_inheritable(descriptor, True)
     order = msgspec.json.encode(msgspec.structs.replace(spawn, env={}, fork=False)).decode()
     flags = ("-u", *spawn.command.python_flags)
-    _exec(our_python("rank.entry", str(channel), str(dumps), order, flags=flags), spawn)
+    _exec(python.our_python("rank.entry", str(channel), str(dumps), order, flags=flags), spawn)
 
 
 def _exec(argv: list[str], spawn: m.Spawn) -> NoReturn:
     try:
-        os.execvpe(argv[0], argv, unpack(spawn.env))
-    except OSError as error:
-        os.write(2, os.fsencode(f"torchcrew: cannot run {argv[0]}: {error.strerror}\n"))
+        python.become(argv, unpack(spawn.env))
+    except UsageError as error:
+        os.write(2, os.fsencode(f"torchcrew: {error}\n"))
         os._exit(127)

@@ -74,10 +74,8 @@ def _execute(spawn: m.Spawn, probe: Probe) -> None:
         call.run(spawn, probe)
         return
     module = new_main()
-    flag = {"module": ["-m"], "code": ["-c"]}.get(command.kind, [])
-    sys.argv = [*(flag or [command.target]), *command.args]
-    sys.orig_argv = [sys.executable, "-u", *command.python_flags, *flag, command.target]
-    sys.orig_argv += command.args
+    sys.argv = [*(command.switch() or [command.target]), *command.args]
+    sys.orig_argv = command.words()
     if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
         sys.path.insert(0, first_import_folder(command))
     if command.kind == "script":

@@ -19,7 +19,6 @@ from torchcrew.schedulers.request import (
 from torchcrew.schedulers.tool import ask
 
 SUBMIT = "qsub"
-CANCEL = "qdel"
 JOB_ID = r"\d+(\[\])?(\.\S+)?"
 
 # Any other option of one letter is a flag of qsub, and any longer one a resource for -l.
@@ -174,7 +173,7 @@ def exit_status(request: BatchRequest, job_id: str) -> int | None:
 
 
 def cancel_command(job_id: str) -> list[str]:
-    return [CANCEL, job_id]
+    return ["qdel", job_id]
 
 
 def requeue_command(job_id: str) -> list[str]:

@@ -21,7 +21,6 @@ from torchcrew.schedulers.start import shielded
 from torchcrew.schedulers.tool import ask
 
 SUBMIT = "sbatch"
-CANCEL = "scancel"
 JOB_ID = r"\d+(;\S+)?"
 
 _ALIASES = {
@@ -150,7 +149,7 @@ def exit_status(request: BatchRequest, job_id: str) -> int | None:
 
 def cancel_command(job_id: str) -> list[str]:
     cluster, number = _address(job_id)
-    return [CANCEL, *cluster, number]
+    return ["scancel", *cluster, number]
 
 
 def requeue_command(job_id: str) -> list[str]:

@@ -9,6 +9,7 @@ from torchcrew.core.hosts import Host, same_host
 from torchcrew.schedulers import mpi, pbs, shell, slurm, ssh
 from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.start import Start
+from torchcrew.system.setup_lines import SETUP_FD
 
 __all__ = ["STARTERS", "Start", "agent_starts", "choose_starter", "direct_start", "task_index"]
 
@@ -61,7 +62,7 @@ def agent_starts(
     pbs_tmrsh give one for each host, carry no ticket, and append the host's index to `command`.
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """
-    env = {name: value for name, value in env.items() if name != shell.SETUP_FD}  # Only ours.
+    env = {name: value for name, value in env.items() if name != SETUP_FD}  # Only ours.
     if starter == "ssh":
         return ssh.agent_starts(hosts, command, env, setup)
     if setup:

@@ -1,1 +1,1 @@
-"""What the operating system is asked: CPUs, memory, process trees and private folders."""
+"""What the operating system is asked: CPUs, memory, processes, folders and stderr."""

@@ -8,10 +8,16 @@ from pathlib import Path
 from torchcrew.system.cgroups import cgroup_folders
 
 
+def affinity() -> list[int]:
+    """The CPUs that it may run on. macOS binds nothing."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
     """The affinity mask's size, or the tightest cgroup quota if that is smaller."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    count = len(affinity())
     return max(1, math.floor(min([count, *map(_quota, cgroup_folders("cpu", root))])))
 
 

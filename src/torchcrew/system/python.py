@@ -1,7 +1,12 @@
-"""Starting our own processes."""
+"""Starting our own processes, and becoming other programs."""
 
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from torchcrew.core.errors import UsageError
 
 
 def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
@@ -14,3 +19,13 @@ def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
         f"import sys;sys.path[:]=filter(None,sys.path);from torchcrew.{module} import main;main()"
     )
     return [sys.executable, *flags, "-c", code, *args]
+
+
+def become(argv: list[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace this process with a program, which starts as it would from a shell."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], argv, env)
+    except OSError as error:
+        raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None

@@ -4,10 +4,12 @@ import os
 
 from torchcrew.core.environment import host_specific
 
+SETUP_FD = "TORCHCREW_SETUP_FD"
+
 
 def changes_by_setup() -> dict[str, tuple[bytes | None, bytes]]:
     """Values before and after, by name. The shell left the earlier ones on a descriptor."""
-    descriptor = os.environ.pop("TORCHCREW_SETUP_FD", None)
+    descriptor = os.environ.pop(SETUP_FD, None)
     if descriptor is None:
         return {}
     with open(int(descriptor), "rb") as file:

@@ -43,11 +43,17 @@ def world() -> dist.ProcessGroup:
     return dist.group.WORLD
 
 
+def backends(group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    """The group's backend for each device type, as in {"cpu": "gloo", "cuda": "nccl"}."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
 def cpu_group() -> dist.ProcessGroup:
     """A group of all ranks that takes CPU tensors. Call it on every rank."""
     group = world()
     # Only a group that the script started itself can lack a CPU backend.
-    return group if "cpu:" in dist.get_backend_config(group) else _side_group("cpu", None)
+    return group if "cpu" in backends(group) else _side_group("cpu", None)
 
 
 def patient_group() -> dist.ProcessGroup:

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from torchcrew.core.errors import PeerLost, UsageError
-from torchcrew.core.first_host import LOOPBACK, Search, plan_search
+from torchcrew.core.first_host import Search, plan_search
 from torchcrew.core.launchers import Identity
-from torchcrew.core.network import listen, resolve
-from torchcrew.train.waiting import polls, say
+from torchcrew.core.network import LOOPBACK, listen, resolve
+from torchcrew.train.waiting import polls, say_once
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def _await_listener(host: str, port: int, timeout: timedelta) -> None:
         try:
             socket.create_connection((host, port), 2).close()
         except socket.gaierror:  # No error yet: Kubernetes publishes a name once its pod is up.
-            say(f"MASTER_ADDR={host} does not resolve on {socket.gethostname()}; still trying")
+            say_once(f"MASTER_ADDR={host} does not resolve on {socket.gethostname()}; still trying")
         except OSError:
             continue
         else:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 from datetime import timedelta
 
 import torch
@@ -11,8 +10,8 @@ import torch.distributed as dist
 from torchcrew.core import activity
 from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, choose, read_request
 from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import Identity, idle_tasks, size_is_guessed
-from torchcrew.core.network import interface_towards, is_loopback, resolve
+from torchcrew.core.launchers import Identity, idle_tasks, place_variables, size_is_guessed
+from torchcrew.core.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
 from torchcrew.core.roster import Place, Report, plan
 from torchcrew.train import devices, groups, signals, threads
 from torchcrew.train.collectives import all_gather, barrier
@@ -20,7 +19,7 @@ from torchcrew.train.identity import current_identity, get_rank
 from torchcrew.train.rendezvous import Meeting, meet
 from torchcrew.train.roll_call import roll_call
 from torchcrew.train.seeds import check_seed, seed_everything
-from torchcrew.train.waiting import say
+from torchcrew.train.waiting import say_once
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
 
@@ -79,7 +78,7 @@ def _run_alone(request: Request) -> None:
     if request.device or not devices.is_bound():
         devices.bind(torch.device(choose([devices.look_around(request)]).devices[0]))
     if tasks := idle_tasks(os.environ):
-        say(
+        say_once(
             f"running as one process in a Slurm job of {tasks} tasks; start the script with "
             "srun or torchcrew launch to use them all"
         )
@@ -87,9 +86,9 @@ def _run_alone(request: Request) -> None:
 
 def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
     global _ready
-    _check_gloo_interfaces()
+    check_gloo_interfaces(os.environ)
     if identity.rank == 0 and size_is_guessed(os.environ):
-        say(
+        say_once(
             f"PALS does not tell the number of ranks, so expecting {identity.world_size}: "
             f"{identity.local_world_size} on each host of the job. If that is wrong, set "
             "TORCHCREW_WORLD_SIZE"
@@ -120,7 +119,7 @@ def _start_group(identity: Identity, request: Request, timeout: timedelta) -> No
 
 def _adopt_group(identity: Identity, request: Request) -> None:
     """Fit in with a group that the script started: its backend stands, and so does its device."""
-    config = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    config = groups.backends()
     native = [kind for kind, name in NATIVE_BACKENDS.items() if config.get(kind) == name]
     own = devices.set_by_script()
     kinds = [device.partition(":")[0] for device in all_gather(own) if device]
@@ -147,15 +146,14 @@ def _report(identity: Identity, request: Request, store_address: str | None) -> 
 
 
 def _take_place(identity: Identity, place: Place) -> None:
-    variables = {
-        "RANK": identity.rank,
-        "WORLD_SIZE": identity.world_size,
-        "LOCAL_RANK": place.local_rank,
-        "LOCAL_WORLD_SIZE": place.local_world_size,
-        "GROUP_RANK": place.node_rank,
-        "GROUP_WORLD_SIZE": place.nodes,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ |= place_variables(
+        rank=identity.rank,
+        size=identity.world_size,
+        local_rank=place.local_rank,
+        local_size=place.local_world_size,
+        node_rank=place.node_rank,
+        nodes=place.nodes,
+    )
     os.environ.setdefault("ROLE_RANK", str(identity.rank))
     os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
     if place.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
@@ -165,7 +163,7 @@ def _take_place(identity: Identity, place: Place) -> None:
         os.environ["CCL_LOCAL_SIZE"] = str(place.local_world_size)
     devices.bind(torch.device(place.device))
     if place.notice and identity.rank == 0:
-        say(place.notice)
+        say_once(place.notice)
 
 
 def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
@@ -179,17 +177,6 @@ def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> No
         interface := address and interface_towards(address)
     ):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-
-
-def _check_gloo_interfaces() -> None:
-    if value := os.environ.get("GLOO_SOCKET_IFNAME"):
-        known = [name for _, name in socket.if_nameindex()]
-        if any(name.partition(":")[0] not in known for name in value.split(",")):
-            raise UsageError(
-                f'GLOO_SOCKET_IFNAME="{value}" is not an interface of {socket.gethostname()}. '
-                f"Gloo takes exact names, not NCCL's patterns: unset it, or use one of "
-                f"{', '.join(known)}"
-            )
 
 
 def _check_same_device(request: Request) -> None:

@@ -4,12 +4,12 @@ import os
 
 import torch
 
-from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.cpus import affinity, usable_cpus
 
 
 def cpu_set() -> int:
     """A number that is equal between processes that may run on the same CPUs."""
-    return hash(tuple(sorted(_affinity())))
+    return hash(tuple(affinity()))
 
 
 def share_cpus(sharers: int) -> None:
@@ -20,11 +20,6 @@ def share_cpus(sharers: int) -> None:
     import psutil
 
     # torch starts with one of these, depending on its build. Another count is the script's own.
-    defaults = (len(_affinity()), psutil.cpu_count(logical=False))
+    defaults = (len(affinity()), psutil.cpu_count(logical=False))
     if (current := torch.get_num_threads()) in defaults:
         torch.set_num_threads(min(current, max(1, usable_cpus() // sharers)))
-
-
-def _affinity() -> set[int]:
-    affinity = getattr(os, "sched_getaffinity", None)  # macOS has none.
-    return affinity(0) if affinity else set(range(os.cpu_count() or 1))

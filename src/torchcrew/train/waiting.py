@@ -1,9 +1,10 @@
 """Waiting for other ranks during setup, and telling the user what goes on."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+
+from torchcrew.system.notices import say
 
 _SLOW_SECONDS = 30.0
 
@@ -19,14 +20,13 @@ def polls(timeout: timedelta, slow: Callable[[], str] | None = None) -> Iterator
     while (waited := time.monotonic() - start) < timeout.total_seconds():
         yield waited
         if slow and waited > _SLOW_SECONDS:
-            say(slow())
+            say_once(slow())
             slow = None
         time.sleep(min(0.001 + waited / 20, 0.2))
     yield waited
 
 
-def say(notice: str) -> None:
-    """Print a line of our own, once."""
+def say_once(notice: str) -> None:
     if notice not in _said:
         _said.add(notice)
-        print(f"torchcrew: {notice}\n", end="", file=sys.stderr, flush=True)
+        say(notice)

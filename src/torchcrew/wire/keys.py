@@ -1,10 +1,10 @@
 """Mutual TLS, with one self-signed certificate for each job."""
 
-import hashlib
 import ssl
 import tempfile
 from datetime import datetime, timedelta, timezone
 
+from torchcrew.core.network import ports_for
 from torchcrew.core.spec import Keys
 
 
@@ -48,5 +48,4 @@ def tls_context(keys: Keys, *, server: bool) -> ssl.SSLContext:
 
 def candidate_ports(keys: Keys) -> list[int]:
     """The ports that a batch job's hub tries in turn, so that a client needs no shared file."""
-    digest = hashlib.sha256(keys.certificate.encode()).digest()
-    return [20000 + int.from_bytes(digest[at : at + 2], "big") % 9000 for at in range(0, 16, 2)]
+    return ports_for(keys.certificate)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
+from torchcrew.system.notices import say
 from torchcrew.train.checkpoint.failures import describe, together
 from torchcrew.train.checkpoint.saving import Save, failed_to_save
 
@@ -30,7 +31,7 @@ class _Background(threading.Thread):
             self.save.finish(self.keep, self.damaged)
         except Exception as error:  # noqa: BLE001 - Raised again by the next call.
             self.error = error
-            print(f"torchcrew: {self.doing}: {describe(error)}", file=sys.stderr, flush=True)
+            say(f"{self.doing}: {describe(error)}")
 
     def outcome(self) -> None:
         self.join()

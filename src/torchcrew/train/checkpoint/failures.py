@@ -1,13 +1,12 @@
 """What can go wrong with a checkpoint, and how all ranks come to know."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 from torchcrew.core.errors import TorchcrewError
+from torchcrew.system.notices import say
 from torchcrew.train.collectives import all_gather
-from torchcrew.train.identity import is_distributed
-from torchcrew.train.rank_zero import log
+from torchcrew.train.identity import is_distributed, is_main
 
 T = TypeVar("T")
 
@@ -47,11 +46,6 @@ def describe(error: BaseException) -> str:
     return f"{type(root or error).__name__}: {root or error}"
 
 
-def some(names: Iterable[object], limit: int = 10) -> str:
-    listed = [str(name) for name in names]
-    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + more
-
-
 def tell(message: str) -> None:
-    log(f"torchcrew: {message}", file=sys.stderr)
+    if is_main():
+        say(message)

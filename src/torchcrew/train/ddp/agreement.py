@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchcrew.core.errors import UsageError
+from torchcrew.core.prose import rank_list
 from torchcrew.train.ddp import groups
 from torchcrew.train.ddp.choices import Choices
 from torchcrew.train.ddp.unused import name_some
+from torchcrew.train.groups import backends
 from torchcrew.train.wrapped import bare_name, require_module
 
 Facts = dict[str, str]
@@ -56,7 +58,7 @@ def _check_devices(
         )
     if len(examples) > 1:
         raise UsageError(f"The model is on several kinds of device: {where}. {remedy}")
-    if group is not None and not examples.keys() <= groups.backends(group).keys():
+    if group is not None and not examples.keys() <= backends(group).keys():
         served = dist.get_backend_config(group)
         raise UsageError(f"{where}, but the process group serves {served}. {remedy}")
     devices = {parameter.device for parameter in parameters.values()}
@@ -111,7 +113,7 @@ def agree(group: dist.ProcessGroup | None, ours: Facts | UsageError) -> None:
         return
     if errors := {rank: said for rank, said in everyone.items() if isinstance(said, str)}:
         first = next(iter(errors.values()))
-        ranks = groups.name_ranks(rank for rank, said in errors.items() if said == first)
+        ranks = rank_list(rank for rank, said in errors.items() if said == first)
         raise UsageError(f"On {ranks}: {first}")
     raise UsageError(
         f"The ranks' models differ: {_difference(everyone)}. "
@@ -134,4 +136,4 @@ def _by_rank(values: dict[int, str]) -> str:
     ranks_of: dict[str, list[int]] = {}
     for rank, value in values.items():
         ranks_of.setdefault(value, []).append(rank)
-    return ", but ".join(f"{value} on {groups.name_ranks(r)}" for value, r in ranks_of.items())
+    return ", but ".join(f"{value} on {rank_list(r)}" for value, r in ranks_of.items())

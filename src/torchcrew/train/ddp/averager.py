@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchcrew.core.errors import UsageError
-from torchcrew.train.ddp import groups
 from torchcrew.train.ddp.buckets import Bucket, Roster
 from torchcrew.train.ddp.flight import Flight
 from torchcrew.train.ddp.link import Link, Reduction
 from torchcrew.train.ddp.timeline import Span
+from torchcrew.train.groups import backends
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Averager:
             flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
             parts = flat.split([tensor.numel() for tensor in tensors])
             deliveries = [(t, part.view(t.shape)) for t, part in zip(tensors, parts, strict=True)]
-        elif groups.backends(self.group).get(first.device.type) == "gloo":
+        elif backends(self.group).get(first.device.type) == "gloo":
             flat, deliveries = first, []
         else:
             raise UsageError(

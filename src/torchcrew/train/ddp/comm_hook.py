@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.futures import Future
 
-from torchcrew.train.ddp import groups
 from torchcrew.train.ddp.config import OverlapConfig
 from torchcrew.train.ddp.flight import Flight
 from torchcrew.train.ddp.timeline import stamp
 from torchcrew.train.ddp.watcher import Watcher
+from torchcrew.train.groups import backends
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class CommHook:
         self._user = user
         # PowerSGD starts collectives from callbacks, and on Gloo those of two buckets interleave.
         is_power_sgd = any(kind.__name__ == "PowerSGDState" for kind in type(user.state).__mro__)
-        self._must_wait = is_power_sgd and groups.backends(self._group).get(device.type) == "gloo"
+        self._must_wait = is_power_sgd and backends(self._group).get(device.type) == "gloo"
 
     def __call__(self, state: None, bucket: dist.GradBucket) -> "Future[Tensor]":
         if not self._watcher.running:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchcrew.core.prose import rank_list
 from torchcrew.train.ddp import groups
 
 _NAN = "nan"
@@ -30,8 +31,7 @@ class GradientConsistency:
 
     def __repr__(self) -> str:
         faults = (
-            f"{name} {'has a NaN' if name in self._with_nan else 'differs'} "
-            f"on {groups.name_ranks(ranks)}"
+            f"{name} {'has a NaN' if name in self._with_nan else 'differs'} on {rank_list(ranks)}"
             for name, ranks in self.mismatches.items()
         )
         return "The gradients agree" if self else f"The gradients disagree: {'; '.join(faults)}"

@@ -1,11 +1,12 @@
 """Questions to a process group, which need not be the default one."""
 
 import hashlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from torchcrew.train.groups import backends
 
 CPU = torch.device("cpu")
 
@@ -19,12 +20,6 @@ def keep_until_exit(group: dist.ProcessGroup) -> None:
     """
     if not any(group is kept for kept in _kept):
         _kept.append(group)
-
-
-def backends(group: dist.ProcessGroup) -> dict[str, str]:
-    """The group's backend for each device type, as in {"cpu": "gloo", "cuda": "nccl"}."""
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return {device: backend for device, _, backend in pairs}
 
 
 def timeout_of(group: dist.ProcessGroup) -> float:
@@ -55,9 +50,3 @@ def gather_unless_equal(group: dist.ProcessGroup, value: Any) -> dict[int, Any] 
     """None if all members have one `value`, which costs a single small collective."""
     digest = hashlib.sha256(repr(value).encode()).digest()
     return None if set(gather_bytes(group, digest)) == {digest} else gather(group, value)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 1" or "ranks 0, 2"."""
-    numbers = [str(rank) for rank in ranks]
-    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"

@@ -23,6 +23,7 @@ from torchcrew.train.ddp.chunks import Board
 from torchcrew.train.ddp.flight import Flight
 from torchcrew.train.ddp.peers import WORD_BYTES, Peers, Unavailable
 from torchcrew.train.ddp.unused import UnusedParameters, name_some, unused_error
+from torchcrew.train.groups import backends
 
 _GIVING_UP = b"give up".ljust(WORD_BYTES)
 
@@ -48,7 +49,7 @@ class Link:
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        if groups.backends(group).get("cpu") != "gloo":
+        if backends(group).get("cpu") != "gloo":
             raise Unavailable("the process group does not use Gloo for CPU tensors")
         self.group = group
         self._board = Board(group.rank(), group.size())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 
 from torchcrew.core.errors import UsageError
-from torchcrew.train.ddp import agreement, consistency, groups
+from torchcrew.train.ddp import agreement, consistency
 from torchcrew.train.ddp.base import Base, connect
 from torchcrew.train.ddp.buckets import assign, bytes_of
 from torchcrew.train.ddp.choices import choose, group_of, torch_options
@@ -18,6 +18,7 @@ from torchcrew.train.ddp.comm_hook import UserHook
 from torchcrew.train.ddp.config import MIB, BucketConfig, OverlapConfig
 from torchcrew.train.ddp.reports import BucketInfo, GradientSyncStats
 from torchcrew.train.ddp.watcher import untraced
+from torchcrew.train.groups import backends
 from torchcrew.train.wrapped import bare_name
 
 
@@ -236,7 +237,7 @@ class DistributedDataParallel(Base):
             return None
         if self._bypasses_reducer():
             return "shared memory"
-        return groups.backends(self.process_group)[self.device_type]
+        return backends(self.process_group)[self.device_type]
 
     def _trainable_by_name(self) -> dict[str, Tensor]:
         parameters = agreement.managed_parameters(self.module).items()

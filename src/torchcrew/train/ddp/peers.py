@@ -18,6 +18,7 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 
 from torchcrew.core.errors import PeerLost
+from torchcrew.core.prose import rank_list
 from torchcrew.train.ddp import groups, tuning
 
 WORD_BYTES = 8
@@ -93,7 +94,7 @@ class Peers:
             if waited >= limit:
                 raise PeerLost(
                     f"Reducing gradients through shared memory timed out after {limit:g} s: "
-                    f"{groups.name_ranks(missing)} did not arrive"
+                    f"{rank_list(missing)} did not arrive"
                 )
             nap = min(_NAP_SECONDS, limit - waited)
             if not wait(list(missing.values()), nap):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from torchcrew.core.errors import TorchcrewError
-from torchcrew.train.ddp.groups import name_ranks
+from torchcrew.core.prose import rank_list, some
 
 _NAMES_SHOWN = 20
 _REMEDY = (
@@ -28,11 +28,10 @@ def unused_error(unused: Mapping[int, Sequence[str]], tolerant: bool = False) ->
     for rank, names in unused.items():
         if names:
             ranks_of.setdefault(name_some(names), []).append(rank)
-    lists = "; ".join(f"{names} on {name_ranks(ranks)}" for names, ranks in ranks_of.items())
+    lists = "; ".join(f"{names} on {rank_list(ranks)}" for names, ranks in ranks_of.items())
     remedy = _REMEDY_IF_TOLERANT if tolerant else _REMEDY
     return UnusedParameters(f"Unused parameters got no gradient in backward: {lists}. {remedy}")
 
 
 def name_some(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return some(names, _NAMES_SHOWN)
