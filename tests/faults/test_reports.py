@@ -211,3 +211,27 @@ def test_the_full_traceback_on_request(warm):
     assert (
         "_call_impl" in warm.run("run", job, env={"TORCHCREW_FULL_TRACEBACK": 1}, status=1).stderr
     )
+
+
+def test_a_worker_that_something_else_kills_is_not_said_to_lack_memory(warm):
+    body = """
+        def die(_): os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 1:
+            options = dict(num_workers=1, collate_fn=die, multiprocessing_context="fork")
+            list(torch.utils.data.DataLoader([0], **options))
+        reduce()
+    """
+    lines = report(warm.run("run", script(warm, body), status=1))
+    assert lines[0].startswith(f"Root cause: rank 1 on {HOST} raised RuntimeError: DataLoader")
+    assert not any("out of memory" in line for line in lines)
+
+
+def test_pdb_without_a_terminal_points_to_breakpoint(warm):
+    body = """
+        if rank == 1:
+            import pdb; pdb.set_trace()
+        reduce()
+    """
+    lines = report(warm.run("run", script(warm, body), status=1))
+    assert lines[0].startswith(f"Root cause: rank 1 on {HOST} ")
+    assert any("breakpoint() gives a prompt" in line for line in lines)

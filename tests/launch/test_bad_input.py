@@ -85,3 +85,11 @@ def test_the_package_and_the_launcher_load_no_torch(work):
         "print(light < 100, 'torch' in sys.modules, 'numpy' in sys.modules)"
     )
     assert work.execute([sys.executable, "-c", code]).stdout == "True False False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux preloads torch")
+def test_a_torch_that_crashes_as_it_loads_is_no_bad_usage(work):
+    work.write("broken/torch/__init__.py", "import os; os.abort()")
+    work.write("t.py", "")
+    done = work.run("launch", "t.py", env={"PYTHONPATH": work.folder / "broken"}, status=1)
+    assert "was killed by SIGABRT while it imported torch" in done.stderr

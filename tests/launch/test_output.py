@@ -1,5 +1,6 @@
 """The ranks' output and input."""
 
+import os
 import shlex
 import signal
 import subprocess
@@ -106,6 +107,15 @@ def test_a_reader_that_leaves_ends_the_run_quietly(work):
     done = work.execute(["bash", "-c", f"{shlex.join(launch)} | head -2; echo ${{PIPESTATUS[0]}}"])
     assert (done.stdout, done.stderr) == ("y\ny\n141\n", "")
     work.assert_nothing_is_left()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("code", ["print('y')", "while 1: print('y')"])
+def test_a_full_disk_under_stdout_ends_the_run_as_an_error(warm, code):
+    run = shlex.join([*TORCHCREW, "run", "python", "-c", code])
+    done = warm.execute(["bash", "-c", f"{run} > /dev/full"])
+    assert done.returncode == 1
+    assert "cannot write output" in done.stderr and "No space left" in done.stderr
 
 
 def test_a_reader_that_is_stuck_delays_no_stop_and_holds_the_ranks_back(work):

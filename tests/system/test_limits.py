@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -65,19 +64,32 @@ def small_cgroup():
     pytest.skip("needs a writable version 1 memory cgroup")
 
 
-def test_a_rank_that_the_kernel_kills_for_memory_is_reported_so(small_cgroup, work):
+HOG = """
+import os, pathlib, sys, time
+
+def hog(*_):
+    pathlib.Path("/proc/self/oom_score_adj").write_text("1000")  # So that it is the victim.
+    return len(b"x" * 2 * 10**9)
+
+if os.environ["RANK"] == "1" and sys.argv[1] == "worker":
+    from torch.utils.data import DataLoader
+    list(DataLoader([0], num_workers=1, collate_fn=hog, multiprocessing_context="fork"))
+elif os.environ["RANK"] == "1":
+    hog()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("victim", "status", "what"),
+    [("rank", 137, "was killed by SIGKILL: out of memory"), ("worker", 1, "DataLoader worker")],
+)
+def test_a_kill_for_memory_is_reported_so(small_cgroup, work, victim, status, what):
     def enter():
         (small_cgroup / "cgroup.procs").write_text(str(os.getpid()))
 
-    code = """if True:
-        import os, pathlib, time
-        if os.environ["RANK"] == "1":
-            pathlib.Path("/proc/self/oom_score_adj").write_text("1000")  # So that it is the victim.
-            hog = b"x" * 2 * 10**9
-        time.sleep(600)
-    """
-    done = work.run(
-        "launch", "-n2", "--no-fork", sys.executable, "-c", code, preexec_fn=enter, status=137
-    )
-    assert done.stderr.splitlines()[0].endswith("was killed by SIGKILL: out of memory")
-    assert "rank 1 " in done.stderr.splitlines()[0]
+    script = work.write("hog.py", HOG)
+    done = work.run("launch", "-n2", "--no-fork", script, victim, preexec_fn=enter, status=status)
+    report = done.stderr[done.stderr.index("Root cause: rank 1 ") :]
+    assert what in report.splitlines()[0]
+    assert ": out of memory" in report

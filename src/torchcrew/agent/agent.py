@@ -79,7 +79,7 @@ class Agent:
             try:
                 answer = await work
             except (TorchcrewError, OSError) as error:
-                answer = m.Done(error=str(error))
+                answer = m.Done(error=str(error), usage=isinstance(error, UsageError | OSError))
             answer.token = question.token
             self._link.send(answer)
 

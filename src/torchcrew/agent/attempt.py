@@ -128,13 +128,17 @@ class Attempt:
             case m.Spawned(rank, pid) if rank in self.ranks:
                 self.ranks[rank].started(pid)
             case m.Exited(rank, status) if rank in self.ranks:
-                oom = status == -signal.SIGKILL and oom_kills() > self._oom_kills
-                self.ranks[rank].exited(status, out_of_memory=oom)
+                self.ranks[rank].exited(status, memory_ran_out=bool(status) and self._oom_killed())
             case m.Exited(status=status) if not self._finishing:
                 how = signal_name(-status) if status < 0 else self._template.take_output()
                 self._on_template_death(f"the process that hosts torch's store ended: {how}")
 
+    def _oom_killed(self) -> bool:
+        return oom_kills() > self._oom_kills
+
     def _on_template_death(self, reason: str) -> None:
+        if reason.endswith("SIGKILL") and self._oom_killed():
+            reason += ", out of memory"
         for rank in self.ranks.values():
             rank.exited(None, lost=reason)
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from torchcrew.agent.output import Flow, Stream
 from torchcrew.core import messages as m
+from torchcrew.core.blame import lost_a_worker
 from torchcrew.core.observations import Ending, Snapshot
 from torchcrew.core.sources import parse_dump, parse_traceback
 from torchcrew.core.spec import STDERR, STDOUT, RunSpec
@@ -123,7 +124,8 @@ class Rank:
         stack = parse_dump(self._dumps.tail.decode(errors="replace"), self._spec.cwd, crashed=False)
         return Snapshot(rank=self.rank, state="busy", stack=stack)
 
-    def exited(self, status: int | None, *, lost: str = "", out_of_memory: bool = False) -> None:
+    def exited(self, status: int | None, *, lost: str = "", memory_ran_out: bool = False) -> None:
+        """`memory_ran_out` says that the kernel has killed some process for it in this attempt."""
         if self.gone:
             return
         while self._read_probe():
@@ -132,7 +134,7 @@ class Rank:
         self._dumps.drain()
         ending = replace(self._with_stderr(), status=status, lost=lost)
         if not self._has_left:
-            ending = replace(ending, time=time.time(), out_of_memory=out_of_memory)
+            ending = replace(ending, time=time.time())
             dump = self._dumps.tail.decode(errors="replace")
             # After its traceback, Python can still abort on its way out, in a thread of Gloo.
             unwatched = status in (1, -signal.SIGABRT) and not self._armed
@@ -143,6 +145,8 @@ class Rank:
         elif self._ending.status or self._told_to_stop:
             # How its script ended stands, whatever we or its own failure did to it afterwards.
             ending = replace(ending, status=self._ending.status, lost="")
+        if memory_ran_out and (ending.status == -signal.SIGKILL or lost_a_worker(ending)):
+            ending = replace(ending, out_of_memory=True)
         self._ending = ending
         for answer in self._answers.values():
             if not answer.done():

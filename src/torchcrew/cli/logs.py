@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
             raise HubLost(str(error)) from None
         finally:
             display.close(None)
-    return 141 if display.failure else 0
+    return display.status
 
 
 def _show(channel: Channel, display: Display) -> None:

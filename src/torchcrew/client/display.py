@@ -7,6 +7,7 @@ import itertools
 import os
 import queue
 import select
+import signal
 import string
 import sys
 import threading
@@ -21,6 +22,8 @@ from torchcrew.core.observations import Report
 from torchcrew.core.spec import STDERR, STDOUT, Streams
 
 Item = m.Output | m.Started | Report | str
+
+_READER_LEFT = (errno.EPIPE, errno.EIO)
 
 
 def _descriptor(stream: TextIO | None) -> int | None:
@@ -80,6 +83,13 @@ class Display:
         self._set_up(alone=False)
         self._thread = threading.Thread(target=self._work, name="torchcrew-output", daemon=True)
         self._thread.start()
+
+    @property
+    def status(self) -> int:
+        """A reader that has left counts as SIGPIPE, as for any program. A full disk is an error."""
+        if self.failure is None:
+            return 0
+        return 128 + signal.SIGPIPE if self.failure.errno in _READER_LEFT else 1
 
     def show(self, item: Item) -> None:
         """Text is ours, and goes to stderr."""
@@ -152,7 +162,7 @@ class Display:
         except OSError as error:
             self._sinks[number] = lambda data: None
             self.failure = self.failure or error
-            if error.errno not in (errno.EPIPE, errno.EIO):
+            if error.errno not in _READER_LEFT:
                 with suppress(OSError):
                     self._sinks[STDERR](f"torchcrew: cannot write output: {error}\n".encode())
             self._wake()

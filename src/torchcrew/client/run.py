@@ -24,6 +24,7 @@ from torchcrew.wire.channel import Channel, Closed, readable
 
 _HINT_SECONDS = 2.5
 _LAST_WRITE_SECONDS = 1.0
+_FOR_OUTPUT = (0, 128 + signal.SIGPIPE)  # It ended by itself, or we stopped it for its output.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class Run:
         finally:
             self._drain()
             self._alarm.close()
-        return self.ended.status or (128 + signal.SIGPIPE if self._display.failure else 0)
+        unwritten = self._display.status
+        return unwritten if unwritten and self.ended.status in _FOR_OUTPUT else self.ended.status
 
     def result(self) -> RunResult:
         """Run it for a caller in Python."""
@@ -88,6 +90,8 @@ class Run:
             signal.raise_signal(self._stopped_by)  # It was meant for the caller as well.
         if report := self._report:
             raise RunFailed(report.text, report.rank, report.host, report.status)
+        if status == 1 and self._display.failure:
+            raise RunFailed(f"The run's output could not be written: {self._display.failure}")
         if status:
             raise RunFailed(
                 f"The run was stopped by {signal_name(status - 128)}.", exit_code=status

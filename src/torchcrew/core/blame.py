@@ -17,6 +17,9 @@ _COMMUNICATION = re.compile(
 )
 _ALWAYS_COMMUNICATION = ("PeerLost", "DistNetworkError", "DistStoreError")
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_LOST_WORKER = re.compile(
+    r"DataLoader worker \(.*(killed by signal: Killed|exited unexpectedly$)", re.M
+)
 _SIZE_MISMATCH = "op.preamble.length <= op.nbytes"
 
 
@@ -67,6 +70,12 @@ def timed_out(ending: Ending) -> bool:
     """Whether a victim gave up waiting, rather than lost a connection."""
     raised = ending.raised or ending.caught
     return bool(_TIMEOUT.search(raised.message if raised else ending.stderr))
+
+
+def lost_a_worker(ending: Ending) -> bool:
+    """Whether it raised because one of its DataLoader workers had been killed."""
+    raised = ending.raised or ending.caught
+    return bool(raised and _LOST_WORKER.search(raised.message))
 
 
 def root_cause(endings: Sequence[Ending]) -> Ending:
@@ -169,6 +178,10 @@ def _culprit_lines(culprit: Ending, likely: bool, full: bool) -> list[str]:
 def _hints(culprit: Ending) -> list[str]:
     if _SIZE_MISMATCH in culprit.stderr:
         return ["  Gloo got more data than this rank expected: the ranks' tensors differ in size."]
+    if culprit.out_of_memory and lost_a_worker(culprit):
+        return ["  The kernel killed it: out of memory. Use fewer workers, or ask for more memory."]
+    if culprit.raised and culprit.raised.type == "BdbQuit":
+        return ["  pdb was quit, or had no input. breakpoint() gives a prompt on any rank."]
     if culprit.status in (-signal.SIGUSR1, -signal.SIGUSR2):
         return ["  It has no handler for that signal. torchcrew.should_stop() installs one."]
     if kind_of(culprit) is Kind.LEFT:

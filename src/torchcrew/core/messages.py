@@ -23,6 +23,7 @@ class Question(Message, kw_only=True):
 class Answer(Message, kw_only=True):
     token: int = 0
     error: str = ""
+    usage: bool = True  # Whether the error is the user's input.
 
 
 class Ping(Message):

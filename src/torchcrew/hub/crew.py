@@ -106,7 +106,7 @@ class Crew:
                     each.name for each, other in pairs if other and other.error == answer.error
                 ]
                 where = f"on {some(alike)}: " if member.join.address or members[1:] else ""
-                raise UsageError(where + answer.error)
+                raise (UsageError if answer.usage else TorchcrewError)(where + answer.error)
         return [answer for answer in answers if answer]
 
     def dismiss(self) -> None:
