@@ -235,3 +235,8 @@ def test_pdb_without_a_terminal_points_to_breakpoint(warm):
     lines = report(warm.run("run", script(warm, body), status=1))
     assert lines[0].startswith(f"Root cause: rank 1 on {HOST} ")
     assert any("breakpoint() gives a prompt" in line for line in lines)
+
+
+def test_ranks_that_leave_straight_after_a_collective_print_nothing(warm):
+    job = script(warm, "")
+    assert [warm.run("run", "-n", 8, job).stderr for _ in range(5)] == [""] * 5

@@ -27,8 +27,8 @@ def leave(status: int, probe: Probe, *, quickly: bool) -> NoReturn:
         traceback.print_exc()
     atexit._run_exitfuncs()
     probe.fall_silent()
+    await_gloo_threads()
     if status >= 0 and (not quickly or any(name in sys.modules for name in _NEED_TEARDOWN)):
-        await_gloo_threads()
         sys.exit(status)
     _finalized = _finalize_objects()  # Kept, since freeing them would call __del__ again.
     _flush_standard_streams()

@@ -12,7 +12,8 @@ def await_gloo_threads() -> None:
     """Give up the GIL until none of them is ready to run. Only Linux can tell.
 
     After a collective has returned, its thread still needs the GIL to free the tensors. If it
-    asks once the interpreter has begun to shut down, the process aborts.
+    asks once the interpreter has begun to shut down, the process aborts. If a quick exit is
+    going through all objects by then, older versions of torch print a warning for each tensor.
     """
     if not os.path.isdir(_TASKS):
         time.sleep(0.05)
