@@ -401,3 +401,11 @@ def test_among_several_runs_one_is_chosen_by_name_or_from_a_menu(work, terminal)
     debug.until("Which run? ")
     debug.ask("2", HOME)
     assert chosen in debug.ask("cast 0 p name", HOME)
+
+
+def test_among_several_runs_the_paused_one_needs_no_name(work):
+    work.write("busy.py", "import time; print('busy'); time.sleep(600)")
+    work.write("paused.py", "name = 'paused'\nbreakpoint()\npass")
+    work.start("launch", "--no-fork", "busy.py").expect("busy")
+    work.start("launch", "--no-fork", "paused.py").expect("torchcrew debug")
+    assert "'paused'" in work.run("debug", input="cast 0 p name").stdout

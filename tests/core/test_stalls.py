@@ -43,6 +43,10 @@ def snapshots(states):
         ([waiting(), {"state": "exited"}], "1 on node2 exited with status 0, and other ranks"),
         # Rank 1 may have done its part, so the run is not to be ended for it.
         ([waiting("gather"), {"state": "exited"}, BEHIND], "2 on node2 has not entered gather"),
+        (
+            [waiting(number=414), waiting("broadcast"), BEHIND],
+            "2 on node2 has not entered broadcast #412",
+        ),
         ([waiting(), {"state": "busy"}, BEHIND], "2 on node2 has not entered"),
     ],
 )

@@ -240,3 +240,8 @@ def test_pdb_without_a_terminal_points_to_breakpoint(warm):
 def test_ranks_that_leave_straight_after_a_collective_print_nothing(warm):
     job = script(warm, "")
     assert [warm.run("run", "-n", 8, job).stderr for _ in range(5)] == [""] * 5
+
+
+def test_the_standard_library_goes_by_its_short_names(warm):
+    lines = report(warm.run("run", script(warm, "import json; json.loads('{')"), status=1))
+    assert any(line.startswith('  File "json/decoder.py", line ') for line in lines)

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     parser.add_verbatim_epilog(f"at its prompt:\n{HELP}")
     add_run_choice(parser)
     args = parser.parse_args(argv)
-    with chosen_run(args.run, args.job) as (_, channel), suppress(Closed):
+    with chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(Closed):
         _converse(channel)
         return 0
     _write("\nThe run has ended.\n")

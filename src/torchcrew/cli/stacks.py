@@ -4,6 +4,7 @@ from torchcrew.client.hub import request
 from torchcrew.client.live import add_run_choice, chosen_run
 from torchcrew.core import messages as m
 from torchcrew.core.parser import Parser
+from torchcrew.core.prose import counted
 from torchcrew.core.stalls import describe
 
 
@@ -13,6 +14,6 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     with chosen_run(args.run, args.job) as (status, channel):
         snapshots = request(channel, m.GetStacks(), m.Stacks).snapshots
-    print(f"{status.command}: {status.world_size} ranks on {', '.join(status.hosts)}")
+    print(f"{status.command}: {counted(status.world_size, 'rank')} on {', '.join(status.hosts)}")
     print("\n".join(describe(snapshots)) or "The run has just ended.")
     return 0

@@ -51,7 +51,10 @@ def read(path: str) -> Record:
         with open(path, "rb") as file:
             owner, data = os.fstat(file.fileno()).st_uid, file.read(1 << 22)
     except FileNotFoundError:
-        raise UsageError(f"there is no job file {path}; {_START_ANOTHER}") from None
+        raise UsageError(
+            f"there is no job file {path}; {_START_ANOTHER}. A job from torchcrew submit has "
+            "none: see its log, and squeue or qstat"
+        ) from None
     except OSError as error:
         raise UsageError(f"cannot read the job file {path}: {error.strerror}") from None
     if owner != os.getuid():  # It would be given this user's environment.

@@ -11,6 +11,7 @@ from torchcrew.client.job import connection, load
 from torchcrew.core import messages as m
 from torchcrew.core.errors import TorchcrewError, UsageError
 from torchcrew.core.parser import Parser
+from torchcrew.core.prose import counted, some
 from torchcrew.system.folders import checked_root, socket_path
 from torchcrew.wire.channel import Channel
 
@@ -27,7 +28,9 @@ def add_run_choice(parser: Parser) -> None:
 
 
 @contextmanager
-def chosen_run(name: str | None, job_path: str | None) -> Iterator[_Live]:
+def chosen_run(
+    name: str | None, job_path: str | None, *, paused_first: bool = False
+) -> Iterator[_Live]:
     with ExitStack() as stack:
         found: dict[str, _Live] = {}
         for channel in _channels(stack, job_path):
@@ -35,7 +38,10 @@ def chosen_run(name: str | None, job_path: str | None) -> Iterator[_Live]:
                 status = request(channel, m.GetStatus(), m.Status, timeout=5)
                 if status.state == "running":
                     found.setdefault(status.name, (status, channel))
-        yield _choose(list(found.values()), name)
+        runs = list(found.values())
+        if paused_first and not name:
+            runs = [run for run in runs if run[0].paused] or runs
+        yield _choose(runs, name)
 
 
 def _channels(stack: ExitStack, job_path: str | None) -> Iterator[Channel]:
@@ -58,7 +64,10 @@ def _choose(runs: list[_Live], name: str | None) -> _Live:
     matching = [run for run in runs if run[0].name.startswith(name or "")]
     if len(matching) == 1:
         return matching[0]
-    rows = [f"{status.name}  {status.world_size} ranks  {status.command}" for status, _ in runs]
+    rows = [
+        f"{each.name}  {counted(each.world_size, 'rank')} on {some(each.hosts, 2)}  {each.command}"
+        for each, _ in runs
+    ]
     if name or not (sys.stdin.isatty() and sys.stderr.isatty()):
         problem = f"{name} does not name one live run" if name else "several runs are live"
         raise UsageError("\n  ".join([f"{problem}; add one of these names to the command:", *rows]))

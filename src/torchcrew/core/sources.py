@@ -8,7 +8,8 @@ from torchcrew.core.observations import Frame, Raised, Stack
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LAUNCHER = os.path.join(_OURS, "rank", "")
-_LIBRARY_ROOTS = (os.path.join(os.path.dirname(os.__file__), ""), os.path.join(_OURS, ""))
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_LIBRARY_ROOTS = (_STANDARD, os.path.join(_OURS, ""))
 _SITE = re.compile(r".*/(?:site|dist)-packages/")
 _FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
@@ -29,7 +30,7 @@ def to_stack(places: list[tuple[str, int, str]], cwd: str) -> Stack:
                 frames.clear()
         elif not file.startswith("<frozen"):
             user = not is_installed(file)
-            short = file.removeprefix(os.path.join(cwd, "")) if user else _SITE.sub("", file)
+            short = _SITE.sub("", file).removeprefix(os.path.join(cwd, "") if user else _STANDARD)
             code = linecache.getline(file, line).strip()[:200] if user else ""
             frames.append(Frame(printable(short), line, function, printable(code), user))
     return tuple(frames[-200:])

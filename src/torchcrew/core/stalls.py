@@ -116,13 +116,13 @@ def _absence(calls: list[Call], ranks: Mapping[int, Snapshot], duration: str) ->
     if not absent:
         return None
 
-    def innocence(pair: tuple[Snapshot, Call]) -> tuple[bool, bool, bool, int, int]:
+    def innocence(pair: tuple[Snapshot, Call]) -> tuple[int, ...]:
         member, call = pair
         # One that has exited may have done its part first, as in a gather. Blaming it ends the run.
         exited = member.state == "exited"
         # A rank that does not answer may only be slow to, and may have arrived after all.
         unseen = member.state in ("busy", "unwatched")
-        return exited, member.excused, unseen, not call.members, member.rank
+        return exited, member.excused, unseen, not call.members, member.rank, call.number
 
     culprit, call = min(absent, key=innocence)
     guess = call.group == "unknown" and len({member.rank for member, _ in absent}) > 1

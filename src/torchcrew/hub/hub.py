@@ -72,7 +72,8 @@ class Hub:
         if self._run:
             elsewhere = self.config.served or self.config.starter  # Or its client had it too.
             if elsewhere and not self.ending.done():
-                self.say(f"the job received {signal_name(number)}, as at a cancel or a time limit")
+                why = "as at a cancel, a preemption or a time limit"
+                self.say(f"the job received {signal_name(number)}, {why}")
             self._run.stop(number)
         self.end(f"it received {signal_name(number)}")
 
