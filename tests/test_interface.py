@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,15 @@ import torchcrew as tc
 from torchcrew.cli.main import COMMANDS
 
 COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
+# No user imports these classes, but calls return them, so their members are promised too.
+RETURNED = {
+    "shard()": "train.data.ShardedLoader",
+    "Job.status()": "client.job.JobStatus",
+    "check_gradient_consistency()": "train.ddp.consistency.GradientConsistency",
+    "modules.module_info()": "train.modules.ModuleInfo",
+    "modules.diagnose()[0]": "train.modules.Finding",
+    "modules.check_training_readiness()": "train.modules.Readiness",
+}
 
 
 def flags_of(command):
@@ -51,6 +61,16 @@ def describe(name, value):
                 yield f"{name}.{inner}{signature(member)}"
 
 
+def members(kind):
+    fields = (
+        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
+    methods = [
+        name + signature(each) for name, each in inspect.getmembers(kind, inspect.isfunction)
+    ]
+    return [name for name in fields + methods if name[0] != "_"]
+
+
 def interface():
     yield from describe("torchcrew", tc)
     for name in COMPAT:
@@ -58,6 +78,8 @@ def interface():
         yield from describe(name, importlib.import_module(name))
     for command in COMMANDS:
         yield f"torchcrew {command} {' '.join(sorted(flags_of(command)))}"
+    for call, path in RETURNED.items():
+        yield f"{call} has {', '.join(members(pkgutil.resolve_name(f'torchcrew.{path}')))}"
 
 
 def test_the_interface_is_the_pinned_one():

@@ -221,7 +221,7 @@ def test_stacks_groups_the_ranks_and_takes_a_choice_of_run(warm):
     other.expect("up")
     heading, *rows = warm.run("stacks", status=2).stderr.splitlines()
     assert "several runs are live" in heading
-    (name,) = [row.split()[0] for row in rows if "1 ranks" in row]
+    (name,) = [row.split()[0] for row in rows if " 1 rank on " in row]
     assert "Rank 0 is at:" in warm.run("stacks", name).stdout
 
 
