@@ -19,7 +19,7 @@ test-integration: $(VENV)/.dev
 test-cluster: $(VENV)/.dev
 	$(PYTEST) -m cluster
 
-# The oldest and the newest Python and torch. It needs micromamba.
+# The oldest and the newest Python and torch, and one between. It needs micromamba.
 test-versions:
 	.ci/versions
 

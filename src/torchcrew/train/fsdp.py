@@ -66,6 +66,7 @@ def shard_model(
     for unit, unit_policy in policies.items():
         unit.register_forward_hook(_copy_views)
         fully_shard(unit, mesh=mesh, mp_policy=unit_policy, **options)
+        old_fsdp.average_by_summing(unit, mesh)
     model.register_forward_hook(_reshard_after_evaluation)
     if broadcast_buffers:
         _keep_buffers_alike(model, mesh)

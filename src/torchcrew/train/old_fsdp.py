@@ -1,4 +1,4 @@
-"""What FSDP2 lacks on CPU before torch 2.8."""
+"""What FSDP2 lacks on CPU, or gets wrong over Gloo, before torch 2.9."""
 
 import functools
 import math
@@ -6,6 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchcrew.train.groups import backends
 
 
 @functools.cache
@@ -25,6 +28,13 @@ def enable_on_cpu() -> None:
     stream.wait_event = lambda self, event: None
     if torch.__version__ < "2.7":
         _hide_gathers_from_autograd()
+
+
+def average_by_summing(unit: Any, mesh: DeviceMesh) -> None:
+    """Asked for a mean, the reduce-scatter of torch 2.8's Gloo returns the sum, without a word."""
+    over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
+    if over_gloo and torch.__version__.startswith("2.8."):
+        unit.set_force_sum_reduction_for_comms(True)
 
 
 def _hide_gathers_from_autograd() -> None:
