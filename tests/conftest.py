@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -10,11 +13,17 @@ settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
+    # A lone rank would take an accelerator, if there is one, and most tests' models stay on CPU.
+    os.environ["TORCHCREW_DEVICE"] = "cpu"
+    if item.get_closest_marker("gpu") or item.get_closest_marker("cluster"):
+        del os.environ["TORCHCREW_DEVICE"]
     if item.get_closest_marker("gpu"):
         import torch
 
         if not (torch.cuda.device_count() or torch.xpu.device_count() or torch.mps.device_count()):
             pytest.skip("needs an accelerator")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("only Linux forks, adopts orphans, names processes and has /proc")
 
 
 @pytest.fixture

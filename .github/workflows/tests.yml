@@ -12,7 +12,7 @@ jobs:
       matrix:
         os: [ubuntu-latest, macos-latest]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 60
+    timeout-minutes: 180 # On macOS every rank of every test imports torch.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

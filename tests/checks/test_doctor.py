@@ -20,7 +20,6 @@ NAMES = """
     scheduler mpi rank-variables hosts python torch accelerators backends names interfaces settings
     shared-memory descriptors cpus working-directory temporary-folder fork trackers all-reduce
 """
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks and binds")
 
 
 def doctor(work, *words, program=TORCHCREW, **options):
@@ -146,7 +145,7 @@ def test_a_signal_leaves_no_marker_and_no_process(work, fake_ssh, number):
     work.assert_nothing_is_left()
 
 
-@linux_only
+@pytest.mark.linux
 def test_a_small_shm_and_a_read_only_folder(work, broken_torch):
     mounts = 'mount -t tmpfs -o size=64m none /dev/shm && mount -o bind,ro "$PWD" "$PWD"'
     confined = ["unshare", "-rm", "bash", "-c", f'{mounts} && cd "$PWD" && exec "$@"', "-"]
@@ -157,7 +156,7 @@ def test_a_small_shm_and_a_read_only_folder(work, broken_torch):
     report.expect("working-directory", "warn", "cannot be written to", "that you can write to")
 
 
-@linux_only
+@pytest.mark.linux
 def test_ranks_bound_to_one_cpu_and_a_backend_that_returns_a_wrong_sum(work):
     work.write(
         "site/sitecustomize.py",
@@ -179,7 +178,7 @@ def test_ranks_bound_to_one_cpu_and_a_backend_that_returns_a_wrong_sum(work):
     report.expect("all-reduce", "fail", "the sum was 4 on cpu, not 3", "other hosts")
 
 
-@linux_only
+@pytest.mark.linux
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("site", "status", "message"),

@@ -1,7 +1,6 @@
 """torchcrew test."""
 
 import re
-import sys
 
 import pytest
 
@@ -20,7 +19,7 @@ def test_it_trains_on_two_ranks_with_no_optional_package(work):
     work.assert_nothing_is_left()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the fault is planted in a fork")
+@pytest.mark.linux
 def test_it_fails_when_nothing_is_learnt_and_a_rank_drifts(work):
     work.write(
         "site/sitecustomize.py",

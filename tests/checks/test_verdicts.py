@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from torchcrew.checks import outcome, surroundings
+from torchcrew.checks import limits, outcome, software, surroundings
 from torchcrew.checks.check import combine
 from torchcrew.checks.examination import Examination
 from torchcrew.checks.facts import HostFacts, Interface, RankFacts, Torch
@@ -199,3 +199,9 @@ def test_nan_passes_for_neither_a_fallen_loss_nor_equal_weights():
     assert {combine("", judge(ranks)).status for judge in (outcome.loss, outcome.weights)} == {
         "fail"
     }
+
+
+def test_a_host_without_dev_shm_or_forks_as_on_macos_has_no_fault():
+    mac = replace(HEALTHY, shared_memory=None, forked=False)
+    findings = [*limits.shared_memory(mac), *software.fork(mac, "", "", supported=False)]
+    assert [finding.status for finding in findings] == ["skip", "skip"]

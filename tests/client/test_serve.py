@@ -43,6 +43,8 @@ def job(project, monkeypatch):
 
 
 def named(place, name):
+    if sys.platform != "linux":
+        pytest.skip("only Linux names processes")
     (process,) = [each for each in place.processes() if each.name() == f"torchcrew-{name}"]
     return process
 
@@ -323,6 +325,7 @@ def test_a_with_block_stops_its_job(work):
     work.assert_nothing_is_left()
 
 
+@pytest.mark.linux
 def test_a_serve_that_is_interrupted_or_fails_leaves_nothing(work):
     serve = work.start("serve")
     wait_for(lambda: len(work.processes()) >= 3, "the template")
@@ -336,6 +339,7 @@ def test_a_serve_that_is_interrupted_or_fails_leaves_nothing(work):
 
 
 @pytest.mark.integration
+@pytest.mark.linux
 def test_preload_keeps_a_heavy_package_warm(work):
     pytest.importorskip("transformers")
     work.write(

@@ -89,6 +89,7 @@ def test_the_environment_is_neither_stored_nor_shown_in_the_process_list(place):
     assert not any(SECRET in " ".join(each.cmdline()) for each in place.processes())
 
 
+@pytest.mark.linux
 def test_the_only_port_is_that_of_a_runs_store_on_loopback(place):
     hubs = [each for each in place.processes() if each.name() == "torchcrew-hub"]
     idle, running = sorted([c.laddr.ip for c in hub.net_connections("inet")] for hub in hubs)

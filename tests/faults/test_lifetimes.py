@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -23,7 +22,6 @@ BROOD = """
     print("up", os.getpid())
     time.sleep(600)
 """
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
 
 
 def brood(work, *flags, **env):
@@ -34,7 +32,7 @@ def brood(work, *flags, **env):
     return run
 
 
-@linux_only
+@pytest.mark.linux
 @pytest.mark.parametrize("way", ["fork", "exec"])
 @pytest.mark.parametrize("layer", ["rank", "template", "hub", "client"])
 def test_kill_9_of_any_layer_leaves_nothing(work, layer, way):
@@ -57,7 +55,7 @@ def test_kill_9_of_any_layer_leaves_nothing(work, layer, way):
     assert said.get(layer, "") in run.err
 
 
-@linux_only
+@pytest.mark.linux
 def test_kill_9_during_the_import_of_torch_leaves_nothing(work):
     from tests.support.commands import wait_for
 
@@ -71,7 +69,7 @@ def test_kill_9_during_the_import_of_torch_leaves_nothing(work):
         work.assert_nothing_is_left()
 
 
-@linux_only
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"])
 def test_a_stopping_signal_ends_ranks_that_ignore_it_and_their_children(work, name):
     run = brood(work, "--no-fork", "--shutdown-timeout", 1)
@@ -163,14 +161,14 @@ def test_usr1_and_usr2_go_to_the_ranks_alone_and_start_no_timer(warm):
     assert sorted(run.out.splitlines()[2:]) == sorted(expected)
 
 
-@linux_only
+@pytest.mark.linux
 def test_the_file_that_llvms_openmp_makes_for_a_rank_is_removed(warm):
     path = "f'/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}'"
     done = warm.run("run", "-n", 1, "python", "-c", f"import os; print(open({path}, 'a').name)")
     assert not os.path.exists(done.stdout.strip())
 
 
-@linux_only
+@pytest.mark.linux
 def test_a_run_that_succeeds_leaves_no_child_behind_either(work):
     work.run("launch", "-n", 2, "sh", "-c", "setsid sleep 600 &")
     work.assert_nothing_is_left()

@@ -245,3 +245,10 @@ def test_ranks_that_leave_straight_after_a_collective_print_nothing(warm):
 def test_the_standard_library_goes_by_its_short_names(warm):
     lines = report(warm.run("run", script(warm, "import json; json.loads('{')"), status=1))
     assert any(line.startswith('  File "json/decoder.py", line ') for line in lines)
+
+
+def test_a_users_own_pdb_module_is_not_taken_for_the_debugger(warm):
+    warm.write("pdb.py", "raise ValueError('bad atom')")
+    lines = report(warm.run("run", "-n", 1, "pdb.py", status=1))
+    assert lines[0].endswith("ValueError: bad atom")
+    assert not any("breakpoint()" in line for line in lines)

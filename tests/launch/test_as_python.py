@@ -197,7 +197,7 @@ def test_loader_workers_run_under_each_start_method(warm, way, method):
     assert warm.run("run", "-n", 1, *way, "load.py").stdout == "[[0, 1, 4], [9, 16, 25]]\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.linux
 def test_ranks_are_forks_of_a_template_with_torch_and_its_compiler(warm):
     code = "import sys; print('torch' in sys.modules, 'torch._dynamo' in sys.modules)"
     assert warm.run("run", "python3", "-c", code).stdout == "True True\n" * 2
@@ -266,7 +266,7 @@ def test_a_variable_set_above_import_torch_takes_effect(warm, setting):
     assert done.stderr.count("the script sets TORCH_LOGS") == (sys.platform == "linux")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.linux
 def test_only_a_change_that_matters_at_import_costs_a_new_template(work):
     code = "import os, torch._dynamo as d; print(os.getppid(), bool(d.config.disable))"
 

@@ -62,7 +62,7 @@ def test_a_missing_module_is_reported_once(warm):
     assert done.stderr.count("No module named no_such_module") == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.linux
 def test_a_preload_that_is_not_installed_is_named(work):
     work.write("t.py", "")
     done = work.run("launch", "--preload", "no_such_package", "t.py", status=2)
@@ -87,7 +87,7 @@ def test_the_package_and_the_launcher_load_no_torch(work):
     assert work.execute([sys.executable, "-c", code]).stdout == "True False False\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux preloads torch")
+@pytest.mark.linux
 def test_a_torch_that_crashes_as_it_loads_is_no_bad_usage(work):
     work.write("broken/torch/__init__.py", "import os; os.abort()")
     work.write("t.py", "")

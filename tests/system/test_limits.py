@@ -1,8 +1,10 @@
 import os
+import types
 from pathlib import Path
 
 import pytest
 
+from torchcrew.system import threads
 from torchcrew.system.cgroups import cgroup_folders, oom_kills
 from torchcrew.system.cpus import usable_cpus
 
@@ -40,6 +42,14 @@ def test_without_affinity_or_cgroups_every_cpu_counts(tmp_path, monkeypatch):
     """As on macOS."""
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert (usable_cpus(tmp_path), oom_kills(tmp_path)) == (os.cpu_count(), 0)
+
+
+def test_without_proc_gloos_threads_are_given_a_fixed_time(tmp_path, monkeypatch):
+    naps = []
+    monkeypatch.setattr(threads, "_TASKS", str(tmp_path / "absent"))
+    monkeypatch.setattr(threads, "time", types.SimpleNamespace(sleep=naps.append))
+    threads.await_gloo_threads()
+    assert len(naps) == 1 and naps[0] > 0
 
 
 def test_kills_for_memory_are_counted_in_our_own_cgroup_first(tmp_path):

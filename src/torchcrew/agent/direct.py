@@ -5,8 +5,9 @@ import itertools
 import os
 import sys
 
+from torchcrew.core.environment import place_variables
 from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import detect, job_hosts, place_variables
+from torchcrew.core.launchers import detect, job_hosts
 from torchcrew.core.network import interface_towards, is_loopback, resolve
 from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.python import become

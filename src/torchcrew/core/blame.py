@@ -180,7 +180,7 @@ def _hints(culprit: Ending) -> list[str]:
         return ["  Gloo got more data than this rank expected: the ranks' tensors differ in size."]
     if culprit.out_of_memory and lost_a_worker(culprit):
         return ["  The kernel killed it: out of memory. Use fewer workers, or ask for more memory."]
-    if culprit.stack and culprit.stack[-1].file in ("bdb.py", "pdb.py"):
+    if any(not last.user and last.file in ("bdb.py", "pdb.py") for last in culprit.stack[-1:]):
         return ["  pdb was quit, or had no input. breakpoint() gives a prompt on any rank."]
     if culprit.status in (-signal.SIGUSR1, -signal.SIGUSR2):
         return ["  It has no handler for that signal. torchcrew.should_stop() installs one."]

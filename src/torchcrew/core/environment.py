@@ -1,4 +1,4 @@
-"""Which environment variables belong to one host, session or task, and so must not travel."""
+"""The environment variables that belong to one host, session or task, and so must not travel."""
 
 import re
 from collections.abc import Mapping
@@ -50,6 +50,21 @@ def host_specific(name: str) -> bool:
 def describes_mpi_task(name: str) -> bool:
     """Whether mpiexec set it, to tell one of its tasks where that task stands."""
     return bool(_MPI_TASK.fullmatch(name)) and not _SETTING.fullmatch(name)
+
+
+def place_variables(
+    *, rank: int, size: int, local_rank: int, local_size: int, node_rank: int, nodes: int
+) -> dict[str, str]:
+    """A rank's place, as torchrun tells it."""
+    numbers = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": node_rank,
+        "GROUP_WORLD_SIZE": nodes,
+    }
+    return {name: str(number) for name, number in numbers.items()}
 
 
 def portable(env: Mapping[str, str]) -> dict[str, str]:

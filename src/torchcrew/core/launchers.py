@@ -127,21 +127,6 @@ class Identity:
     node_rank: int | None = 0
 
 
-def place_variables(
-    *, rank: int, size: int, local_rank: int, local_size: int, node_rank: int, nodes: int
-) -> dict[str, str]:
-    """A rank's place, as torchrun tells it."""
-    numbers = {
-        "RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": nodes,
-    }
-    return {name: str(number) for name, number in numbers.items()}
-
-
 def find_launcher(env: Mapping[str, str]) -> Launcher | None:
     """The innermost launcher whose variables are set."""
     for launcher in LAUNCHERS:

@@ -1,6 +1,5 @@
 """This host's addresses and interfaces, and which of them reach another host."""
 
-import hashlib
 import ipaddress
 import socket
 from collections.abc import Mapping
@@ -42,12 +41,12 @@ def using_interface(name: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
-def check_gloo_interfaces(env: Mapping[str, str]) -> None:
+def check_gloo_interfaces(env: Mapping[str, str], where: str = "here") -> None:
     if value := env.get("GLOO_SOCKET_IFNAME"):
         known = interface_names()
         if any(name.partition(":")[0] not in known for name in value.split(",")):
             raise UsageError(
-                f'GLOO_SOCKET_IFNAME="{value}" is not an interface of {socket.gethostname()}. '
+                f'GLOO_SOCKET_IFNAME="{value}" is not an interface {where}. '
                 "Gloo takes exact names, not NCCL's patterns: unset it, or use one of "
                 f"{', '.join(known)}"
             )
@@ -86,6 +85,8 @@ def listen(port: int, *, loopback: bool) -> socket.socket:
 
 def ports_for(key: str) -> list[int]:
     """A few ports, in the order of trying, on which all who know `key` agree without a word."""
+    import hashlib  # It loads OpenSSL, which a launch on one host does without.
+
     digest = hashlib.sha256(key.encode()).digest()
     pairs = (digest[2 * index : 2 * index + 2] for index in range(_TRIES))
     return [_PORTS[int.from_bytes(pair, "big") % len(_PORTS)] for pair in pairs]

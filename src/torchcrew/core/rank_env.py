@@ -3,9 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from torchcrew.core.environment import host_specific
+from torchcrew.core.environment import host_specific, place_variables
 from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import place_variables
 from torchcrew.core.messages import Start
 from torchcrew.core.spec import RunSpec
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from datetime import timedelta
 
 import torch
@@ -9,8 +10,9 @@ import torch.distributed as dist
 
 from torchcrew.core import activity
 from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, choose, read_request
+from torchcrew.core.environment import place_variables
 from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import Identity, idle_tasks, place_variables, size_is_guessed
+from torchcrew.core.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.core.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
 from torchcrew.core.roster import Place, Report, plan
 from torchcrew.train import devices, groups, signals, threads
@@ -86,7 +88,7 @@ def _run_alone(request: Request) -> None:
 
 def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
     global _ready
-    check_gloo_interfaces(os.environ)
+    check_gloo_interfaces(os.environ, f"of {socket.gethostname()}")
     if identity.rank == 0 and size_is_guessed(os.environ):
         say_once(
             f"PALS does not tell the number of ranks, so expecting {identity.world_size}: "

@@ -188,7 +188,7 @@ def test_a_model_built_on_the_meta_device_restores_only_its_part_of_the_state(tm
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak size from /proc")
+@pytest.mark.linux
 @pytest.mark.parametrize("layers", [16, 160])
 def test_no_rank_holds_the_whole_model_while_saving_or_restoring(tmp_path, layers):
     from benchmarks.checkpoint import peak_parts
