@@ -119,7 +119,13 @@ def test_a_folder_that_the_hosts_lack(login, cluster, way):
         ("", ["--hostfile=hosts"], {}, 'hosts, line 2: "node2 slots=two"'),
         ("", ["--hosts=node1:1,node2:1", "-n3"], {}, "-n 3 is more than the 2 slots"),
         ("", [*BY_SSH, "--iface=ib0"], {}, "on node1, node2: --iface ib0"),
-        ("", BY_SSH, {"GLOO_SOCKET_IFNAME": "^lo"}, "on node1, node2: GLOO_SOCKET_IFNAME="),
+        (
+            "",
+            BY_SSH,
+            {"GLOO_SOCKET_IFNAME": "^lo"},
+            'on node1, node2: GLOO_SOCKET_IFNAME="^lo" is not an interface here. '
+            "Gloo takes exact names",
+        ),
         ("", [*BY_SSH, "--master-port=22"], {}, "on node1: cannot listen on port 22"),
     ],
 )

@@ -90,16 +90,23 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize(
-    ("victim", "status", "what"),
-    [("rank", 137, "was killed by SIGKILL: out of memory"), ("worker", 1, "DataLoader worker")],
-)
-def test_a_kill_for_memory_is_reported_so(small_cgroup, work, victim, status, what):
+def starve(cgroup, work, victim, status):
     def enter():
-        (small_cgroup / "cgroup.procs").write_text(str(os.getpid()))
+        (cgroup / "cgroup.procs").write_text(str(os.getpid()))
 
     script = work.write("hog.py", HOG)
     done = work.run("launch", "-n2", "--no-fork", script, victim, preexec_fn=enter, status=status)
-    report = done.stderr[done.stderr.index("Root cause: rank 1 ") :]
-    assert what in report.splitlines()[0]
+    return done.stderr
+
+
+def test_a_rank_that_the_kernel_kills_for_memory_is_reported_so(small_cgroup, work):
+    headline = starve(small_cgroup, work, "rank", 137).splitlines()[0]
+    assert headline.endswith("was killed by SIGKILL: out of memory")
+    assert "rank 1 " in headline
+
+
+def test_a_worker_that_the_kernel_kills_for_memory_is_reported_so(small_cgroup, work):
+    stderr = starve(small_cgroup, work, "worker", 1)
+    report = stderr[stderr.index("Root cause: rank 1 ") :]
+    assert "DataLoader worker" in report.splitlines()[0]
     assert ": out of memory" in report
