@@ -15,7 +15,6 @@ from torchcrew.core import messages as m
 from torchcrew.core.environment import describes_mpi_task
 from torchcrew.core.errors import TorchcrewError
 from torchcrew.core.spec import Ticket
-from torchcrew.schedulers.start import TICKET
 from torchcrew.system.descendants import name_process
 from torchcrew.system.setup_lines import changes_by_setup
 from torchcrew.system.signals import FORWARDED, STOPPING
@@ -116,6 +115,8 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
 
 
 def _read_ticket(arguments: list[str]) -> Ticket:
+    from torchcrew.schedulers.start import TICKET
+
     try:
         if arguments[0] == "file":
             with open(arguments[1]) as file:

@@ -147,13 +147,13 @@ def _what_happened(ending: Ending) -> str:
     status = ending.status or 0
     if status < 0:
         cause = ": out of memory" if ending.out_of_memory else ""
-        return f"was killed by {prose.signal_name(-status)}{cause}"
+        return prose.how_it_ended(status) + cause
     if status == 0:
         return "exited with status 0 while other ranks still needed it"
     message = ending.exit_message.partition("\n")[0]
     if ending.caught and not message:
-        return f"exited with status {status} after {_summary(ending.caught)}"
-    return f"exited with status {status}" + (f": {message}" if message else "")
+        return f"{prose.how_it_ended(status)} after {_summary(ending.caught)}"
+    return prose.how_it_ended(status) + (f": {message}" if message else "")
 
 
 def _culprit_lines(culprit: Ending, likely: bool, full: bool) -> list[str]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from torchcrew.core.errors import UsageError
 from torchcrew.train.devices import get_device
-from torchcrew.train.groups import cpu_group, world
+from torchcrew.train.groups import backends, cpu_group, world
 from torchcrew.train.identity import get_rank, get_world_size, is_distributed
 from torchcrew.train.objects import broadcast_object, gather_objects
 
@@ -108,7 +108,7 @@ class _Header:
 
     def route(self) -> torch.device:
         """The device on which it travels."""
-        carried = f"{self.kind}:" in dist.get_backend_config(world())
+        carried = self.kind in backends(world())
         return self.home() if carried else torch.device("cpu")
 
     def empty(self) -> torch.Tensor:

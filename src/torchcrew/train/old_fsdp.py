@@ -32,8 +32,9 @@ def enable_on_cpu() -> None:
 
 def average_by_summing(unit: Any, mesh: DeviceMesh) -> None:
     """Asked for a mean, the reduce-scatter of torch 2.8's Gloo returns the sum, without a word."""
-    over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
-    if over_gloo and torch.__version__.startswith("2.8."):
+    if not torch.__version__.startswith("2.8."):
+        return
+    if backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo":
         unit.set_force_sum_reduction_for_comms(True)
 
 

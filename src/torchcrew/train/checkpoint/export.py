@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from torchcrew.core.errors import UsageError
-from torchcrew.core.prose import some
 from torchcrew.train.checkpoint.capture import State, models_in
 from torchcrew.train.checkpoint.directory import sync
-from torchcrew.train.checkpoint.failures import CheckpointError, together
+from torchcrew.train.checkpoint.failures import CheckpointError, some, together
 from torchcrew.train.identity import is_main
 from torchcrew.train.wrapped import gather_state
 
@@ -21,7 +20,7 @@ def export_weights(state: State, path: Path) -> None:
     models = models_in(state)
     if len(models) != 1 and "model" not in models:
         raise UsageError(
-            f"export writes one model, and this Checkpointer has {some(models, 10) or 'none'}. "
+            f"export writes one model, and this Checkpointer has {some(models) or 'none'}. "
             "Pass the one to export as model=..."
         )
     weights = gather_state(models.get("model", next(iter(models.values()))), keep=is_main())
@@ -48,7 +47,7 @@ def _write_safetensors(weights: dict[str, Any], path: Path) -> None:
     from safetensors.torch import save_file
 
     if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-        raise CheckpointError(f"safetensors holds only tensors, unlike {some(others, 10)}. Use .pt")
+        raise CheckpointError(f"safetensors holds only tensors, unlike {some(others)}. Use .pt")
     # The format has no tied tensors, and a strict load wants every key.
     seen, apart = set(), {}
     for key, tensor in weights.items():

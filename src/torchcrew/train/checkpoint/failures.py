@@ -1,8 +1,9 @@
 """What can go wrong with a checkpoint, and how all ranks come to know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
+from torchcrew.core import prose
 from torchcrew.core.errors import TorchcrewError
 from torchcrew.system.notices import say
 from torchcrew.train.collectives import all_gather
@@ -44,6 +45,10 @@ def describe(error: BaseException) -> str:
     while root is not None and not isinstance(root, OSError):
         root = root.__context__
     return f"{type(root or error).__name__}: {root or error}"
+
+
+def some(names: Iterable[object]) -> str:
+    return prose.some(names, 10)
 
 
 def tell(message: str) -> None:

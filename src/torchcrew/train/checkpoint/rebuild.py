@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from torchcrew.core.prose import some
 from torchcrew.train.checkpoint.capture import State, kind_of, named_groups
-from torchcrew.train.checkpoint.failures import CheckpointError
+from torchcrew.train.checkpoint.failures import CheckpointError, some
 from torchcrew.train.checkpoint.tensors import Reading
 from torchcrew.train.checkpoint.values import Place, decode, is_dense
 from torchcrew.train.wrapped import bare_name, is_dtensor
@@ -25,8 +24,7 @@ def prepare(state: State, entries: dict[str, Any], reading: Reading) -> dict[str
     """
     if absent := [name for name in state if name not in entries]:
         raise CheckpointError(
-            f"it holds {some(entries, 10)}, but not {some(absent, 10)}. "
-            "Name the state as when it was saved"
+            f"it holds {some(entries)}, but not {some(absent)}. Name the state as when it was saved"
         )
     loads = {}
     for name, value in state.items():
@@ -142,11 +140,11 @@ def _require_same(
 ) -> None:
     faults = []
     if missing := sorted(set(here) - set(saved)):
-        faults.append(f"it lacks {some(missing, 10)}")
+        faults.append(f"it lacks {some(missing)}")
     if surplus := sorted(set(saved) - set(here)):
-        faults.append(f"only it has {some(surplus, 10)}")
+        faults.append(f"only it has {some(surplus)}")
     if shapes:
-        faults.append(some(shapes, 10))
+        faults.append(some(shapes))
     if faults:
         raise CheckpointError(
             f"it does not fit {name}: {'; '.join(faults)}. Build {name} as when it was saved, or "

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchcrew.core.prose import some
 from torchcrew.train.checkpoint import directory as folders
 from torchcrew.train.checkpoint import manifest as manifests
 from torchcrew.train.checkpoint.bucket_order import rehearse
 from torchcrew.train.checkpoint.capture import State
 from torchcrew.train.checkpoint.directory import Found
-from torchcrew.train.checkpoint.failures import CheckpointError, Damaged, tell, together
+from torchcrew.train.checkpoint.failures import CheckpointError, Damaged, some, tell, together
 from torchcrew.train.checkpoint.manifest import Manifest
 from torchcrew.train.checkpoint.random_state import set_random_state
 from torchcrew.train.checkpoint.rebuild import prepare
@@ -57,13 +56,13 @@ def _look(directory: Path) -> list[Found]:
         return found
     if foreign := folders.foreign_checkpoints(directory):
         raise CheckpointError(
-            f"it holds {some(foreign, 10)}, which torchcrew did not write. Load that with the tool "
+            f"it holds {some(foreign)}, which torchcrew did not write. Load that with the tool "
             "that did, and give Checkpointer a directory of its own"
         )
     if weights := folders.loose_weights(directory):
         tell(
             f"WARNING: starting from step 0. {directory} holds no checkpoint of torchcrew's, "
-            f"and {some(weights, 10)} will not be loaded"
+            f"and {some(weights)} will not be loaded"
         )
     return []
 
