@@ -27,13 +27,13 @@ import psutil
 from benchmarks.commands import HERE, table
 from torchcrew import __version__
 from torchcrew.client.hub import OwnHub, new_name, request
-from torchcrew.core import messages as m
-from torchcrew.core.hosts import Host
-from torchcrew.core.observations import Ending, Frame, Raised
-from torchcrew.core.rank_env import pack
-from torchcrew.core.spec import Command, HubConfig, Layout, RunSpec, Ticket
-from torchcrew.wire.keys import make_keys, tls_context
-from torchcrew.wire.link import Link
+from torchcrew.cluster.hosts import Host
+from torchcrew.cluster.layout import Layout
+from torchcrew.diagnosis.observations import Ending, Frame, Raised
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.keys import make_keys, tls_context
+from torchcrew.protocol.link import Link
+from torchcrew.protocol.spec import Command, HubConfig, RunSpec, Ticket, pack
 
 RANKS = 8
 STACK = tuple(Frame("train.py", line, "step", "loss.backward()") for line in range(8))

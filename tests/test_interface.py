@@ -14,12 +14,12 @@ from torchcrew.cli.main import COMMANDS
 COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
 # No user imports these classes, but calls return them, so their members are promised too.
 RETURNED = {
-    "shard()": "train.data.ShardedLoader",
-    "Job.status()": "client.job.JobStatus",
-    "check_gradient_consistency()": "train.ddp.consistency.GradientConsistency",
-    "modules.module_info()": "train.modules.ModuleInfo",
-    "modules.diagnose()[0]": "train.modules.Finding",
-    "modules.check_training_readiness()": "train.modules.Readiness",
+    "shard()": "data.ShardedLoader",
+    "Job.status()": "client.jobs.job.JobStatus",
+    "check_gradient_consistency()": "models.ddp.consistency.GradientConsistency",
+    "modules.module_info()": "models.modules.ModuleInfo",
+    "modules.diagnose()[0]": "models.modules.Finding",
+    "modules.check_training_readiness()": "models.modules.Readiness",
 }
 
 

@@ -7,25 +7,27 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Importing it from typing would triple the import time.
 if TYPE_CHECKING:
-    from torchcrew.client.job import Job, job_load
+    from torchcrew.checkpoint import Checkpointer
+    from torchcrew.client.jobs.job import Job, job_load
+    from torchcrew.client.jobs.serve import serve
     from torchcrew.client.parallelize import parallelize
     from torchcrew.client.run import RunResult
-    from torchcrew.client.serve import serve
-    from torchcrew.core.errors import RunFailed, TorchcrewError
+    from torchcrew.data import shard
+    from torchcrew.errors import RunFailed, TorchcrewError
     from torchcrew.metrics.history import History
-    from torchcrew.train import modules
-    from torchcrew.train.checkpoint import Checkpointer
-    from torchcrew.train.collectives import all_gather, all_reduce, barrier, broadcast
-    from torchcrew.train.data import shard
-    from torchcrew.train.ddp import (
+    from torchcrew.models import modules
+    from torchcrew.models.ddp import (
         BucketConfig,
         BucketInfo,
         DistributedDataParallel,
         GradientSyncStats,
         OverlapConfig,
     )
-    from torchcrew.train.devices import get_device, synchronize
-    from torchcrew.train.identity import (
+    from torchcrew.models.wrap import wrap_model
+    from torchcrew.models.wrapped import clip_grad_norm, full_state_dict, no_sync, unwrap
+    from torchcrew.runtime.collectives import all_gather, all_reduce, barrier, broadcast
+    from torchcrew.runtime.devices import get_device, synchronize
+    from torchcrew.runtime.identity import (
         get_local_rank,
         get_local_world_size,
         get_node_rank,
@@ -34,33 +36,31 @@ if TYPE_CHECKING:
         is_distributed,
         is_main,
     )
-    from torchcrew.train.preemption import should_stop
-    from torchcrew.train.rank_zero import log, rank_zero_first, rank_zero_only
-    from torchcrew.train.runtime import cleanup, setup
-    from torchcrew.train.seeds import seed_everything
-    from torchcrew.train.wrap import wrap_model
-    from torchcrew.train.wrapped import clip_grad_norm, full_state_dict, no_sync, unwrap
+    from torchcrew.runtime.lifecycle import cleanup, setup
+    from torchcrew.runtime.preemption import should_stop
+    from torchcrew.runtime.rank_zero import log, rank_zero_first, rank_zero_only
+    from torchcrew.runtime.seeds import seed_everything
 
 _HOMES = {
-    "client.job": "Job job_load",
+    "client.jobs.job": "Job job_load",
     "client.parallelize": "parallelize",
     "client.run": "RunResult",
-    "client.serve": "serve",
-    "core.errors": "RunFailed TorchcrewError",
+    "client.jobs.serve": "serve",
+    "errors": "RunFailed TorchcrewError",
     "metrics.history": "History",
-    "train.checkpoint": "Checkpointer",
-    "train.collectives": "all_gather all_reduce barrier broadcast",
-    "train.data": "shard",
-    "train.ddp": "BucketConfig BucketInfo DistributedDataParallel GradientSyncStats OverlapConfig",
-    "train.devices": "get_device synchronize",
-    "train.identity": "get_local_rank get_local_world_size get_node_rank get_rank "
+    "checkpoint": "Checkpointer",
+    "runtime.collectives": "all_gather all_reduce barrier broadcast",
+    "data": "shard",
+    "models.ddp": "BucketConfig BucketInfo DistributedDataParallel GradientSyncStats OverlapConfig",
+    "runtime.devices": "get_device synchronize",
+    "runtime.identity": "get_local_rank get_local_world_size get_node_rank get_rank "
     "get_world_size is_distributed is_main",
-    "train.preemption": "should_stop",
-    "train.rank_zero": "log rank_zero_first rank_zero_only",
-    "train.runtime": "cleanup setup",
-    "train.seeds": "seed_everything",
-    "train.wrap": "wrap_model",
-    "train.wrapped": "clip_grad_norm full_state_dict no_sync unwrap",
+    "runtime.preemption": "should_stop",
+    "runtime.rank_zero": "log rank_zero_first rank_zero_only",
+    "runtime.lifecycle": "cleanup setup",
+    "runtime.seeds": "seed_everything",
+    "models.wrap": "wrap_model",
+    "models.wrapped": "clip_grad_norm full_state_dict no_sync unwrap",
 }
 
 __all__ = [
@@ -113,7 +113,7 @@ if not TYPE_CHECKING:  # Hidden, so that type checkers still flag a misspelt nam
         from importlib import import_module
 
         if name == "modules":
-            return import_module("torchcrew.train.modules")
+            return import_module("torchcrew.models.modules")
         for home, names in _HOMES.items():
             if name in names.split():
                 globals()[name] = getattr(import_module(f"torchcrew.{home}"), name)

@@ -5,11 +5,11 @@ from msgspec.structs import replace
 
 from torchcrew.checks import limits, outcome, software, surroundings
 from torchcrew.checks.check import combine
-from torchcrew.checks.examination import Examination
+from torchcrew.checks.doctor import Examination
 from torchcrew.checks.facts import HostFacts, Interface, RankFacts, Torch
 from torchcrew.checks.survey import gpu_vendors
-from torchcrew.core.hosts import Host
-from torchcrew.core.spec import HubConfig
+from torchcrew.cluster.hosts import Host
+from torchcrew.protocol.spec import HubConfig
 
 TORCH = Torch(
     version="2.13.0+cu130",

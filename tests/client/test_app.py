@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import torchcrew as tc
-from torchcrew.client import app
+from torchcrew.client.options import app
 
 # What torchx's dist.ddp component gives for j="1x2".
 DDP = (

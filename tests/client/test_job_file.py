@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import torchcrew as tc
-from torchcrew.client import job_file
+from torchcrew.client.jobs import job_file
 
 VERSION_1 = Path(__file__).parent / "fixtures/job-version1.json"
 

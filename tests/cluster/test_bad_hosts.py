@@ -73,7 +73,7 @@ def test_a_host_with_another_version(login, on_node2, way):
 
 
 def test_a_host_with_another_protocol(login, on_node2):
-    env = on_node2("import torchcrew.wire.frames as frames; frames.PROTOCOL = 99")
+    env = on_node2("import torchcrew.protocol.frames as frames; frames.PROTOCOL = 99")
     for way in ("ssh", "srun"):
         text = refusal(login, way, env)
         assert "node2" in text and "install the same version" in text

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.core.test_hostlist import LISTS
-from torchcrew.core.hostlist import expand_hostlist
+from tests.placement.test_hostlist import LISTS
+from torchcrew.cluster.hostlist import expand_hostlist
 
 SCRIPT = """
 import json, os, pathlib, socket, sys, time

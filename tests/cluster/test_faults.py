@@ -141,10 +141,10 @@ def test_a_served_job_that_the_scheduler_ends_leaves_nothing(login, scheduler, e
 
 WITHOUT_THE_CERTIFICATE = """
 import json, socket, ssl
-from torchcrew.core import messages as m
-from torchcrew.core.spec import Keys
-from torchcrew.wire.frames import MAGIC, encode
-from torchcrew.wire.keys import candidate_ports, make_keys, tls_context
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import Keys
+from torchcrew.protocol.frames import MAGIC, encode
+from torchcrew.protocol.keys import candidate_ports, make_keys, tls_context
 
 job = json.load(open(".torchcrew/job.json"))
 keys = Keys(**job["keys"])

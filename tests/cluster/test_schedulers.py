@@ -20,7 +20,7 @@ with open(os.path.join(os.path.dirname(__file__), f"{os.getpid()}.seen"), "w") a
 """
 PRELUDE = """
 import os, subprocess, sys, time
-from torchcrew.core.hosts import Host
+from torchcrew.cluster.hosts import Host
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.allocation import current_allocation
 from torchcrew.schedulers.batch import BatchRequest
@@ -261,7 +261,7 @@ def test_a_pbs_job_is_warned_requeues_itself_and_is_followed_to_its_status(site)
         """)
     )
     code = """
-        from torchcrew.client.submit import submit
+        from torchcrew.client.jobs.submit import submit
         request = BatchRequest(
             "x", [sys.executable, "job.py"], cwd, f"{cwd}/job.log", env, options={"walltime": 16},
             warn_signal=True, requeue=True, status_path=f"{cwd}/status",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchcrew as tc
-from tests.train.bare import by_srun, in_processes
+from tests.runtime.bare import by_srun, in_processes
 from torchcrew.compat import ezpz
 
 

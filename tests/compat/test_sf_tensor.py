@@ -3,7 +3,7 @@ import io
 
 import torch
 
-from tests.train.bare import by_hand, in_processes
+from tests.runtime.bare import by_hand, in_processes
 from torchcrew.compat import sf_tensor as sft
 
 

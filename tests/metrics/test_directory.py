@@ -11,7 +11,7 @@ import torch
 import torchcrew as tc
 from tests.metrics.reading import contents, stored_means, stored_rows, strict_json
 from tests.support.ranks import on_ranks
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version1"
 

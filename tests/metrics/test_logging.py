@@ -12,7 +12,7 @@ import torch
 import torchcrew as tc
 from tests.metrics.reading import stored_rows
 from tests.support.ranks import on_ranks
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.metrics import history as history_module
 
 

@@ -10,7 +10,7 @@ import torch
 
 import torchcrew as tc
 from tests.metrics.reading import contents, strict_json
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 
 def attempt(directory, config):

@@ -17,7 +17,8 @@ from tests.metrics.reading import contents
 from tests.metrics.test_directory import FIXTURE, die_after_a_flush, log
 from tests.support.ranks import on_ranks
 from torchcrew.cli.main import main
-from torchcrew.metrics import curve, export, plots, run
+from torchcrew.metrics import run
+from torchcrew.metrics.report import curve, export, plots
 
 
 class Page(HTMLParser):

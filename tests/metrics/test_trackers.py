@@ -10,7 +10,7 @@ import pytest
 import torchcrew as tc
 from tests.metrics.test_directory import log, saved
 from tests.support.ranks import on_ranks
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.metrics import feed
 
 

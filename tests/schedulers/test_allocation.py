@@ -1,7 +1,7 @@
 import pytest
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hosts import Host
+from torchcrew.cluster.hosts import Host
+from torchcrew.errors import UsageError
 from torchcrew.schedulers.allocation import Allocation, current_allocation
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[08-10]", "SLURM_TASKS_PER_NODE": "2(x2),1"}

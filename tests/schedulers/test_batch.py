@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest, BatchState
 

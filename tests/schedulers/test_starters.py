@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hosts import Host
+from torchcrew.cluster.hosts import Host
+from torchcrew.errors import UsageError
 from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.starters import agent_starts, choose_starter, direct_start, task_index
 

@@ -8,19 +8,18 @@ import socket
 from collections.abc import Coroutine
 from typing import Any
 
-from torchcrew.agent import network
+from torchcrew.agent import network, rank_env
 from torchcrew.agent.attempt import Attempt, wants_fork
 from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.template import Template
-from torchcrew.core import messages as m
-from torchcrew.core import rank_env
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.import_env import absolute_paths
-from torchcrew.core.network import check_gloo_interfaces
-from torchcrew.core.spec import RunSpec
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.link import Link
+from torchcrew.protocol.spec import RunSpec, pack, unpack
 from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.folders import make_folder, remove_folder
-from torchcrew.wire.link import Link
+from torchcrew.system.import_env import absolute_paths
+from torchcrew.system.network import check_gloo_interfaces
 
 _ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports the second.
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")
@@ -103,7 +102,7 @@ class Agent:
         return m.Done()
 
     async def _prepare(self, request: m.Prepare) -> m.Answer:
-        spec, env = request.spec, rank_env.unpack(request.spec.env)
+        spec, env = request.spec, unpack(request.spec.env)
         if self._remote:
             env = rank_env.on_host(env, os.environ)
         env = rank_env.after_setup(env, self._setup)
@@ -151,7 +150,7 @@ class Agent:
             return m.Devices()  # Spares --no-fork an import of torch.
         masks = tuple((k, v) for k, v in env.items() if "VISIBLE" in k or k.startswith("ZE_"))
         if masks not in self._devices:
-            reply = await template.ask(m.CountDevices(rank_env.pack(env)))
+            reply = await template.ask(m.CountDevices(pack(env)))
             self._devices[masks] = reply if isinstance(reply, m.Devices) else m.Devices()
         return self._devices[masks]
 

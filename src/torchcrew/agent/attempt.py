@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from torchcrew.agent import network
 from torchcrew.agent.output import Flow
 from torchcrew.agent.rank import Rank
+from torchcrew.agent.rank_env import torchrun_variables
 from torchcrew.agent.stdin import Feeder
 from torchcrew.agent.template import Template
-from torchcrew.core import messages as m
-from torchcrew.core.import_env import matters_in_script
-from torchcrew.core.prose import signal_name
-from torchcrew.core.rank_env import pack, torchrun_variables
-from torchcrew.core.spec import RunSpec
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import RunSpec, pack
 from torchcrew.system.cgroups import oom_kills
 from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.import_env import matters_in_script
+from torchcrew.text import signal_name
 
 
 class Attempt:

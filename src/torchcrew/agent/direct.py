@@ -5,11 +5,11 @@ import itertools
 import os
 import sys
 
-from torchcrew.core.environment import place_variables
-from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import detect, job_hosts
-from torchcrew.core.network import interface_towards, is_loopback, resolve
+from torchcrew.cluster.environment import place_variables
+from torchcrew.cluster.launchers import detect, job_hosts
+from torchcrew.errors import UsageError
 from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.network import interface_towards, is_loopback, resolve
 from torchcrew.system.python import become
 
 _STALE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_USE_AGENT_STORE")

@@ -11,15 +11,15 @@ import msgspec
 
 from torchcrew import __version__
 from torchcrew.agent.agent import Agent
-from torchcrew.core import messages as m
-from torchcrew.core.environment import describes_mpi_task
-from torchcrew.core.errors import TorchcrewError
-from torchcrew.core.spec import Ticket
+from torchcrew.cluster.environment import describes_mpi_task
+from torchcrew.cluster.setup_lines import changes_by_setup
+from torchcrew.errors import TorchcrewError
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.link import Link
+from torchcrew.protocol.relay import copy
+from torchcrew.protocol.spec import Ticket
 from torchcrew.system.descendants import name_process
-from torchcrew.system.setup_lines import changes_by_setup
 from torchcrew.system.signals import FORWARDED, STOPPING
-from torchcrew.wire.link import Link
-from torchcrew.wire.relay import copy
 
 _DIAL_SECONDS = 20
 _STAGGER = 0.25
@@ -80,8 +80,8 @@ async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
 
 
 async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
+    from torchcrew.protocol.keys import tls_context
     from torchcrew.schedulers.starters import task_index
-    from torchcrew.wire.keys import tls_context
 
     ticket = _read_ticket(arguments)
     if arguments[0] == "file":

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError
-from torchcrew.core.spec import Project, RunSpec
+from torchcrew.errors import TorchcrewError
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import Project, RunSpec
 
 
 class Mirror:

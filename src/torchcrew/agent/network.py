@@ -4,15 +4,15 @@ import os
 import socket
 from collections.abc import Mapping
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.network import (
+from torchcrew.errors import UsageError
+from torchcrew.protocol.spec import RunSpec
+from torchcrew.system.network import (
     LOOPBACK,
     interface_names,
     interface_towards,
     listen,
     using_interface,
 )
-from torchcrew.core.spec import RunSpec
 
 
 def bind_store(spec: RunSpec, alone: bool) -> socket.socket:

@@ -8,7 +8,7 @@ import termios
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchcrew.core import messages as m
+from torchcrew.protocol import messages as m
 
 _READ_SIZE = 1 << 16
 _TAIL = 6000

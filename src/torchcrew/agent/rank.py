@@ -11,13 +11,13 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchcrew.agent.output import Flow, Stream
-from torchcrew.core import messages as m
-from torchcrew.core.blame import lost_a_worker
-from torchcrew.core.observations import Ending, Snapshot
-from torchcrew.core.sources import parse_dump, parse_traceback
-from torchcrew.core.spec import STDERR, STDOUT, RunSpec
+from torchcrew.diagnosis.blame import lost_a_worker
+from torchcrew.diagnosis.observations import Ending, Snapshot
+from torchcrew.diagnosis.sources import parse_dump, parse_traceback
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.frames import FrameParser, ProtocolError, encode
+from torchcrew.protocol.spec import STDERR, STDOUT, RunSpec
 from torchcrew.system.signals import DUMP_SIGNAL
-from torchcrew.wire.frames import FrameParser, ProtocolError, encode
 
 _ANSWER_SECONDS = 2.0
 _DUMP_SECONDS = 0.3

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from torchcrew.core import messages as m
+from torchcrew.protocol import messages as m
 
 
 class Feeder:

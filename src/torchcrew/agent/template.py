@@ -7,13 +7,13 @@ import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.import_env import import_settings
-from torchcrew.core.prose import how_it_ended
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.link import Link
 from torchcrew.system.descendants import Descendants, remove_openmp_file
+from torchcrew.system.import_env import import_settings
 from torchcrew.system.python import our_python
-from torchcrew.wire.link import Link
+from torchcrew.text import how_it_ended
 
 
 class Template:
@@ -32,7 +32,7 @@ class Template:
         self._output, their_output = os.pipe()
         descriptors = (theirs.fileno(), their_courier.fileno())
         self._process = subprocess.Popen(
-            our_python("rank.template", *map(str, descriptors), folder, *packages, flags=["-u"]),
+            our_python("template.main", *map(str, descriptors), folder, *packages, flags=["-u"]),
             env=env,
             cwd="/",
             stdin=subprocess.DEVNULL,

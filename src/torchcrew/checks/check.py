@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from torchcrew.core.prose import counted, grouped, some
+from torchcrew.text import counted, grouped, some
 
 Status = Literal["ok", "skip", "warn", "fail"]
 JSON_VERSION = 1

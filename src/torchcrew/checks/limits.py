@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts, RankFacts
-from torchcrew.core.prose import counted, grouped, rank_list
+from torchcrew.text import counted, grouped, rank_list
 
 _ENOUGH_SHARED_MEMORY = 1 << 30
 _ENOUGH_DESCRIPTORS = 4096

@@ -5,11 +5,11 @@ from difflib import get_close_matches
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
-from torchcrew.core.device_choice import check_overrides
-from torchcrew.core.errors import UsageError
-from torchcrew.core.network import is_loopback
-from torchcrew.core.prose import some
-from torchcrew.core.sources import printable
+from torchcrew.cluster.device_choice import check_overrides
+from torchcrew.diagnosis.sources import printable
+from torchcrew.errors import UsageError
+from torchcrew.system.network import is_loopback
+from torchcrew.text import some
 
 _CHOICES = {
     "NCCL_DEBUG": ("VERSION", "WARN", "INFO", "ABORT", "TRACE", "NONE"),

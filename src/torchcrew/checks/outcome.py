@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import RankFacts
-from torchcrew.core.prose import counted, grouped, rank_list
+from torchcrew.text import counted, grouped, rank_list
 
 _ROUNDING = 1e-4  # Different processors may round the optimizer's arithmetic differently.
 _SLOW_COMPUTE = 1.5

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
-from torchcrew.core.device_choice import NATIVE_BACKENDS, Request, read_request
-from torchcrew.core.errors import UsageError
-from torchcrew.core.prose import some
+from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, read_request
+from torchcrew.errors import UsageError
+from torchcrew.text import some
 
 _OLDEST_TORCH = (2, 6)
 _BUILDS = {"NVIDIA": "CUDA", "AMD": "ROCm", "Intel": "XPU"}

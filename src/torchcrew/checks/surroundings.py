@@ -4,12 +4,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 
 from torchcrew.checks.check import Finding
-from torchcrew.core.errors import UsageError
-from torchcrew.core.launchers import RANK_VARIABLES, detect
-from torchcrew.core.prose import counted, some
-from torchcrew.core.spec import HubConfig
+from torchcrew.cluster.launchers import RANK_VARIABLES, detect
+from torchcrew.errors import UsageError
+from torchcrew.protocol.spec import HubConfig
 from torchcrew.schedulers import mpi as mpiexec
 from torchcrew.schedulers.allocation import current_allocation
+from torchcrew.text import counted, some
 
 _NAMES = {"slurm": "Slurm", "pbs": "PBS", "openmpi": "Open MPI", "hydra": "Hydra", "pals": "PALS"}
 _SUBMITTERS = {"sbatch": "Slurm", "qsub": "PBS"}

@@ -20,13 +20,13 @@ import psutil
 
 from torchcrew.checks import facts
 from torchcrew.checks.facts import HostFacts, Interface, Question, Torch
-from torchcrew.core.device_choice import BACKENDS
-from torchcrew.core.environment import DEVICE_MASKS
-from torchcrew.core.network import interface_towards, resolve
-from torchcrew.core.prose import how_it_ended
-from torchcrew.core.sources import printable
+from torchcrew.cluster.device_choice import BACKENDS
+from torchcrew.cluster.environment import DEVICE_MASKS
+from torchcrew.diagnosis.sources import printable
 from torchcrew.system.cpus import affinity, usable_cpus
+from torchcrew.system.network import interface_towards, resolve
 from torchcrew.system.python import our_python
+from torchcrew.text import how_it_ended
 
 TRACKERS = ("wandb", "tensorboard", "mlflow")
 _TORCH_SECONDS = 180
@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def look(question: Question) -> HostFacts:
-    forked = "torchcrew.rank.template" in sys.modules
+    forked = "torchcrew.template.main" in sys.modules
     hostname, master = socket.gethostname(), os.environ.get("MASTER_ADDR")
     granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
     temporary = os.environ.get("TMPDIR") or "/tmp"

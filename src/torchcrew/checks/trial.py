@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from torchcrew.checks import facts
 from torchcrew.checks.facts import RankFacts
+from torchcrew.models.wrap import wrap_model
+from torchcrew.runtime import devices, groups, identity, lifecycle
+from torchcrew.runtime.collectives import all_gather, barrier, broadcast
 from torchcrew.system.cpus import affinity
-from torchcrew.train import devices, groups, identity, runtime
-from torchcrew.train.collectives import all_gather, barrier, broadcast
-from torchcrew.train.wrap import wrap_model
 
 _LONGEST_SECONDS = 600
 _STEPS, _BATCH, _FEATURES, _CLASSES = 60, 64, 16, 4
@@ -27,7 +27,7 @@ def main() -> None:
     signal.alarm(_LONGEST_SECONDS)  # For a wait that the stall timeout cannot see.
     found = RankFacts(rank=identity.get_rank(), node_rank=identity.get_node_rank(), cpus=affinity())
     if identity.is_distributed():  # If not, the client asks again with two ranks.
-        runtime.setup(seed=0)
+        lifecycle.setup(seed=0)
         device = devices.get_device()
         _reduce(found, device)
         if sys.argv[1] == "train":

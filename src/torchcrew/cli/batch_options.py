@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 
 def add_batch_options(group: "argparse._ArgumentGroup") -> None:

@@ -1,7 +1,7 @@
 """The options that doctor and test share."""
 
-from torchcrew.client.options import Options, add_placement_options
-from torchcrew.core.parser import Parser
+from torchcrew.client.options.launch import Options, add_placement_options
+from torchcrew.client.options.parser import Parser
 
 
 def parse_check(command: str, description: str, argv: list[str]) -> Options:

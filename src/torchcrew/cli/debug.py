@@ -3,12 +3,12 @@
 import sys
 from contextlib import suppress
 
-from torchcrew.client import keyboard
-from torchcrew.client.debugger import HELP, Debugger
-from torchcrew.client.live import add_run_choice, chosen_run
-from torchcrew.core import messages as m
-from torchcrew.core.parser import Parser
-from torchcrew.wire.channel import Channel, Closed, readable
+from torchcrew.client.jobs.live import add_run_choice, chosen_run
+from torchcrew.client.options.parser import Parser
+from torchcrew.client.terminal import keyboard
+from torchcrew.client.terminal.debugger import HELP, Debugger
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed, readable
 
 
 def main(argv: list[str]) -> int:

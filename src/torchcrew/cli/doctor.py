@@ -5,14 +5,14 @@ import signal
 import sys
 
 from torchcrew.checks.check import show
-from torchcrew.checks.examination import Examination
-from torchcrew.checks.visit import checked_layout
+from torchcrew.checks.doctor import Examination
+from torchcrew.checks.runner import checked_layout
 from torchcrew.cli.check_options import parse_check
-from torchcrew.client import plan
 from torchcrew.client.hub import new_name
-from torchcrew.client.options import Options
-from torchcrew.core.errors import UsageError
-from torchcrew.core.spec import HubConfig
+from torchcrew.client.options import plan
+from torchcrew.client.options.launch import Options
+from torchcrew.errors import UsageError
+from torchcrew.protocol.spec import HubConfig
 
 DESCRIPTION = "Check this machine, or each host of the list or of the Slurm or PBS job around it."
 

@@ -7,11 +7,11 @@ import sys
 
 from msgspec.structs import replace
 
-from torchcrew.client import handover, plan
-from torchcrew.client.command import parse_command
 from torchcrew.client.hub import OwnHub
-from torchcrew.client.options import launch_parser, parse_launch
-from torchcrew.core.spec import HubConfig, RunSpec, Streams
+from torchcrew.client.options import handover, plan
+from torchcrew.client.options.command import parse_command
+from torchcrew.client.options.launch import launch_parser, parse_launch
+from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
 from torchcrew.system.notices import say
 from torchcrew.system.python import become, our_python
 from torchcrew.system.signals import STOPPING
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
     inherit = config.starter is None
     hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
     try:
-        from torchcrew.client.run import Run  # While the hub starts.
+        from torchcrew.client.run import Run
 
         spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
         run = Run(

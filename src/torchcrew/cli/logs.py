@@ -1,12 +1,12 @@
 """torchcrew logs: the output of a served job's latest run."""
 
-from torchcrew.client.display import Display
 from torchcrew.client.hub import HubLost, refusal
-from torchcrew.client.job import connection, load
-from torchcrew.client.live import add_job_option
-from torchcrew.core import messages as m
-from torchcrew.core.parser import Parser
-from torchcrew.wire.channel import Channel, Closed
+from torchcrew.client.jobs.job import connection, load
+from torchcrew.client.jobs.live import add_job_option
+from torchcrew.client.options.parser import Parser
+from torchcrew.client.terminal.display import Display
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed
 
 
 def main(argv: list[str]) -> int:

@@ -66,7 +66,7 @@ def _open_closed_streams() -> None:
 def _run(name: str, argv: "list[str]") -> int:
     from importlib import import_module
 
-    from torchcrew.core.errors import RunFailed, TorchcrewError, UsageError
+    from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 
     try:
         status: int = import_module(f"torchcrew.cli.{name}").main(argv)

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.parser import Parser
+from torchcrew.client.options.parser import Parser
+from torchcrew.errors import TorchcrewError, UsageError
 
 if TYPE_CHECKING:
     from torchcrew.metrics.run import Run
@@ -45,7 +45,8 @@ def main(argv: list[str]) -> int:
     if options.output and options.output.suffix not in (".html", ".htm"):
         raise UsageError(f"--output takes a file such as report.html, not {options.output}")
 
-    from torchcrew.metrics import export, layout, summary, terminal
+    from torchcrew.metrics import layout
+    from torchcrew.metrics.report import export, summary, terminal
 
     directories = [p.parent if p.name == layout.ROWS else p for p in options.directories]
     runs = _load(directories)

@@ -4,11 +4,11 @@ import shlex
 
 from msgspec.structs import replace
 
-from torchcrew.client.job import connection, load, plan_run
-from torchcrew.client.live import add_job_option
-from torchcrew.client.options import launch_parser, launch_words
+from torchcrew.client.jobs.job import connection, load, plan_run
+from torchcrew.client.jobs.live import add_job_option
+from torchcrew.client.options.launch import launch_parser, launch_words
 from torchcrew.client.run import Run
-from torchcrew.core.spec import Streams
+from torchcrew.protocol.spec import Streams
 from torchcrew.system.signals import STOPPING
 
 

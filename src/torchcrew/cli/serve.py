@@ -1,9 +1,9 @@
 """torchcrew serve: reserve hosts and keep torch loaded on them."""
 
 from torchcrew.cli.batch_options import add_batch_options, scheduler_options
-from torchcrew.client.live import add_job_option
-from torchcrew.client.options import launch_parser, launch_words, seconds
-from torchcrew.client.serve import SCHEDULERS, Order, serve
+from torchcrew.client.jobs.live import add_job_option
+from torchcrew.client.jobs.serve import SCHEDULERS, Order, serve
+from torchcrew.client.options.launch import launch_parser, launch_words, seconds
 from torchcrew.system.notices import say
 
 _NOT_FOR_RUNS = ("scheduler", "scheduler_options", "setup", "job", "idle_timeout", "dry_run")

@@ -1,11 +1,11 @@
 """torchcrew stacks: where every rank of a live run is."""
 
 from torchcrew.client.hub import request
-from torchcrew.client.live import add_run_choice, chosen_run
-from torchcrew.core import messages as m
-from torchcrew.core.parser import Parser
-from torchcrew.core.prose import counted
-from torchcrew.core.stalls import describe
+from torchcrew.client.jobs.live import add_run_choice, chosen_run
+from torchcrew.client.options.parser import Parser
+from torchcrew.diagnosis.stalls import describe
+from torchcrew.protocol import messages as m
+from torchcrew.text import counted
 
 
 def main(argv: list[str]) -> int:

@@ -3,10 +3,10 @@
 import dataclasses
 import json
 
-from torchcrew.client.job import load
-from torchcrew.client.live import add_job_option
-from torchcrew.core.parser import Parser
-from torchcrew.core.prose import rank_list
+from torchcrew.client.jobs.job import load
+from torchcrew.client.jobs.live import add_job_option
+from torchcrew.client.options.parser import Parser
+from torchcrew.text import rank_list
 
 
 def main(argv: list[str]) -> int:

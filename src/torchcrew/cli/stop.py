@@ -1,8 +1,8 @@
 """torchcrew stop: release a served job's hosts."""
 
-from torchcrew.client.job import load
-from torchcrew.client.live import add_job_option
-from torchcrew.core.parser import Parser
+from torchcrew.client.jobs.job import load
+from torchcrew.client.jobs.live import add_job_option
+from torchcrew.client.options.parser import Parser
 from torchcrew.system.notices import say
 
 

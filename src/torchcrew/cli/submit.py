@@ -5,12 +5,17 @@ import shlex
 import sys
 
 from torchcrew.cli.batch_options import add_batch_options, scheduler_options
-from torchcrew.client import plan
-from torchcrew.client.command import parse_command
-from torchcrew.client.options import add_launch_options, launch_words, node_count, parse_launch
-from torchcrew.client.submit import SubmittedJob, launch_request, submit
-from torchcrew.core.errors import UsageError
-from torchcrew.core.parser import Parser
+from torchcrew.client.jobs.submit import SubmittedJob, launch_request, submit
+from torchcrew.client.options import plan
+from torchcrew.client.options.command import parse_command
+from torchcrew.client.options.launch import (
+    add_launch_options,
+    launch_words,
+    node_count,
+    parse_launch,
+)
+from torchcrew.client.options.parser import Parser
+from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.system.notices import say
 

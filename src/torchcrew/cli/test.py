@@ -5,11 +5,11 @@ from contextlib import closing
 
 from torchcrew.checks import outcome
 from torchcrew.checks.check import Check, combine, show
-from torchcrew.checks.visit import Visit, checked_layout
+from torchcrew.checks.runner import Visit, checked_layout
 from torchcrew.cli.check_options import parse_check
-from torchcrew.client import plan
-from torchcrew.core.device_choice import check_overrides
-from torchcrew.core.errors import TorchcrewError
+from torchcrew.client.options import plan
+from torchcrew.cluster.device_choice import check_overrides
+from torchcrew.errors import TorchcrewError
 
 DESCRIPTION = (
     "Train a small model on at least two ranks of this machine, or of the list or the Slurm or PBS "

@@ -8,12 +8,12 @@ from typing import IO, TypeVar
 
 import msgspec
 
-from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.spec import HubConfig
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root, remove_folder
 from torchcrew.system.python import our_python
-from torchcrew.wire.channel import Channel, Closed
 
 SILENCE = 20.0  # A hub on another host pings. After this long without one, it is lost.
 Reply = TypeVar("Reply", bound=m.Message)

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from torchcrew.client.script import importable_names, read_source
-from torchcrew.core.calls import CallPickler, Preamble
-from torchcrew.core.errors import UsageError
-from torchcrew.core.spec import Command
+from torchcrew.client.options.script import importable_names, read_source
+from torchcrew.errors import UsageError
+from torchcrew.protocol.calls import CallPickler, Preamble
+from torchcrew.protocol.spec import Command
 
 _Part = tuple[str, str | int, object, object]  # Its role, its name, its function and its value.
 

@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, ov
 
 from msgspec.structs import replace
 
-from torchcrew.client import plan
 from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client.options import plan
 from torchcrew.client.packing import PackedCall, title
 from torchcrew.client.run import Run
-from torchcrew.core import calls
-from torchcrew.core.device_choice import read_request
-from torchcrew.core.errors import RunFailed, UsageError
-from torchcrew.core.launchers import launched
-from torchcrew.core.spec import HubConfig, Layout, RunSpec
-from torchcrew.wire.channel import Channel
+from torchcrew.cluster.device_choice import read_request
+from torchcrew.cluster.launchers import launched
+from torchcrew.cluster.layout import Layout
+from torchcrew.errors import RunFailed, UsageError
+from torchcrew.protocol import calls
+from torchcrew.protocol.channel import Channel
+from torchcrew.protocol.spec import HubConfig, RunSpec
 
 if TYPE_CHECKING:
-    from torchcrew.client.job import Job
+    from torchcrew.client.jobs.job import Job
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,7 +108,7 @@ def parallelize(
 
 
 def _check_job(job: object) -> None:
-    from torchcrew.client.job import Job
+    from torchcrew.client.jobs.job import Job
 
     if not isinstance(job, Job):
         raise UsageError(f"job={job!r} must be a Job, as serve() and job_load() return")
@@ -163,7 +164,7 @@ def _run(channel: Channel, call: PackedCall, spec: RunSpec) -> list[Any]:
 
 
 def _call_on_job(call: PackedCall, size: int | None, job: "Job") -> list[Any]:
-    from torchcrew.client.job import connection, plan_call
+    from torchcrew.client.jobs.job import connection, plan_call
 
     spec = plan_call(job, call.command, size)
     with connection(job, sync=True) as channel:

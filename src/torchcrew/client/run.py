@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import msgspec
 
-from torchcrew.client import keyboard
-from torchcrew.client.debugger import Debugger
-from torchcrew.client.display import Display, describe_streams
 from torchcrew.client.hub import SILENCE, HubLost, refusal
-from torchcrew.client.signals import Alarm
-from torchcrew.core import messages as m
-from torchcrew.core.errors import RunFailed
-from torchcrew.core.observations import Report
-from torchcrew.core.prose import signal_name
-from torchcrew.core.spec import STDERR, RunSpec
+from torchcrew.client.terminal import keyboard
+from torchcrew.client.terminal.debugger import Debugger
+from torchcrew.client.terminal.display import Display, describe_streams
+from torchcrew.client.terminal.signals import Alarm
+from torchcrew.diagnosis.observations import Report
+from torchcrew.errors import RunFailed
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed, readable
+from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.signals import FORWARDED, STOPPING
-from torchcrew.wire.channel import Channel, Closed, readable
+from torchcrew.text import signal_name
 
 _HINT_SECONDS = 2.5
 _LAST_WRITE_SECONDS = 1.0

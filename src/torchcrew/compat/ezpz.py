@@ -9,13 +9,13 @@ from torch import nn
 from torchcrew.metrics import history
 from torchcrew.metrics.layout import PAGE
 from torchcrew.metrics.storage import Directory
-from torchcrew.train import wrap
-from torchcrew.train.collectives import barrier
-from torchcrew.train.devices import get_device as get_torch_device
-from torchcrew.train.devices import synchronize
-from torchcrew.train.identity import get_local_rank, get_rank, get_world_size, is_main
-from torchcrew.train.runtime import cleanup, setup
-from torchcrew.train.seeds import seed_everything
+from torchcrew.models import wrap
+from torchcrew.runtime.collectives import barrier
+from torchcrew.runtime.devices import get_device as get_torch_device
+from torchcrew.runtime.devices import synchronize
+from torchcrew.runtime.identity import get_local_rank, get_rank, get_world_size, is_main
+from torchcrew.runtime.lifecycle import cleanup, setup
+from torchcrew.runtime.seeds import seed_everything
 
 __all__ = [
     "History",

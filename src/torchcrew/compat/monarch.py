@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torchcrew.client import job
-from torchcrew.client.serve import serve as _serve
+from torchcrew.client.jobs import job
+from torchcrew.client.jobs.serve import serve as _serve
 
 __all__ = ["job_load", "serve"]
 

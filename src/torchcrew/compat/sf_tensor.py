@@ -1,8 +1,8 @@
 """sf_tensor's names: `from torchcrew.compat import sf_tensor as sft`."""
 
-from torchcrew.train.devices import get_device
-from torchcrew.train.rank_zero import log
-from torchcrew.train.runtime import setup
+from torchcrew.runtime.devices import get_device
+from torchcrew.runtime.lifecycle import setup
+from torchcrew.runtime.rank_zero import log
 
 __all__ = ["get_device", "initialize_distributed_training", "log"]
 

@@ -10,13 +10,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from torchcrew.core import messages as m
-from torchcrew.core.blame import Kind, explain, kind_of, root_cause, timed_out
-from torchcrew.core.observations import Ending, Report, Snapshot
-from torchcrew.core.spec import RunSpec
-from torchcrew.hub.audience import Audience
-from torchcrew.hub.crew import Crew, Member
+from torchcrew.diagnosis.blame import Kind, explain, kind_of, root_cause, timed_out
+from torchcrew.diagnosis.observations import Ending, Report, Snapshot
+from torchcrew.hub.membership import Crew, Member
+from torchcrew.hub.subscribers import Audience
 from torchcrew.hub.watch import StallWatch
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import RunSpec
 
 _SETTLE = 0.3  # For ranks that fail together to be seen together.
 _CULPRIT_PATIENCE = 5.0  # A culprit may close its connections long before it exits.

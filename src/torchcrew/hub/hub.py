@@ -9,15 +9,15 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any
 
-from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.prose import signal_name
-from torchcrew.core.spec import HubConfig
-from torchcrew.hub.audience import Audience
-from torchcrew.hub.crew import Crew, Member
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.hub.membership import Crew, Member
 from torchcrew.hub.run import Run
+from torchcrew.hub.subscribers import Audience
 from torchcrew.hub.sync import Sync
-from torchcrew.wire.link import Link
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.link import Link
+from torchcrew.protocol.spec import HubConfig
+from torchcrew.text import signal_name
 
 _CREATOR_SECONDS = 60  # Whoever serves a batch job learns only by polling that it has started.
 

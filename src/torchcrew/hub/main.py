@@ -12,23 +12,23 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcrew import __version__
-from torchcrew.core import messages as m
-from torchcrew.core.errors import TorchcrewError
-from torchcrew.core.hosts import Host, is_this_host
-from torchcrew.core.network import listen
-from torchcrew.core.rank_env import Changes
-from torchcrew.core.spec import HubConfig, Keys
-from torchcrew.hub.crew import Crew, Member
+from torchcrew.agent.rank_env import Changes
+from torchcrew.cluster.hosts import Host, is_this_host
+from torchcrew.cluster.setup_lines import changes_by_setup
+from torchcrew.errors import TorchcrewError
 from torchcrew.hub.hub import Hub
+from torchcrew.hub.membership import Crew, Member
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.link import Link
+from torchcrew.protocol.spec import HubConfig, Keys
 from torchcrew.system.descendants import name_process
 from torchcrew.system.folders import make_folder, remove_folder, socket_path
-from torchcrew.system.setup_lines import changes_by_setup
+from torchcrew.system.network import listen
 from torchcrew.system.signals import FORWARDED, STOPPING
-from torchcrew.wire.link import Link
 
 if TYPE_CHECKING:
     from torchcrew.agent.agent import Agent
-    from torchcrew.hub.muster import Muster
+    from torchcrew.hub.agent_launcher import Muster
 
 _OUTPUT_IN_FLIGHT = 1 << 20
 _LEAST_WINDOW = 1 << 14
@@ -118,7 +118,7 @@ def _visitor(hub: Hub, *, remote: bool = False) -> Link:
 async def _listen(hub: Hub, keys: Keys) -> int:
     from asyncio.sslproto import SSLProtocol
 
-    from torchcrew.wire.keys import candidate_ports, tls_context
+    from torchcrew.protocol.keys import candidate_ports, tls_context
 
     # Since Python 3.11 each connection holds a buffer of this size, by default 256 KB.
     SSLProtocol.max_size = _TLS_BUFFER
@@ -134,7 +134,7 @@ async def _listen(hub: Hub, keys: Keys) -> int:
 
 
 def _muster(hub: Hub, port: int) -> "Muster":
-    from torchcrew.hub.muster import Muster
+    from torchcrew.hub.agent_launcher import Muster
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 4 * len(hub.config.hosts) + 256

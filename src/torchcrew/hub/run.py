@@ -7,15 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchcrew.core import messages as m
-from torchcrew.core.errors import UsageError
-from torchcrew.core.layout import Offer, rank_counts
-from torchcrew.core.network import LOOPBACK
-from torchcrew.core.prose import signal_name
-from torchcrew.core.spec import RunSpec
+from torchcrew.cluster.layout import Offer, rank_counts
+from torchcrew.errors import UsageError
 from torchcrew.hub.attempt import Attempt
-from torchcrew.hub.audience import Audience
-from torchcrew.hub.crew import Crew, Member
+from torchcrew.hub.membership import Crew, Member
+from torchcrew.hub.subscribers import Audience
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import RunSpec
+from torchcrew.system.network import LOOPBACK
+from torchcrew.text import signal_name
 
 _ECHO_SECONDS = 0.5
 

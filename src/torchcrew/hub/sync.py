@@ -1,7 +1,7 @@
 """What the mirrors of a project hold, and so what a client must send them."""
 
-from torchcrew.core import messages as m
-from torchcrew.hub.crew import Crew, Member
+from torchcrew.hub.membership import Crew, Member
+from torchcrew.protocol import messages as m
 
 
 class Sync:

@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
 
-from torchcrew.core import messages as m
-from torchcrew.core.observations import Report, Snapshot
-from torchcrew.core.spec import RunSpec
-from torchcrew.core.stalls import diagnose
-from torchcrew.hub.audience import Audience
+from torchcrew.diagnosis.observations import Report, Snapshot
+from torchcrew.diagnosis.stalls import diagnose
+from torchcrew.hub.subscribers import Audience
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import RunSpec
 
 _TICK = 0.1
 

@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 
-from torchcrew.core import activity
-from torchcrew.core.errors import TorchcrewError, UsageError
-from torchcrew.core.prose import rank_list
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import provenance, rows
 from torchcrew.metrics.feed import Feeds
 from torchcrew.metrics.journal import Journal
@@ -24,10 +22,12 @@ from torchcrew.metrics.run import Run, load
 from torchcrew.metrics.storage import Directory, Mark, Spool
 from torchcrew.metrics.text import Means
 from torchcrew.metrics.trackers import Context, Tracker, check
+from torchcrew.runtime import activity
+from torchcrew.runtime.collectives import all_gather, broadcast
+from torchcrew.runtime.devices import get_device, synchronize
+from torchcrew.runtime.identity import get_rank, is_main
 from torchcrew.system.notices import say
-from torchcrew.train.collectives import all_gather, broadcast
-from torchcrew.train.devices import get_device, synchronize
-from torchcrew.train.identity import get_rank, is_main
+from torchcrew.text import rank_list
 
 
 @dataclass
@@ -261,7 +261,7 @@ class History:
             self._feeds, self._resumed_at = None, self._journal.step + 1
 
     def _finish(self) -> None:
-        from torchcrew.metrics import export, terminal
+        from torchcrew.metrics.report import export, terminal
 
         self._close_trackers()
         if isinstance(self._store, Spool):

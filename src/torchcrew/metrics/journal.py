@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.metrics import scalars
 from torchcrew.metrics.merge import Entry, Share, condense
 from torchcrew.metrics.scalars import Scalar

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchcrew import __version__
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.metrics.rows import spell
 
 HIDDEN = "[hidden]"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 VERSION = 1
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout, rows
 from torchcrew.metrics.layout import Manifest
 from torchcrew.metrics.pooling import Array, Groups

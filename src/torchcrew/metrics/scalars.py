@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 _TENSOR = torch.Tensor
 Scalar = float | torch.Tensor  # A tensor only while the value is still on an accelerator.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout
 from torchcrew.metrics.layout import Attempt, Manifest
 from torchcrew.metrics.run import Run, parse, read_lines

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from torchcrew.core.prose import rank_list
+from torchcrew.text import rank_list
 
 
 def visible(name: str) -> str:

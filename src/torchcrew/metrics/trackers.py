@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.metrics import layout
 from torchcrew.metrics.provenance import flatten
 

@@ -1,1 +1,1 @@
-"""Code that runs inside the template and the ranks that it starts."""
+"""The code that runs a user's script in a rank, and monitors it."""

@@ -10,7 +10,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source
 from types import CodeType
 
-from torchcrew.core.sources import is_installed
+from torchcrew.diagnosis.sources import is_installed
 
 _CLOCK_TICK_NS = 20_000_000
 

@@ -12,11 +12,11 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from torchcrew.core import calls
-from torchcrew.core import messages as m
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
+from torchcrew.protocol import calls
+from torchcrew.protocol import messages as m
 from torchcrew.rank import entry
-from torchcrew.rank.probe import Probe
+from torchcrew.rank.monitor import Probe
 
 
 def run(spawn: m.Spawn, probe: Probe) -> None:
@@ -30,9 +30,9 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
     _import_main(spawn.command.target, preamble.main_module)
     if preamble.home:  # Before the group starts, as in a script. Its breakpoints then count too.
         importlib.import_module(preamble.home)
-    from torchcrew.train import runtime
+    from torchcrew.runtime import lifecycle
 
-    runtime.setup(backend=preamble.backend)  # First, so that tensors can land on the device.
+    lifecycle.setup(backend=preamble.backend)  # First, so that tensors can land on the device.
     unpickler = pickle.Unpickler(payload)
     function, args, kwargs = unpickler.load()
     received = unpickler.load()
@@ -50,7 +50,7 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
         data = _pickled(result, received)
         for at in range(0, len(data), m.CHUNK):
             probe.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
-    runtime.cleanup()
+    lifecycle.cleanup()
 
 
 def _fetch(probe: Probe) -> io.BytesIO:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from torchcrew.core import messages as m
-from torchcrew.core.sources import is_installed, printable
+from torchcrew.diagnosis.sources import is_installed, printable
+from torchcrew.protocol import messages as m
 from torchcrew.rank import stacks
-from torchcrew.rank.probe import Probe
+from torchcrew.rank.monitor import Probe
 
 _MOST_OUTPUT = 1 << 20
 _CALLERS = ("torchcrew.rank.entry", "torchcrew.rank.call")

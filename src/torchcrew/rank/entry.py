@@ -12,14 +12,14 @@ from typing import NoReturn
 
 import msgspec
 
-from torchcrew.core import activity
-from torchcrew.core import messages as m
-from torchcrew.core.blame import Kind, kind_of
-from torchcrew.core.observations import Ending
-from torchcrew.core.sources import printable
-from torchcrew.core.spec import Command
-from torchcrew.rank import bytecode, leaving, stacks, torch_internals
-from torchcrew.rank.probe import Probe
+from torchcrew.diagnosis.blame import Kind, kind_of
+from torchcrew.diagnosis.observations import Ending
+from torchcrew.diagnosis.sources import printable
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.spec import Command
+from torchcrew.rank import bytecode, shutdown, stacks, torch_internals
+from torchcrew.rank.monitor import Probe
+from torchcrew.runtime import activity
 
 _template_main = sys.modules["__main__"]  # Its frames are still running, beneath the script's.
 
@@ -41,7 +41,7 @@ def run(spawn: m.Spawn, probe: Probe, *, forked: bool) -> NoReturn:
     except BaseException as error:  # noqa: BLE001 - This is the edge of the process.
         failure = error
     status = _report(failure, spawn, probe)
-    leaving.leave(status, probe, quickly=forked)
+    shutdown.leave(status, probe, quickly=forked)
 
 
 def first_import_folder(command: Command) -> str:

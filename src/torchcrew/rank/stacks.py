@@ -3,9 +3,8 @@
 import traceback
 from types import FrameType
 
-from torchcrew.core import prose
-from torchcrew.core.observations import Raised, Stack
-from torchcrew.core.sources import printable, to_stack
+from torchcrew.diagnosis.observations import Raised, Stack
+from torchcrew.diagnosis.sources import place, printable, to_stack
 
 _MOST_TEXT = 32_000
 
@@ -41,7 +40,7 @@ def describe(error: BaseException, cwd: str) -> Raised:
     causes: list[str] = []
     cause = _cause(error)
     while cause is not None and len(causes) < 8:
-        frame = prose.place(of_traceback(cause, cwd))
+        frame = place(of_traceback(cause, cwd))
         where = f" ({frame.file}, line {frame.line})" if frame and frame.user else ""
         causes.append(one_line(cause) + where)
         cause = _cause(cause)

@@ -18,12 +18,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from torchcrew.core import activity
-from torchcrew.core.observations import Call
-from torchcrew.core.sources import is_installed
+from torchcrew.diagnosis.observations import Call
+from torchcrew.diagnosis.sources import is_installed
+from torchcrew.runtime import activity
 
 if TYPE_CHECKING:
-    from torchcrew.rank.probe import Probe
+    from torchcrew.rank.monitor import Probe
 
 C10D = "torch.distributed.distributed_c10d"
 _CHANGED = (AttributeError, KeyError, TypeError, ValueError, RuntimeError)

@@ -6,16 +6,16 @@ import time
 from collections.abc import Hashable
 from types import FrameType
 
-from torchcrew.core import activity
-from torchcrew.core.observations import Call
+from torchcrew.diagnosis.observations import Call
 from torchcrew.rank import torch_internals
+from torchcrew.runtime import activity
 
 _JOINING = {"init_process_group", "setup"}
 _PEER_ARGUMENTS = {"recv": ("from", "src"), "send": ("to", "dst")}
 _COLLECTIVE = re.compile(
     r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_barrier|new_group)\w*"
 )
-_RUNTIME = "torchcrew.train.runtime"
+_RUNTIME = "torchcrew.runtime.lifecycle"
 
 
 class WaitWatch:

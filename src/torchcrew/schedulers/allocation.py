@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hostlist import expand_counts, expand_hostlist
-from torchcrew.core.hosts import Host, read_hostfile
+from torchcrew.cluster.hostlist import expand_counts, expand_hostlist
+from torchcrew.cluster.hosts import Host, read_hostfile
+from torchcrew.errors import UsageError
 
 _INTERACTIVE_STEP = "4294967290"
 

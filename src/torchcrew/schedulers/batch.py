@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
-from torchcrew.core.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import pbs_batch, slurm_batch, ssh
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import ask

@@ -5,9 +5,9 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from torchcrew.core.environment import DEVICE_MASKS, portable
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hosts import Host
+from torchcrew.cluster.environment import DEVICE_MASKS, portable
+from torchcrew.cluster.hosts import Host
+from torchcrew.errors import UsageError
 from torchcrew.schedulers.start import TICKET, Start, shielded
 
 RANK_VARIABLES = {

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from torchcrew.core.environment import portable
+from torchcrew.cluster.environment import portable
 from torchcrew.schedulers import shell, timelimit
 from torchcrew.schedulers.request import (
     BatchRequest,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
 
 Phase = Literal["waiting", "running", "ended", "unknown"]

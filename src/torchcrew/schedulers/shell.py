@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from torchcrew.system.setup_lines import SETUP_FD
+from torchcrew.cluster.setup_lines import SETUP_FD
 
 # `module` is a function that only login shells are given.
 _FIND_MODULE = """\

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from torchcrew.core.environment import DEVICE_MASKS, host_specific
-from torchcrew.core.hostlist import expand_counts, expand_hostlist
-from torchcrew.core.hosts import Host
+from torchcrew.cluster.environment import DEVICE_MASKS, host_specific
+from torchcrew.cluster.hostlist import expand_counts, expand_hostlist
+from torchcrew.cluster.hosts import Host
 from torchcrew.schedulers.allocation import in_slurm_step
 from torchcrew.schedulers.start import Start, shielded
 

@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 
-from torchcrew.core.environment import host_specific, portable
+from torchcrew.cluster.environment import host_specific, portable
 from torchcrew.schedulers import shell, timelimit
 from torchcrew.schedulers.request import (
     BatchRequest,

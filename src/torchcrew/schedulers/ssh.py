@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hosts import is_this_host
+from torchcrew.cluster.hosts import is_this_host
+from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
 from torchcrew.schedulers.start import Start, bootstrap_variables
 

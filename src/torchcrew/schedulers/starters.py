@@ -4,12 +4,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from torchcrew.core.errors import UsageError
-from torchcrew.core.hosts import Host, same_host
+from torchcrew.cluster.hosts import Host, same_host
+from torchcrew.cluster.setup_lines import SETUP_FD
+from torchcrew.errors import UsageError
 from torchcrew.schedulers import mpi, pbs, shell, slurm, ssh
 from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.start import Start
-from torchcrew.system.setup_lines import SETUP_FD
 
 __all__ = ["STARTERS", "Start", "agent_starts", "choose_starter", "direct_start", "task_index"]
 

@@ -2,7 +2,7 @@
 
 import re
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 
 def slurm_seconds(text: str) -> int | None:

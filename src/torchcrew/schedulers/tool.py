@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchcrew.core.errors import TorchcrewError
+from torchcrew.errors import TorchcrewError
 
 _TIMEOUT = 60
 

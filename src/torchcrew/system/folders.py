@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
-from torchcrew.core.errors import TorchcrewError
+from torchcrew.errors import TorchcrewError
 
 
 def runtime_root() -> str:

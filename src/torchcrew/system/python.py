@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from torchcrew.core.errors import UsageError
+from torchcrew.errors import UsageError
 
 
 def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:

@@ -3,8 +3,8 @@
 import torch
 
 from torchcrew.compat.torchfoo import dist, module
-from torchcrew.train import seeds
-from torchcrew.train.devices import get_device as current_device
+from torchcrew.runtime import seeds
+from torchcrew.runtime.devices import get_device as current_device
 
 __all__ = ["current_device", "dist", "module", "seed_everything"]
 

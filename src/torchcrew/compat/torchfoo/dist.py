@@ -1,7 +1,7 @@
 """The names of `torchfoo.dist`."""
 
 from torchcrew.client.parallelize import parallelize
-from torchcrew.train.identity import get_rank, get_world_size, is_distributed
-from torchcrew.train.rank_zero import rank_zero_only
+from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
+from torchcrew.runtime.rank_zero import rank_zero_only
 
 __all__ = ["get_rank", "get_world_size", "is_distributed", "parallelize", "rank_zero_only"]

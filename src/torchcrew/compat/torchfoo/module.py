@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from torchcrew.core.errors import UsageError
-from torchcrew.train.wrap import wrap_model
+from torchcrew.errors import UsageError
+from torchcrew.models.wrap import wrap_model
 
 __all__ = ["count_parameters", "make_ddp"]
 

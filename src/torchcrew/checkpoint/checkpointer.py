@@ -1,0 +1,117 @@
+"""The Checkpointer class."""
+
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
+from torchcrew.checkpoint import background
+from torchcrew.checkpoint.export import export_weights
+from torchcrew.checkpoint.failures import CheckpointError, together
+from torchcrew.checkpoint.restoring import restore_newest
+from torchcrew.checkpoint.saving import failed_to_save, plan_save
+from torchcrew.errors import UsageError
+from torchcrew.runtime import activity
+from torchcrew.runtime.collectives import all_gather
+
+
+class Checkpointer:
+    """Saves a run, and restores it under any strategy and world size.
+
+    Every rank must make every call. All hosts must share `directory`.
+
+    Args:
+        directory: Where the checkpoints of this run, and of no other, are kept.
+        keep: How many of the newest checkpoints to keep, or None for all.
+        **state: Models, optimizers, schedulers, sharded loaders, a History, or anything else
+            with `state_dict` and `load_state_dict`. The random state is always included.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, keep: int | None = 3, **state: Any
+    ) -> None:
+        self._directory = _as_path(directory, "Checkpointer").resolve()
+        self._keep = None if keep is None else _whole_number("keep", keep, least=1)
+        self._state = state
+        self._damaged: set[str] = set()
+        if not state:
+            raise UsageError(
+                "Checkpointer has nothing to save. Name the state, as in "
+                "Checkpointer(directory, model=model, optimizer=optimizer)"
+            )
+        for name, value in state.items():
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise UsageError(
+                    f"Checkpointer cannot save {name}: a {type(value).__name__} has no state_dict "
+                    "and load_state_dict. Pass the object, not its state, and a DataLoader "
+                    "through torchcrew.shard"
+                )
+
+    def save(self, step: int, *, blocking: bool = True) -> None:
+        """Save the state as it is now, then remove the checkpoints beyond `keep`.
+
+        With `blocking=False` it returns once the state is copied, and a thread writes it. The
+        next call waits for that thread, and raises if it failed. So does the end of the script.
+        """
+        step = _whole_number("step", step, least=0)
+        self._begin(f"save({step})")
+        doing = failed_to_save(self._directory, step)
+        save = plan_save(self._directory, step, self._state, self._damaged)
+        try:
+            with activity.expected_wait():
+                if blocking:
+                    together(doing, save.write)
+                    together(doing, lambda: save.finish(self._keep, self._damaged))
+                else:
+                    together(doing, save.writing.snapshot)
+                    background.start(save, self._keep, self._damaged)
+        except CheckpointError:
+            save.discard()
+            raise
+
+    def restore(self) -> int:
+        """Load the newest checkpoint and return its step, or return 0 if there is none.
+
+        A damaged checkpoint is skipped for the one before, with a warning. If none can be
+        opened, or the state does not fit, it raises.
+        """
+        self._begin("restore()")
+        with activity.expected_wait():
+            return restore_newest(self._directory, self._state, self._damaged.add)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's current weights to a `.pt` or `.safetensors` file.
+
+        The bare model loads them strictly, without torchcrew. Of several models, this is the
+        one named `model`.
+        """
+        path = _as_path(path, "export")
+        self._begin("export()")
+        with activity.expected_wait():
+            export_weights(self._state, path)
+
+    def _begin(self, call: str) -> None:
+        # Before the waits that may be long, so that a rank which calls alone shows as a stall.
+        calls = all_gather(f"{call} of {', '.join(self._state)}")
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
+                raise UsageError(
+                    f"rank 0 called {calls[0]} while rank {rank} called {other}. Make the same "
+                    "Checkpointer calls, with the same step, on every rank"
+                )
+        with activity.expected_wait():
+            background.settle(self._directory)
+
+
+def _as_path(value: Any, caller: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "://" in str(value):
+        raise UsageError(
+            f'{caller} needs a path on a file system, such as "runs/a", not {value!r:.80}'
+        )
+    return Path(value).expanduser()
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name}={value!r} must be a whole number, at least {least}")
+    return operator.index(value)

@@ -1,0 +1,152 @@
+"""The checkpoints in a directory. One appears, and one goes, by a single rename."""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchcrew.checkpoint import manifest as manifests
+from torchcrew.checkpoint.failures import CheckpointError, Damaged, tell
+from torchcrew.checkpoint.manifest import Manifest
+from torchcrew.runtime.identity import get_rank
+
+_FINISHED = re.compile(r"step-(\d{8,})(\.\d+)?")
+_UNFINISHED = re.compile(r"\.torchcrew-unfinished-[0-9a-f]{16}")
+# How long a network file system may take to show one host what another wrote.
+LAG_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    step: int
+    manifest: Manifest | None
+    damage: str = ""  # Why there is no manifest.
+
+
+def scan(directory: Path) -> list[Found]:
+    """Whatever is named like a checkpoint, the newest first."""
+    if not directory.exists():
+        return []
+    if not directory.is_dir():
+        raise CheckpointError(f"{directory} is a file. Checkpointer takes a directory")
+    if (directory / manifests.NAME).exists() and _FINISHED.fullmatch(directory.name):
+        raise CheckpointError(
+            f"{directory} is a single checkpoint. Pass the directory that holds it, or to start "
+            "from this one, copy it into a new directory"
+        )
+    matches = (_FINISHED.fullmatch(path.name) for path in directory.iterdir() if path.is_dir())
+    found = [_inspect(directory / match[0], int(match[1])) for match in matches if match]
+    readable = [entry for entry in found if entry.manifest]
+    readable.sort(key=lambda e: (e.manifest and e.manifest.sequence, e.step), reverse=True)
+    # One without a manifest has only its step to tell its age.
+    for entry in sorted((e for e in found if not e.manifest), key=lambda e: e.name):
+        older = (index for index, other in enumerate(readable) if other.step <= entry.step)
+        readable.insert(next(older, len(readable)), entry)
+    return readable
+
+
+def _inspect(folder: Path, step: int) -> Found:
+    try:
+        manifest = manifests.read_manifest(folder)
+    except Damaged as error:
+        return Found(folder.name, step, None, str(error))
+    if manifest.step != step:
+        return Found(folder.name, step, None, f"its manifest is that of step {manifest.step}")
+    return Found(folder.name, step, manifest)
+
+
+def foreign_checkpoints(directory: Path) -> list[str]:
+    """What looks like the checkpoint folders of other tools."""
+    if (directory / ".metadata").exists():
+        return [".metadata"]
+    return sorted(
+        path.name
+        for path in directory.glob("*")
+        if path.is_dir()
+        and not _UNFINISHED.fullmatch(path.name)
+        and (
+            re.fullmatch(r"(checkpoint|ckpt|step|global_step)[-_]?\d+", path.name)
+            or (os.path.exists(path / ".metadata") and not os.path.exists(path / manifests.NAME))
+        )
+    )
+
+
+def loose_weights(directory: Path) -> list[str]:
+    suffixes = ".pt", ".pth", ".ckpt", ".safetensors", ".bin"
+    return sorted(path.name for path in directory.glob("*") if path.suffix in suffixes)
+
+
+def unfinished_folder(directory: Path) -> Path:
+    return directory / f".torchcrew-unfinished-{secrets.token_hex(8)}"
+
+
+def remove_unfinished(directory: Path) -> None:
+    """Free what a killed save, or a killed removal, left behind."""
+    for path in directory.iterdir():
+        if _UNFINISHED.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def require_visible(path: Path, directory: Path) -> None:
+    """Wait for what rank 0 sees at `path`."""
+    deadline = time.monotonic() + LAG_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise CheckpointError(
+                f"rank {get_rank()} on {socket.gethostname()} does not see rank 0's files in "
+                f"{directory}. Give every rank the same directory, on a file system that all "
+                "hosts share"
+            )
+        time.sleep(0.05)
+
+
+def publish(folder: Path, step: int) -> None:
+    """Give a complete folder its name. It replaces nothing, not even the same step."""
+    suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
+    paths = (folder.with_name(f"step-{step:08d}{suffix}") for suffix in suffixes)
+    sync(folder)
+    folder.rename(next(path for path in paths if not os.path.lexists(path)))
+    sync(folder.parent)
+
+
+def prune(directory: Path, keep: int | None, damaged: Collection[str]) -> None:
+    """Remove our checkpoints beyond the newest `keep` steps, and repeats of a step."""
+    steps: set[int] = set()
+    for entry in scan(directory):
+        if entry.manifest is None or entry.name in damaged:
+            continue
+        if entry.step not in steps and (keep is None or len(steps) < keep):
+            steps.add(entry.step)
+        else:
+            _remove(directory / entry.name, entry.manifest)
+
+
+def _remove(folder: Path, manifest: Manifest) -> None:
+    try:
+        added = {path.name for path in folder.iterdir()} - {manifests.NAME, *manifest.files}
+        if not folder.is_symlink() and added <= {".DS_Store"}:
+            # Renamed first, so that half a checkpoint is never taken for a damaged one.
+            shutil.rmtree(folder.rename(unfinished_folder(folder.parent)))
+    except OSError as error:
+        tell(f"the new checkpoint is safe, but the old {folder} could not be removed: {error}")
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, survive a power cut."""
+    with contextlib.ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, for a folder.
+                raise

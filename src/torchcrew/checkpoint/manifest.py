@@ -1,0 +1,89 @@
+"""The file that says what a checkpoint is, and what its other files must hold."""
+
+import os
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from torchcrew.checkpoint.failures import CheckpointError, Damaged
+
+NAME = "manifest.json"
+FORMAT = "torchcrew-checkpoint"
+VERSION = 1
+
+
+class FileSum(msgspec.Struct, frozen=True):
+    size: int
+    crc32: int
+
+
+class _Header(msgspec.Struct):
+    """The part that every version of the format shares."""
+
+    format: str
+    version: int
+
+
+class Manifest(_Header):
+    step: int
+    sequence: int  # Counts the saves into one directory. The highest is the newest.
+    world_size: int
+    files: dict[str, FileSum]
+
+
+def state_file(rank: int) -> str:
+    return f"rank-{rank}.json"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        text = (folder / NAME).read_bytes()
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise Damaged(f"its format is {header.format!r}, so torchcrew did not write it")
+        if header.version > VERSION:
+            raise CheckpointError(
+                f"{folder} has format version {header.version}, and this torchcrew reads up to "
+                f"{VERSION}. Upgrade torchcrew"
+            )
+        manifest = msgspec.json.decode(text, type=Manifest)
+    except FileNotFoundError:
+        raise Damaged(f"it has no {NAME}: it is incomplete, or not torchcrew's") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"its {NAME} is damaged, or not torchcrew's ({error})") from None
+    states = sum(name.startswith("rank-") for name in manifest.files)
+    if states != manifest.world_size or any(Path(name).name != name for name in manifest.files):
+        raise Damaged(f"its {NAME} lists the wrong files")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_durably(folder / NAME, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def verify(folder: Path, files: dict[str, FileSum]) -> None:
+    for name, expected in files.items():
+        try:
+            found = sum_of(folder / name)
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        if found.size != expected.size:
+            raise Damaged(f"{name} has {found.size} bytes instead of {expected.size}")
+        if found != expected:
+            raise Damaged(f"{name} does not match its checksum")
+
+
+def sum_of(path: Path) -> FileSum:
+    size = crc32 = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            size, crc32 = size + len(block), zlib.crc32(block, crc32)
+    return FileSum(size, crc32)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

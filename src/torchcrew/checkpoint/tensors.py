@@ -1,0 +1,155 @@
+"""Tensors in torch.distributed.checkpoint's layout, through its planners and its file storage.
+
+Its `save` and `async_save` use collectives until the last byte is written. Taking the steps here
+leaves none for the background, where they would race the script's and outlive its groups.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+
+from torchcrew.checkpoint.failures import Damaged, together
+from torchcrew.runtime.groups import cpu_group
+from torchcrew.runtime.identity import get_world_size, is_distributed, is_main
+
+INDEX = ".metadata"
+
+_DCP = "torch.distributed.checkpoint"
+_HARMLESS = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    (f"{_DCP}.filesystem", "_StorageInfo"),
+    (f"{_DCP}.storage", "WriteResult"),
+    (f"{_DCP}.metadata", "ChunkStorageMetadata"),
+    (f"{_DCP}.metadata", "Metadata"),
+    (f"{_DCP}.metadata", "MetadataIndex"),
+    (f"{_DCP}.metadata", "StorageMeta"),
+    (f"{_DCP}.metadata", "TensorProperties"),
+    (f"{_DCP}.metadata", "TensorStorageMetadata"),
+    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"),
+}
+
+
+class _RecordUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and (module, name) not in _HARMLESS:
+            raise Damaged(f"its {INDEX} asks to run {module}.{name}, which torchcrew never writes")
+        return super().find_class(module, name)
+
+
+def unpickle(path: Path) -> Any:
+    """Read a pickle that may hold torch's records about tensors, and nothing else."""
+    return _RecordUnpickler(io.BytesIO(path.read_bytes())).load()
+
+
+class _Planner(dcp.DefaultSavePlanner):
+    def __init__(self) -> None:
+        # From one rank, so that copies which have drifted apart are not mixed.
+        super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+        self.copies: dict[object, torch.Tensor] = {}
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        copy = self.copies.get(write_item.index)
+        return super().resolve_data(write_item) if copy is None else copy
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # torch's holds a Path, which other Pythons unpickle differently.
+
+
+@dataclass
+class Writing:
+    """This rank's part in writing the tensors."""
+
+    planner: _Planner
+    writer: _Writer
+    plan: dcp.SavePlan
+    index: dcp.Metadata | None  # On rank 0.
+
+    def snapshot(self) -> None:
+        """Copy what this rank is to write, so that training can go on changing it."""
+        for item in self.plan.items:
+            tensor = self.planner.resolve_data(item)
+            self.planner.copies[item.index] = tensor.detach().to("cpu", copy=True)
+
+    def write(self) -> list[WriteResult]:
+        try:
+            results: list[WriteResult] = self.writer.write_data(self.plan, self.planner).wait()
+        finally:
+            self.planner.copies, self.planner.state_dict = {}, {}
+        return results
+
+    def write_index(self, results: list[list[WriteResult]]) -> None:
+        assert self.index is not None
+        self.writer.finish(self.index, results)
+
+
+def plan_writing(tensors: dict[str, torch.Tensor], folder: Path, doing: str) -> Writing:
+    """Agree with the other ranks on who writes what."""
+    planner, writer = _Planner(), _Writer(folder, per_thread_copy_ahead=0)
+
+    def local_plan() -> dcp.SavePlan:
+        planner.set_up_planner(tensors, is_coordinator=is_main())
+        return planner.create_local_plan()
+
+    def global_plan() -> tuple[Any, dcp.Metadata | None]:
+        if not is_main():
+            return None, None
+        shared_out, index = planner.create_global_plan(wishes)
+        return writer.prepare_global_plan(shared_out), index
+
+    wishes = [together(doing, local_plan)]
+    if is_distributed():
+        own, wishes = wishes[0], wishes * get_world_size()
+        dist.gather_object(own, wishes if is_main() else None, dst=0, group=cpu_group())
+    plans, index = together(doing, global_plan)
+    mine: list[Any] = [plans and plans[0]]
+    if is_distributed():
+        dist.scatter_object_list(mine, plans, src=0, group=cpu_group())
+    return Writing(planner, writer, mine[0], index)
+
+
+class Reading:
+    """The stored tensors, and those that they are to be read into."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._index = unpickle(folder / INDEX)
+        self._targets: dict[str, torch.Tensor] = {}
+        if any(Path(s.relative_path).name != s.relative_path for s in self._storage()):
+            raise Damaged(f"its {INDEX} points outside the checkpoint")
+
+    def shape(self, key: str) -> torch.Size:
+        size: torch.Size = self._index.state_dict_metadata[key].size
+        return size
+
+    def dtype(self, key: str) -> torch.dtype:
+        dtype: torch.dtype = self._index.state_dict_metadata[key].properties.dtype
+        return dtype
+
+    def into(self, key: str, target: torch.Tensor | None = None) -> torch.Tensor:
+        """Have `read` fill `target`, by default a new tensor. A DTensor gets only its shard."""
+        if target is None:
+            target = torch.empty(self.shape(key), dtype=self.dtype(key), device="cpu")
+        self._targets[key] = target
+        return target
+
+    def read(self) -> None:
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        reader = dcp.FileSystemReader(self._folder)
+        planner.set_up_planner(self._targets, self._index)
+        reader.set_up_storage_reader(self._index, is_main())
+        reader.read_data(planner.create_local_plan(), planner).wait()
+
+    def _storage(self) -> Any:
+        return self._index.storage_data.values()

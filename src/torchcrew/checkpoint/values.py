@@ -1,0 +1,123 @@
+"""A state dict as JSON, from which it comes back without running any code.
+
+Numbers, strings, None and lists stand for themselves. Anything else is an object whose one key
+names its type. Tensors are stored elsewhere, and stand here by their key.
+"""
+
+import base64
+import io
+import pickle
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcrew.checkpoint.failures import CheckpointError
+from torchcrew.models.wrapped import is_dtensor
+
+Place = tuple[Any, ...]  # The keys and indices that lead to a value.
+
+_PLAIN = frozenset({int, float, str, bool, type(None)})
+_SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def is_dense(value: object) -> bool:
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        assert isinstance(value, torch.Tensor)
+        return value.layout == torch.strided and not value.is_quantized
+    return is_dtensor(value)
+
+
+def encode(value: Any, place: Place, store: Callable[[Place, torch.Tensor], str]) -> Any:
+    """`store` takes each tensor, and returns its key."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if is_dense(value):
+        return {"tensor": store(place, value)}
+    if kind in (list, deque, *_SEQUENCES.values()):
+        items = [
+            item if type(item) in _PLAIN else encode(item, (*place, index), store)
+            for index, item in enumerate(value)
+        ]
+        if kind is list:
+            return items
+        return {kind.__name__: [items, value.maxlen] if kind is deque else items}
+    if kind in (defaultdict, *_MAPPINGS.values()):
+        pairs = [[encode(k, place, store), encode(v, (*place, k), store)] for k, v in value.items()]
+        if kind is not defaultdict:
+            return {kind.__name__: pairs}
+        factory = value.default_factory
+        return {"defaultdict": [pairs, factory.__name__ if factory in _FACTORIES.values() else ""]}
+    return _encode_leaf(value, place)
+
+
+def _encode_leaf(value: Any, place: Place) -> dict[str, str]:
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    content = io.BytesIO()
+    if type(value) is bytes:
+        tag = "bytes"
+        content.write(value)
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        np.save(content, value, allow_pickle=False)
+    else:
+        tag = "torch"
+        try:  # Now, not when the run needs it back.
+            torch.save(value, content)
+            _load(content.getvalue())
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise CheckpointError(
+                f"{dotted(place)} is a {type(value).__qualname__}, which could not be restored "
+                "without running code. Have state_dict() return tensors, arrays and built-in "
+                "types, or allow the class with torch.serialization.add_safe_globals"
+            ) from error
+    return {tag: base64.b64encode(content.getbuffer()).decode()}
+
+
+def decode(node: Any, place: Place, fetch: Callable[[Place, str], torch.Tensor]) -> Any:
+    """`fetch` gives the tensor for each key."""
+    if isinstance(node, list):
+        return [
+            item if type(item) in _PLAIN else decode(item, (*place, index), fetch)
+            for index, item in enumerate(node)
+        ]
+    if not isinstance(node, dict):
+        return node
+    ((tag, content),) = node.items()
+    if tag == "tensor":
+        return fetch(place, content)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](decode(content, place, fetch))
+    if tag == "deque":
+        return deque(decode(content[0], place, fetch), content[1])
+    if tag in _MAPPINGS:
+        keys = [decode(key, place, fetch) for key, _ in content]
+        pairs = zip(keys, content, strict=True)
+        return _MAPPINGS[tag]({key: decode(pair[1], (*place, key), fetch) for key, pair in pairs})
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES.get(content[1]), decode({"dict": content[0]}, place, fetch))
+    return Path(content) if tag == "path" else _decode_leaf(tag, base64.b64decode(content))
+
+
+def _decode_leaf(tag: str, content: bytes) -> Any:
+    if tag == "bytes":
+        return content
+    if tag == "torch":
+        return _load(content)
+    array = np.load(io.BytesIO(content), allow_pickle=False)
+    return array if tag == "array" else array[()]
+
+
+def _load(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

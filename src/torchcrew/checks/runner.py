@@ -1,0 +1,107 @@
+"""Send the survey and the trial to the hosts, through a hub, as any launch goes."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from torchcrew.checks import facts
+from torchcrew.checks.facts import HostFacts, Question, RankFacts
+from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client.options import plan
+from torchcrew.client.options.launch import Options
+from torchcrew.client.run import Run
+from torchcrew.cluster.layout import Layout, Offer, rank_counts
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol.spec import Command, HubConfig, RunSpec
+
+T = TypeVar("T")
+_STALL_SECONDS = 90.0
+_TWO_RANKS = Layout(per_host=2)
+# A launch refuses to start if one of these is wrong, and the survey is how we find out why.
+_KEPT_FROM_SURVEY = ("GLOO_SOCKET_IFNAME", "TORCHCREW_DEVICE", "TORCHCREW_BACKEND")
+
+
+def checked_layout(options: Options, config: HubConfig) -> Layout:
+    """The counts that the user asked for. Wrong ones are bad usage, and no finding."""
+    layout = replace(plan.layout(options), hosts=None)  # `config` has only the hosts to use.
+    offers = [Offer(host.name, host.slots) for host in config.hosts] or [Offer("")]
+    if layout.total == 1:
+        raise UsageError("-n 1 leaves no other rank to talk to; give 2 or more, or leave it out")
+    if not isinstance(layout.per_host, str):
+        rank_counts(layout, offers, slots_first=config.slots_first)
+    return layout
+
+
+class Visit:
+    """One hub for all the runs, so that each host imports torch once."""
+
+    def __init__(self, config: HubConfig, env: Mapping[str, str]) -> None:
+        self.config = config
+        self.notices: list[str] = []  # What torchcrew itself has said during the runs.
+        self._env = dict(env)
+        if path := env.get("PYTHONPATH"):  # The ranks run in another folder.
+            self._env["PYTHONPATH"] = ":".join(map(os.path.abspath, path.split(":")))
+        self._hub: OwnHub | None = None
+
+    def close(self) -> None:
+        hub, self._hub = self._hub, None
+        if hub:
+            hub.close()
+
+    def leave_out_unreachable(self, error: TorchcrewError) -> list[str]:
+        """The hosts that the error says could not be started on. Later runs do without them."""
+        found = re.match(r"cannot start on (.*?)(?: and \d+ more)?: ", str(error))
+        named = found[1].split(", ") if found else []
+        lost = [host.name for host in self.config.hosts if host.name in named]
+        if lost:
+            self.close()
+            left = tuple(host for host in self.config.hosts if host.name not in lost)
+            self.config = replace(self.config, hosts=left)
+        return lost
+
+    def survey(self, question: Question, *, fork: bool) -> list[HostFacts]:
+        env = {name: value for name, value in self._env.items() if name not in _KEPT_FROM_SURVEY}
+        spec = _spec("survey", msgspec.json.encode(question).decode(), env, fork)
+        found, names = self._run(replace(spec, layout=Layout(per_host=1)), HostFacts)
+        found.sort(key=lambda host: int(host.name))
+        return [replace(host, name=name) for host, name in zip(found, names, strict=True)]
+
+    def trial(
+        self,
+        work: Literal["reduce", "train"],
+        layout: Layout,
+        interface: str | None,
+        *,
+        fork: bool = True,
+    ) -> list[RankFacts]:
+        """On as many ranks as a launch would have, but at least two."""
+        spec = replace(_spec("trial", work, self._env, fork), layout=layout, interface=interface)
+        found, names = self._run(spec, RankFacts)
+        if len(found) == 1:
+            found, names = self._run(replace(spec, layout=_TWO_RANKS), RankFacts)
+        found.sort(key=lambda rank: rank.rank)
+        return [replace(rank, host=names[rank.node_rank]) for rank in found]
+
+    def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
+        self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
+        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+            result = Run(self._hub.channel, spec).result()
+        self.notices += re.findall(r"(?m)^torchcrew: (.*)", err.getvalue())
+        found = facts.received(out.getvalue(), kind)
+        if len(found) != result.world_size:
+            raise TorchcrewError(
+                f"only {len(found)} of {result.world_size} ranks answered, though none failed"
+            )
+        return found, result.hosts
+
+
+def _spec(module: str, argument: str, env: Mapping[str, str], fork: bool) -> RunSpec:
+    command = Command("code", f"from torchcrew.checks.{module} import main; main()", (argument,))
+    spec = plan.base_spec(command, "/", env)  # The user's folder may not be on every host.
+    return replace(spec, fork=spec.fork and fork, stall_after=0, stall_timeout=_STALL_SECONDS)

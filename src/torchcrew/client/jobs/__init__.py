@@ -1,0 +1,1 @@
+"""Jobs that outlive one command: served, submitted and live ones."""

@@ -1,0 +1,134 @@
+"""The file through which any process of this user finds a served job. It holds the job's key."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import msgspec
+
+from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol.spec import Keys, Project
+from torchcrew.system.folders import checked_root
+
+VERSION = 1
+DEFAULT_PATH = os.path.join(".torchcrew", "job.json")
+_OUR_FOLDERS = (".torchcrew", ".monarch")
+_START_ANOTHER = "start one with torchcrew serve"
+
+StrPath = str | os.PathLike[str]
+
+
+class Record(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    name: str
+    scheduler: str
+    job_id: str = ""  # The scheduler's.
+    host: str = ""  # The hub's. Empty while the job is queued.
+    route: str = ""  # The way to the hub that worked first.
+    # The hub's, which a terminal with another TORCHCREW_RUNTIME_DIR would not find.
+    sockets: str = msgspec.field(default_factory=checked_root)
+    log: str = ""
+    cwd: str
+    argv: list[str]  # The words of a launch.
+    env: dict[str, str] = {}  # An AppDef's. The caller's own is never stored.
+    keys: Keys | None = None
+    project: Project | None = None
+    sync_limit_mb: float = 0.0
+
+
+class _Header(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def absolute(path: StrPath | None) -> str:
+    return os.path.abspath(os.path.expanduser(DEFAULT_PATH if path is None else path))
+
+
+def read(path: str) -> Record:
+    try:
+        with open(path, "rb") as file:
+            owner, data = os.fstat(file.fileno()).st_uid, file.read(1 << 22)
+    except FileNotFoundError:
+        raise UsageError(
+            f"there is no job file {path}; {_START_ANOTHER}. A job from torchcrew submit has "
+            "none: see its log, and squeue or qstat"
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot read the job file {path}: {error.strerror}") from None
+    if owner != os.getuid():  # It would be given this user's environment.
+        raise UsageError(f"the job file {path} belongs to another user; name a path of your own")
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if version > VERSION:
+            raise UsageError(
+                f"the job file {path} has format {version}, and this torchcrew reads up to "
+                f"{VERSION}; upgrade torchcrew"
+            )
+        return msgspec.json.decode(data, type=Record)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(
+            f"{path} is damaged, or is no job file ({error}). Remove it, and {_START_ANOTHER}. "
+            "A job that it named ends at its idle timeout"
+        ) from None
+
+
+def write(path: str, record: Record) -> None:
+    draft = f"{path}.{os.getpid()}.draft"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise TorchcrewError(f"cannot write the job file {path}: {error.strerror}") from None
+
+
+def remove(path: str, record: Record) -> None:
+    """Remove what a job has left, but not the file of a later job at the same path."""
+    with suppress(TorchcrewError, OSError):
+        if read(path).name == record.name:
+            os.unlink(path)
+    if record.project and record.name in record.project.marker:
+        with suppress(OSError):
+            os.unlink(os.path.join(record.project.root, record.project.marker))
+    if record.name in os.path.basename(record.log):  # Otherwise the user has named it.
+        with suppress(OSError):
+            os.unlink(record.log)
+
+
+def make_ignored_folder(folder: str) -> None:
+    """Ours are hidden from git. Any other that exists is the user's, to track or not."""
+    if not os.path.isdir(folder) or os.path.basename(folder) in _OUR_FOLDERS:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        with suppress(FileExistsError), open(os.path.join(folder, ".gitignore"), "x") as file:
+            file.write("*\n")
+
+
+@contextmanager
+def claimed(path: str) -> Iterator[None]:
+    """Held while a job is being started, so that two at once cannot overwrite each other's file."""
+    lock = f"{path}.lock"
+    try:
+        make_ignored_folder(os.path.dirname(path))
+        descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise UsageError(f"cannot write the job file {path}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another process is starting a job at {path}; wait for it") from None
+        except OSError:  # Some parallel file systems have no locks.
+            pass
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(lock)
+    finally:
+        os.close(descriptor)

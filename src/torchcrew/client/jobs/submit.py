@@ -1,0 +1,130 @@
+"""Run `torchcrew launch` as a batch job, and follow it to its end."""
+
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from torchcrew.cluster.setup_lines import SETUP_FD
+from torchcrew.errors import UsageError
+from torchcrew.schedulers import batch
+from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
+
+_READ_EVERY = 0.2
+_STATUS_PATIENCE = 5.0  # A network file system may show the job's last writes late.
+
+
+def launch_request(
+    launch_argv: Sequence[str],
+    command: Sequence[str],
+    *,
+    nodes: int | None,
+    options: Mapping[str, object],
+    setup: Sequence[str],
+    wait: bool,
+) -> BatchRequest:
+    """A job that runs the launch from here, is warned before its limit, and may be requeued."""
+    cwd, name = os.getcwd(), _job_name(command)
+    requeue = options.get("requeue") is not False and not options.get("no-requeue")
+    env = {name: value for name, value in os.environ.items() if name != "TORCHCREW_REQUEUE"}
+    named_log = any(key.lstrip("-") in ("o", "output") for key in options)
+    return BatchRequest(
+        name=name,
+        command=[sys.executable, "-m", "torchcrew", "launch", *launch_argv],
+        cwd=cwd,
+        log_path=None,
+        env={**env, "TORCHCREW_REQUEUE": "1"} if requeue else env,
+        nodes=nodes,
+        options=options if named_log else {"output": f"{name}-%j.log", **options},
+        # The launch takes the environment as the lines leave it, and needs no record of changes.
+        setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
+        warn_signal=True,
+        requeue=requeue,
+        status_path=os.path.join(cwd, f".{name}-{secrets.token_hex(4)}.status") if wait else None,
+    )
+
+
+def _job_name(command: Sequence[str]) -> str:
+    scripts = [word for word in command if word.endswith(".py")]
+    words = scripts or [word for word in command if not word.startswith("-")] or [""]
+    return safe_name(os.path.basename(words[0]).removesuffix(".py"))
+
+
+@dataclass
+class SubmittedJob:
+    scheduler: str
+    request: BatchRequest
+    id: str
+    log: Path
+    _read: int  # How much of the log is older than the job, or has been shown.
+
+    def follow(self, output: BinaryIO, say: Callable[[str], None]) -> int:
+        """Copy the log to `output` until the job ends, across requeues. Returns its status."""
+        said, pauses = None, batch.pauses()
+        while (state := batch.poll(self.scheduler, self.id)).phase != "ended":
+            if state != said:
+                say(f"job {self.id} is {state}")
+                said = state
+            next_poll = time.monotonic() + next(pauses)
+            while time.monotonic() < next_poll:
+                self._copy_log(output)
+                time.sleep(_READ_EVERY)
+        status = self._status()
+        self._copy_log(output)
+        if status != 0:
+            say(self._bad_ending(state, status))
+        return 1 if status is None else status
+
+    def _copy_log(self, output: BinaryIO) -> None:
+        try:
+            log = self.log.open("rb")  # Each time afresh, which makes NFS look again.
+        except FileNotFoundError:
+            return
+        with log:
+            log.seek(self._read if self._read <= os.fstat(log.fileno()).st_size else 0)
+            while data := log.read(1 << 20):
+                output.write(data)
+            self._read = log.tell()
+        output.flush()
+
+    def _status(self) -> int | None:
+        deadline = time.monotonic() + _STATUS_PATIENCE
+        while (status := batch.exit_status(self.scheduler, self.request, self.id)) is None:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(1)
+        if self.request.status_path:
+            Path(self.request.status_path).unlink(missing_ok=True)
+        return status
+
+    def _bad_ending(self, state: BatchState, status: int | None) -> str:
+        ending = "left no status" if status is None else f"ended with status {status}"
+        unwritten = "" if self.log.exists() else f". It wrote no {self.log}"
+        return f"job {self.id} {ending}: {state}{unwritten}"
+
+
+def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
+    """Queue the job."""
+    log = Path(batch.log_path(scheduler, request, "%j"))
+    _prepare_folder(log)
+    earlier = log.stat().st_size if log.is_file() else 0
+    job_id = batch.submit(scheduler, request)
+    log = Path(batch.log_path(scheduler, request, job_id))
+    return SubmittedJob(scheduler, request, job_id, log, earlier)
+
+
+def _prepare_folder(log: Path) -> None:
+    """A job that cannot open its log fails without a word, after its wait in the queue."""
+    remedy = "choose another with -o output=FILE"
+    if "%j" in str(log.parent) or log.is_dir():
+        raise UsageError(f"the log {log} must be a file, with %j only in its name; {remedy}")
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder of {log}: {error.strerror}; {remedy}") from None
+    if not os.access(log if log.exists() else log.parent, os.W_OK):
+        raise UsageError(f"cannot write the log {log}; {remedy}")

@@ -1,0 +1,1 @@
+"""From a launch's arguments to the plan that the hub is given."""

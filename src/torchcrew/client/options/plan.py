@@ -1,0 +1,195 @@
+"""From the options of a launch to what the hub is told: a run's spec, and a job's hosts."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from torchcrew.client.hub import new_name
+from torchcrew.client.options.launch import Options, given, node_count
+from torchcrew.client.options.script import early_variables, read_source
+from torchcrew.cluster.device_choice import check_overrides
+from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
+from torchcrew.cluster.layout import Layout
+from torchcrew.errors import UsageError
+from torchcrew.protocol.spec import Command, HubConfig, Logs, RunSpec, pack
+from torchcrew.system.notices import say
+
+_NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", "start_method")
+
+
+def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
+    """A run with default options. It raises for what would fail on every rank."""
+    check_overrides(env)
+    env = {name: value for name, value in env.items() if name != "TORCHCREW_REQUEUE"}
+    if env.get("PBS_JOBID") and env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
+        env.pop("OMP_NUM_THREADS", None)  # PBS's own value, which gives each rank every CPU.
+    _check_text(cwd, command.target, *command.args, *env)
+    tree = read_source(command, cwd)
+    os.umask(umask := os.umask(0o077))  # The only way to read it.
+    return RunSpec(
+        command=command,
+        cwd=cwd,
+        env=pack(env),
+        run_id=new_name(),
+        umask=umask,
+        fork=sys.platform == "linux",  # macOS's system libraries do not survive a fork.
+        early_variables=early_variables(tree, env) if tree else {},
+    )
+
+
+def _check_text(*words: str) -> None:
+    for word in words:
+        if word.encode(errors="replace").decode() != word:
+            raise UsageError(f"{word!a} is not valid UTF-8; pass it in an environment variable")
+
+
+def run_spec(options: Options, command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
+    spec = base_spec(command, cwd, env)
+    run_id = options.rdzv_id or spec.run_id
+    address, port = _endpoint(options) or (options.master_addr, options.master_port)
+    chosen = {
+        "role": options.role,
+        "master_addr": address or options.local_addr,
+        "master_port": port,
+        "interface": options.iface,
+        "virtual_local_rank": options.virtual_local_rank,
+        "max_restarts": options.max_restarts,
+        "shutdown_timeout": _shutdown_timeout(options, env),
+        "stall_after": options.stall_after,
+        "stall_timeout": options.stall_timeout or None,
+        "post_mortem": options.post_mortem,
+    }
+    return replace(
+        spec,
+        run_id=run_id,
+        layout=layout(options),
+        logs=_logs(options, cwd, f"{run_id}_{new_name()[:6]}" if options.rdzv_id else run_id),
+        preload=tuple(options.preload or ()),
+        fork=spec.fork and not options.no_fork,
+        **{name: value for name, value in chosen.items() if value is not None},
+    )
+
+
+def layout(options: Options) -> Layout:
+    alone = getattr(options, "standalone", None)
+    if alone and (node_count(options) or 1) > 1:
+        raise UsageError(f"--standalone means one host, not --nnodes {options.nnodes}; drop one")
+    return Layout(1 if alone else node_count(options), options.nproc_per_node, options.n)
+
+
+def remark_on(options: Options) -> None:
+    """Name the flags that torchrun needs and we do not."""
+    obeyed = ("rdzv_backend", "rdzv_endpoint") if _endpoint(options) else ()
+    if flags := given(options, [dest for dest in _NO_EFFECT if dest not in obeyed]):
+        say(f"{', '.join(flags)}: not needed, as torchcrew starts and joins the ranks itself")
+
+
+def _endpoint(options: Options) -> tuple[str, int] | None:
+    """With torchrun's static rendezvous, the endpoint is the store's address."""
+    static = options.rdzv_backend in (None, "static") and not options.standalone
+    if not (static and options.rdzv_endpoint):
+        return None
+    host, colon, port = options.rdzv_endpoint.rpartition(":")
+    if not colon:
+        return port, 0
+    if not port.isdecimal() or int(port) > 65535:
+        raise UsageError(f"--rdzv-endpoint {options.rdzv_endpoint} must be HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _shutdown_timeout(options: Options, env: Mapping[str, str]) -> float | None:
+    text = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
+    if options.shutdown_timeout is not None or not text:
+        return options.shutdown_timeout  # type: ignore[no-any-return]
+    if not text.isdecimal():
+        raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={text} must be a number of seconds")
+    return float(text)
+
+
+def _logs(options: Options, cwd: str, name: str) -> Logs:
+    redirects, tee, parent = options.redirects or {}, options.tee or {}, options.log_dir
+    if parent is None and any((*redirects.values(), *tee.values())):
+        import tempfile
+
+        parent, name = tempfile.gettempdir(), f"torchcrew_{name}"
+    directory = None
+    if parent not in (None, os.devnull):
+        directory = os.path.normpath(
+            os.path.join(cwd, os.path.expanduser(parent), name.replace("/", "_"))
+        )
+    return Logs(directory, redirects, tee, options.local_ranks_filter, bool(options.prefix))
+
+
+def open_logs(options: Options, spec: RunSpec) -> None:
+    if directory := spec.logs.directory:
+        try:
+            os.makedirs(directory, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"cannot make the log folder {directory}: {error.strerror}; give another --log-dir"
+            ) from None
+        if options.log_dir is None:
+            say(f"logs go to {directory}")
+
+
+def named_hosts(options: Options) -> list[Host]:
+    if options.hosts is not None and options.hostfile is not None:
+        raise UsageError("--hosts and --hostfile both name the hosts; give one of them")
+    if options.hosts is not None:
+        return parse_hosts(options.hosts)
+    return [] if options.hostfile is None else read_hostfile(options.hostfile)
+
+
+def placement(options: Options, env: Mapping[str, str]) -> HubConfig:
+    """The hosts that the options name, or else those of the job around us, or else this one."""
+    from torchcrew.schedulers.allocation import current_allocation
+
+    wanted = layout(options)
+    hosts = named_hosts(options)
+    allocation = None if getattr(options, "standalone", None) else current_allocation(env)
+    config = HubConfig(name=new_name(), slots_first=bool(hosts))
+    source = "that were named" if hosts else "of this job"
+    hosts = hosts or (allocation.hosts if allocation else [])
+    if (wanted.hosts or 1) > max(1, len(hosts)):
+        if not hosts:
+            raise UsageError(
+                f"--nnodes {wanted.hosts} needs hosts: give --hosts or --hostfile, or run it in a "
+                "Slurm or PBS job, as torchcrew submit does"
+            )
+        raise UsageError(
+            f"--nnodes {wanted.hosts} is more than the {len(hosts)} host(s) {source} "
+            f"({', '.join(host.name for host in hosts[:4])}); lower it, or add hosts"
+        )
+    if wanted.hosts == 1 and not config.slots_first:  # As torchrun would, stay where we are.
+        hosts = [host for host in hosts if is_this_host(host.name, env)] or hosts
+    config = replace(config, hosts=tuple(hosts[: wanted.hosts][: wanted.total]))
+    here = len(config.hosts) <= 1 and all(is_this_host(each.name, env) for each in config.hosts)
+    if here and not (options.starter or getattr(options, "direct", None)):
+        return config
+    from torchcrew.schedulers.starters import choose_starter
+
+    # Named hosts may lie outside the allocation, where only ssh reaches.
+    requested = options.starter or ("ssh" if config.slots_first else None)
+    if not config.hosts:
+        config = replace(config, hosts=(Host("localhost"),))
+    if getattr(options, "direct", None) and (config.slots_first or not allocation):
+        requested = options.starter or "mpiexec"
+    return replace(config, starter=choose_starter(requested, allocation, env))
+
+
+def with_keys(config: HubConfig) -> HubConfig:
+    """Agents that ssh starts speak through it. The others dial the hub, and need its key."""
+    if config.starter in (None, "ssh") and not config.batch:
+        return config
+    from torchcrew.protocol.keys import make_keys
+
+    return replace(config, keys=make_keys())
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working directory has been removed; change to another") from None

@@ -1,0 +1,1 @@
+"""Hosts, the launchers that start ranks on them, and the placement of ranks."""

@@ -1,0 +1,77 @@
+"""How many ranks go on each host."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from torchcrew.errors import UsageError
+
+
+class Layout(Struct, frozen=True):
+    """How many ranks. What is None follows from the hosts and their accelerators."""
+
+    hosts: int | None = None
+    per_host: int | Literal["auto", "cpu", "gpu", "xpu"] | None = None
+    total: int | None = None
+
+
+class Offer(Struct, frozen=True):
+    host: str
+    slots: int | None = None
+    accelerator: str = ""
+    accelerators: int = 0
+    cpus: int = 1
+
+
+def rank_counts(layout: Layout, offers: Sequence[Offer], *, slots_first: bool = True) -> list[int]:
+    """The ranks on each host, in order. With fewer ranks than hosts, the last hosts get none."""
+    if layout.per_host is not None:
+        counts = [_named_count(layout.per_host, offer) for offer in offers]
+        if layout.total not in (None, sum(counts)):
+            raise UsageError(
+                f"-n {layout.total} contradicts --nproc-per-node {layout.per_host} on "
+                f"{len(offers)} host(s), which makes {sum(counts)} ranks; give only one of them"
+            )
+        return counts
+    room = [_room(offer, slots_first) for offer in offers]
+    if layout.total is None:
+        return room
+    if slots_first and all(offer.slots for offer in offers) and layout.total > sum(room):
+        raise UsageError(
+            f"-n {layout.total} is more than the {sum(room)} slots of the hosts; "
+            "lower it, or raise the slot counts"
+        )
+    return _deal(layout.total, room if layout.total <= sum(room) else [layout.total] * len(room))
+
+
+def _room(offer: Offer, slots_first: bool) -> int:
+    # Jobs written for torchrun ask for one task and eight GPUs on each node, and want eight ranks.
+    if slots_first:
+        return offer.slots or offer.accelerators or 1
+    return offer.accelerators or offer.slots or 1
+
+
+def _named_count(per_host: int | str, offer: Offer) -> int:
+    if isinstance(per_host, int):
+        return per_host
+    if per_host == "cpu":
+        return offer.cpus
+    if per_host == "auto":
+        return offer.accelerators or offer.cpus
+    if offer.accelerator != {"gpu": "cuda"}.get(per_host, per_host):
+        raise UsageError(
+            f"--nproc-per-node {per_host}: torch sees no such device on {offer.host}; "
+            "give a number to run on CPU, or see torchcrew doctor"
+        )
+    return offer.accelerators
+
+
+def _deal(total: int, room: Sequence[int]) -> list[int]:
+    counts = [0] * len(room)
+    while total:
+        for index, limit in enumerate(room):
+            if total and counts[index] < limit:
+                counts[index] += 1
+                total -= 1
+    return counts

@@ -1,1 +1,0 @@
-"""Data and pure decisions, shared by every process."""

@@ -1,0 +1,1 @@
+"""Verdicts on a run, as pure functions of what was observed of its ranks."""

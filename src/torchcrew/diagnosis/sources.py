@@ -1,0 +1,85 @@
+"""Telling the user's code from libraries, and reading stacks out of text."""
+
+import linecache
+import os
+import re
+
+from torchcrew.diagnosis.observations import Frame, Raised, Stack
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_LAUNCHER = tuple(os.path.join(_OURS, folder, "") for folder in ("template", "rank"))
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_LIBRARY_ROOTS = (_STANDARD, os.path.join(_OURS, ""))
+_SITE = re.compile(r".*/(?:site|dist)-packages/")
+_FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_EXCEPTION = re.compile(r"^([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
+
+
+def is_installed(path: str) -> bool:
+    """False for the files that a user edits, editable installs included."""
+    return path.startswith((*_LIBRARY_ROOTS, "<frozen")) or bool(_SITE.match(path))
+
+
+def to_stack(places: list[tuple[str, int, str]], cwd: str) -> Stack:
+    """From (file, line, function), outermost first, without the frames that started the rank."""
+    frames: list[Frame] = []
+    for file, line, function in places:
+        if file.startswith(_LAUNCHER):
+            if not any(frame.user and frame.file != "<string>" for frame in frames):
+                frames.clear()
+        elif not file.startswith("<frozen"):
+            user = not is_installed(file)
+            short = _SITE.sub("", file).removeprefix(os.path.join(cwd, "") if user else _STANDARD)
+            code = linecache.getline(file, line).strip()[:200] if user else ""
+            frames.append(Frame(printable(short), line, function, printable(code), user))
+    return tuple(frames[-200:])
+
+
+def printable(text: str) -> str:
+    """Undecodable file names and arguments leave surrogates, which cannot be sent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _places(text: str) -> list[tuple[str, int, str]]:
+    return [(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+
+
+def parse_dump(text: str, cwd: str, *, crashed: bool) -> Stack:
+    """From faulthandler's output: the thread that crashed, or else the main thread."""
+    threads = [
+        part for part in re.split(r"(?m)^(?=Thread |Current thread )", text) if _places(part)
+    ]
+    current = [part for part in threads if crashed and part.startswith("Current")]
+    linecache.clearcache()  # The agent outlives edits to the script.
+    return to_stack(_places((current or threads or [""])[-1])[::-1], cwd)
+
+
+def parse_traceback(stderr: str, cwd: str) -> tuple[Raised, Stack] | None:
+    """The last traceback that a rank without our probe printed."""
+    heading = "Traceback (most recent call last):\n"
+    _, found, text = _RANK_PREFIX.sub("", stderr).rpartition(heading)
+    last = _EXCEPTION.search(text)
+    if not found or not last:
+        return None
+    linecache.clearcache()
+    return Raised(last[1], last[2] or "", text=heading + text), to_stack(_places(text), cwd)
+
+
+def place(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code, or else the innermost of all."""
+    return next((frame for frame in reversed(stack) if frame.user), stack[-1] if stack else None)
+
+
+def stack_lines(stack: Stack, most: int = 6) -> list[str]:
+    """The user's innermost frames, and the library function in which they ended up."""
+    if any(frame.user for frame in stack):
+        chosen = [frame for frame in stack if frame.user or frame is stack[-1]]
+    else:
+        chosen = list(stack)
+    lines = [f"  ... {len(chosen) - most} outer frames"] if len(chosen) > most else []
+    for frame in chosen[-most:]:
+        lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+        if frame.code and frame.user:
+            lines.append(f"    {frame.code}")
+    return lines

@@ -1,0 +1,133 @@
+"""Everything that is built around one of torch's reducers, and replaced with it."""
+
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from torchcrew.errors import UsageError
+from torchcrew.models.ddp.averager import Averager
+from torchcrew.models.ddp.buckets import Roster, assign
+from torchcrew.models.ddp.choices import Choices
+from torchcrew.models.ddp.comm_hook import CommHook, UserHook
+from torchcrew.models.ddp.registered import Registered
+from torchcrew.models.ddp.routes import HeldRoute, ReducerRoute, SharedRoute
+from torchcrew.models.ddp.timeline import Timeline
+from torchcrew.models.ddp.watcher import Route, Watcher
+
+
+class Synchronizer:
+    """Picks the route of each backward pass. Without a group there is no reducer either."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        choices: Choices,
+        group: dist.ProcessGroup | None,
+        reducer: dist.Reducer | None,
+    ) -> None:
+        overlap = choices.overlap
+        self.roster = roster
+        self.group = group
+        self.buckets = assign(roster, choices.limits)
+        self.watcher = watcher = Watcher(roster)
+        self.user_hook: UserHook | None = None
+        self.has_builtin_hook = False
+        self.is_attached = True
+        self._choices = choices
+        self._reducer = reducer
+        self._averager = Averager(
+            roster, self.buckets, group, choices.link, overlap.sync_timeout_secs
+        )
+        self.registered = Registered(self._averager, overlap.max_pending_syncs)
+        self._held = HeldRoute(watcher, self._averager)
+        self._shared = SharedRoute(watcher, self._averager, overlap)
+        self._by_reducer = None if reducer is None else ReducerRoute(watcher, reducer, overlap)
+        self._always_hooked = not overlap.enabled or overlap.sync_timeout_secs is not None
+        # The hooks sit on the module, which may outlive its wrapper and be wrapped again.
+        self._close = weakref.finalize(self, watcher.close)
+        self._close.atexit = False
+
+    @property
+    def has_miscounted_reducer(self) -> bool:
+        """A reducer that expects unused parameters counts gradients even while it is bypassed."""
+        return self._held.has_run
+
+    def succeed(self, earlier: "Synchronizer") -> None:
+        """Carry on from where `earlier` was."""
+        earlier.detach()
+        self.watcher.iteration = earlier.watcher.iteration
+        self.watcher.iteration_open = earlier.watcher.iteration_open
+        self.watcher.measuring = earlier.watcher.measuring
+        if earlier.user_hook is not None:
+            self.chain(earlier.user_hook)
+
+    def detach(self) -> None:
+        """Stop following backward."""
+        self.is_attached = False
+        self._close()
+
+    def chain(self, hook: UserHook) -> None:
+        if self.user_hook is not None or self.has_builtin_hook:
+            raise UsageError("This model already has a comm hook: register_comm_hook() takes one")
+        self.user_hook = hook
+        if self._by_reducer is not None:
+            self._install_hook().chain(hook, self.watcher.device)
+
+    def _install_hook(self) -> CommHook:
+        route: Any = self._by_reducer
+        if route.hook is None:
+            assert self.group is not None and self._reducer is not None
+            route.hook = CommHook(self.group, self._choices.overlap, self.watcher)
+            dist._register_comm_hook(self._reducer, None, route.hook)
+        hook: CommHook = route.hook
+        return hook
+
+    def can_bypass_reducer(self) -> bool:
+        return self._choices.link is not None and not (self.user_hook or self.has_builtin_hook)
+
+    def settle(self) -> None:
+        """Before forward: raise if the last backward pass was left half reduced."""
+        self.watcher.running = False  # It stays set when backward raises.
+        if self.watcher.route is not None:
+            self.watcher.route.settle()
+
+    def expect_backward(
+        self, output: object, *, reduce: bool, bypass: bool, tolerant: bool, joining: bool
+    ) -> None:
+        """After forward. A `tolerant` model may leave parameters unused."""
+        if not self.is_attached:
+            return
+        watcher = self.watcher
+        if bypass or tolerant:
+            watcher.watch_gradients()
+        watcher.watch_output(output)
+        if not watcher.iteration_open:
+            watcher.start_iteration()
+        if reduce:
+            watcher.route = self._route(bypass, tolerant, joining)
+            watcher.route.arm()
+
+    def _route(self, bypass: bool, tolerant: bool, joining: bool) -> Route:
+        route = self._by_reducer
+        if route is None or (bypass and tolerant):
+            return self._held
+        if bypass:
+            return self._shared
+        route.tolerant = tolerant
+        wants_hook = self._always_hooked or self.watcher.measuring
+        if wants_hook and not (self._choices.divides_by_active_ranks or self.has_builtin_hook):
+            self._install_hook()
+        if route.hook is not None:
+            route.hook.joining = joining
+        return route
+
+    def sync_gradients(self) -> None:
+        watcher = self.watcher
+        since = watcher.now()
+        done, flights = self.registered.collect()
+        self._averager.average_held(skip=done)
+        backward, watcher.timeline = watcher.timeline.backward, Timeline()
+        watcher.timeline.backward = backward
+        watcher.timeline.flights = flights
+        watcher.reduced(since, disarm=False)

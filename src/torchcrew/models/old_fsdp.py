@@ -1,0 +1,54 @@
+"""What FSDP2 lacks on CPU, or gets wrong over Gloo, before torch 2.9."""
+
+import functools
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchcrew.runtime.groups import backends
+
+
+@functools.cache
+def enable_on_cpu() -> None:
+    """Its CPU streams have no events, and it averages with an operation that Gloo lacks."""
+    if torch.__version__ >= "2.8":
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    def sum_then_divide(shards: Any, replicas: Any, *_: Any, **__: Any) -> tuple[int, int]:
+        return 1, math.prod(group.size() for group in (shards, replicas) if group is not None)
+
+    collectives: Any = _fsdp_collectives
+    collectives._get_gradient_divide_factors = sum_then_divide
+    stream: Any = torch.cpu.Stream
+    stream.record_event = lambda self: torch.cpu.Event()
+    stream.wait_event = lambda self, event: None
+    if torch.__version__ < "2.7":
+        _hide_gathers_from_autograd()
+
+
+def average_by_summing(unit: Any, mesh: DeviceMesh) -> None:
+    """Asked for a mean, the reduce-scatter of torch 2.8's Gloo returns the sum, without a word."""
+    if not torch.__version__.startswith("2.8."):
+        return
+    if backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo":
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def _hide_gathers_from_autograd() -> None:
+    """On CPU, gathering the weights again for backward counts as changing them in place."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    module: Any = _fsdp_param_group
+    copy_out = module.foreach_all_gather_copy_out
+
+    def copy_out_unseen(result: Any, parameters: Any, group: Any) -> None:
+        with ExitStack() as stack:
+            for output in (each for own in parameters for each in own.all_gather_outputs):
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            copy_out(result, parameters, group)
+
+    module.foreach_all_gather_copy_out = copy_out_unseen

@@ -1,0 +1,1 @@
+"""The messages between our processes, and the connections that carry them."""

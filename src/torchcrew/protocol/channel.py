@@ -1,0 +1,69 @@
+"""A blocking channel, for the processes that have no event loop: clients, templates and ranks."""
+
+import _thread
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from torchcrew.errors import TorchcrewError
+from torchcrew.protocol.frames import FrameParser, encode
+from torchcrew.protocol.messages import Message
+
+
+class Closed(TorchcrewError):
+    """The peer has gone."""
+
+
+def readable(descriptors: Iterable[int], timeout: float | None) -> set[int]:
+    descriptors = list(descriptors)
+    # select() fails on high descriptors, and macOS's poll() on terminals.
+    if max(descriptors) < 1024:
+        return set(select.select(descriptors, [], [], timeout)[0])
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return {fd for fd, _ in poll.poll(None if timeout is None else timeout * 1000)}
+
+
+class Channel:
+    """Any thread may send. One thread receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(True)
+        self.socket = sock
+        self.sending = _thread.RLock()
+        self._parser = FrameParser()
+        self._inbox: deque[Message] = deque()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Message) -> None:
+        frame = encode(message)
+        try:
+            with self.sending:
+                self.socket.sendall(frame)
+        except OSError as error:
+            raise Closed(f"the connection was lost: {error}") from None
+
+    def receive(self, timeout: float | None = None) -> Message | None:
+        """The next message, or None if there is none in time."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._inbox:
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if not readable([self.fileno()], left):
+                return None
+            try:
+                # More than a TLS record, so that none is left half read where select() is blind.
+                data = self.socket.recv(1 << 18)
+            except OSError as error:
+                raise Closed(f"the connection was lost: {error}") from None
+            if not data:
+                raise Closed("the connection was closed")
+            self._inbox.extend(self._parser.feed(data))
+        return self._inbox.popleft()
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,138 @@
+"""What a user asks for: a job's hosts, and one run on them."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from torchcrew.cluster.hosts import Host
+from torchcrew.cluster.layout import Layout
+
+STDOUT, STDERR = 1, 2  # Descriptors, and also the bits of torchrun's --redirects and --tee.
+
+
+class Command(Struct, frozen=True):
+    """What each rank runs. All but a "program" run in our interpreter, under our probe."""
+
+    kind: Literal["script", "module", "code", "call", "program"]
+    target: str = ""
+    args: tuple[str, ...] = ()
+    python_flags: tuple[str, ...] = ()
+
+    def words(self) -> list[str]:
+        """As a shell would run it."""
+        if self.kind == "program":
+            return [self.target, *self.args]
+        return [sys.executable, "-u", *self.python_flags, *self.switch(), self.target, *self.args]
+
+    def switch(self) -> list[str]:
+        """What tells Python that the target is no script."""
+        return {"module": ["-m"], "code": ["-c"]}.get(self.kind, [])
+
+
+class Logs(Struct, frozen=True):
+    """Where output goes. The stream masks are by local rank, with -1 for all the others."""
+
+    directory: str | None = None
+    redirects: dict[int, int] = {}
+    tee: dict[int, int] = {}
+    shown: tuple[int, ...] | None = None  # Local ranks.
+    prefix: bool = False
+
+    def on_console(self, local_rank: int, stream: int) -> bool:
+        if self.shown is not None and local_rank not in self.shown:
+            return False
+        return self.teed(local_rank, stream) or not _selects(self.redirects, local_rank, stream)
+
+    def teed(self, local_rank: int, stream: int) -> bool:
+        return _selects(self.tee, local_rank, stream)
+
+
+def _selects(masks: dict[int, int], local_rank: int, stream: int) -> bool:
+    return bool(masks.get(local_rank, masks.get(-1, 0)) & stream)
+
+
+class Streams(Struct, frozen=True):
+    """The client's standard streams, which the ranks' own imitate."""
+
+    terminals: dict[int, tuple[int, int]] = {}  # Rows and columns, by stream.
+    merged: bool = False  # stdout and stderr are one file, so their order matters.
+    stdin: Literal["inherit", "forward", "none"] = "none"
+
+
+class RunSpec(Struct, frozen=True, kw_only=True):
+    command: Command
+    cwd: str
+    env: dict[str, bytes]  # Bytes, because a value need not be valid UTF-8.
+    run_id: str
+    umask: int = 0o022
+    layout: Layout = Layout()
+    logs: Logs = Logs()
+    streams: Streams = Streams()
+    role: str = "default"
+    master_addr: str | None = None
+    master_port: int = 0
+    interface: str | None = None
+    virtual_local_rank: bool = False
+    preload: tuple[str, ...] = ()
+    fork: bool = True
+    early_variables: dict[str, str | None] = {}  # What the script's top level puts in os.environ.
+    import_path: tuple[str, ...] = ()  # The caller's sys.path, for a "call".
+    max_restarts: int = 0
+    shutdown_timeout: float = 30.0
+    stall_after: float = 20.0  # 0 turns stall reports off.
+    stall_timeout: float | None = None
+    post_mortem: bool = False
+
+    @property
+    def patience(self) -> float:
+        """How long a rank waits before it tells the hub. 0 is for ever."""
+        return min(filter(None, (self.stall_after, self.stall_timeout)), default=0.0)
+
+
+class Keys(Struct, frozen=True):
+    """A job's one certificate, which both ends of a connection must hold."""
+
+    certificate: str
+    private_key: str
+
+
+class Project(Struct, frozen=True):
+    """The folder that a served job mirrors on hosts that do not share it."""
+
+    root: str
+    marker: str  # A file under the root: a host that sees it shares the folder.
+    parent: str | None = None  # Where the mirror goes on a host that does not.
+
+
+class HubConfig(Struct, frozen=True, kw_only=True):
+    name: str
+    hosts: tuple[Host, ...] = ()  # None at all means this host, or a batch job's allocation.
+    slots_first: bool = True  # Slot counts outrank accelerators, except in an allocation.
+    starter: str | None = None
+    setup: tuple[str, ...] = ()
+    served: bool = False
+    batch: bool = False
+    idle_timeout: float | None = None
+    keys: Keys | None = None
+    project: Project | None = None
+
+
+class Ticket(Struct, frozen=True):
+    """What an agent needs to find its hub."""
+
+    addresses: tuple[str, ...]
+    port: int
+    keys: Keys
+    starter: str
+    hosts: tuple[str, ...]
+
+
+def pack(env: Mapping[str, str]) -> dict[str, bytes]:
+    return {name: os.fsencode(value) for name, value in env.items()}
+
+
+def unpack(env: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: os.fsdecode(value) for name, value in env.items()}

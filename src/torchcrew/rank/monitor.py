@@ -1,0 +1,143 @@
+"""A rank's line to its agent, and the thread that answers on it while the script runs."""
+
+import _thread
+import faulthandler
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+
+from torchcrew.diagnosis.observations import Snapshot
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.rank import stacks
+from torchcrew.rank.waits import WaitWatch, current_calls
+from torchcrew.runtime import activity
+from torchcrew.system.signals import DUMP_SIGNAL
+
+_INTERRUPT_PATIENCE = 1.0
+
+
+class Probe:
+    def __init__(self, spawn: m.Spawn, channel: int, dumps: int) -> None:
+        for descriptor in (channel, dumps):
+            os.set_inheritable(descriptor, False)
+        self.spawn = spawn
+        self.inbox: queue.SimpleQueue[m.Message] = queue.SimpleQueue()  # For the script's threads.
+        self.paused = False
+        self.may_pause = spawn.post_mortem
+        self.lifted_timeout: float | None = None
+        self._channel = Channel(socket.socket(fileno=channel))
+        self._dumps = dumps
+        self._pid = os.getpid()
+        self._main = _thread.get_ident()
+        self._interrupted = 0.0  # When Ctrl-C came.
+        self._working = threading.Lock()
+        self._watch = WaitWatch(spawn.patience)
+
+    def start(self) -> None:
+        faulthandler.enable(self._dumps)
+        signal.signal(DUMP_SIGNAL, signal.SIG_IGN)  # Python restores this as it shuts down.
+        faulthandler.register(DUMP_SIGNAL, self._dumps)
+        sys.breakpointhook = self._on_breakpoint
+        self._print_thread_error = threading.excepthook
+        threading.excepthook = self._on_thread_error
+        # Not a threading.Thread, which a script that joins all threads would wait for.
+        _thread.start_new_thread(self._listen, ())
+        self.send(m.Armed())
+
+    def keep_time(self, seconds: float) -> None:
+        """Have the hub enforce a timeout that was lifted, even with stall reports turned off."""
+        self.lifted_timeout = max(self.lifted_timeout or 0, seconds)
+        self._watch.patience = self._watch.patience or seconds
+
+    def is_ours(self) -> bool:
+        """False in the script's own forks, such as DataLoader workers."""
+        return os.getpid() == self._pid
+
+    def send(self, message: m.Message) -> None:
+        if self.is_ours():
+            with suppress(Closed):
+                self._channel.send(message)
+
+    def fall_silent(self, last: m.Message | None = None) -> None:
+        """Park the thread for good, outside torch and between frames."""
+        if self.is_ours():
+            self._working.acquire(timeout=5)
+            if last:
+                self.send(last)
+
+    def _listen(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            while True:
+                message = self._channel.receive(self._watch.interval)
+                with self._working:
+                    self._handle(message)
+        except Closed:
+            os.killpg(0, signal.SIGKILL)  # The agent has gone, and the template may have too.
+
+    def _handle(self, message: m.Message | None) -> None:
+        match message:
+            case m.Look():
+                self.send(m.Stacks([self._snapshot()], token=message.token))
+            case m.Payload() | m.DebugLine():
+                self.inbox.put(message)
+        waited = self._watch.tick(self._frame())
+        if isinstance(message, m.Signal):
+            self._interrupted = time.monotonic()
+        elif self._interrupted:
+            self._leave_if_deaf(time.monotonic() - self._interrupted)
+        if waited:
+            self.send(m.Waiting(self.spawn.rank, waited, self.lifted_timeout))
+        elif waited is not None:
+            self.send(m.Moving(self.spawn.rank))
+
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._main)
+
+    def _snapshot(self) -> Snapshot:
+        handled = sys._current_exceptions().get(self._main)
+        error = handled[1] if isinstance(handled, tuple) else handled
+        frame = self._frame()
+        return Snapshot(
+            rank=self.spawn.rank,
+            state="paused" if self.paused else "running",
+            stack=stacks.of_frame(frame, self.spawn.cwd),
+            calls=current_calls(frame, self._watch.unmoved_for()),
+            excused=activity.expected_waits > 0,
+            handling=stacks.one_line(error) if error else "",
+        )
+
+    def _leave_if_deaf(self, since_ctrl_c: float) -> None:
+        """Python runs no handler while the main thread waits in a collective."""
+        unmoved = self._watch.unmoved_for()
+        if _INTERRUPT_PATIENCE < since_ctrl_c <= unmoved and any(
+            call.waited is not None for call in current_calls(self._frame(), unmoved)
+        ):
+            os._exit(128 + signal.SIGINT)
+
+    def _on_thread_error(self, args: threading.ExceptHookArgs) -> None:
+        if args.exc_value is not None and args.exc_type is not SystemExit:
+            name = args.thread.name if args.thread else "a thread"
+            self.send(m.ThreadFailed(f"its thread {name} raised {stacks.one_line(args.exc_value)}"))
+        self._print_thread_error(args)
+
+    def _on_breakpoint(self, *args: object, **options: object) -> None:
+        if os.environ.get("PYTHONBREAKPOINT"):
+            sys.__breakpointhook__(*args, **options)
+        elif self.is_ours():
+            from torchcrew.rank.debugger import pause
+
+            pause(sys._getframe(1), self)
+        else:
+            print(
+                "torchcrew: breakpoint() is skipped in a rank's child process; "
+                "to debug a dataset, set num_workers=0",
+                file=sys.stderr,
+            )

@@ -1,0 +1,1 @@
+"""A rank's set-up, identity, device and collectives, under any launcher."""

@@ -1,0 +1,213 @@
+"""Starting and ending this process's part in a run."""
+
+import atexit
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, choose, read_request
+from torchcrew.cluster.environment import place_variables
+from torchcrew.cluster.launchers import Identity, idle_tasks, size_is_guessed
+from torchcrew.errors import UsageError
+from torchcrew.runtime import activity, devices, groups, signals, threads
+from torchcrew.runtime.collectives import all_gather, barrier
+from torchcrew.runtime.identity import current_identity, get_rank
+from torchcrew.runtime.rendezvous import Meeting, meet
+from torchcrew.runtime.roll_call import roll_call
+from torchcrew.runtime.roster import Place, Report, plan
+from torchcrew.runtime.seeds import check_seed, seed_everything
+from torchcrew.runtime.waiting import say_once
+from torchcrew.system.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
+
+_ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
+
+
+def setup(
+    *,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    seed: int | None = None,
+) -> int:
+    """Join the other ranks, if there are any, and return this process's rank.
+
+    It finds the launcher, picks and binds a device, starts the process group and waits for all
+    ranks. A lone process gets a device and no group. Calling it again, or after the script's own
+    `init_process_group`, is fine.
+
+    Args:
+        device: "cpu", "cuda", "xpu" or "mps". By default each rank gets an accelerator of its
+            own, and if there are too few, all get the CPU. TORCHCREW_DEVICE overrides it.
+        backend: such as "gloo" or "nccl"; by default the device's. TORCHCREW_BACKEND overrides it.
+        timeout: seconds to wait for the other ranks, here and in every collective (30 minutes).
+        seed: passed to `seed_everything`.
+    """
+    request = read_request(os.environ, _text(device), _text(backend))
+    limit = _duration(timeout)
+    if seed is not None:
+        check_seed(seed)
+    identity = current_identity()
+    if identity.world_size == 1:
+        _run_alone(request)
+    elif not groups.has_group():
+        _start_group(identity, request, limit)
+    elif groups.world() is not _ready:
+        _adopt_group(identity, request)
+    else:
+        _check_same_device(request)
+    signals.shelter_forks()
+    if seed is not None:
+        seed_everything(seed)
+    return get_rank()
+
+
+def cleanup() -> None:
+    """End the process group, if there is one, without waiting for other ranks.
+
+    It also runs at exit, so most scripts need not call it.
+    """
+    global _ready
+    _ready = None
+    if groups.has_group():
+        groups.end_groups()
+
+
+def _run_alone(request: Request) -> None:
+    if request.device or not devices.is_bound():
+        devices.bind(torch.device(choose([devices.look_around(request)]).devices[0]))
+    if tasks := idle_tasks(os.environ):
+        say_once(
+            f"running as one process in a Slurm job of {tasks} tasks; start the script with "
+            "srun or torchcrew launch to use them all"
+        )
+
+
+def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
+    global _ready
+    check_gloo_interfaces(os.environ, f"of {socket.gethostname()}")
+    if identity.rank == 0 and size_is_guessed(os.environ):
+        say_once(
+            f"PALS does not tell the number of ranks, so expecting {identity.world_size}: "
+            f"{identity.local_world_size} on each host of the job. If that is wrong, set "
+            "TORCHCREW_WORLD_SIZE"
+        )
+    with meet(identity, timeout) as meeting:
+        address = resolve(meeting.host)
+        report = _report(identity, request, address)
+        patience = activity.lift_timeout(timeout)
+        store, place = roll_call(meeting.store, identity.rank, report, patience)
+    _ready = None
+    groups.release_ended_groups()
+    _take_place(identity, place)
+    _export_addresses(meeting, address, place)
+    threads.share_cpus(place.cpu_sharers)
+    groups.timeout = timeout
+    dist.init_process_group(
+        place.backend,
+        store=store,
+        rank=identity.rank,
+        world_size=identity.world_size,
+        timeout=timeout,
+    )
+    _mark_ready()
+    atexit.unregister(_cleanup_at_exit)
+    atexit.register(_cleanup_at_exit, os.getpid())
+    barrier()
+
+
+def _adopt_group(identity: Identity, request: Request) -> None:
+    """Fit in with a group that the script started: its backend stands, and so does its device."""
+    config = groups.backends()
+    native = [kind for kind, name in NATIVE_BACKENDS.items() if config.get(kind) == name]
+    own = devices.set_by_script()
+    kinds = [device.partition(":")[0] for device in all_gather(own) if device]
+    if "cpu" not in config:
+        kinds += native
+    device = request.device or own or next(iter(kinds), None)
+    request = Request(device, None if native else "gloo")
+    reports = all_gather(_report(identity, request, None))
+    _take_place(identity, plan(reports)[identity.rank])
+    _mark_ready()
+
+
+def _report(identity: Identity, request: Request, store_address: str | None) -> Report:
+    told = identity.launcher is not None  # If not, the ranks' host names tell the rest.
+    return Report(
+        seat=devices.look_around(request),
+        world_size=identity.world_size,
+        local_rank=identity.local_rank if told else None,
+        local_world_size=identity.local_world_size if told else None,
+        node_rank=identity.node_rank if told else None,
+        store_address=store_address,
+        cpus=threads.cpu_set(),
+    )
+
+
+def _take_place(identity: Identity, place: Place) -> None:
+    os.environ |= place_variables(
+        rank=identity.rank,
+        size=identity.world_size,
+        local_rank=place.local_rank,
+        local_size=place.local_world_size,
+        node_rank=place.node_rank,
+        nodes=place.nodes,
+    )
+    os.environ.setdefault("ROLE_RANK", str(identity.rank))
+    os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
+    if place.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
+        # oneCCL would ask an MPI launcher for these, and sites tell it to.
+        os.environ["CCL_PROCESS_LAUNCHER"] = "none"
+        os.environ["CCL_LOCAL_RANK"] = str(place.local_rank)
+        os.environ["CCL_LOCAL_SIZE"] = str(place.local_world_size)
+    devices.bind(torch.device(place.device))
+    if place.notice and identity.rank == 0:
+        say_once(place.notice)
+
+
+def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
+    if address is None or is_loopback(address):  # On rank 0's host, follow the other hosts.
+        address = place.store_address or address
+    if not os.environ.get("MASTER_ADDR"):
+        os.environ["MASTER_ADDR"] = place.store_address or meeting.host
+    os.environ["MASTER_PORT"] = str(meeting.port)
+    # Left alone, Gloo advertises whatever this host's name resolves to, often a loopback address.
+    if not os.environ.get("GLOO_SOCKET_IFNAME") and (
+        interface := address and interface_towards(address)
+    ):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _check_same_device(request: Request) -> None:
+    current = devices.get_device()
+    if request.device not in (None, current.type, str(current)):
+        raise UsageError(
+            f"setup() has already put this rank on {current}, and cannot move it to "
+            f"{request.device}: ask in the first call, or set TORCHCREW_DEVICE={request.device}"
+        )
+
+
+def _mark_ready() -> None:
+    global _ready
+    groups.keep_groups()  # Now, because the script may destroy the group itself.
+    _ready = groups.world()
+
+
+def _cleanup_at_exit(owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has the group's sockets but not its threads.
+        cleanup()
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _duration(timeout: float | timedelta | None) -> timedelta:
+    if timeout is None:
+        return groups.DEFAULT_TIMEOUT
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise UsageError(f"timeout={timeout!r} must be a positive number of seconds or a timedelta")
+    return timedelta(seconds=min(seconds, groups.PATIENCE.total_seconds()))

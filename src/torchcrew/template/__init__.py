@@ -1,0 +1,1 @@
+"""The process that imports torch once on each host, and forks the ranks."""

@@ -1,0 +1,140 @@
+"""The template: it imports torch once, forks each rank, and outlives their descendants.
+
+It does no tensor work and has no threads or event loop, since none of those survive a fork.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Channel, Closed, readable
+from torchcrew.system.descendants import (
+    Descendants,
+    die_with_parent,
+    name_process,
+    reap,
+    remove_openmp_file,
+)
+from torchcrew.system.folders import remove_folder
+from torchcrew.template import after_fork, preload, store
+
+STORE = -1
+# A scheduler signals every process of a job. The agent decides what that means.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Template:
+    def __init__(self, channel: Channel, courier: socket.socket) -> None:
+        self.channel = channel
+        self.courier = courier
+        self.descendants = Descendants()
+        self.ranks: dict[int, int] = {}  # By pid.
+        self.loaded = preload.Loaded()
+        self.wakeup, self.alarm = os.pipe()
+
+    def serve(self, packages: list[str]) -> None:
+        # While it imports, it cannot see its channel close.
+        die_with_parent()
+        self.channel.receive(0)  # Raises if the parent had gone by then.
+        self.loaded = preload.load(packages)
+        die_with_parent(False)
+        os.set_blocking(self.alarm, False)
+        signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.channel.send(self.loaded.summary)
+        while True:
+            while message := self.channel.receive(0):
+                self.handle(message)
+            reap(self.on_exit)
+            watching = self.ranks and not self.descendants.adopts
+            if watching:
+                self.descendants.remember()
+            ready = readable([self.channel.fileno(), self.wakeup], 0.5 if watching else None)
+            if self.wakeup in ready:
+                os.read(self.wakeup, 4096)
+
+    def handle(self, message: m.Message) -> None:
+        match message:
+            case m.Spawn():
+                pid = self.fork(
+                    message.rank, lambda fds: after_fork.become(message, fds, self.loaded)
+                )
+                self.channel.send(m.Spawned(message.rank, pid))
+            case m.SpawnStore():
+                self.fork(STORE, lambda fds: store.host(fds[0]))
+            case m.CountDevices():
+                self.channel.send(preload.count_devices(message.env))
+            case m.Sweep():
+                self.sweep()
+                self.channel.send(m.Swept())
+
+    def fork(self, rank: int, body: Callable[[list[int]], NoReturn]) -> int:
+        _, descriptors, _, _ = socket.recv_fds(self.courier, 1, 8)
+        # Held back until the child has a rank's handlers, so that none is lost in between.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
+        pid = os.fork()
+        if pid == 0:
+            os.setsid()
+            die_with_parent()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self.channel.close()
+            self.courier.close()
+            os.close(self.wakeup)
+            os.close(self.alarm)
+            if rank != STORE:
+                for number in _IGNORED:
+                    signal.signal(number, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED)
+            try:
+                body(descriptors)
+            except SystemExit:  # A rank that needs the interpreter's own exit.
+                raise
+            except BaseException:  # noqa: BLE001 - It must never return into the template's loop.
+                sys.excepthook(*sys.exc_info())
+                os._exit(1)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self.ranks[pid] = rank
+        return pid
+
+    def on_exit(self, pid: int, status: int) -> None:
+        if pid in self.ranks:
+            with suppress(Closed):
+                self.channel.send(m.Exited(self.ranks.pop(pid), status))
+
+    def sweep(self) -> None:
+        if not self.descendants.adopts:
+            self.descendants.remember()
+        for pid in self.ranks:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        # Usually nothing else lives, and then the process table need not be read.
+        while self.ranks and readable([self.wakeup], 0.5):
+            os.read(self.wakeup, 4096)
+            reap(self.on_exit)
+        self.descendants.end(self.on_exit)
+
+
+def main() -> None:
+    channel, courier, folder, *packages = sys.argv[1:]
+    gc.disable()
+    name_process("torchcrew-tmpl")
+    for number in _IGNORED:
+        signal.signal(number, lambda *_: None)
+    template = Template(
+        Channel(socket.socket(fileno=int(channel))), socket.socket(fileno=int(courier))
+    )
+    with suppress(Closed):
+        template.serve(packages)
+    template.sweep()
+    remove_folder(folder)
+    remove_openmp_file(os.getpid())
+    os._exit(0)

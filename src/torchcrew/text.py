@@ -1,0 +1,72 @@
+"""Lists, ranks and signals, as messages and reports write them."""
+
+import signal
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+_MOST_RANGES = 12
+
+
+def some(names: Iterable[object], most: int = 4) -> str:
+    """Such as "a, b, c, d and 12 more"."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def rank_list(numbers: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0, 2-7"."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
+    if len(parts) > _MOST_RANGES:
+        parts[_MOST_RANGES:] = [f"... ({len(ordered)} in all)"]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+
+
+def subject(numbers: Iterable[int], singular: str = "", plural: str = "") -> str:
+    """The start of a sentence, with the verb that agrees: "Ranks 0, 2 wait"."""
+    text = rank_list(numbers)
+    return f"R{text[1:]} {plural if text.startswith('ranks') else singular}".rstrip()
+
+
+def headline(rank: int, host: str, what: str, likely: bool = False) -> str:
+    return f"Root cause: rank {rank} on {host} {'(likely) ' if likely else ''}{what}"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def how_it_ended(status: int) -> str:
+    """Of a process. A negative status is a signal's."""
+    return f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def shortened(lines: Sequence[str], most: int, indent: str = "  ") -> list[str]:
+    """At most `most` lines. The last ones say the most, so more of them are kept."""
+    lines = [line if len(line) <= 1000 else f"{line[:1000]}..." for line in lines]
+    if len(lines) <= most:
+        return lines
+    head = (most - 1) // 3
+    tail = most - 1 - head
+    return [*lines[:head], f"{indent}... {len(lines) - head - tail} more lines", *lines[-tail:]]

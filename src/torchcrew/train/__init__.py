@@ -1,1 +1,0 @@
-"""What a training script calls. It works under any launcher."""

@@ -1,5 +1,0 @@
-"""Save and restore a run, under any strategy and world size."""
-
-from torchcrew.train.checkpoint.checkpointer import Checkpointer
-
-__all__ = ["Checkpointer"]

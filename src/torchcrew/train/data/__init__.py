@@ -1,5 +1,0 @@
-"""Give each rank its share of a DataLoader."""
-
-from torchcrew.train.data.loader import ShardedLoader, shard
-
-__all__ = ["ShardedLoader", "shard"]

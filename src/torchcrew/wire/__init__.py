@@ -1,1 +1,0 @@
-"""The framed channel between processes, and the keys that guard it."""
