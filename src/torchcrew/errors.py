@@ -6,7 +6,16 @@ class TorchcrewError(Exception):
 
 
 class UsageError(TorchcrewError, ValueError):
-    """Bad input. The message names the cause, the value and the remedy."""
+    """Bad input. The message names the cause, the value and the remedy.
+
+    Where a caller needs the two apart, raise it with a separate `remedy`. The text is then
+    "cause: remedy". Otherwise `cause` is the whole text.
+    """
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}: {remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
 
 
 class PeerLost(TorchcrewError, RuntimeError):

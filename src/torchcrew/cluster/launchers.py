@@ -162,9 +162,9 @@ def detect(env: Mapping[str, str]) -> Identity:
         size = _size_from_hosts(launcher, local_size, job_hosts(env))
     if rank >= size:
         raise UsageError(
-            f"{launcher.rank}={rank} does not fit a world size of {size}: set "
-            f"{_size_variable(launcher)} to the number of ranks, or unset both if they are "
-            "left over from another run"
+            f"{launcher.rank}={rank} does not fit a world size of {size}",
+            f"set {_size_variable(launcher)} to the number of ranks, or unset both if they are "
+            "left over from another run",
         )
     if size in (1, local_size):
         return Identity(launcher, rank, size, rank if local_rank is None else local_rank, size, 0)
@@ -205,7 +205,7 @@ def _number(env: Mapping[str, str], names: str) -> int | None:
         if value := env.get(name):
             if not value.strip().isdecimal():
                 raise UsageError(
-                    f'{name}="{value}" must be a whole number, 0 or more: correct it or unset it'
+                    f'{name}="{value}" must be a whole number, 0 or more', "correct it or unset it"
                 )
             return int(value)
     return None
@@ -222,8 +222,8 @@ def _tasks_on_node(env: Mapping[str, str], node: int | None) -> int | None:
 def _size_from_hosts(launcher: Launcher, local_size: int | None, hosts: list[str]) -> int:
     if not (local_size and hosts):
         raise UsageError(
-            f"{launcher.name} does not tell how many ranks it started: set "
-            f"{_size_variable(launcher)} to the number given to mpiexec -n"
+            f"{launcher.name} does not tell how many ranks it started",
+            f"set {_size_variable(launcher)} to the number given to mpiexec -n",
         )
     return local_size * len(hosts)
 
