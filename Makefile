@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-integration test-cluster test-versions lint bench
+.PHONY: soak demo test test-integration test-cluster test-versions lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
@@ -22,6 +22,10 @@ test-cluster: $(VENV)/.dev
 # The oldest and the newest Python and torch, and one between. It needs micromamba.
 test-versions:
 	.ci/versions
+
+# 200 cold launches in a row.
+soak: $(VENV)/.test
+	$(PYTEST) tests/launch/soak.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -85,25 +85,25 @@ def peak_parts(directory: str, layers: int) -> list[float]:
 
 
 def _time_table(quick: bool) -> str:
-    lines = ["| checkpoint | blocking | background | ratio | target |", "|---|---|---|---|---|"]
+    lines = ["| checkpoint | blocking | background | ratio |", "|---|---|---|---|"]
     for layers in (2,) if quick else (4, 40):
         with tempfile.TemporaryDirectory() as directory:
             run = tc.parallelize(2, backend="gloo")(_median_saves)
             blocking, background = run(directory, layers, 1 if quick else 7)
         lines.append(
             f"| {3 * layers * LAYER_MB} MB | {blocking * 1e3:.0f} ms | {background * 1e3:.0f} ms "
-            f"| {background / blocking:.2f} | at most 0.33 |"
+            f"| {background / blocking:.2f} |"
         )
     return "\n".join(lines)
 
 
 def _memory_table(quick: bool) -> str:
-    lines = ["| model | save | background save | restore | target |", "|---|---|---|---|---|"]
+    lines = ["| model | save | background save | restore |", "|---|---|---|---|"]
     for layers in (8,) if quick else (16, 160):
         with tempfile.TemporaryDirectory() as directory:
             parts = tc.parallelize(4, backend="gloo")(peak_parts)(directory, layers)
         cells = " | ".join(f"{part:.0%}" for part in parts)
-        lines.append(f"| {layers * LAYER_MB} MB | {cells} | under 100% |")
+        lines.append(f"| {layers * LAYER_MB} MB | {cells} |")
     return "\n".join(lines)
 
 

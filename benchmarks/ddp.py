@@ -19,11 +19,11 @@ import torch
 from torch import nn
 
 import torchcrew as tc
+from benchmarks.commands import table
 
 TURN_SECONDS = 0.1
 SECONDS_PER_MODEL = 22
 WARM_UP_STEPS = 3  # torch's reducer rebuilds its buckets in the second.
-GLOO_TARGET = 0.97
 
 
 def _mlp():
@@ -41,11 +41,11 @@ def _transformer():
     return nn.Sequential(*layers)
 
 
-# How to build it, the shape of a rank's batch, and the speed-up that is due.
+# How to build it, and the shape of a rank's batch.
 MODELS = {
-    "MLP 784-256-256-10, batch 64": (_mlp, (64, 784), 1.8),
-    "three 2048-wide layers, batch 32": (_wide, (32, 2048), 1.3),
-    "4-layer transformer, width 256, 4 x 64 tokens": (_transformer, (4, 64, 256), 1.05),
+    "MLP 784-256-256-10, batch 64": (_mlp, (64, 784)),
+    "three 2048-wide layers, batch 32": (_wide, (32, 2048)),
+    "4-layer transformer, width 256, 4 x 64 tokens": (_transformer, (4, 64, 256)),
 }
 WRAPPERS = {
     "torch": nn.parallel.DistributedDataParallel,
@@ -89,7 +89,7 @@ def _race(build, shape, quick):
 def _run_rank(quick):
     tc.setup(device="cpu")
     torch.set_num_threads(1)
-    times = {name: _race(build, shape, quick) for name, (build, shape, _) in MODELS.items()}
+    times = {name: _race(build, shape, quick) for name, (build, shape) in MODELS.items()}
     tc.log(json.dumps(times))
 
 
@@ -100,7 +100,17 @@ def _speed_up(times, name):
 
 
 def measure(quick: bool = False) -> str:
-    command = [sys.executable, "-m", "torchcrew", "launch", "-n", "2", __file__, "--rank"]
+    command = [
+        sys.executable,
+        "-m",
+        "torchcrew",
+        "launch",
+        "-n",
+        "2",
+        "-m",
+        __spec__.name,
+        "--rank",
+    ]
     output = subprocess.check_output(
         command + ["--quick"] * quick,
         env={**os.environ, "TORCHCREW_DEVICE": "cpu"},
@@ -109,22 +119,15 @@ def measure(quick: bool = False) -> str:
     )
     results = json.loads(output[output.index("{") : output.rindex("}") + 1])
     rows = [
-        ("model", "torch's step", "ours", "target", "limit", "`shared_memory=False`", "target"),
-        ("---", *["--:"] * 6),
-    ]
-    rows += [
         (
             name,
             f"{statistics.median(times['torch']) * 1e3:.1f} ms",
-            _speed_up(times, "ours"),
-            str(MODELS[name][2]),
-            _speed_up(times, "bare"),
-            _speed_up(times, "gloo"),
-            str(GLOO_TARGET),
+            *(_speed_up(times, each) for each in ("ours", "gloo", "bare")),
         )
         for name, times in results.items()
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    speeds = ("speed of ours", "with `shared_memory=False`", "with no communication")
+    return table(("model", "torch's step", *speeds), *rows)
 
 
 if __name__ == "__main__":

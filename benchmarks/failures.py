@@ -1,7 +1,7 @@
 """What watching, failing and restarting cost.
 
 Watching is the CPU time of everything that we add to a running job (the client, the hub, the
-template, the store and each rank's probe thread), as a part of one core, over several seconds of
+template, the store and each rank's monitor thread), as a part of one core, over several seconds of
 two-rank DDP steps. The same steps are also timed under both launchers in turn, which is noisier.
 A failure is timed from the `raise` to the command's exit, and a restart from the `raise` to the
 next attempt's first steps, at four ranks; each is the median of three. Launcher memory is the
@@ -89,17 +89,23 @@ def measure(quick: bool = False) -> str:
     share, step, their_step, restart, their_restart, plain, deaf = medians
     small, large = (_peak_megabytes(lines // (20 if quick else 1)) for lines in (10**5, 10**6))
     return table(
-        ("what", "measured", "target"),
-        ("watching", f"{share:.2%} of a core", "under 1%"),
-        ("a step, and under torchrun", f"{step * 1e3:.2f} and {their_step * 1e3:.2f} ms", ""),
-        ("a plain failure ends the run in", f"{plain:.2f} s", "under 2 s"),
-        ("the same, with ranks that ignore SIGTERM", f"{deaf:.1f} s", "under 10 s"),
+        ("what", "torchcrew", "torchrun", "times as fast"),
         (
-            "a restart, and under torchrun",
-            f"{restart:.2f} and {their_restart:.2f} s: {their_restart / restart:.0f} times as fast",
-            "10 or more",
+            "a restart",
+            f"{restart:.2f} s",
+            f"{their_restart:.2f} s",
+            f"{their_restart / restart:.0f}",
         ),
-        ("launcher memory for 20 and 200 MB of output", f"{small:.1f} and {large:.1f} MB", "equal"),
+        (
+            "a step",
+            f"{step * 1e3:.2f} ms",
+            f"{their_step * 1e3:.2f} ms",
+            f"{their_step / step:.2f}",
+        ),
+        ("watching", f"{share:.2%} of a core", "", ""),
+        ("a plain failure ends the run in", f"{plain:.2f} s", "", ""),
+        ("the same, with ranks that ignore SIGTERM", f"{deaf:.1f} s", "", ""),
+        ("launcher memory for 20 and 200 MB of output", f"{small:.1f} and {large:.1f} MB", "", ""),
     )
 
 

@@ -62,13 +62,12 @@ def _median_steps(width: int, rounds: int) -> list[float]:
 
 
 def measure(quick: bool = False) -> str:
-    lines = ["| width | `fully_shard` | `wrap_model` | speed | target |", "|---|---|---|---|---|"]
+    lines = ["| width | `fully_shard` | `wrap_model` | speed |", "|---|---|---|---|"]
     for width, rounds in (64, 150), (256, 60):
         run = tc.parallelize(2, backend="gloo")(_median_steps)
         peer, ours = run(width, 2 if quick else rounds)
         lines.append(
-            f"| {width} | {peer * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {peer / ours:.2f}x "
-            "| at least 0.97x |"
+            f"| {width} | {peer * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {peer / ours:.2f}x |"
         )
     return "\n".join(lines)
 

@@ -21,6 +21,7 @@ import torch
 from torch import nn
 
 import torchcrew as tc
+from benchmarks.commands import table
 from tests.support.ranks import on_ranks
 
 STEP_SECONDS = 0.005
@@ -94,35 +95,16 @@ def measure(quick: bool = False) -> str:
     (small, brief), (large, slow) = (on_ranks(1, _long_run, steps)[0] for steps in (short, long))
     flushes = ", ".join(f"{steps:,} x {keys}" for steps, keys in sizes)
     lengths = f"{short:,} and {long:,} steps"
-    rows = [
-        ("measure", "result", "ratio", "target"),
-        ("---",) * 4,
+    return table(
+        ("what", "measured"),
         (
             f"`update` of five tensors, in a {step * 1e3:.1f} ms step",
             f"{ours * 1e6:.1f} us (`.item()` alone: {peer * 1e6:.1f} us)",
-            f"{ours / STEP_SECONDS:.2%} of 5 ms",
-            "under 1%",
         ),
-        (
-            f"collectives in a flush of {flushes} steps x keys",
-            ", ".join(map(str, counts)),
-            f"{counts[-1] / counts[1]:.2f}",
-            "bounded",
-        ),
-        (
-            f"memory after {lengths}",
-            f"{small:.0f} MB, {large:.0f} MB",
-            f"{large / small:.2f}",
-            "flat",
-        ),
-        (
-            f"`finalize` of {lengths}",
-            f"{brief:.1f} s, {slow:.1f} s",
-            f"{slow / brief:.1f}",
-            "at most 10",
-        ),
-    ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        (f"collectives in a flush of {flushes} steps x keys", ", ".join(map(str, counts))),
+        (f"memory after {lengths}", f"{small:.0f} MB, {large:.0f} MB"),
+        (f"`finalize` of {lengths}", f"{brief:.1f} s, {slow:.1f} s"),
+    )
 
 
 if __name__ == "__main__":

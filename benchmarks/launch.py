@@ -2,8 +2,8 @@
 
 The script is `benchmarks/five_steps.py`: five steps of plain DDP on Gloo. Each time runs from the
 start of the command to its exit, and is the median of seven turns at 4 ranks, and of three
-otherwise. The floor is one process that imports `torch` and `torch._dynamo`
-with the collector off, and exits without tearing them down.
+otherwise. "One import" is the time of one process that imports `torch` and `torch._dynamo` with
+the collector off and exits without tearing them down: the least that a cold launch must do.
 Memory is the proportional set size (PSS) of all processes together, after the fifth step.
 
 The ratio to torchrun depends on the number of cores: torchrun imports torch in every rank, and
@@ -47,15 +47,23 @@ def measure(quick: bool = False) -> str:
                 f"{their_wall:.2f} s ({their_cpu:.1f} CPU s)",
                 f"{their_wall / wall:.2f}",
                 f"{wall / floor:.2f}",
-                f"{memory:.0f} of {theirs:.0f} MB ({memory / theirs:.0%})",
+                f"{memory:,.0f} MB ({memory / theirs:.0%})",
+                f"{theirs:,.0f} MB",
             )
         )
-    rows.append(("target at 4", "", "", "3.5 or more", "1.35 or less", "40% or less"))
-    heading = ("ranks", "torchcrew", "torchrun", "times as fast", "times the floor", "memory")
+    heading = (
+        "ranks",
+        "torchcrew",
+        "torchrun",
+        "times as fast",
+        "times one import",
+        "memory",
+        "torchrun's",
+    )
     (helps, _), (bare, _) = interleaved([[*TORCHCREW, "--help"], [sys.executable, "-c", ""]], 30)
     return (
         f"{table(heading, *rows)}\n\n`torchcrew --help` takes {helps * 1e3:.0f} ms, which is "
-        f"{helps / bare:.1f} times a bare Python start (target: under 4)."
+        f"{helps / bare:.1f} times a bare Python start."
     )
 
 

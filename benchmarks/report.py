@@ -1,4 +1,4 @@
-"""Run the benchmarks, or those that are named, and write their sections of docs/performance.md."""
+"""Run the benchmarks, or those that are named, and write their figures into the manual."""
 
 import ast
 import os
@@ -10,40 +10,70 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/performance.md"
-NAMES = "launch soak warm failures two_hosts scale ddp fsdp shard checkpoint should_stop history"
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
+NAMES = "launch warm failures two_hosts scale ddp fsdp shard checkpoint should_stop history".split()
 NEEDS_ROOT = ("two_hosts",)
 
 
-def section(name):
+def measure(name):
+    """A benchmark's section of the page: its title, its figures and its method."""
     source = ast.parse((ROOT / f"benchmarks/{name}.py").read_text())
     title, _, method = ast.get_docstring(source).partition("\n")
     command = [sys.executable, "-m", f"benchmarks.{name}"]
     figures = subprocess.check_output(command, cwd=ROOT, text=True, timeout=3600).strip()
+    return f"## {title.rstrip('.')}\n\n{figures}\n\n{method.strip()}\n\n"
+
+
+def read_sections():
+    parts = re.split(r"<!-- (\w+) -->\n", PAGE.read_text())
+    return parts[0], dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def cells(section, row):
+    """The other cells of the table row whose first is `row`."""
+    return re.search(rf"^\| {re.escape(row)} \| (.*) \|$", section, re.MULTILINE)[1].split(" | ")
+
+
+def headline(sections):
+    """The README's table, from the page's."""
+    ours, theirs, speed, _, memory, their_memory = cells(sections["launch"], "4")
+    memory, share = memory.removesuffix(")").split(" (")
+    warm = cells(sections["warm"], "a warm `run_spmd()`")
+    restart = cells(sections["failures"], "a restart")
+    seconds = [each.partition(" (")[0] for each in (ours, theirs)]
+    rows = [
+        ("a cold launch of a five-step script", *seconds, f"{float(speed):.1f} times as fast"),
+        ("its memory", memory, their_memory, share),
+        ("a re-run on a served job", *warm[:2], f"{float(warm[2]):.0f} times as fast"),
+        ("a restart after a failure", *restart[:2], f"{restart[2]} times as fast"),
+    ]
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"| | torchcrew | torchrun | |\n|---|---|---|---|\n{lines}"
+
+
+def write(name, section):
+    introduction, sections = read_sections()
+    sections[name] = section
     machine = (
-        f"{os.cpu_count()} {platform.machine()} cores, {platform.system()}, "
-        f"Python {platform.python_version()}, torch {version('torch')}"
+        f"The machine: {os.cpu_count()} {platform.machine()} cores, {platform.system()}, "
+        f"Python {platform.python_version()}, torch {version('torch')}."
     )
-    footer = f"`make bench ONLY={name}` on {machine}."
-    return f"## {title.rstrip('.')}\n\n{figures}\n\n{method.strip()}\n\n{footer}\n\n"
+    parts = [f"<!-- {each} -->\n{sections[each].rstrip()}\n" for each in NAMES]
+    introduction = re.sub("The machine: .*", machine, introduction).rstrip()
+    PAGE.write_text("\n".join([f"{introduction}\n", *parts]))
+    table = r"(?<=<!-- make bench -->\n)(\|.*\n)+"
+    README.write_text(re.sub(table, headline(sections), README.read_text()))
 
 
 def main():
-    if unknown := set(sys.argv[1:]) - set(NAMES.split()):
-        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {NAMES}")
-    for name in sys.argv[1:] or NAMES.split():
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {' '.join(NAMES)}")
+    for name in sys.argv[1:] or NAMES:
         if name in NEEDS_ROOT and os.geteuid():
             print(f"{name} needs root for its three hosts, so its figures stay as they are")
             continue
-        print(text := section(name), flush=True)
-        introduction, *parts = re.split(r"<!-- (\w+) -->\n", PAGE.read_text())
-        sections = {**dict(zip(parts[::2], parts[1::2], strict=True)), name: text}
-        kept = (
-            f"<!-- {each} -->\n{sections[each].rstrip()}\n"
-            for each in NAMES.split()
-            if each in sections
-        )
-        PAGE.write_text("\n".join([introduction.rstrip() + "\n", *kept]))
+        print(section := measure(name), flush=True)
+        write(name, section)
 
 
 if __name__ == "__main__":

@@ -141,7 +141,6 @@ def measure(quick: bool = False) -> str:
             (name, f"{start:.3f} s", f"{report:.3f} s", f"{cpu:.2f} s", f"{size:.0f} MB")
             for name, (start, report, cpu, size) in (("100 (800)", few), ("1,000 (8,000)", many))
         ),
-        ("target at 1,000", "under 2 s", "under 2 s", "", "under 500 MB"),
         ("growth (linear is 10)", *(f"{b / a:.1f}" for a, b in zip(few, many, strict=True))),
     )
 

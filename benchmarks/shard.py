@@ -45,15 +45,14 @@ def _median_passes(size: int, shape: tuple[int, ...], workers: int, rounds: int)
 
 def measure(quick: bool = False) -> str:
     lines = [
-        "| samples | workers | DistributedSampler | `shard` | speed | target |",
-        "|---|---|---|---|---|---|",
+        "| samples | workers | DistributedSampler | `shard` | speed |",
+        "|---|---|---|---|---|",
     ]
     for name, size, shape, workers in CASES:
         run = tc.parallelize(2, backend="gloo")(_median_passes)
         peer, ours, speed = run(size // 50 if quick else size, shape, workers, 1 if quick else 100)
         lines.append(
-            f"| {name} | {workers} | {peer * 1e3:.0f} ms | {ours * 1e3:.0f} ms "
-            f"| {speed:.2f}x | at least 0.95x |"
+            f"| {name} | {workers} | {peer * 1e3:.0f} ms | {ours * 1e3:.0f} ms | {speed:.2f}x |"
         )
     return "\n".join(lines)
 

@@ -32,10 +32,10 @@ def _in_allocation(rounds):
         run([*TORCHCREW, "stop"])
     theirs, cold, warm = (wall for wall, _ in times)
     return table(
-        ("start", "time", "times as fast", "target"),
-        ("`srun torchrun`", f"{theirs:.2f} s", "", ""),
-        ("`torchcrew launch`", f"{cold:.2f} s", f"{theirs / cold:.2f}", "2 or more"),
-        ("`torchcrew run`", f"{warm:.2f} s", f"{theirs / warm:.1f}", "20 or more"),
+        ("start", "time", "times as fast"),
+        ("`srun torchrun`", f"{theirs:.2f} s", ""),
+        ("`torchcrew launch`", f"{cold:.2f} s", f"{theirs / cold:.2f}"),
+        ("`torchcrew run`", f"{warm:.2f} s", f"{theirs / warm:.1f}"),
     )
 
 

@@ -55,16 +55,10 @@ def measure(quick: bool = False) -> str:
         "`torchcrew run` from the shell",
     )
     rows = [
-        (
-            name,
-            f"{seconds:.3f} s",
-            f"{theirs:.2f} s",
-            f"{theirs / seconds:.1f}",
-            f"{target} or more",
-        )
-        for name, seconds, target in zip(names, ours, (30, 30, 20), strict=True)
+        (name, f"{seconds:.3f} s", f"{theirs:.2f} s", f"{theirs / seconds:.1f}")
+        for name, seconds in zip(names, ours, strict=True)
     ]
-    return table(("way", "torchcrew", "torchrun", "times as fast", "target"), *rows)
+    return table(("way", "torchcrew", "torchrun", "times as fast"), *rows)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import torchcrew as tc
+from benchmarks.report import headline, read_sections
 from tests.test_interface import flags_of
 from torchcrew.cli.main import COMMANDS
 
@@ -42,6 +43,10 @@ def test_the_readmes_script_prints_the_same_loss_at_every_world_size(warm):
     script = warm.write("train.py", blocks(ROOT / "README.md", "python")[0][1])
     losses = [float(warm.run("run", "-n", n, script).stdout.split()[1]) for n in (1, 2, 3)]
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-3)
+
+
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    assert headline(read_sections()[1]) in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
