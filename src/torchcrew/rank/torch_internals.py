@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.runtime import activity
+from torchcrew.torch_private.groups import keep
 
 if TYPE_CHECKING:
     from torchcrew.rank.monitor import Probe
@@ -33,8 +34,6 @@ _CALLS_PER_GROUP = 4
 _FOR_THE_DEBUGGER = timedelta(days=20)
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _BREAKPOINT = re.compile(rb"^[^#\n]*\bbreakpoint\(", re.MULTILINE)
-
-_kept_groups: list[object] = []
 
 
 def _c10d() -> Any:
@@ -252,23 +251,10 @@ def _watch_new_groups(c10d: Any) -> None:
             with suppress(*_CHANGED, IndexError):
                 args[4].set_timeout(_FOR_THE_DEBUGGER)
         result = create(*args, **options)
-        _keep(result[0], c10d)
+        keep(result[0])
         return result
 
     c10d._new_process_group_helper = create_group
-
-
-def _keep(group: object, c10d: Any) -> None:
-    """Whoever drops the last reference to a Gloo group can deadlock, if that is DDP's reducer."""
-    if not _kept_groups:
-        import ctypes
-
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept_groups))  # Through the exit too.
-    # Groups that ended long ago are idle, and a script that makes many needs its sockets back.
-    ended = [each for each in _kept_groups if each not in c10d._world.pg_map]
-    for each in ended[:-8]:
-        _kept_groups.remove(each)
-    _kept_groups.append(group)
 
 
 def _has_breakpoint(known: set[str]) -> bool:

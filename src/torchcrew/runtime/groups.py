@@ -1,6 +1,5 @@
 """The process groups that carry our own messages, and how groups end."""
 
-import ctypes
 import threading
 from contextlib import suppress
 from datetime import timedelta
@@ -11,18 +10,13 @@ from torchcrew.errors import UsageError
 from torchcrew.runtime import devices
 from torchcrew.runtime.identity import get_rank, get_world_size
 from torchcrew.system.threads import await_gloo_threads
+from torchcrew.torch_private.groups import keep, release_ended
 
 PATIENCE = timedelta(days=24)  # The most milliseconds that fit a C int.
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
 _DESTROY_SECONDS = 10.0
 
 timeout = DEFAULT_TIMEOUT  # That of the default group, if setup() started it.
-
-# Whoever drops the last reference to a Gloo group joins its threads while holding the GIL, which
-# a thread that has just finished a collective needs. So groups are kept here, and the extra
-# reference keeps the list through the interpreter's shutdown too.
-_kept: list[object] = []
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))
 
 _side_groups: dict[tuple[str, dist.ProcessGroup], dist.ProcessGroup] = {}
 
@@ -63,14 +57,13 @@ def patient_group() -> dist.ProcessGroup:
 
 def keep_groups() -> None:
     """Hold on to every running group, so that ending it cannot deadlock."""
-    running = getattr(getattr(dist.distributed_c10d, "_world", None), "pg_map", ())
-    _kept.extend(group for group in (world(), *running) if group not in _kept)
+    keep(world())
 
 
 def release_ended_groups() -> None:
     """Free the sockets and threads of earlier groups, which are idle by the next setup."""
     _side_groups.clear()
-    _kept.clear()
+    release_ended()
 
 
 def end_groups() -> None:

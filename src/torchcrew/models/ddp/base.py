@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable
 
 from torchcrew.errors import UsageError
-from torchcrew.models.ddp import agreement, groups
+from torchcrew.models.ddp import agreement
 from torchcrew.models.ddp.buckets import Bucket, Roster, assign
 from torchcrew.models.ddp.choices import Choices
 from torchcrew.models.ddp.link import Link
@@ -18,6 +18,7 @@ from torchcrew.models.ddp.peers import Unavailable
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.ddp.watcher import accumulator_of, untraced
 from torchcrew.models.wrapped import bare_name
+from torchcrew.torch_private.groups import keep
 
 
 class Base(nn.parallel.DistributedDataParallel):
@@ -40,7 +41,7 @@ class Base(nn.parallel.DistributedDataParallel):
         if group is None:
             self._start_alone(module, options)
             return
-        groups.keep_until_exit(group)
+        keep(group)
         if choices.has_bucket_config:  # torch.compile cuts its graphs by this.
             options = {**options, "bucket_cap_mb": choices.bucket_bytes[-1] / (1 << 20)}
         super().__init__(module, **options)
@@ -269,7 +270,7 @@ class Base(nn.parallel.DistributedDataParallel):
 
     def _update_process_group(self, new_process_group: Any) -> None:
         super()._update_process_group(new_process_group)
-        groups.keep_until_exit(self.process_group)
+        keep(self.process_group)
         self._choices.link = None
         self._sync.watcher.route = None
         self._stale = True

@@ -10,17 +10,6 @@ from torchcrew.runtime.groups import backends
 
 CPU = torch.device("cpu")
 
-_kept: list[dist.ProcessGroup] = []
-
-
-def keep_until_exit(group: dist.ProcessGroup) -> None:
-    """Never let a reducer drop the last reference to `group`.
-
-    It would join Gloo's threads while holding the GIL, which one of them may be waiting for.
-    """
-    if not any(group is kept for kept in _kept):
-        _kept.append(group)
-
 
 def timeout_of(group: dist.ProcessGroup) -> float:
     """The present timeout of the group's Gloo backend, in seconds."""

@@ -1,0 +1,1 @@
+"""The only code that names anything private of torch, one file for each feature."""

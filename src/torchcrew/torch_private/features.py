@@ -1,0 +1,56 @@
+"""The table of features that rest on private names of torch, and which of them this torch has.
+
+Importing this loads no torch. Asking about a feature imports the modules that it names.
+"""
+
+import functools
+import inspect
+import pkgutil
+from enum import Enum
+
+
+class Feature(Enum):
+    """A feature: what the user loses without it, and then the names that it needs.
+
+    A name is written "module:attribute.attribute". A function's may end in "(a, b)", the
+    parameters that we pass or read by name. In "x | y", either will do.
+    """
+
+    GROUP_LIST = (
+        "process groups keep their sockets and threads until the process exits",
+        "torch.distributed.distributed_c10d:_world.pg_map",
+    )
+
+    def __init__(self, loss: str, *needs: str) -> None:
+        self.loss = loss
+        self.needs = needs
+
+    @property
+    def title(self) -> str:
+        """The name in a sentence, as in "flight recorder"."""
+        return self.name.lower().replace("_", " ")
+
+
+def available(feature: Feature) -> bool:
+    """Whether this torch has all that `feature` needs. Only the first call looks."""
+    return not lacking(feature)
+
+
+@functools.cache
+def lacking(feature: Feature) -> tuple[str, ...]:
+    """The names that `feature` needs and this torch lacks."""
+    return tuple(need for need in feature.needs if not any(map(_exists, need.split(" | "))))
+
+
+def missing() -> list[Feature]:
+    """The features that this torch cannot offer. This imports much of torch."""
+    return [feature for feature in Feature if not available(feature)]
+
+
+def _exists(need: str) -> bool:
+    name, _, parameters = need.removesuffix(")").partition("(")
+    try:
+        found = pkgutil.resolve_name(name)
+        return not parameters or {*parameters.split(", ")} <= {*inspect.signature(found).parameters}
+    except Exception:  # noqa: BLE001 (a module of a changed torch may raise anything on import)
+        return False

@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+
+from torchcrew.torch_private import features
+
+
+def test_this_torch_has_every_feature():
+    assert {f: features.lacking(f) for f in features.missing()} == {}
+
+
+def test_the_table_loads_no_torch():
+    code = "import sys, torchcrew.torch_private.groups; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("need", "is_met"),
+    [
+        ("torch.nn:Linear.forward", True),
+        ("torch.nn:Linear.forward(self, input)", True),
+        ("torch.nn:Linear.forward(self, x)", False),
+        ("torch.nn:Linear.backward", False),
+        ("torch.nowhere:Linear", False),
+        ("torch.nowhere:Linear | torch.nn:Linear(bias)", True),
+    ],
+)
+def test_names_and_signatures_are_checked(monkeypatch, need, is_met):
+    monkeypatch.setattr(features.Feature.GROUP_LIST, "needs", (need,))
+    assert features.lacking.__wrapped__(features.Feature.GROUP_LIST) == (() if is_met else (need,))
