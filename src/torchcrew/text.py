@@ -1,6 +1,7 @@
-"""Lists, ranks and signals, as messages and reports write them."""
+"""Our messages: how they write lists, ranks and signals, and how they are printed."""
 
 import signal
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -70,3 +71,9 @@ def shortened(lines: Sequence[str], most: int, indent: str = "  ") -> list[str]:
     head = (most - 1) // 3
     tail = most - 1 - head
     return [*lines[:head], f"{indent}... {len(lines) - head - tail} more lines", *lines[-tail:]]
+
+
+def say(text: str) -> None:
+    """Print one of torchcrew's own lines. It goes to stderr, so that stdout is the ranks' alone."""
+    # One write, so that the lines of several ranks do not tear each other.
+    print(f"torchcrew: {text}\n", end="", file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.placement.test_hostlist import LISTS
-from torchcrew.cluster.hostlist import expand_hostlist
+from torchcrew.cluster.hosts import expand_hostlist
 
 SCRIPT = """
 import json, os, pathlib, socket, sys, time

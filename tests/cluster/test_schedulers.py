@@ -196,7 +196,7 @@ def test_ssh_fails_rather_than_prompting(site):
 
 BOTH = pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
 UNTIL_ENDED = """
-        while batch.poll(scheduler, job).phase != "ended":
+        while batch.SCHEDULERS[scheduler].poll(job).phase != "ended":
             time.sleep(0.2)
 """
 

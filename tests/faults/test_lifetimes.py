@@ -83,7 +83,7 @@ def test_without_a_subreaper_children_that_were_seen_in_time_are_ended(work):
     """As on macOS, which has no prctl."""
     work.write(
         "site/sitecustomize.py",
-        "import torchcrew.system.descendants as d; d._prctl = lambda option, value: False",
+        "import torchcrew.system.processes as d; d._prctl = lambda option, value: False",
     )
     work.write("brood.py", BROOD.replace('subprocess.run(["sh"', "time.sleep(1.5)  # "))
     env = {"PYTHONPATH": work.folder / "site"}

@@ -228,7 +228,7 @@ THREADS = (
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_threads_are_the_usable_cpus_divided_by_the_ranks(warm):
-    from torchcrew.system.cpus import usable_cpus
+    from torchcrew.system.resources import usable_cpus
 
     for ranks in (1, 2, 3):
         lines = warm.run("run", "-n", ranks, "python", "-c", THREADS).stdout.splitlines()

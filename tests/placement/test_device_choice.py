@@ -1,6 +1,12 @@
 import pytest
 
-from torchcrew.cluster.device_choice import Request, Seat, check_overrides, choose, read_request
+from torchcrew.cluster.device_choice import (
+    Request,
+    VisibleDevices,
+    check_overrides,
+    choose,
+    read_request,
+)
 from torchcrew.errors import UsageError
 
 BUILDS = {"cuda": ("gloo", "nccl"), "xpu": ("gloo", "xccl"), "mps": ("gloo",), None: ("gloo",)}
@@ -11,7 +17,7 @@ def host(kind, *views, name="a", device=None, backend=None, built=None):
     """One rank for each view, which has a letter for each device that the rank sees."""
     request = Request(device, backend)
     return [
-        Seat(name, rank, kind, list(view), built or BUILDS[kind], request)
+        VisibleDevices(name, rank, kind, list(view), built or BUILDS[kind], request)
         for rank, view in enumerate(views)
     ]
 

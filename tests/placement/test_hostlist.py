@@ -1,6 +1,6 @@
 import pytest
 
-from torchcrew.cluster.hostlist import expand_counts, expand_hostlist
+from torchcrew.cluster.hosts import expand_counts, expand_hostlist
 from torchcrew.errors import UsageError
 
 LISTS = {

@@ -1,11 +1,11 @@
 import pytest
 
-from torchcrew.cluster.layout import Layout, Offer, rank_counts
+from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import UsageError
 
-GPUS = [Offer("a", None, "cuda", 8, 64), Offer("b", None, "cuda", 4, 32)]
-CPUS = [Offer("a", cpus=16), Offer("b", cpus=8)]
-SLOTS = [Offer("a", 3, "cuda", 8), Offer("b", 1, "cuda", 8)]
+GPUS = [HostResources("a", None, "cuda", 8, 64), HostResources("b", None, "cuda", 4, 32)]
+CPUS = [HostResources("a", cpus=16), HostResources("b", cpus=8)]
+SLOTS = [HostResources("a", 3, "cuda", 8), HostResources("b", 1, "cuda", 8)]
 
 
 @pytest.mark.parametrize(

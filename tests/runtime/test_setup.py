@@ -17,7 +17,7 @@ import torchcrew as tc
 from tests.runtime.bare import Died, by_hand, by_srun, in_processes
 from torchcrew.errors import PeerLost, UsageError
 from torchcrew.runtime import devices
-from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.resources import usable_cpus
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 

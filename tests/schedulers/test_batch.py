@@ -75,7 +75,7 @@ def test_submitting_from_inside_a_job_leaks_none_of_its_settings(stub):
     job = batch.submit("slurm", request(env={**os.environ, **stale, "SLURM_CONF": "/site"}))
     assert "SLURM_CONF=/site" in Path("seen").read_text()
     assert "SLURM_CPU" not in Path("seen").read_text()
-    assert batch.cancel_command("slurm", job) == ["scancel", "--clusters=other", "12"]
+    assert batch.SCHEDULERS["slurm"].cancel_command(job) == ["scancel", "--clusters=other", "12"]
 
 
 def test_a_missing_scheduler_is_named(stub):
@@ -102,7 +102,7 @@ def test_a_missing_scheduler_is_named(stub):
 )
 def test_only_the_schedulers_word_ends_a_job(stub, program, script, phase):
     stub(program, script)
-    assert batch.poll({"squeue": "slurm", "qstat": "pbs"}[program], "1").phase == phase
+    assert batch.SCHEDULERS[{"squeue": "slurm", "qstat": "pbs"}[program]].poll("1").phase == phase
 
 
 def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):
@@ -111,7 +111,7 @@ def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):
         "    Variable_List = X=007,F=() { echo \\'\n    job_state = F\n}\n"
     )
     stub("qstat", "cat answer")
-    assert batch.poll("pbs", "1") == BatchState("running", "RUNNING", host="a-long-name")
+    assert batch.SCHEDULERS["pbs"].poll("1") == BatchState("running", "RUNNING", host="a-long-name")
 
 
 def test_waiting_says_each_change_once_and_survives_a_failed_poll(stub):
@@ -136,4 +136,4 @@ def test_waiting_says_each_change_once_and_survives_a_failed_poll(stub):
 )
 def test_a_slurm_job_succeeds_only_if_it_completed(stub, state, code, status):
     stub("scontrol", f"echo JobId=1 JobState={state} Reason=None ExitCode={code} RunTime=1")
-    assert batch.exit_status("slurm", request(), "1") == status
+    assert batch.SCHEDULERS["slurm"].exit_status(request(), "1") == status

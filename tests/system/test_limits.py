@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from torchcrew.system import threads
-from torchcrew.system.cgroups import cgroup_folders, oom_kills
-from torchcrew.system.cpus import usable_cpus
+from torchcrew.system.resources import cgroup_folders, oom_kills, usable_cpus
 
 
 def machine(root, files):

@@ -16,10 +16,10 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import RunSpec, pack, unpack
-from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.folders import make_folder, remove_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
+from torchcrew.system.resources import usable_cpus
 
 _ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports the second.
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")

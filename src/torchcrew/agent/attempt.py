@@ -15,9 +15,8 @@ from torchcrew.agent.stdin import Feeder
 from torchcrew.agent.template import Template
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import RunSpec, pack
-from torchcrew.system.cgroups import oom_kills
-from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.import_env import matters_in_script
+from torchcrew.system.resources import oom_kills, usable_cpus
 from torchcrew.text import signal_name
 
 

@@ -8,9 +8,9 @@ import sys
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import detect, job_hosts
 from torchcrew.errors import UsageError
-from torchcrew.system.cpus import usable_cpus
 from torchcrew.system.network import interface_towards, is_loopback, resolve
-from torchcrew.system.python import become
+from torchcrew.system.processes import become
+from torchcrew.system.resources import usable_cpus
 
 _STALE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 

@@ -11,15 +11,13 @@ import msgspec
 
 from torchcrew import __version__
 from torchcrew.agent.agent import Agent
-from torchcrew.cluster.environment import describes_mpi_task
-from torchcrew.cluster.setup_lines import changes_by_setup
+from torchcrew.cluster.environment import changes_by_setup, describes_mpi_task
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.relay import copy
 from torchcrew.protocol.spec import Ticket
-from torchcrew.system.descendants import name_process
-from torchcrew.system.signals import FORWARDED, STOPPING
+from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 _DIAL_SECONDS = 20
 _STAGGER = 0.25
@@ -115,7 +113,7 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
 
 
 def _read_ticket(arguments: list[str]) -> Ticket:
-    from torchcrew.schedulers.start import TICKET
+    from torchcrew.cluster.environment import TICKET
 
     try:
         if arguments[0] == "file":

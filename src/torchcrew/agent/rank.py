@@ -17,7 +17,7 @@ from torchcrew.diagnosis.sources import parse_dump, parse_traceback
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.frames import FrameParser, ProtocolError, encode
 from torchcrew.protocol.spec import STDERR, STDOUT, RunSpec
-from torchcrew.system.signals import DUMP_SIGNAL
+from torchcrew.system.processes import DUMP_SIGNAL
 
 _ANSWER_SECONDS = 2.0
 _DUMP_SECONDS = 0.3

@@ -10,9 +10,8 @@ from contextlib import suppress
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
-from torchcrew.system.descendants import Descendants, remove_openmp_file
 from torchcrew.system.import_env import import_settings
-from torchcrew.system.python import our_python
+from torchcrew.system.processes import Descendants, our_python, remove_openmp_file
 from torchcrew.text import how_it_ended
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchcrew.checkpoint.failures import describe, together
 from torchcrew.checkpoint.saving import Save, failed_to_save
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 # By directory, so that a second Checkpointer on the same one waits too.
 _running: dict[Path, "_Background"] = {}

@@ -7,7 +7,7 @@ from torchcrew import text
 from torchcrew.errors import TorchcrewError
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.identity import is_distributed, is_main
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import Options
 from torchcrew.client.run import Run
-from torchcrew.cluster.layout import Layout, Offer, rank_counts
+from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec
 
@@ -30,7 +30,7 @@ _KEPT_FROM_SURVEY = ("GLOO_SOCKET_IFNAME", "TORCHCREW_DEVICE", "TORCHCREW_BACKEN
 def checked_layout(options: Options, config: HubConfig) -> Layout:
     """The counts that the user asked for. Wrong ones are bad usage, and no finding."""
     layout = replace(plan.layout(options), hosts=None)  # `config` has only the hosts to use.
-    offers = [Offer(host.name, host.slots) for host in config.hosts] or [Offer("")]
+    offers = [HostResources(host.name, host.slots) for host in config.hosts] or [HostResources("")]
     if layout.total == 1:
         raise UsageError("-n 1 leaves no other rank to talk to; give 2 or more, or leave it out")
     if not isinstance(layout.per_host, str):

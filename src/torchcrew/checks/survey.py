@@ -23,9 +23,9 @@ from torchcrew.checks.facts import HostFacts, Interface, Question, Torch
 from torchcrew.cluster.device_choice import BACKENDS
 from torchcrew.cluster.environment import DEVICE_MASKS
 from torchcrew.diagnosis.sources import printable
-from torchcrew.system.cpus import affinity, usable_cpus
 from torchcrew.system.network import interface_towards, resolve
-from torchcrew.system.python import our_python
+from torchcrew.system.processes import our_python
+from torchcrew.system.resources import affinity, usable_cpus
 from torchcrew.text import how_it_ended
 
 TRACKERS = ("wandb", "tensorboard", "mlflow")

@@ -15,7 +15,7 @@ from torchcrew.checks.facts import RankFacts
 from torchcrew.models.wrap import wrap_model
 from torchcrew.runtime import devices, groups, identity, lifecycle
 from torchcrew.runtime.collectives import all_gather, barrier, broadcast
-from torchcrew.system.cpus import affinity
+from torchcrew.system.resources import affinity
 
 _LONGEST_SECONDS = 600
 _STEPS, _BATCH, _FEATURES, _CLASSES = 60, 64, 16, 4

@@ -12,9 +12,8 @@ from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_parser, parse_launch
 from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
-from torchcrew.system.notices import say
-from torchcrew.system.python import become, our_python
-from torchcrew.system.signals import STOPPING
+from torchcrew.system.processes import STOPPING, become, our_python
+from torchcrew.text import say
 
 DESCRIPTION = (
     "Run COMMAND on every accelerator of this machine, or of the Slurm or PBS job around it. "

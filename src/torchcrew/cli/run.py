@@ -9,7 +9,7 @@ from torchcrew.client.jobs.live import add_job_option
 from torchcrew.client.options.launch import launch_parser, launch_words
 from torchcrew.client.run import Run
 from torchcrew.protocol.spec import Streams
-from torchcrew.system.signals import STOPPING
+from torchcrew.system.processes import STOPPING
 
 
 def main(argv: list[str]) -> int:

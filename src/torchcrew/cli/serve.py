@@ -2,9 +2,9 @@
 
 from torchcrew.cli.batch_options import add_batch_options, scheduler_options
 from torchcrew.client.jobs.live import add_job_option
-from torchcrew.client.jobs.serve import SCHEDULERS, Order, serve
+from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest, serve
 from torchcrew.client.options.launch import launch_parser, launch_words, seconds
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 _NOT_FOR_RUNS = ("scheduler", "scheduler_options", "setup", "job", "idle_timeout", "dry_run")
 
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     scheduler = ours.scheduler or ("ssh" if has_hosts else "local")
     cfg = {**scheduler_options(ours.scheduler_options), "setup": ours.setup}
     if ours.dry_run:
-        print(Order(words, scheduler, cfg, (), ours.idle_timeout).describe())
+        print(JobRequest(words, scheduler, cfg, (), ours.idle_timeout).describe())
         return 0
     status = serve(
         words, scheduler, cfg, state_path=ours.job, idle_timeout=ours.idle_timeout

@@ -3,7 +3,7 @@
 from torchcrew.client.jobs.job import load
 from torchcrew.client.jobs.live import add_job_option
 from torchcrew.client.options.parser import Parser
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 
 def main(argv: list[str]) -> int:

@@ -17,7 +17,7 @@ from torchcrew.client.options.launch import (
 from torchcrew.client.options.parser import Parser
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 _NOT_FOR_LAUNCH = {"scheduler", "scheduler_options", "setup", "wait", "dry_run"}
 
@@ -70,8 +70,8 @@ def main(argv: list[str]) -> int:
     job = submit(scheduler, request)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
-    if (state := batch.poll(scheduler, job.id)).hopeless:
-        cancel = shlex.join(batch.cancel_command(scheduler, job.id))
+    if (state := batch.SCHEDULERS[scheduler].poll(job.id)).hopeless:
+        cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
         say(f"job {job.id} is {state}, and may never start as it is; end it with: {cancel}")
     return _wait(job) if args.wait else 0
 
@@ -80,6 +80,6 @@ def _wait(job: SubmittedJob) -> int:
     try:
         return job.follow(sys.stdout.buffer, say)
     except KeyboardInterrupt:
-        cancel = shlex.join(batch.cancel_command(job.scheduler, job.id))
+        cancel = shlex.join(batch.SCHEDULERS[job.scheduler].cancel_command(job.id))
         say(f"job {job.id} goes on; end it with: {cancel}")
         raise

@@ -13,7 +13,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel, Closed
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root, remove_folder
-from torchcrew.system.python import our_python
+from torchcrew.system.processes import our_python
 
 SILENCE = 20.0  # A hub on another host pings. After this long without one, it is lost.
 Reply = TypeVar("Reply", bound=m.Message)

@@ -19,7 +19,7 @@ from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel, Closed, readable
 from torchcrew.protocol.spec import STDERR, RunSpec
-from torchcrew.system.signals import FORWARDED, STOPPING
+from torchcrew.system.processes import FORWARDED, STOPPING
 from torchcrew.text import signal_name
 
 _HINT_SECONDS = 2.5

@@ -20,8 +20,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """What one rank sees."""
+class VisibleDevices:
+    """The accelerators and backends that one rank can use, and what it asks for."""
 
     host: str
     local_rank: int
@@ -33,7 +33,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class Choice:
-    """The outcome for all ranks."""
+    """Each rank's device, and the backend that joins them."""
 
     devices: Sequence[str]
     backend: str
@@ -55,26 +55,26 @@ def read_request(
     return Request(device, backend)
 
 
-def choose(seats: Sequence[Seat]) -> Choice:
+def choose(views: Sequence[VisibleDevices]) -> Choice:
     """Give every rank an accelerator of its own, or else give them all the CPU."""
-    request = _common_request(seats)
-    demanded = _kind(request.device) or _kind_for(request.backend, len(seats))
-    kind = demanded or next((seat.accelerator for seat in seats if seat.devices), None)
+    request = _common_request(views)
+    demanded = _kind(request.device) or _kind_for(request.backend, len(views))
+    kind = demanded or next((view.accelerator for view in views if view.devices), None)
     if kind is None or kind == "cpu":
-        return _on_cpu(seats, request)
+        return _on_cpu(views, request)
     # Gloo, unlike NCCL, lets ranks share a GPU.
     share = demanded is not None and request.backend == "gloo"
     try:
-        _check_all_see(kind, seats)
-        backend = _backend_for(kind, request.backend, seats)
-        return Choice(_assign(kind, seats, share), backend)
+        _check_all_see(kind, views)
+        backend = _backend_for(kind, request.backend, views)
+        return Choice(_assign(kind, views, share), backend)
     except _Shortage as shortage:
         if demanded:
             raise UsageError(
                 f"cannot run on {kind} as asked: {shortage}. Start one rank for each "
                 "accelerator, or set TORCHCREW_DEVICE=cpu and TORCHCREW_BACKEND=gloo"
             ) from None
-        return _on_cpu(seats, request, f"{shortage}, so all ranks use the CPU and Gloo")
+        return _on_cpu(views, request, f"{shortage}, so all ranks use the CPU and Gloo")
 
 
 class _Shortage(Exception):
@@ -115,10 +115,10 @@ def _kind_for(backend: str | None, ranks: int) -> str | None:
     return next(kinds, None)
 
 
-def _common_request(seats: Sequence[Seat]) -> Request:
-    first = seats[0].request
-    for rank, seat in enumerate(seats):
-        own = seat.request
+def _common_request(views: Sequence[VisibleDevices]) -> Request:
+    first = views[0].request
+    for rank, view in enumerate(views):
+        own = view.request
         if (_kind(own.device), own.backend) != (_kind(first.device), first.backend):
             raise UsageError(
                 f"rank 0 asks for device={first.device}, backend={first.backend} but rank {rank} "
@@ -128,13 +128,13 @@ def _common_request(seats: Sequence[Seat]) -> Request:
     return first
 
 
-def _on_cpu(seats: Sequence[Seat], request: Request, notice: str | None = None) -> Choice:
-    return Choice(["cpu"] * len(seats), _backend_for("cpu", request.backend, seats), notice)
+def _on_cpu(views: Sequence[VisibleDevices], request: Request, notice: str | None = None) -> Choice:
+    return Choice(["cpu"] * len(views), _backend_for("cpu", request.backend, views), notice)
 
 
-def _backend_for(kind: str, asked: str | None, seats: Sequence[Seat]) -> str:
+def _backend_for(kind: str, asked: str | None, views: Sequence[VisibleDevices]) -> str:
     """The backend string for torch. It covers CPU tensors, which carry our own messages."""
-    if len(seats) == 1:
+    if len(views) == 1:
         return "gloo"
     if kind == "mps":
         raise _Shortage("no backend joins ranks on mps")
@@ -150,7 +150,7 @@ def _backend_for(kind: str, asked: str | None, seats: Sequence[Seat]) -> str:
         )
     if kind == "xpu" and name == "gloo":
         raise _Shortage("Gloo does not work on xpu")
-    if lacking := next((seat for seat in seats if name not in seat.backends), None):
+    if lacking := next((view for view in views if name not in view.backends), None):
         problem = f"torch on {lacking.host} was built without {name}"
         if kind != "cpu" and not asked:
             raise _Shortage(problem)
@@ -158,46 +158,46 @@ def _backend_for(kind: str, asked: str | None, seats: Sequence[Seat]) -> str:
     return name if kind == "cpu" or name in ("gloo", "mpi") else f"cpu:gloo,{kind}:{name}"
 
 
-def _check_all_see(kind: str, seats: Sequence[Seat]) -> None:
-    for rank, seat in enumerate(seats):
-        if seat.accelerator != kind or not seat.devices:
-            raise _Shortage(f"rank {rank} on {seat.host} sees no {kind} device")
+def _check_all_see(kind: str, views: Sequence[VisibleDevices]) -> None:
+    for rank, view in enumerate(views):
+        if view.accelerator != kind or not view.devices:
+            raise _Shortage(f"rank {rank} on {view.host} sees no {kind} device")
 
 
-def _assign(kind: str, seats: Sequence[Seat], share: bool) -> list[str]:
+def _assign(kind: str, views: Sequence[VisibleDevices], share: bool) -> list[str]:
     by_host: dict[str, list[int]] = {}
-    for rank, seat in enumerate(seats):
-        by_host.setdefault(seat.host, []).append(rank)
+    for rank, view in enumerate(views):
+        by_host.setdefault(view.host, []).append(rank)
     indices: dict[int, int] = {}
     for ranks in by_host.values():
-        ranks.sort(key=lambda rank: ":" not in (seats[rank].request.device or ""))  # Named first.
-        indices.update(zip(ranks, _indices([seats[r] for r in ranks], share), strict=True))
-    return [kind if kind == "mps" else f"{kind}:{indices[rank]}" for rank in range(len(seats))]
+        ranks.sort(key=lambda rank: ":" not in (views[rank].request.device or ""))  # Named first.
+        indices.update(zip(ranks, _indices([views[r] for r in ranks], share), strict=True))
+    return [kind if kind == "mps" else f"{kind}:{indices[rank]}" for rank in range(len(views))]
 
 
-def _indices(seats: Sequence[Seat], share: bool) -> list[int]:
+def _indices(views: Sequence[VisibleDevices], share: bool) -> list[int]:
     """A device index for each rank of one host. Ranks may see different devices, or the same."""
     taken: set[str] = set()
     indices = []
-    for seat in seats:
-        options = _preferences(seat)
-        free = [index for index in options if share or seat.devices[index] not in taken]
-        if not free and len(options) < len(seat.devices):
-            raise _Shortage(f"two ranks on {seat.host} ask for {seat.request.device}")
+    for view in views:
+        options = _preferences(view)
+        free = [index for index in options if share or view.devices[index] not in taken]
+        if not free and len(options) < len(view.devices):
+            raise _Shortage(f"two ranks on {view.host} ask for {view.request.device}")
         if not free:
-            count = len({device for other in seats for device in other.devices})
+            count = len({device for other in views for device in other.devices})
             raise _Shortage(
-                f"{seat.host} has {len(seats)} ranks but {count} accelerator{'s' * (count > 1)}"
+                f"{view.host} has {len(views)} ranks but {count} accelerator{'s' * (count > 1)}"
             )
         indices.append(free[0])
-        taken.add(seat.devices[free[0]])
+        taken.add(view.devices[free[0]])
     return indices
 
 
-def _preferences(seat: Seat) -> list[int]:
-    count = len(seat.devices)
-    if asked := (seat.request.device or "").partition(":")[2]:
+def _preferences(view: VisibleDevices) -> list[int]:
+    count = len(view.devices)
+    if asked := (view.request.device or "").partition(":")[2]:
         if int(asked) >= count:
-            raise _Shortage(f"{seat.host} has no {seat.request.device}, only {count} visible")
+            raise _Shortage(f"{view.host} has no {view.request.device}, only {count} visible")
         return [int(asked)]
-    return [(seat.local_rank + step) % count for step in range(count)]
+    return [(view.local_rank + step) % count for step in range(count)]

@@ -1,8 +1,11 @@
-"""The environment variables that belong to one host, session or task, and so must not travel."""
+"""Which environment variables travel to other hosts, and which belong to one host or task."""
 
+import os
 import re
 from collections.abc import Mapping
 
+TICKET = "TORCHCREW_TICKET"
+SETUP_FD = "TORCHCREW_SETUP_FD"
 DEVICE_MASKS = (
     "CUDA_VISIBLE_DEVICES",
     "NVIDIA_VISIBLE_DEVICES",
@@ -10,6 +13,11 @@ DEVICE_MASKS = (
     "ROCR_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
+)
+# What the interpreter may need before it can be told the rest of the environment.
+_BOOTSTRAP = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE"),
+    "TORCHCREW_RUNTIME_DIR",
 )
 
 _SESSION = r"""
@@ -70,3 +78,25 @@ def place_variables(
 def portable(env: Mapping[str, str]) -> dict[str, str]:
     """The part of `env` that may travel."""
     return {name: value for name, value in env.items() if not host_specific(name)}
+
+
+def bootstrap_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The few variables that go on a command line, for starters that carry no environment."""
+    return {name: env[name] for name in _BOOTSTRAP if name in env}
+
+
+def changes_by_setup() -> dict[str, tuple[bytes | None, bytes]]:
+    """The values before and after a job's setup lines, such as `module load`, by name.
+
+    The shell that ran the lines left the earlier values on a descriptor.
+    """
+    descriptor = os.environ.pop(SETUP_FD, None)
+    if descriptor is None:
+        return {}
+    with open(int(descriptor), "rb") as file:
+        before = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+    return {
+        os.fsdecode(name): (before.get(name), value)
+        for name, value in os.environb.items()
+        if before.get(name) != value and not host_specific(os.fsdecode(name))
+    }

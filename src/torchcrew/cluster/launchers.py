@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchcrew.cluster.hostlist import expand_counts
+from torchcrew.cluster.hosts import expand_counts
 from torchcrew.errors import UsageError
 
 

@@ -9,35 +9,39 @@ from torchcrew.errors import UsageError
 
 
 class Layout(Struct, frozen=True):
-    """How many ranks. What is None follows from the hosts and their accelerators."""
+    """The numbers of hosts and ranks asked for. What is None follows from the hosts."""
 
     hosts: int | None = None
     per_host: int | Literal["auto", "cpu", "gpu", "xpu"] | None = None
     total: int | None = None
 
 
-class Offer(Struct, frozen=True):
-    host: str
+class HostResources(Struct, frozen=True):
+    """What a host has for ranks: the slots asked of it, its accelerators and its CPUs."""
+
+    name: str
     slots: int | None = None
     accelerator: str = ""
     accelerators: int = 0
     cpus: int = 1
 
 
-def rank_counts(layout: Layout, offers: Sequence[Offer], *, slots_first: bool = True) -> list[int]:
+def rank_counts(
+    layout: Layout, hosts: Sequence[HostResources], *, slots_first: bool = True
+) -> list[int]:
     """The ranks on each host, in order. With fewer ranks than hosts, the last hosts get none."""
     if layout.per_host is not None:
-        counts = [_named_count(layout.per_host, offer) for offer in offers]
+        counts = [_named_count(layout.per_host, host) for host in hosts]
         if layout.total not in (None, sum(counts)):
             raise UsageError(
                 f"-n {layout.total} contradicts --nproc-per-node {layout.per_host} on "
-                f"{len(offers)} host(s), which makes {sum(counts)} ranks; give only one of them"
+                f"{len(hosts)} host(s), which makes {sum(counts)} ranks; give only one of them"
             )
         return counts
-    room = [_room(offer, slots_first) for offer in offers]
+    room = [_room(host, slots_first) for host in hosts]
     if layout.total is None:
         return room
-    if slots_first and all(offer.slots for offer in offers) and layout.total > sum(room):
+    if slots_first and all(host.slots for host in hosts) and layout.total > sum(room):
         raise UsageError(
             f"-n {layout.total} is more than the {sum(room)} slots of the hosts; "
             "lower it, or raise the slot counts"
@@ -45,26 +49,26 @@ def rank_counts(layout: Layout, offers: Sequence[Offer], *, slots_first: bool = 
     return _deal(layout.total, room if layout.total <= sum(room) else [layout.total] * len(room))
 
 
-def _room(offer: Offer, slots_first: bool) -> int:
+def _room(host: HostResources, slots_first: bool) -> int:
     # Jobs written for torchrun ask for one task and eight GPUs on each node, and want eight ranks.
     if slots_first:
-        return offer.slots or offer.accelerators or 1
-    return offer.accelerators or offer.slots or 1
+        return host.slots or host.accelerators or 1
+    return host.accelerators or host.slots or 1
 
 
-def _named_count(per_host: int | str, offer: Offer) -> int:
+def _named_count(per_host: int | str, host: HostResources) -> int:
     if isinstance(per_host, int):
         return per_host
     if per_host == "cpu":
-        return offer.cpus
+        return host.cpus
     if per_host == "auto":
-        return offer.accelerators or offer.cpus
-    if offer.accelerator != {"gpu": "cuda"}.get(per_host, per_host):
+        return host.accelerators or host.cpus
+    if host.accelerator != {"gpu": "cuda"}.get(per_host, per_host):
         raise UsageError(
-            f"--nproc-per-node {per_host}: torch sees no such device on {offer.host}; "
+            f"--nproc-per-node {per_host}: torch sees no such device on {host.name}; "
             "give a number to run on CPU, or see torchcrew doctor"
         )
-    return offer.accelerators
+    return host.accelerators
 
 
 def _deal(total: int, room: Sequence[int]) -> list[int]:

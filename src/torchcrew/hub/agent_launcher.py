@@ -11,13 +11,13 @@ from contextlib import suppress
 
 import msgspec
 
+from torchcrew.cluster.environment import TICKET
 from torchcrew.hub.membership import Crew
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, Ticket
-from torchcrew.schedulers.start import TICKET, Start
-from torchcrew.schedulers.starters import agent_starts
-from torchcrew.system.python import our_python
+from torchcrew.schedulers.starters import Start, agent_starts
+from torchcrew.system.processes import our_python
 from torchcrew.text import some
 
 _QUIET_SECONDS = 15

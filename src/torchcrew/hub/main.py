@@ -13,18 +13,17 @@ from msgspec.structs import replace
 
 from torchcrew import __version__
 from torchcrew.agent.rank_env import Changes
+from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
-from torchcrew.cluster.setup_lines import changes_by_setup
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.hub import Hub
 from torchcrew.hub.membership import Crew, Member
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, Keys
-from torchcrew.system.descendants import name_process
 from torchcrew.system.folders import make_folder, remove_folder, socket_path
 from torchcrew.system.network import listen
-from torchcrew.system.signals import FORWARDED, STOPPING
+from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 if TYPE_CHECKING:
     from torchcrew.agent.agent import Agent

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchcrew.cluster.layout import Offer, rank_counts
+from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.hub.attempt import Attempt
 from torchcrew.hub.membership import Crew, Member
@@ -149,7 +149,7 @@ class Run:
 
     def _start(self, members: list[Member], answers: list[m.Prepared], number: int) -> Attempt:
         offers = [
-            Offer(member.name, member.slots, each.accelerator, each.accelerators, each.cpus)
+            HostResources(member.name, member.slots, each.accelerator, each.accelerators, each.cpus)
             for member, each in zip(members, answers, strict=True)
         ]
         counts = rank_counts(self.spec.layout, offers, slots_first=self._slots_first)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchcrew.metrics.rows import Row
 from torchcrew.metrics.trackers import BUILT_IN, Context, Tracker
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
 PATIENCE = 30.0  # Seconds that the end of a run waits for the trackers.

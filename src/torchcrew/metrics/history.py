@@ -26,8 +26,7 @@ from torchcrew.runtime import activity
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize
 from torchcrew.runtime.identity import get_rank, is_main
-from torchcrew.system.notices import say
-from torchcrew.text import rank_list
+from torchcrew.text import rank_list, say
 
 
 @dataclass

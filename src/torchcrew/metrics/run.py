@@ -14,7 +14,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout, rows
 from torchcrew.metrics.layout import Manifest
 from torchcrew.metrics.pooling import Array, Groups
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 
 class UnknownMetric(TorchcrewError, KeyError):

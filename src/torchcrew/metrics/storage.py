@@ -15,7 +15,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import layout
 from torchcrew.metrics.layout import Attempt, Manifest
 from torchcrew.metrics.run import Run, parse, read_lines
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 
 class Mark(NamedTuple):

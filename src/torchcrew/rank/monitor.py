@@ -18,7 +18,7 @@ from torchcrew.protocol.channel import Channel, Closed
 from torchcrew.rank import stacks
 from torchcrew.rank.waits import WaitWatch, current_calls
 from torchcrew.runtime import activity
-from torchcrew.system.signals import DUMP_SIGNAL
+from torchcrew.system.processes import DUMP_SIGNAL
 
 _INTERRUPT_PATIENCE = 1.0
 

@@ -6,7 +6,7 @@ import socket
 import torch
 import torch.distributed as dist
 
-from torchcrew.cluster.device_choice import BACKENDS, Request, Seat, choose, read_request
+from torchcrew.cluster.device_choice import BACKENDS, Request, VisibleDevices, choose, read_request
 from torchcrew.errors import UsageError
 from torchcrew.runtime.identity import get_local_rank, get_local_world_size, is_distributed
 
@@ -78,12 +78,12 @@ def _forecast(request: Request) -> torch.device:
     return torch.device("cpu")
 
 
-def look_around(request: Request) -> Seat:
+def look_around(request: Request) -> VisibleDevices:
     """What this rank sees. A rank that asks for the CPU leaves the accelerators untouched."""
     kind, count = (None, 0) if request.device == "cpu" else _accelerators()
     backends = [name for name in BACKENDS if getattr(dist, f"is_{name}_available", bool)()]
     devices = _device_ids(kind, count) if kind else []
-    return Seat(socket.gethostname(), get_local_rank(), kind, devices, backends, request)
+    return VisibleDevices(socket.gethostname(), get_local_rank(), kind, devices, backends, request)
 
 
 def _accelerators() -> tuple[str | None, int]:

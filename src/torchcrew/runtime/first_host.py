@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchcrew.cluster.hostlist import expand_hostlist
+from torchcrew.cluster.hosts import expand_hostlist
 from torchcrew.cluster.launchers import Identity, Launcher, detect, job_hosts
 from torchcrew.errors import UsageError
 from torchcrew.system.network import LOOPBACK

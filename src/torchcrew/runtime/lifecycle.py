@@ -17,7 +17,7 @@ from torchcrew.runtime.collectives import all_gather, barrier
 from torchcrew.runtime.identity import current_identity, get_rank
 from torchcrew.runtime.rendezvous import Meeting, meet
 from torchcrew.runtime.roll_call import roll_call
-from torchcrew.runtime.roster import Place, Report, plan
+from torchcrew.runtime.roster import RankAssignment, Report, plan
 from torchcrew.runtime.seeds import check_seed, seed_everything
 from torchcrew.runtime.waiting import say_once
 from torchcrew.system.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
@@ -146,7 +146,7 @@ def _report(identity: Identity, request: Request, store_address: str | None) -> 
     )
 
 
-def _take_place(identity: Identity, place: Place) -> None:
+def _take_place(identity: Identity, place: RankAssignment) -> None:
     os.environ |= place_variables(
         rank=identity.rank,
         size=identity.world_size,
@@ -167,7 +167,7 @@ def _take_place(identity: Identity, place: Place) -> None:
         say_once(place.notice)
 
 
-def _export_addresses(meeting: Meeting, address: str | None, place: Place) -> None:
+def _export_addresses(meeting: Meeting, address: str | None, place: RankAssignment) -> None:
     if address is None or is_loopback(address):  # On rank 0's host, follow the other hosts.
         address = place.store_address or address
     if not os.environ.get("MASTER_ADDR"):

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchcrew.errors import PeerLost, UsageError
-from torchcrew.runtime.roster import Place, Report, plan, report_from_json, report_to_json
+from torchcrew.runtime.roster import RankAssignment, Report, plan, report_from_json, report_to_json
 from torchcrew.runtime.waiting import polls
 
 _OPEN = "torchcrew/open"  # Holds the key prefix of the roll call in progress, or nothing.
@@ -15,7 +15,7 @@ _OPEN = "torchcrew/open"  # Holds the key prefix of the roll call in progress, o
 
 def roll_call(
     store: dist.Store, rank: int, report: Report, timeout: timedelta
-) -> tuple[dist.Store, Place]:
+) -> tuple[dist.Store, RankAssignment]:
     """Wait for all ranks. Returns a part of the store that nobody has used, and this rank's place.
 
     torchrun's store outlives a restart, with the dead ranks' keys in it, and its agents may count
@@ -30,7 +30,7 @@ def roll_call(
     if "error" in answer:
         _leave_together(store, prefix, rank, report.world_size)
         raise (PeerLost if answer["late"] else UsageError)(answer["error"])
-    return dist.PrefixStore(prefix, store), Place(**answer)
+    return dist.PrefixStore(prefix, store), RankAssignment(**answer)
 
 
 def _call_roll(store: dist.Store, own: Report, timeout: timedelta) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchcrew.cluster.device_choice import Request, Seat, choose
+from torchcrew.cluster.device_choice import Request, VisibleDevices, choose
 from torchcrew.errors import UsageError
 from torchcrew.system.network import is_loopback
 
@@ -14,7 +14,7 @@ from torchcrew.system.network import is_loopback
 class Report:
     """One rank's view. None stands for what its launcher does not tell."""
 
-    seat: Seat
+    seat: VisibleDevices
     world_size: int
     local_rank: int | None
     local_world_size: int | None
@@ -24,7 +24,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankAssignment:
     """One rank's part of the plan."""
 
     local_rank: int
@@ -46,10 +46,10 @@ def report_to_json(report: Report) -> dict[str, object]:
 def report_from_json(values: dict[str, Any]) -> Report:
     """The reverse of `report_to_json`."""
     seat = {**values["seat"], "request": Request(**values["seat"]["request"])}
-    return Report(**{**values, "seat": Seat(**seat)})
+    return Report(**{**values, "seat": VisibleDevices(**seat)})
 
 
-def plan(reports: Sequence[Report]) -> list[Place]:
+def plan(reports: Sequence[Report]) -> list[RankAssignment]:
     """Complete each rank's identity from where the ranks really are, and choose the devices."""
     _check_sizes(reports)
     # Containers on different machines may share a name, and the launcher's node rank parts them.
@@ -69,7 +69,7 @@ def plan(reports: Sequence[Report]) -> list[Place]:
     public = [r.store_address for r in reports if r.store_address]
     address = next((address for address in public if not is_loopback(address)), None)
     return [
-        Place(
+        RankAssignment(
             local_rank=seat.local_rank,
             local_world_size=report.local_world_size or sizes[node],
             node_rank=order[node] if node[1] is None else node[1],

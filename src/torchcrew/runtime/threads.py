@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from torchcrew.system.cpus import affinity, usable_cpus
+from torchcrew.system.resources import affinity, usable_cpus
 
 
 def cpu_set() -> int:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 _SLOW_SECONDS = 30.0
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchcrew.cluster.hostlist import expand_counts, expand_hostlist
-from torchcrew.cluster.hosts import Host, read_hostfile
+from torchcrew.cluster.hosts import Host, expand_counts, expand_hostlist, read_hostfile
 from torchcrew.errors import UsageError
 
 _INTERACTIVE_STEP = "4294967290"

@@ -10,32 +10,35 @@ from dataclasses import replace
 from typing import Protocol
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.schedulers import pbs_batch, slurm_batch, ssh
+from torchcrew.schedulers import pbs, slurm, ssh
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import ask
 
 
-class _Scheduler(Protocol):
+class Scheduler(Protocol):
+    """What the module of each batch scheduler offers."""
+
     SUBMIT: str
     JOB_ID: str
 
     def submission(self, request: BatchRequest) -> Submission: ...
-    def log_path(self, request: BatchRequest, job_id: str) -> str: ...
-    def poll(self, job_id: str) -> BatchState: ...
-    def exit_status(self, request: BatchRequest, job_id: str) -> int | None: ...
+
+    def log_path(self, request: BatchRequest, job_id: str) -> str:
+        """Where the job's output goes. The `output` option may move it, with %j for the id."""
+
+    def poll(self, job_id: str) -> BatchState:
+        """How the job is doing. A scheduler that is silent gives "unknown", never "ended"."""
+
+    def exit_status(self, request: BatchRequest, job_id: str) -> int | None:
+        """The status of a job that has just ended, or None if it left none."""
+
     def cancel_command(self, job_id: str) -> list[str]: ...
     def requeue_command(self, job_id: str) -> list[str]: ...
 
 
 # Slurm first: its sites often have a qsub that only imitates PBS.
-SCHEDULERS: dict[str, _Scheduler] = {"slurm": slurm_batch, "pbs": pbs_batch}
+SCHEDULERS: dict[str, Scheduler] = {"slurm": slurm, "pbs": pbs}
 _ALREADY_GONE = "Unknown Job Id|Job has finished|Invalid job id|already completing or completed"
-
-
-def _named(scheduler: str) -> _Scheduler:
-    if scheduler not in SCHEDULERS:
-        raise UsageError(f"there is no batch scheduler {scheduler!r}; choose slurm or pbs")
-    return SCHEDULERS[scheduler]
 
 
 def installed_scheduler() -> str:
@@ -51,43 +54,24 @@ def installed_scheduler() -> str:
 def describe(scheduler: str, request: BatchRequest) -> str:
     """The command and the script that `submit` would use, less the environment and secrets."""
     hidden = replace(request, env={}, stdin=request.stdin and "(not shown)")
-    submission = _named(scheduler).submission(hidden)
+    submission = SCHEDULERS[scheduler].submission(hidden)
     return f"{shlex.join(submission.argv)} <<'SCRIPT'\n{submission.script}SCRIPT"
 
 
 def submit(scheduler: str, request: BatchRequest) -> str:
     """Queue the job and return its id."""
-    submission = _named(scheduler).submission(request)
+    submission = SCHEDULERS[scheduler].submission(request)
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
     output = ask(submission.argv, stdin=submission.script, env=env).or_raise("accept the job")
     for line in reversed(output.splitlines()):  # A site's wrapper may print more.
-        if re.fullmatch(_named(scheduler).JOB_ID, line.strip()):
+        if re.fullmatch(SCHEDULERS[scheduler].JOB_ID, line.strip()):
             return line.strip()
     raise TorchcrewError(f"{submission.argv[0]} printed no job id, but {output!r}")
 
 
-def log_path(scheduler: str, request: BatchRequest, job_id: str) -> str:
-    """Where the job's output goes. The `output` option may move it, and have %j for the id."""
-    return _named(scheduler).log_path(request, job_id)
-
-
-def poll(scheduler: str, job_id: str) -> BatchState:
-    """How the job is doing. A scheduler that does not answer gives "unknown", never "ended"."""
-    return _named(scheduler).poll(job_id)
-
-
-def exit_status(scheduler: str, request: BatchRequest, job_id: str) -> int | None:
-    """The status of a job that has just ended, or None if it left none."""
-    return _named(scheduler).exit_status(request, job_id)
-
-
-def cancel_command(scheduler: str, job_id: str) -> list[str]:
-    return _named(scheduler).cancel_command(job_id)
-
-
 def cancel(scheduler: str, job_id: str) -> None:
     """End the job. One that has already ended is fine."""
-    answer = ask(cancel_command(scheduler, job_id))
+    answer = ask(SCHEDULERS[scheduler].cancel_command(job_id))
     if not re.search(_ALREADY_GONE, answer.complaint):
         answer.or_raise(f"cancel job {job_id}")
 
@@ -98,9 +82,9 @@ def requeue(scheduler: str, job_id: str) -> bool:
     A job that is already being ended is left alone, and gives False. Cancelling one stops its
     ranks just as the warning does, and must not bring it back.
     """
-    if poll(scheduler, job_id).phase in ("waiting", "ended"):
+    if SCHEDULERS[scheduler].poll(job_id).phase in ("waiting", "ended"):
         return False
-    ask(_named(scheduler).requeue_command(job_id)).or_raise(f"requeue job {job_id}")
+    ask(SCHEDULERS[scheduler].requeue_command(job_id)).or_raise(f"requeue job {job_id}")
     return True
 
 
@@ -108,7 +92,7 @@ def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) 
     """Ways to run `command` on a host of the job with binary stdio, the best first."""
     ways = [ssh.remote_command(host, command, os.environ)]
     if scheduler == "slurm":
-        ways.append(slurm_batch.step_command(job_id, host, command))
+        ways.append(slurm.step_command(job_id, host, command))
     return ways
 
 
@@ -124,7 +108,7 @@ def wait_until_running(scheduler: str, job_id: str, say: Callable[[str], None]) 
     """Wait in the queue, saying each new state and reason. Ctrl-C cancels the job."""
     said, delays = None, pauses()
     try:
-        while (state := poll(scheduler, job_id)).phase != "running":
+        while (state := SCHEDULERS[scheduler].poll(job_id)).phase != "running":
             if state.phase == "ended":
                 raise TorchcrewError(f"job {job_id} ended before it could be used: {state}")
             if state.hopeless:

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from torchcrew.cluster.environment import DEVICE_MASKS, portable
+from torchcrew.cluster.environment import DEVICE_MASKS, TICKET, portable
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import UsageError
-from torchcrew.schedulers.start import TICKET, Start, shielded
+from torchcrew.schedulers.shell import shielded
 
 RANK_VARIABLES = {
     "pals": ("PALS_RANKID", "PMI_RANK"),
@@ -64,32 +64,36 @@ def dialect(env: Mapping[str, str]) -> str:
     )
 
 
-def agent_start(kind: str, names: list[str], command: list[str], env: dict[str, str]) -> Start:
+def agent_command(
+    kind: str, names: list[str], command: list[str], env: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The argv and environment for one task on each host, which outlives the others' failure."""
     options = {
         "pals": ["--cpu-bind", "none", "--no-abort-on-failure"],
         "openmpi": ["--bind-to", "none"],
         "hydra": ["-bind-to", "none", "-disable-auto-cleanup"],
     }[kind]
     command = ["/bin/sh", "-c", _REPORT_FAILURE, "sh", *command]
-    return _start(kind, [Host(name, 1) for name in names], options, command, env, "/")
+    return _mpiexec(kind, [Host(name, 1) for name in names], options, command, env, "/")
 
 
-def direct_start(
+def direct_command(
     kind: str, hosts: list[Host], command: list[str], env: dict[str, str], cwd: str
-) -> Start:
+) -> tuple[list[str], dict[str, str]]:
+    """The argv and environment for one task in each slot."""
     if kind == "hydra":
         command = ["bash", "-c", _ABORT_ON_FAILURE, "bash", *command]
-    return _start(kind, hosts, [], command, env, cwd)
+    return _mpiexec(kind, hosts, [], command, env, cwd)
 
 
-def _start(
+def _mpiexec(
     kind: str,
     hosts: list[Host],
     options: list[str],
     command: list[str],
     env: dict[str, str],
     cwd: str,
-) -> Start:
+) -> tuple[list[str], dict[str, str]]:
     if kind == "openmpi":
         placement = _open_mpi(
             hosts, [name for name in (*portable(env), TICKET) if name in env], cwd
@@ -99,8 +103,7 @@ def _start(
         # These two send all that they have. Hydra's -genvlist would cut a long list short.
         env = {k: v for k, v in env.items() if len(hosts) == 1 or k not in _STAYS_BEHIND}
     total = sum(host.slots or 1 for host in hosts)
-    argv = [program(env), "-n", str(total), *placement, *options, *shielded(command)]
-    return Start(argv, env, [host.name for host in hosts])
+    return [program(env), "-n", str(total), *placement, *options, *shielded(command)], env
 
 
 def _open_mpi(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:

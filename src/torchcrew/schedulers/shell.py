@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from torchcrew.cluster.setup_lines import SETUP_FD
+from torchcrew.cluster.environment import SETUP_FD
 
 # `module` is a function that only login shells are given.
 _FIND_MODULE = """\
@@ -51,6 +51,13 @@ def quote(text: str) -> str:
 
 def join(words: Sequence[str]) -> str:
     return " ".join(map(quote, words))
+
+
+def shielded(command: list[str]) -> list[str]:
+    """Hide the words that srun or mpiexec would act on, even among a program's own arguments."""
+    if any(re.fullmatch(r":|--?(\w*mca|am|tune)", word) for word in command):
+        return ["bash", "-c", f"exec {join(command)}"]
+    return command
 
 
 def exports(env: Mapping[str, str]) -> str:

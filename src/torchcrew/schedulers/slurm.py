@@ -1,91 +1,173 @@
-"""srun commands, for use inside a Slurm job."""
+"""Batch jobs under Slurm. Nothing here needs its accounting database."""
 
+import getpass
+import os
 import re
-from collections.abc import Mapping
 
-from torchcrew.cluster.environment import DEVICE_MASKS, host_specific
-from torchcrew.cluster.hostlist import expand_counts, expand_hostlist
-from torchcrew.cluster.hosts import Host
-from torchcrew.schedulers.allocation import in_slurm_step
-from torchcrew.schedulers.start import Start, shielded
-
-# srun reads these as options. They describe the job's tasks, or an outer step's.
-_LAYOUT = re.compile(
-    r"SLURM_(NTASKS\w*|NPROCS|NNODES|JOB_NUM_NODES|TASKS_PER_NODE|DISTRIBUTION|HOSTFILE)"
-    r"|SLURM_(LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|PTY_\w+)"
+from torchcrew.cluster.environment import host_specific, portable
+from torchcrew.schedulers import shell
+from torchcrew.schedulers.request import (
+    BatchRequest,
+    BatchState,
+    Phase,
+    Submission,
+    as_text,
+    clock,
+    command_line,
+    enter_directory,
+    pbs_seconds,
+    safe_name,
+    slurm_seconds,
+    user_options,
+    warning_seconds,
 )
-_SHARE = re.compile(
-    r"S(LURM|RUN)_(CPUS_PER_\w+|TRES_\w+|GPUS|GPUS_PER_\w+|MEM_PER_\w+|\w+_BIND\w*|EXACT|HINT)"
+from torchcrew.schedulers.tool import ask
+
+SUBMIT = "sbatch"
+JOB_ID = r"\d+(;\S+)?"
+
+_ALIASES = {
+    **dict.fromkeys(("p", "queue"), "partition"),
+    **dict.fromkeys(("A", "project"), "account"),
+    **dict.fromkeys(("J", "name"), "job-name"),
+    **dict.fromkeys(("c", "ncpus"), "cpus-per-task"),
+    "N": "nodes",
+    "n": "ntasks",
+    "t": "time",
+    "o": "output",
+    "G": "gpus",
+    "a": "array",
+    "ngpus": "gpus-per-node",
+    "mpiprocs": "ntasks-per-node",
+}
+# One of ours is left out when the user gives an option that sbatch would not take beside it.
+_RIVALS = {
+    "mem": {"mem-per-cpu", "mem-per-gpu"},
+    "gpus-per-node": {"gres", "gpus", "gpus-per-task", "gpus-per-socket"},
+    "cpus-per-task": {"cpus-per-gpu"},
+    "mincpus": {"cpus-per-gpu", "cpus-per-task"},
+    "requeue": {"no-requeue"},
+}
+_RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
+_ENDED |= {"BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED"}
+# By default sbatch accepts such a job, and leaves it in the queue for ever.
+_HOPELESS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
 )
 
 
-def agent_start(names: list[str], command: list[str], env: dict[str, str]) -> Start:
-    # --quiet, or srun remarks on --cpu-bind wherever Slurm cannot bind at all.
-    everything = ["--whole", "--cpu-bind=none", "--quiet", *_all_gpus(names, env)]
-    independent = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]
-    argv = [*_srun([Host(name) for name in names], env, "/"), *everything, *independent]
-    step_env = {k: v for k, v in _step_environment(env).items() if not _SHARE.fullmatch(k)}
-    return Start([*argv, *shielded(command)], step_env, names)
+def submission(request: BatchRequest) -> Submission:
+    argv = [SUBMIT, "--parsable"]
+    for key, value in _options(request).items():
+        flag = f"-{key}" if len(key) == 1 else f"--{key}"
+        if value is True:
+            argv.append(flag)
+        elif value is not False:
+            argv += [flag, as_text(value)] if len(key) == 1 else [f"{flag}={as_text(value)}"]
+    script = (
+        "#!/bin/bash\n"
+        + enter_directory(request.cwd)
+        + shell.setup_preamble(request.setup)
+        + f"exec {command_line(request)}"  # So the command gets the batch shell's signals.
+    )
+    # sbatch itself may need the Kerberos ticket.
+    credentials = {k: v for k, v in request.env.items() if k == "KRB5CCNAME"}
+    return Submission(argv, script, {**portable(request.env), **credentials})
 
 
-def _all_gpus(names: list[str], env: Mapping[str, str]) -> list[str]:
-    """A step inherits the job's GPUs, but only one task's if they were asked for by the task."""
-    kind, colon, each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
-    if not each.isdecimal():
-        return []
-    tasks = _job_tasks(env)
-    counts = [tasks.get(name, 1) * int(each) for name in names]
-    if len(set(counts)) == 1:
-        return [f"--gpus-per-node={kind}{colon}{counts[0]}"]
-    return [f"--gpus={kind}{colon}{sum(counts)}"]
-
-
-def direct_start(hosts: list[Host], command: list[str], env: dict[str, str], cwd: str) -> Start:
-    step_env = _step_environment(env)
-    options = ["--kill-on-bad-exit=1", "--quit-on-interrupt"]
-    tasks = _job_tasks(env)
-    if any((host.slots or 1) > tasks.get(host.name, 0) for host in hosts):
-        options.append("--overcommit")  # The job was not asked for this many tasks.
-        step_env = {k: v for k, v in step_env.items() if not k.endswith("_PER_TASK")}
-    elif cpus := env.get("SRUN_CPUS_PER_TASK") or env.get("SLURM_CPUS_PER_TASK"):
-        options.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 to 23.02 do not inherit it.
-    argv = [*_srun(hosts, env, cwd), *options, *shielded(command)]
-    return Start(argv, step_env, [host.name for host in hosts])
-
-
-def _srun(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:
-    argv = ["srun", *_placement(hosts, env), "--input=none", "--export=ALL", f"--chdir={cwd}"]
-    # Slurm 22.05 refuses an overlapping step when the hosts have unequal numbers of GPUs.
-    maybe_unequal = {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"} & env.keys()
-    return argv if maybe_unequal and not in_slurm_step(env) else [*argv, "--overlap"]
-
-
-def _placement(hosts: list[Host], env: Mapping[str, str]) -> list[str]:
-    names = [host.name for host in hosts]
-    slots = [host.name for host in hosts for _ in range(host.slots or 1)]
-    counts = {host.slots or 1 for host in hosts}
-    if len(counts) == 1 and names == expand_hostlist(env.get("SLURM_JOB_NODELIST", "")):
-        layout = [f"--nodes={len(hosts)}", f"--ntasks-per-node={counts.pop()}"]
-        return [f"--ntasks={len(slots)}", *layout, "--distribution=block"]
-    # Only this distribution keeps both the order of the hosts and unequal counts.
-    return [f"--ntasks={len(slots)}", f"--nodelist={','.join(slots)}", "--distribution=arbitrary"]
-
-
-def _job_tasks(env: Mapping[str, str]) -> dict[str, int]:
-    names, counts = env.get("SLURM_JOB_NODELIST"), env.get("SLURM_TASKS_PER_NODE")
-    if not names or not counts:
-        return {}
-    return dict(zip(expand_hostlist(names), expand_counts(counts), strict=False))
-
-
-def _step_environment(env: Mapping[str, str]) -> dict[str, str]:
-    outer_step = in_slurm_step(env)
-    return {
-        name: value
-        for name, value in env.items()
-        if name not in DEVICE_MASKS  # Slurm sets each host's own.
-        and not _LAYOUT.fullmatch(name)
-        and not (
-            outer_step and re.match(r"SLURM_(CPU|MEM)_BIND|PMIX?_", name) and host_specific(name)
-        )
+def _options(request: BatchRequest) -> dict[str, object]:
+    theirs = {k.replace("_", "-"): v for k, v in user_options(request, _ALIASES).items()}
+    if "walltime" in theirs:
+        written = str(theirs.pop("walltime"))
+        theirs["time"] = clock(pbs_seconds(written), written)
+    if theirs.get("requeue") is False:
+        theirs["no-requeue"] = True
+    warning = warning_seconds(slurm_seconds(str(theirs.get("time"))))
+    many_tasks = any(key.startswith("ntasks") for key in theirs)
+    ours = {
+        "job-name": safe_name(request.name),
+        "nodes": request.nodes,
+        "mincpus" if many_tasks else "cpus-per-task": request.cpus,
+        "gpus-per-node": request.gpus,
+        "mem": request.memory_mb and f"{request.memory_mb}M",
+        "chdir": request.cwd or "/",
+        "output": str(request.log_path or os.devnull).replace("%", "%%"),
+        "open-mode": "append",
+        "export": "ALL",
+        "signal": request.warn_signal and f"B:USR1@{warning}",
+        "requeue" if request.requeue else "no-requeue": True,
     }
+    if theirs.get("requeue"):
+        ours.pop("no-requeue", None)
+    kept = {k: v for k, v in ours.items() if v and not _RIVALS.get(k, set()) & theirs.keys()}
+    return {**kept, **theirs}
+
+
+def log_path(request: BatchRequest, job_id: str) -> str:
+    options, number = _options(request), job_id.partition(";")[0]
+    fields = {"%": "%", "j": number, "A": number, "x": options["job-name"], "u": getpass.getuser()}
+    path = re.sub(r"%(.)", lambda m: str(fields.get(m[1], m[0])), str(options["output"]))
+    return os.path.join(str(options["chdir"]), path)
+
+
+def _address(job_id: str) -> tuple[list[str], str]:
+    """The options that select the job's cluster, and its number there."""
+    number, _, cluster = job_id.partition(";")
+    return [f"--clusters={cluster}"] if cluster else [], number
+
+
+def poll(job_id: str) -> BatchState:
+    cluster, number = _address(job_id)
+    answer = ask(["squeue", *cluster, "-h", "--states=all", "-j", number, "-o", "%T|%B|%r"])
+    if not answer.ok and "Invalid job id" not in answer.complaint:
+        return BatchState("unknown", "UNKNOWN", answer.complaint)
+    states = [_state(line) for line in answer.output.splitlines() if line.count("|") >= 2]
+    if not states:
+        if answer.output and not answer.output.startswith("CLUSTER:"):
+            return BatchState("unknown", "UNKNOWN", f"squeue said {answer.output[:200]!r}")
+        return BatchState("ended", "ENDED", "Slurm no longer knows the job")
+    # An array or a heterogeneous job has several lines, and lives while any of them does.
+    return min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
+
+
+def _state(line: str) -> BatchState:
+    state, host, reason = (part.strip() for part in line.split("|", 2))
+    phase: Phase = "running" if state in _RUNNING else "ended" if state in _ENDED else "waiting"
+    reason = "" if reason == "None" else reason
+    hopeless = state == "PENDING" and bool(_HOPELESS.fullmatch(reason))
+    return BatchState(phase, state, reason, host if phase == "running" else None, hopeless)
+
+
+def exit_status(request: BatchRequest, job_id: str) -> int | None:
+    cluster, number = _address(job_id)
+    output = ask(["scontrol", *cluster, "--oneliner", "show", "job", number]).output
+    statuses = [
+        # A job that was cancelled in the queue, or stopped in good order at its limit, has 0:0.
+        128 + int(signal) if 0 < int(signal) < 65 else int(code) or int(state != "COMPLETED")
+        for state, code, signal in re.findall(r"JobState=(\w+).*? ExitCode=(\d+):(\d+)", output)
+    ]
+    return max(statuses, default=None)
+
+
+def cancel_command(job_id: str) -> list[str]:
+    cluster, number = _address(job_id)
+    return ["scancel", *cluster, number]
+
+
+def requeue_command(job_id: str) -> list[str]:
+    cluster, number = _address(job_id)
+    return ["scontrol", *cluster, "requeue", number]
+
+
+def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
+    """Run `command` beside whatever the job is running on `host`."""
+    # We may be inside another job, whose variables srun would read as options.
+    stale = [name for name in os.environ if name.startswith("S") and host_specific(name)]
+    cluster, number = _address(job_id)
+    return [
+        *(["env", *(f"-u{name}" for name in stale)] if stale else []),
+        *("srun", *cluster, f"--jobid={number}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
+        *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL"),
+        *("--quiet", "--unbuffered", *shell.shielded(command)),  # Or output waits for a newline.
+    ]

@@ -3,10 +3,9 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from torchcrew.cluster.hosts import is_this_host
+from torchcrew.cluster.environment import bootstrap_variables
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
-from torchcrew.schedulers.start import Start, bootstrap_variables
 
 # ssh takes the first value that it is given, so options in TORCHCREW_SSH win over these.
 _OPTIONS = (
@@ -38,17 +37,3 @@ def remote_command(
     variables = shell.exports(bootstrap_variables(env)).splitlines()
     before = "".join(f"{line}; " for line in variables) + shell.setup_preamble(setup)
     return ssh_command(host, f"{before}exec {shell.join(command)}", env)
-
-
-def agent_starts(
-    hosts: list[str], command: list[str], env: dict[str, str], setup: Sequence[str]
-) -> list[Start]:
-    def start(host: str, command: list[str]) -> Start:
-        if not is_this_host(host, env):
-            return Start(remote_command(host, command, env, setup), env, [host])
-        # It may well have no ssh server. The agent must not take the user's own login for ours.
-        own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
-        script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"
-        return Start(["bash", "-c", script] if setup else command, own, [host])
-
-    return [start(host, [*command, str(index)]) for index, host in enumerate(hosts)]

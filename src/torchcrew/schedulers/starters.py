@@ -3,18 +3,25 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from torchcrew.cluster.hosts import Host, same_host
-from torchcrew.cluster.setup_lines import SETUP_FD
+from torchcrew.cluster.environment import SETUP_FD, bootstrap_variables
+from torchcrew.cluster.hosts import Host, is_this_host, same_host
 from torchcrew.errors import UsageError
-from torchcrew.schedulers import mpi, pbs, shell, slurm, ssh
+from torchcrew.schedulers import mpi, shell, srun, ssh
 from torchcrew.schedulers.allocation import Allocation
-from torchcrew.schedulers.start import Start
-
-__all__ = ["STARTERS", "Start", "agent_starts", "choose_starter", "direct_start", "task_index"]
 
 STARTERS = ("srun", "mpiexec", "pbs_tmrsh", "ssh")
 _NEEDS_JOB = {"srun": "slurm", "pbs_tmrsh": "pbs"}
+
+
+@dataclass(frozen=True)
+class Start:
+    """A command that starts processes, its whole environment, and the hosts that it reaches."""
+
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    hosts: list[str]
 
 
 def choose_starter(
@@ -64,14 +71,28 @@ def agent_starts(
     """
     env = {name: value for name, value in env.items() if name != SETUP_FD}  # Only ours.
     if starter == "ssh":
-        return ssh.agent_starts(hosts, command, env, setup)
+        return [_over_ssh(host, [*command, str(i)], env, setup) for i, host in enumerate(hosts)]
     if setup:
         command = ["bash", "-c", f'{shell.setup_preamble(setup)}exec "$@"', "bash", *command]
     if starter == "pbs_tmrsh":
-        return pbs.agent_starts(hosts, command, env)
+        # It runs no shell, and passes on nothing that the job's script exported.
+        variables = [f"{name}={value}" for name, value in bootstrap_variables(env).items()]
+        return [
+            Start(["pbs_tmrsh", host, "/usr/bin/env", *variables, *command, str(i)], env, [host])
+            for i, host in enumerate(hosts)
+        ]
     if starter == "srun":
-        return [slurm.agent_start(hosts, command, env)]
-    return [mpi.agent_start(starter, hosts, command, env)]
+        return [Start(*srun.agent_command(hosts, command, env), hosts)]
+    return [Start(*mpi.agent_command(starter, hosts, command, env), hosts)]
+
+
+def _over_ssh(host: str, command: list[str], env: dict[str, str], setup: Sequence[str]) -> Start:
+    if not is_this_host(host, env):
+        return Start(ssh.remote_command(host, command, env, setup), env, [host])
+    # This host may have no ssh server. The agent must not take the user's own login for ours.
+    own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
+    script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"
+    return Start(["bash", "-c", script] if setup else command, own, [host])
 
 
 def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
@@ -100,11 +121,12 @@ def direct_start(
             f"--direct needs srun or mpiexec to number the ranks, which {starter} cannot; "
             "drop --direct, or ask for mpiexec"
         )
+    names = [host.name for host in hosts]
     env = {
         **env,
         "TORCHCREW_WORLD_SIZE": str(sum(host.slots or 1 for host in hosts)),
-        "TORCHCREW_HOSTS": ",".join(host.name for host in hosts),
+        "TORCHCREW_HOSTS": ",".join(names),
     }
     if starter == "srun":
-        return slurm.direct_start(hosts, command, env, str(cwd))
-    return mpi.direct_start(starter, hosts, command, env, str(cwd))
+        return Start(*srun.direct_command(hosts, command, env, str(cwd)), names)
+    return Start(*mpi.direct_command(starter, hosts, command, env, str(cwd)), names)

@@ -1,1 +1,1 @@
-"""What the operating system is asked: CPUs, memory, processes, folders and stderr."""
+"""What the operating system is asked: CPUs, memory, processes, folders and the network."""

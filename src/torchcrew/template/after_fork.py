@@ -15,8 +15,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
 from torchcrew.rank import entry, torch_internals
 from torchcrew.rank.monitor import Probe
-from torchcrew.system import python
-from torchcrew.system.descendants import name_process
+from torchcrew.system import processes
 from torchcrew.template.late_variables import LateVariables
 from torchcrew.template.preload import Loaded
 
@@ -34,7 +33,7 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
         _exec([spawn.command.target, *spawn.command.args], spawn)
     if not spawn.fork or _shadows_a_preload(spawn, loaded):
         _exec_python(spawn, channel, dumps)
-    name_process(f"torchcrew-r{spawn.rank}")
+    processes.name_process(f"torchcrew-r{spawn.rank}")
     os.environ.clear()
     os.environ.update({**loaded.exported, **unpack(spawn.env)})
     _refresh_interpreter()
@@ -94,12 +93,12 @@ def _exec_python(spawn: m.Spawn, channel: int, dumps: int) -> NoReturn:
         os.set_inheritable(descriptor, True)
     order = msgspec.json.encode(msgspec.structs.replace(spawn, env={}, fork=False)).decode()
     flags = ("-u", *spawn.command.python_flags)
-    _exec(python.our_python("rank.entry", str(channel), str(dumps), order, flags=flags), spawn)
+    _exec(processes.our_python("rank.entry", str(channel), str(dumps), order, flags=flags), spawn)
 
 
 def _exec(argv: list[str], spawn: m.Spawn) -> NoReturn:
     try:
-        python.become(argv, unpack(spawn.env))
+        processes.become(argv, unpack(spawn.env))
     except UsageError as error:
         os.write(2, os.fsencode(f"torchcrew: {error}\n"))
         os._exit(127)

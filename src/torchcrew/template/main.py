@@ -14,14 +14,14 @@ from typing import NoReturn
 
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel, Closed, readable
-from torchcrew.system.descendants import (
+from torchcrew.system.folders import remove_folder
+from torchcrew.system.processes import (
     Descendants,
     die_with_parent,
     name_process,
     reap,
     remove_openmp_file,
 )
-from torchcrew.system.folders import remove_folder
 from torchcrew.template import after_fork, preload, store
 
 STORE = -1

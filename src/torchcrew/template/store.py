@@ -6,7 +6,7 @@ import time
 from typing import NoReturn
 
 from torchcrew.protocol.channel import readable
-from torchcrew.system.descendants import name_process
+from torchcrew.system.processes import name_process
 
 
 def host(listener: int) -> NoReturn:

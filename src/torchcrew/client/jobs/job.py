@@ -18,7 +18,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.channel import Channel, Closed
 from torchcrew.protocol.spec import Command, RunSpec
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 
 class JobEnded(TorchcrewError):
@@ -220,7 +220,7 @@ def without_hub(record: Record, dialer: Dialer) -> tuple[str, str]:
         return ("ended", last_words(record)) if gone else ("starting", unreachable)
     from torchcrew.schedulers import batch
 
-    state = batch.poll(record.scheduler, record.job_id)
+    state = batch.SCHEDULERS[record.scheduler].poll(record.job_id)
     words = last_words(record)
     if (
         state.phase == "ended"

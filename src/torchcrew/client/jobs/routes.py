@@ -34,7 +34,7 @@ class Dialer:
         if record.job_id and not record.host:  # Whoever served it may have left during the wait.
             from torchcrew.schedulers import batch
 
-            record.host = batch.poll(record.scheduler, record.job_id).host or ""
+            record.host = batch.SCHEDULERS[record.scheduler].poll(record.job_id).host or ""
         if not record.host:
             return None
         if is_this_host(record.host):
@@ -71,7 +71,7 @@ class Dialer:
         import subprocess
 
         from torchcrew.schedulers import batch
-        from torchcrew.system.python import our_python
+        from torchcrew.system.processes import our_python
 
         record = self._record
         relay = our_python("protocol.relay", record.name, record.sockets)

@@ -26,8 +26,8 @@ from torchcrew.cluster.hosts import Host
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.spec import Command, HubConfig, Project, RunSpec
-from torchcrew.system.notices import say
-from torchcrew.system.python import our_python
+from torchcrew.system.processes import our_python
+from torchcrew.text import say
 
 if TYPE_CHECKING:
     from torchcrew.schedulers.request import BatchRequest
@@ -63,7 +63,7 @@ def serve(
         idle_timeout: seconds without a run after which the job ends. None is never.
     """
     refuse_while_importing("serve")
-    order = Order(app, scheduler, scheduler_cfg or {}, preload, idle_timeout)
+    order = JobRequest(app, scheduler, scheduler_cfg or {}, preload, idle_timeout)
     path = job_file.absolute(state_path)
     with job_file.claimed(path):
         _replace_only_ended(path)
@@ -90,7 +90,7 @@ def _replace_only_ended(path: str) -> None:
         job_file.remove(path, job_file.read(path))
 
 
-class Order:
+class JobRequest:
     """A job as it was asked for. Making one checks everything that can be checked from here."""
 
     def __init__(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from torchcrew.cluster.setup_lines import SETUP_FD
+from torchcrew.cluster.environment import SETUP_FD
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
@@ -65,7 +65,7 @@ class SubmittedJob:
     def follow(self, output: BinaryIO, say: Callable[[str], None]) -> int:
         """Copy the log to `output` until the job ends, across requeues. Returns its status."""
         said, pauses = None, batch.pauses()
-        while (state := batch.poll(self.scheduler, self.id)).phase != "ended":
+        while (state := batch.SCHEDULERS[self.scheduler].poll(self.id)).phase != "ended":
             if state != said:
                 say(f"job {self.id} is {state}")
                 said = state
@@ -93,7 +93,9 @@ class SubmittedJob:
 
     def _status(self) -> int | None:
         deadline = time.monotonic() + _STATUS_PATIENCE
-        while (status := batch.exit_status(self.scheduler, self.request, self.id)) is None:
+        while (
+            status := batch.SCHEDULERS[self.scheduler].exit_status(self.request, self.id)
+        ) is None:
             if time.monotonic() > deadline:
                 break
             time.sleep(1)
@@ -109,11 +111,11 @@ class SubmittedJob:
 
 def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
     """Queue the job."""
-    log = Path(batch.log_path(scheduler, request, "%j"))
+    log = Path(batch.SCHEDULERS[scheduler].log_path(request, "%j"))
     _prepare_folder(log)
     earlier = log.stat().st_size if log.is_file() else 0
     job_id = batch.submit(scheduler, request)
-    log = Path(batch.log_path(scheduler, request, job_id))
+    log = Path(batch.SCHEDULERS[scheduler].log_path(request, job_id))
     return SubmittedJob(scheduler, request, job_id, log, earlier)
 
 

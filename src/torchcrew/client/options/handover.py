@@ -8,11 +8,11 @@ from torchcrew.client.options.launch import OUR_OPTIONS, Options, given, launch_
 from torchcrew.client.options.parser import Parser
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.launchers import find_launcher, launched
-from torchcrew.cluster.layout import Offer, rank_counts
+from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import HubConfig, RunSpec, unpack
 from torchcrew.system.network import using_interface
-from torchcrew.system.python import our_python
+from torchcrew.system.processes import our_python
 
 _TORCHRUN_ONLY = (
     *("logs_specs", "event_log_handler", "numa_binding"),
@@ -79,7 +79,7 @@ def direct_command(
     gpus = _job_gpus(env)
     if isinstance(spec.layout.per_host, str) and not gpus:
         raise UsageError("--direct cannot look at the hosts first; give --nproc-per-node a number")
-    offers = [Offer(host.name, host.slots, "cuda", gpus) for host in config.hosts]
+    offers = [HostResources(host.name, host.slots, "cuda", gpus) for host in config.hosts]
     counts = rank_counts(spec.layout, offers, slots_first=config.slots_first)
     hosts = [Host(host.name, count) for host, count in zip(config.hosts, counts, strict=True)]
     env["MASTER_ADDR"] = spec.master_addr or hosts[0].name.rpartition("@")[2]

@@ -14,7 +14,7 @@ from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfi
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command, HubConfig, Logs, RunSpec, pack
-from torchcrew.system.notices import say
+from torchcrew.text import say
 
 _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", "start_method")
 

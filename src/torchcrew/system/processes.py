@@ -1,19 +1,48 @@
-"""Keeping hold of every descendant, so that none outlives its run."""
+"""Starting, signalling and ending our own processes and their descendants."""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
+
+from torchcrew.errors import UsageError
 
 if TYPE_CHECKING:
     import psutil
 
+# Makes faulthandler dump a rank's stacks, which needs no GIL. Scripts have other uses for USR1/2.
+DUMP_SIGNAL: int = getattr(signal, "SIGINFO", 0) or getattr(signal, "SIGRTMIN", 0) + 9
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _GRACE = 0.5  # multiprocessing's resource tracker needs a moment to remove its semaphores.
 _UNKILLABLE = 4.0
+
+
+def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
+    """The command that calls `main()` of torchcrew.MODULE in this interpreter.
+
+    Unlike -m, it keeps the working directory off sys.path, where a user's random.py or queue.py
+    would shadow the standard library's.
+    """
+    code = (
+        f"import sys;sys.path[:]=filter(None,sys.path);from torchcrew.{module} import main;main()"
+    )
+    return [sys.executable, *flags, "-c", code, *args]
+
+
+def become(argv: list[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace this process with a program, which starts as it would from a shell."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], argv, env)
+    except OSError as error:
+        raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
 
 
 def _prctl(option: int, value: int | bytes) -> bool:

@@ -1,12 +1,38 @@
-"""This process's control groups, in both versions. Elsewhere than on Linux there are none."""
+"""The CPUs and memory of this process, as its affinity mask and its cgroups limit them."""
 
+import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 
+def affinity() -> list[int]:
+    """The CPUs that it may run on. macOS binds nothing."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The affinity mask's size, or the tightest cgroup quota if that is smaller."""
+    count = len(affinity())
+    return max(1, math.floor(min([count, *map(_quota, cgroup_folders("cpu", root))])))
+
+
+def _quota(folder: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such file, or the quota is "max".
+            quota, period = map(
+                int, " ".join((folder / name).read_text() for name in names).split()
+            )
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
 def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
-    """The folders that may limit this process, innermost first."""
+    """The cgroups, of either version, that may limit this process, innermost first."""
     folders: list[Path] = []
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
