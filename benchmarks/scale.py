@@ -33,7 +33,7 @@ from torchcrew.diagnosis.observations import Ending, Frame, Raised
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.keys import make_keys, tls_context
 from torchcrew.protocol.link import Link
-from torchcrew.protocol.spec import Command, HubConfig, RunSpec, Ticket, pack
+from torchcrew.protocol.spec import Command, HubConfig, JoinToken, RunSpec, pack
 
 RANKS = 8
 STACK = tuple(Frame("train.py", line, "step", "loss.backward()") for line in range(8))
@@ -47,8 +47,8 @@ class SimulatedAgent:
 
     def _on_message(self, message):
         match message:
-            case m.Adopt():
-                self._link.send(m.Adopted(token=message.token))
+            case m.Configure():
+                self._link.send(m.Configured(token=message.token))
             case m.Prepare():
                 self._link.send(m.Prepared(port=1, token=message.token))
             case m.Start():
@@ -56,8 +56,8 @@ class SimulatedAgent:
                 self._link.send(m.Output(message.first_rank, 1, b"up\n"))
             case m.Signal(number=signal.SIGUSR1):
                 self._fail()
-            case m.Look():
-                self._link.send(m.Stacks([], token=message.token))
+            case m.GetSnapshots():
+                self._link.send(m.Snapshots([], token=message.token))
             case m.Finish():
                 self._link.send(m.Done(token=message.token))
 
@@ -74,11 +74,13 @@ class SimulatedAgent:
 
 async def _simulate_agents():
     """In srun's place."""
-    ticket = msgspec.json.decode(os.environ["TORCHCREW_TICKET"], type=Ticket)
+    ticket = msgspec.json.decode(os.environ["TORCHCREW_JOIN_TOKEN"], type=JoinToken)
     context, loop = tls_context(ticket.keys, server=False), asyncio.get_running_loop()
 
     async def live(index, host):
-        _, link = await loop.create_connection(Link, "127.0.0.1", ticket.port, ssl=context)
+        _, link = await loop.create_connection(
+            lambda: Link(m.HubToAgent), "127.0.0.1", ticket.port, ssl=context
+        )
         SimulatedAgent(link, host)
         closed = asyncio.Event()
         link.on_close = lambda reason: closed.set()

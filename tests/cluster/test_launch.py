@@ -38,7 +38,7 @@ def assert_carried(login, output, hosts):
         assert (env["WORLD_SIZE"], env["MASTER_ADDR"]) == (str(len(hosts)), "10.77.0.11")
         assert env["GLOO_SOCKET_IFNAME"] == "eth0"
         assert env.get("SLURMD_NODENAME", fact["host"]) == fact["host"]
-        assert not {"TORCHCREW_TICKET", "PMI_RANK", "OMPI_COMM_WORLD_SIZE"} & env.keys()
+        assert not {"TORCHCREW_JOIN_TOKEN", "PMI_RANK", "OMPI_COMM_WORLD_SIZE"} & env.keys()
         assert "PRIVATE KEY" not in str(env)
     login.assert_nothing_is_left()
     assert not login.socket_folders()

@@ -90,7 +90,7 @@ def test_each_host_runs_the_command_once_and_knows_its_index(site, starter):
     inside, requested, env = site.around(starter)
     hosts = ["node2", "node1"]
     code = f"""
-        env.update(TORCHCREW_TICKET="s3cret", CUDA_VISIBLE_DEVICES="GPU-of-the-first-host")
+        env.update(TORCHCREW_JOIN_TOKEN="s3cret", CUDA_VISIBLE_DEVICES="GPU-of-the-first-host")
         assert choose_starter({requested!r}, allocation, env) == {starter!r}
         starts = agent_starts({starter!r}, {hosts}, [*probe, *{AWKWARD}], env)
         assert "s3cret" not in repr(starts)
@@ -102,7 +102,7 @@ def test_each_host_runs_the_command_once_and_knows_its_index(site, starter):
         index = hosts.index(fact["host"])
         if starter in ONE_COMMAND:
             assert fact["argv"] == AWKWARD
-            assert fact["env"]["TORCHCREW_TICKET"] == "s3cret"
+            assert fact["env"]["TORCHCREW_JOIN_TOKEN"] == "s3cret"
             assert task_index(starter, fact["env"], hosts) == index
         else:
             assert fact["argv"] == [*AWKWARD, str(index)]

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from torchcrew.protocol import link as links
+from torchcrew.protocol import messages as m
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def short_intervals(monkeypatch):
 def losses(*, both_ping, suspension=0.0):
     async def watch():
         reasons = []
-        ours, theirs = [await links.Link().attach(end) for end in socket.socketpair()]
+        ours, theirs = [await links.Link(m.HubToAgent).attach(end) for end in socket.socketpair()]
         ours.on_close = reasons.append
         for link in (ours, theirs) if both_ping else (ours,):
             link.keep_alive()
@@ -36,7 +37,7 @@ def losses(*, both_ping, suspension=0.0):
 
 def test_a_silent_peer_is_lost():
     [reason] = losses(both_ping=False)
-    assert "has been silent" in reason
+    assert reason.kind == "silent" and "has been silent" in str(reason)
 
 
 def test_a_job_that_is_suspended_as_a_whole_loses_no_peer():

@@ -71,11 +71,11 @@ def test_an_impossible_starter_is_refused(stub, requested, allocation, env, caus
     ],
 )
 def test_agents_are_unbound_and_get_the_ticket_outside_argv(starter, unbound):
-    env = {"TORCHCREW_TICKET": "s3cret"}
+    env = {"TORCHCREW_JOIN_TOKEN": "s3cret"}
     [start] = agent_starts(starter, ["a", "b"], ["agent"], env)
     assert unbound in " ".join(start.argv)
     assert "s3cret" not in " ".join(start.argv)
-    assert start.env == {"TORCHCREW_TICKET": "s3cret"}
+    assert start.env == {"TORCHCREW_JOIN_TOKEN": "s3cret"}
 
 
 def test_a_jobs_task_settings_do_not_confine_the_agent():

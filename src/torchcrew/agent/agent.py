@@ -14,7 +14,9 @@ from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.template import Template
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import BadUsage, as_error
 from torchcrew.protocol.link import Link
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack, unpack
 from torchcrew.system.folders import make_folder, remove_folder
 from torchcrew.system.import_env import absolute_paths
@@ -29,7 +31,7 @@ class Agent:
     def __init__(self, link: Link, *, remote: bool, setup: rank_env.Changes) -> None:
         """A remote agent is on another host than the user, and keeps that host's own variables."""
         self._link, self._remote, self._setup = link, remote, dict(setup)
-        self._adoption = m.Adopt("", "", 0)
+        self._adoption = m.Configure("", "", 0)
         self._folder = ""
         self._mirror: Mirror | None = None
         self._template: Template | None = None
@@ -52,7 +54,7 @@ class Agent:
 
     def _on_message(self, message: m.Message) -> None:
         match message:
-            case m.Adopt():
+            case m.Configure():
                 self._answer(message, self._adopt(message))
             case m.Payload():
                 self._payload.append(message)
@@ -60,7 +62,7 @@ class Agent:
                 self._preparing = self._answer(message, self._prepare(message))
             case m.Start():
                 self._start(message)
-            case m.Look():
+            case m.GetSnapshots():
                 self._answer(message, self._look(message.token))
             case m.Finish():
                 self._answer(message, self._finish())
@@ -77,8 +79,10 @@ class Agent:
         async def respond() -> None:
             try:
                 answer = await work
-            except (TorchcrewError, OSError) as error:
-                answer = m.Done(error=str(error), usage=isinstance(error, UsageError | OSError))
+            except TorchcrewError as error:
+                answer = m.Refusal(as_error(error))
+            except OSError as error:
+                answer = m.Refusal(BadUsage(str(error)))
             answer.token = question.token
             self._link.send(answer)
 
@@ -87,14 +91,14 @@ class Agent:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _adopt(self, adoption: m.Adopt) -> m.Answer:
+    async def _adopt(self, adoption: m.Configure) -> m.Answer:
         self._adoption = adoption
         self._setup.update(adoption.setup)
         self._folder = make_folder(adoption.name)
         project = adoption.project
         if project and not os.path.exists(os.path.join(project.root, project.marker)):
             self._mirror = Mirror(project, adoption.name)
-        return m.Adopted(mirrored=self._mirror is not None)
+        return m.Configured(mirrored=self._mirror is not None)
 
     async def _commit(self, commit: m.Commit) -> m.Answer:
         if self._mirror:
@@ -140,7 +144,7 @@ class Agent:
             self._devices.clear()
             await template.ready()
         if said := template.take_output():
-            self._link.send(m.Notice(f"importing torch printed:\n{said}"))
+            self._link.send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": said}))
         return template
 
     async def _count_devices(self, template: Template, env: dict[str, str]) -> m.Devices:
@@ -165,11 +169,11 @@ class Agent:
             if self._template.death:
                 raise TorchcrewError(self._template.death)
         except (TorchcrewError, OSError) as error:
-            self._link.send(m.Refusal(f"cannot start ranks on {adoption.host}: {error}"))
+            self._link.send(m.Refusal(BadUsage(f"cannot start ranks on {adoption.host}: {error}")))
 
     async def _look(self, token: int) -> m.Answer:
         ranks = self._attempt.ranks.values() if self._attempt else ()
-        return m.Stacks(list(await asyncio.gather(*(rank.look(token) for rank in ranks))))
+        return m.Snapshots(list(await asyncio.gather(*(rank.look(token) for rank in ranks))))
 
     async def _finish(self) -> m.Answer:
         if self._preparing:

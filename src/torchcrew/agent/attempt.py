@@ -14,6 +14,7 @@ from torchcrew.agent.rank_env import torchrun_variables
 from torchcrew.agent.stdin import Feeder
 from torchcrew.agent.template import Template
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack
 from torchcrew.system.import_env import matters_in_script
 from torchcrew.system.resources import oom_kills, usable_cpus
@@ -64,7 +65,7 @@ class Attempt:
                 fork=fork,
                 umask=spec.umask,
                 threads=threads,
-                patience=spec.patience,
+                report_after=spec.report_after,
                 post_mortem=spec.post_mortem,
                 import_path=spec.import_path,
             )
@@ -101,8 +102,7 @@ class Attempt:
         return not (summary.unforkable or early)
 
     def _say_slow(self, cause: str, remedy: str) -> None:
-        text = f"{cause}, so each rank imports torch by itself. {remedy} for a faster start"
-        self._send(m.Notice(text))
+        self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause, "remedy": remedy}))
 
     def signal(self, number: int, stop: bool) -> None:
         for rank in self.ranks.values():
@@ -114,7 +114,7 @@ class Attempt:
         self._finishing = True
         for rank in self.ranks.values():
             rank.signal(signal.SIGKILL, stop=True)
-        await self._template.ask(m.Sweep())
+        await self._template.ask(m.KillAll())
         for rank in self.ranks.values():
             rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
             rank.close()

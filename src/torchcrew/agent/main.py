@@ -14,9 +14,9 @@ from torchcrew.agent.agent import Agent
 from torchcrew.cluster.environment import changes_by_setup, describes_mpi_task
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.link import Link
+from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.relay import copy
-from torchcrew.protocol.spec import Ticket
+from torchcrew.protocol.spec import JoinToken
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 _DIAL_SECONDS = 20
@@ -40,9 +40,9 @@ async def _serve(arguments: list[str]) -> None:
     for name in list(filter(describes_mpi_task, os.environ)):
         del os.environ[name]
     agent = Agent(link, remote=True, setup=setup)
-    closed = asyncio.Event()
-    link.on_close = lambda reason: closed.set()
     loop = asyncio.get_running_loop()
+    closed: asyncio.Future[CloseReason] = loop.create_future()
+    link.on_close = closed.set_result
     for number in STOPPING:  # The hub stops the whole run, with time to save.
         loop.add_signal_handler(number, link.send, m.Signal(signal.SIGTERM, stop=True))
     for number in FORWARDED:
@@ -50,10 +50,10 @@ async def _serve(arguments: list[str]) -> None:
     link.send(join)
     link.keep_alive()
     try:
-        await closed.wait()
+        reason = await closed
     finally:
         agent.close()
-    if not link.has_heard:  # A hub pings those that it admits.
+    if reason.kind == "other_version" or not link.has_heard:  # A hub pings those that it admits.
         raise TorchcrewError(
             f"the hub turned away this host's torchcrew {__version__}; "
             "install the same version on all hosts"
@@ -74,7 +74,9 @@ async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
     for ends in ((stdin, theirs.fileno()), (theirs.fileno(), stdout)):
         threading.Thread(target=pump, args=ends, daemon=True).start()
     hub_address, _, address, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
-    return await Link().attach(ours), m.Join(int(arguments[-1]), __version__, address, hub_address)
+    return await Link(m.HubToAgent).attach(ours), m.Join(
+        int(arguments[-1]), __version__, address, hub_address
+    )
 
 
 async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
@@ -91,7 +93,11 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
     async def attempt(address: str, delay: float) -> Link:
         await asyncio.sleep(delay)
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(Link, address, ticket.port, ssl=context))[1]
+        return (
+            await loop.create_connection(
+                lambda: Link(m.HubToAgent), address, ticket.port, ssl=context
+            )
+        )[1]
 
     attempts = [
         asyncio.ensure_future(attempt(address, turn * _STAGGER))
@@ -112,14 +118,14 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
     )
 
 
-def _read_ticket(arguments: list[str]) -> Ticket:
-    from torchcrew.cluster.environment import TICKET
+def _read_ticket(arguments: list[str]) -> JoinToken:
+    from torchcrew.cluster.environment import JOIN_TOKEN
 
     try:
         if arguments[0] == "file":
             with open(arguments[1]) as file:
-                return msgspec.json.decode(file.read(), type=Ticket)
-        return msgspec.json.decode(os.environ.pop(TICKET), type=Ticket)
+                return msgspec.json.decode(file.read(), type=JoinToken)
+        return msgspec.json.decode(os.environ.pop(JOIN_TOKEN), type=JoinToken)
     except (OSError, KeyError, msgspec.DecodeError) as error:
         raise TorchcrewError(
             f"the hub's address did not arrive ({error!r}); try --starter ssh"

@@ -15,7 +15,8 @@ from torchcrew.diagnosis.blame import lost_a_worker
 from torchcrew.diagnosis.observations import Ending, Snapshot
 from torchcrew.diagnosis.sources import parse_dump, parse_traceback
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.frames import FrameParser, ProtocolError, encode
+from torchcrew.protocol.errors import ProtocolError
+from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.spec import STDERR, STDOUT, RunSpec
 from torchcrew.system.processes import DUMP_SIGNAL
 
@@ -45,7 +46,7 @@ class Rank:
         self._answers: dict[int, asyncio.Future[Snapshot]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._sending = asyncio.Lock()
-        self._parser = FrameParser()
+        self._parser = FrameParser(m.RankToAgent)
         self.streams = _open_streams(rank, local_rank, spec, log_folder, flow)
         self._dumps = Stream(rank, 0, None)
         self._probe, self._their_probe = socket.socketpair()
@@ -112,7 +113,7 @@ class Rank:
             return Snapshot(rank=self.rank, state="unwatched")
         answer: asyncio.Future[Snapshot] = asyncio.get_running_loop().create_future()
         self._answers[token] = answer
-        self.tell(m.Look(token=token))
+        self.tell(m.GetSnapshots(token=token))
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
         if not answer.done() and self._armed:
             self._dumps.tail = b""
@@ -191,19 +192,19 @@ class Rank:
                 self._armed = True
             case m.GetCall():
                 self.tell(*self._payload)
-            case m.Stacks():
+            case m.Snapshots():
                 if (answer := self._answers.get(message.token)) and not answer.done():
                     answer.set_result(message.snapshots[0])
             case m.ThreadFailed():
                 self._ending = replace(self._ending, thread_error=message.text)
-            case m.Leaving():
+            case m.Exiting():
                 self._on_leaving(message)
             case _:
                 if isinstance(message, m.Prompt):  # What it printed comes before the prompt.
                     self._with_stderr()
                 self._send(message)
 
-    def _on_leaving(self, news: m.Leaving) -> None:
+    def _on_leaving(self, news: m.Exiting) -> None:
         self._has_left = True
         self._ending = replace(
             self._with_stderr(),
@@ -215,9 +216,9 @@ class Rank:
             caught=news.caught,
             preempted=news.preempted,
         )
-        last_words = news.raised.text if news.raised else news.exit_message
-        if last_words:
-            self.streams[-1].log(last_words.rstrip("\n").encode() + b"\n")
+        printed = news.raised.text if news.raised else news.exit_message
+        if printed:
+            self.streams[-1].log(printed.rstrip("\n").encode() + b"\n")
         if news.status:
             self._send(m.RankEnded(self._ending, gone=False))
 

@@ -45,7 +45,7 @@ class Template:
         os.close(their_output)
         os.set_blocking(self._output, False)
         asyncio.get_running_loop().add_reader(self._output, self._read_output)
-        self._link = Link()
+        self._link = Link(m.TemplateToAgent)
         self._link.on_message, self._link.on_close = self._dispatch, self._died
         self._starting = asyncio.ensure_future(self._start(ours))
 
@@ -109,7 +109,7 @@ class Template:
             if not data:
                 asyncio.get_running_loop().remove_reader(self._output)
 
-    def _died(self, _: str) -> None:
+    def _died(self, _: object) -> None:
         if self.death:
             return
         with suppress(subprocess.TimeoutExpired):

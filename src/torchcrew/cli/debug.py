@@ -8,7 +8,7 @@ from torchcrew.client.options.parser import Parser
 from torchcrew.client.terminal import keyboard
 from torchcrew.client.terminal.debugger import HELP, Debugger
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed, readable
+from torchcrew.protocol.channel import Closed, HubChannel, readable
 
 
 def main(argv: list[str]) -> int:
@@ -30,7 +30,7 @@ def _write(text: str) -> None:
     sys.stdout.flush()
 
 
-def _converse(channel: Channel) -> None:
+def _converse(channel: HubChannel) -> None:
     debugger, greeted = Debugger(channel.send, _write, foreground=False), False
     channel.send(m.Attach())
     while not debugger.finished:

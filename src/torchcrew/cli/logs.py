@@ -6,7 +6,7 @@ from torchcrew.client.jobs.live import add_job_option
 from torchcrew.client.options.parser import Parser
 from torchcrew.client.terminal.display import Display
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.protocol.channel import Closed, HubChannel
 
 
 def main(argv: list[str]) -> int:
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     return display.status
 
 
-def _show(channel: Channel, display: Display) -> None:
+def _show(channel: HubChannel, display: Display) -> None:
     while not display.failure:
         match message := channel.receive(0.5):
             case m.Output() | m.Started():

@@ -8,9 +8,9 @@ from typing import IO, TypeVar
 
 import msgspec
 
-from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.protocol.channel import Closed, HubChannel
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root, remove_folder
 from torchcrew.system.processes import our_python
@@ -51,7 +51,7 @@ class OwnHub:
         os.close(reader)
         with suppress(BrokenPipeError), open(writer, "wb") as file:
             file.write(msgspec.json.encode(config))
-        self.channel = Channel(ours)
+        self.channel = HubChannel(ours)
 
     def is_busy(self) -> bool:
         """True also if it does not answer."""
@@ -81,11 +81,11 @@ class OwnHub:
 
 
 def refusal(message: m.Refusal) -> TorchcrewError:
-    return (UsageError if message.usage else TorchcrewError)(message.text)
+    return message.error.exception()
 
 
 def request(
-    channel: Channel, question: m.Message, kind: type[Reply], timeout: float = SILENCE
+    channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = SILENCE
 ) -> Reply:
     try:
         channel.send(question)
@@ -99,7 +99,7 @@ def request(
     raise HubLost(f"it has not answered for {timeout:.0f} s")
 
 
-def dial_socket(path: str) -> Channel | None:
+def dial_socket(path: str) -> HubChannel | None:
     """None if no hub listens there."""
     sock = socket.socket(socket.AF_UNIX)
     try:
@@ -107,4 +107,4 @@ def dial_socket(path: str) -> Channel | None:
     except OSError:
         sock.close()
         return None
-    return Channel(sock)
+    return HubChannel(sock)

@@ -22,7 +22,7 @@ from torchcrew.cluster.launchers import launched
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import RunFailed, UsageError
 from torchcrew.protocol import calls
-from torchcrew.protocol.channel import Channel
+from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.spec import HubConfig, RunSpec
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _call_here(
     return [each[0] for each in runtime.all_gather([value])] if all_results else value
 
 
-def _run(channel: Channel, call: PackedCall, spec: RunSpec) -> list[Any]:
+def _run(channel: HubChannel, call: PackedCall, spec: RunSpec) -> list[Any]:
     paths = tuple(os.path.join(spec.cwd, entry) if entry else spec.cwd for entry in sys.path)
     run = Run(channel, replace(spec, import_path=paths), payload=call.payload)
     ranks = run.result().world_size
@@ -187,7 +187,7 @@ class _WarmHub:
         os.register_at_fork(after_in_child=self._forget)
 
     @contextmanager
-    def channel(self) -> Iterator[Channel]:
+    def channel(self) -> Iterator[HubChannel]:
         with self._lock:
             if self._hub and self._hub.process.poll() is not None:
                 self._close()

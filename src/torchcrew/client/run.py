@@ -17,7 +17,7 @@ from torchcrew.client.terminal.signals import Alarm
 from torchcrew.diagnosis.observations import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed, readable
+from torchcrew.protocol.channel import Closed, HubChannel, readable
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
 from torchcrew.text import signal_name
@@ -42,7 +42,7 @@ class Run:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: HubChannel,
         spec: RunSpec,
         *,
         payload: bytes = b"",

@@ -11,11 +11,13 @@ from contextlib import suppress
 
 import msgspec
 
-from torchcrew.cluster.environment import TICKET
-from torchcrew.hub.membership import Crew
+from torchcrew.cluster.environment import JOIN_TOKEN
+from torchcrew.hub.membership import Membership
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.link import Link
-from torchcrew.protocol.spec import HubConfig, Ticket
+from torchcrew.protocol.errors import HostStartError
+from torchcrew.protocol.link import CloseReason, Link
+from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.spec import HubConfig, JoinToken
 from torchcrew.schedulers.starters import Start, agent_starts
 from torchcrew.system.processes import our_python
 from torchcrew.text import some
@@ -45,8 +47,8 @@ _HINTS = {
 }
 
 
-class Muster:
-    def __init__(self, config: HubConfig, crew: Crew, port: int) -> None:
+class AgentLauncher:
+    def __init__(self, config: HubConfig, crew: Membership, port: int) -> None:
         self._config, self._crew, self._port = config, crew, port
         self._processes: list[asyncio.subprocess.Process] = []
         self._watchers: list[asyncio.Future[None]] = []
@@ -54,13 +56,13 @@ class Muster:
         self._ticket_file = ""
         self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
 
-    async def gather(self, say: Callable[[str], None]) -> None:
+    async def gather(self, say: Callable[[m.Notice], None]) -> None:
         for start in self._starts():
             self._watchers.append(asyncio.ensure_future(self._run(start)))
         complete, names = self._crew.complete, [host.name for host in self._config.hosts]
         await asyncio.wait([complete], timeout=_QUIET_SECONDS)
         if not complete.done():
-            say(f"still waiting for {some(self._absent(names))} to start")
+            say(m.Notice(NoticeCode.HOSTS_AWAITED, {"hosts": some(self._absent(names))}))
         patience = _SETUP_SECONDS if self._config.setup else _JOIN_SECONDS
         # A thousand hosts that read Python from one file system are slow, but keep arriving.
         while not complete.done():
@@ -99,11 +101,11 @@ class Muster:
             command = our_python("agent.main", "stdio")
             return agent_starts("ssh", names, command, env, setup=config.setup)
         assert config.keys
-        ticket = Ticket(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
+        ticket = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
         text = msgspec.json.encode(ticket).decode()
         if config.starter != "pbs_tmrsh":
             command = our_python("agent.main", "variable")
-            return agent_starts(config.starter, names, command, {**env, TICKET: text})
+            return agent_starts(config.starter, names, command, {**env, JOIN_TOKEN: text})
         # pbs_tmrsh carries nothing but argv, which every user can read.
         descriptor, self._ticket_file = tempfile.mkstemp(
             prefix=".torchcrew-", dir=os.path.expanduser("~")
@@ -151,16 +153,16 @@ class Muster:
         """Over ssh, the channel is the agent's own stdin and stdout."""
         await self._dialing.acquire()  # A jump host drops a crowd of new connections.
         ours, theirs = socket.socketpair()
-        link = Link(skip_greeting=True)
+        link = Link(m.AgentToHub, skip_greeting=True)
 
         def on_first(message: m.Message) -> None:
             self._dialing.release()
             if isinstance(message, m.Join):
                 self._crew.admit(link, message)
 
-        def on_garbage(reason: str) -> None:
-            if not reason.startswith("its connection closed"):  # Then ssh's words say more.
-                self._fail(start.hosts, reason)
+        def on_garbage(reason: CloseReason) -> None:
+            if reason.kind != "hung_up":  # Then ssh's words say more.
+                self._fail(start.hosts, str(reason))
 
         link.on_message, link.on_close = on_first, on_garbage
         await link.attach(ours)
@@ -181,7 +183,7 @@ class Muster:
         self._crew.give_up(_complaint(absent or names, what, said))
 
 
-def _complaint(absent: list[str], what: str, said: str) -> str:
+def _complaint(absent: list[str], what: str, said: str) -> HostStartError:
     """`said` is the starter's output, in which mpiexec buries the cause under pages of advice."""
     lines = [line for line in dict.fromkeys(said.splitlines()) if line.strip(" -")]
     quoted, hints = lines[-_MOST_QUOTED:], []
@@ -196,8 +198,7 @@ def _complaint(absent: list[str], what: str, said: str) -> str:
     # The other absent hosts may merely be slower.
     words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(quoted))}
     blamed = [name for name in absent if name.partition(".")[0] in words] or absent
-    quoted = [f"  {line}" for line in quoted[:_MOST_QUOTED]]
-    return "\n".join([f"cannot start on {some(blamed)}: {what}", *quoted, *hints])
+    return HostStartError(blamed, quoted[:_MOST_QUOTED], "".join(hints), what)
 
 
 def _own_addresses() -> tuple[str, ...]:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.blame import Kind, explain, kind_of, root_cause, timed_out
 from torchcrew.diagnosis.observations import Ending, Report, Snapshot
-from torchcrew.hub.membership import Crew, Member
-from torchcrew.hub.subscribers import Audience
+from torchcrew.hub.membership import Membership, Node
+from torchcrew.hub.subscribers import Subscribers
 from torchcrew.hub.watch import StallWatch
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import RunSpec
@@ -28,7 +28,7 @@ _FINISH_SECONDS = 20.0
 
 class Attempt:
     def __init__(
-        self, spec: RunSpec, crew: Crew, placed: list[tuple[Member, int]], audience: Audience
+        self, spec: RunSpec, crew: Membership, placed: list[tuple[Node, int]], audience: Subscribers
     ) -> None:
         self.members = [member for member, _ in placed]
         self.counts = [count for _, count in placed]
@@ -47,7 +47,7 @@ class Attempt:
             share = self._firsts[index], self.counts[index], self.world_size
             member.send(m.Start(*share, index, len(self.members), master_addr, master_port, number))
 
-    def member_of(self, rank: int) -> Member:
+    def member_of(self, rank: int) -> Node:
         return self.members[max(0, bisect.bisect_right(self._firsts, rank) - 1)]
 
     def stop(self, number: int, *, at_once: bool = False) -> None:
@@ -71,7 +71,7 @@ class Attempt:
                 self._audience.on_debugger_event(message)
         self._changed.set()
 
-    def on_lost(self, member: Member) -> None:
+    def on_lost(self, member: Node) -> None:
         if member in self.members:
             index, now = self.members.index(member), time.time()
             for rank in range(self._firsts[index], self._firsts[index] + self.counts[index]):
@@ -91,13 +91,13 @@ class Attempt:
                 self._audience.on_debugger_event(m.Resumed(ending.rank))
 
     async def look(self) -> list[Snapshot]:
-        answers = await self._crew.ask(self.members, lambda _: m.Look(), _LOOK_SECONDS)
+        answers = await self._crew.ask(self.members, lambda _: m.GetSnapshots(), _LOOK_SECONDS)
         snapshots: list[Snapshot] = []
         for index, answer in enumerate(answers):
             ranks = range(self._firsts[index], self._firsts[index] + self.counts[index])
             host = self.members[index].name
             unseen = (Snapshot(rank=rank, host=host, state="unwatched") for rank in ranks)
-            snapshots += answer.snapshots if isinstance(answer, m.Stacks) else unseen
+            snapshots += answer.snapshots if isinstance(answer, m.Snapshots) else unseen
         return snapshots
 
     async def supervise(self) -> Report | None:

@@ -9,13 +9,15 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any
 
-from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.hub.membership import Crew, Member
+from torchcrew.errors import TorchcrewError
+from torchcrew.hub.membership import Membership, Node
 from torchcrew.hub.run import Run
-from torchcrew.hub.subscribers import Audience
+from torchcrew.hub.subscribers import Subscribers
 from torchcrew.hub.sync import Sync
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import BadUsage, Failure, as_bug, as_error
 from torchcrew.protocol.link import Link
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.text import signal_name
 
@@ -23,13 +25,13 @@ _CREATOR_SECONDS = 60  # Whoever serves a batch job learns only by polling that 
 
 
 class Hub:
-    def __init__(self, config: HubConfig, crew: Crew) -> None:
+    def __init__(self, config: HubConfig, crew: Membership) -> None:
         self.config, self.crew = config, crew
         loop = asyncio.get_running_loop()
         self.assembled: asyncio.Future[None] = loop.create_future()
         self.ending: asyncio.Future[str] = loop.create_future()  # Why the job ends.
         self.links: set[Link] = set()
-        self._audience = Audience(keep=config.served)
+        self._audience = Subscribers(keep=config.served)
         self._sync = Sync(crew)
         self._run: Run | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -44,7 +46,7 @@ class Hub:
         payload: list[m.Payload] = []
         self.links.add(link)
 
-        def on_close(_: str) -> None:
+        def on_close(_: object) -> None:
             self.links.discard(link)
             self._audience.forget(link)
             if self._run and (owner or link is self._audience.client):
@@ -61,8 +63,8 @@ class Hub:
         if not self.ending.done():
             self.ending.set_result(reason)
 
-    def say(self, text: str) -> None:
-        self._audience.tell(m.Notice(text))
+    def say(self, notice: m.Notice) -> None:
+        self._audience.tell(notice)
 
     def on_signal(self, number: int, stop: bool) -> None:
         if not stop:
@@ -72,8 +74,7 @@ class Hub:
         if self._run:
             elsewhere = self.config.served or self.config.starter  # Or its client had it too.
             if elsewhere and not self.ending.done():
-                why = "as at a cancel, a preemption or a time limit"
-                self.say(f"the job received {signal_name(number)}, {why}")
+                self.say(m.Notice(NoticeCode.JOB_SIGNALLED, {"signal": signal_name(number)}))
             self._run.stop(number)
         self.end(f"it received {signal_name(number)}")
 
@@ -119,10 +120,10 @@ class Hub:
                 self._run.quit()
             case m.Shutdown():
                 if self._run:
-                    self._audience.tell(m.Notice("the job is being stopped"))
+                    self._audience.tell(m.Notice(NoticeCode.JOB_STOPPING))
                     self._run.stop(signal.SIGTERM)
                 self.end("it was stopped")
-            case m.Manifest():
+            case m.FileList():
                 link.send(self._busy() if self._run else self._sync.wanted(message))
             case m.FileChunk():
                 self._sync.pass_on(message)
@@ -139,7 +140,7 @@ class Hub:
         elif self._run:
             self._run.on_agent(message)
 
-    def _on_lost(self, member: Member) -> None:
+    def _on_lost(self, member: Node) -> None:
         if self._run and self._run.attempt:
             self._run.attempt.on_lost(member)
         if self.assembled.done():
@@ -147,16 +148,17 @@ class Hub:
 
     def _busy(self) -> m.Refusal:
         return m.Refusal(
-            f"the job is busy running {self._status().command}; wait for it, interrupt it, or "
-            "follow it with torchcrew logs --follow",
-            usage=True,
+            BadUsage(
+                f"the job is busy running {self._status().command}; "
+                "wait for it, interrupt it, or follow it with torchcrew logs --follow",
+            )
         )
 
     def _launch(self, link: Link, launch: m.Launch, payload: list[m.Payload]) -> None:
         if link.closed:  # While it waited below.
             return
         if self.ending.done():
-            link.send(m.Refusal(f"the job is ending: {self.ending.result()}"))
+            link.send(m.Refusal(Failure(f"the job is ending: {self.ending.result()}")))
         elif self._run and self._audience.client and self._audience.client.closed:
             # That run's client was killed, and its ranks are being cleared away.
             asyncio.get_running_loop().call_later(0.02, self._launch, link, launch, payload)
@@ -195,10 +197,10 @@ class Hub:
             try:
                 link.send(await work)
             except TorchcrewError as error:
-                link.send(m.Refusal(str(error), usage=isinstance(error, UsageError)))
-            except Exception:  # noqa: BLE001 - Its state is unknown now, so the job ends.
+                link.send(m.Refusal(as_error(error)))
+            except Exception as error:  # noqa: BLE001 - Its state is unknown now, so the job ends.
                 traceback.print_exc(file=sys.stderr)
-                link.send(m.Refusal(f"a bug in torchcrew's hub:\n{traceback.format_exc()}"))
+                link.send(m.Refusal(as_bug(error, "hub")))
                 self.end("of a bug in torchcrew")
 
         task = asyncio.ensure_future(respond())

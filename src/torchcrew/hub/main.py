@@ -17,8 +17,9 @@ from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.hub import Hub
-from torchcrew.hub.membership import Crew, Member
+from torchcrew.hub.membership import Membership, Node
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import HostStartError
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, Keys
 from torchcrew.system.folders import make_folder, remove_folder, socket_path
@@ -27,7 +28,7 @@ from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 if TYPE_CHECKING:
     from torchcrew.agent.agent import Agent
-    from torchcrew.hub.agent_launcher import Muster
+    from torchcrew.hub.agent_launcher import AgentLauncher
 
 _OUTPUT_IN_FLIGHT = 1 << 20
 _LEAST_WINDOW = 1 << 14
@@ -54,7 +55,7 @@ def main() -> None:
 async def _serve(config: HubConfig, owner: list[int]) -> str:
     setup = changes_by_setup()
     config = _in_allocation(config) if config.batch else config
-    hub = Hub(config, Crew(config.hosts or [Host(socket.gethostname())]))
+    hub = Hub(config, Membership(config.hosts or [Host(socket.gethostname())]))
     loop = asyncio.get_running_loop()
     for number in (*STOPPING, *FORWARDED):
         loop.add_signal_handler(number, hub.on_signal, number, number in STOPPING)
@@ -68,7 +69,7 @@ async def _serve(config: HubConfig, owner: list[int]) -> str:
         else:
             agent = await _own_agent(hub)
         for descriptor in owner:
-            link = Link()
+            link = Link(m.ClientToHub)
             hub.welcome(link, owner=not config.served)
             await link.attach(socket.socket(fileno=descriptor))
         assembling = asyncio.ensure_future(_assemble(hub, muster, setup))
@@ -101,7 +102,7 @@ def _in_allocation(config: HubConfig) -> HubConfig:
 
 def _visitor(hub: Hub, *, remote: bool = False) -> Link:
     """A new connection, which its first message shows to be an agent's or a client's."""
-    link = Link()
+    link = Link(m.Join | m.ClientToHub)
 
     def on_first(message: m.Message) -> None:
         if isinstance(message, m.Join):
@@ -132,15 +133,15 @@ async def _listen(hub: Hub, keys: Keys) -> int:
     raise TorchcrewError(f"cannot open a port on {socket.gethostname()} for the agents")
 
 
-def _muster(hub: Hub, port: int) -> "Muster":
-    from torchcrew.hub.agent_launcher import Muster
+def _muster(hub: Hub, port: int) -> "AgentLauncher":
+    from torchcrew.hub.agent_launcher import AgentLauncher
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 4 * len(hub.config.hosts) + 256
     with suppress(ValueError, OSError):
         if 0 <= soft < needed:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard % 2**63), hard))
-    return Muster(hub.config, hub.crew, port)
+    return AgentLauncher(hub.config, hub.crew, port)
 
 
 async def _own_agent(hub: Hub) -> "Agent":
@@ -148,28 +149,30 @@ async def _own_agent(hub: Hub) -> "Agent":
     from torchcrew.agent.agent import Agent
 
     ours, theirs = socket.socketpair()
-    agent = Agent(await Link().attach(theirs), remote=hub.config.batch, setup={})
-    hub.crew.admit(await Link().attach(ours), m.Join(0, __version__), remote=False)
+    agent = Agent(await Link(m.HubToAgent).attach(theirs), remote=hub.config.batch, setup={})
+    hub.crew.admit(await Link(m.AgentToHub).attach(ours), m.Join(0, __version__), remote=False)
     return agent
 
 
-async def _assemble(hub: Hub, muster: "Muster | None", setup: Changes) -> None:
+async def _assemble(hub: Hub, muster: "AgentLauncher | None", setup: Changes) -> None:
     config, members = hub.config, hub.crew.members
     window = max(_LEAST_WINDOW, _OUTPUT_IN_FLIGHT // len(members))
     indices = {member: index for index, member in enumerate(members)}
 
-    def adoption(member: Member) -> m.Adopt:
+    def adoption(member: Node) -> m.Configure:
         name = f"{config.name}-{indices[member]}" if muster else config.name
-        return m.Adopt(member.name, name, window, config.project, dict(setup))
+        return m.Configure(member.name, name, window, config.project, dict(setup))
 
     try:
         if muster:
             await muster.gather(hub.say)
         for member, answer in zip(members, await hub.crew.demand(members, adoption), strict=True):
-            member.mirrored = isinstance(answer, m.Adopted) and answer.mirrored
+            member.mirrored = isinstance(answer, m.Configured) and answer.mirrored
         hub.assembled.set_result(None)
     except (TorchcrewError, OSError) as error:
-        hub.assembled.set_exception(TorchcrewError(str(error)))
+        hub.assembled.set_exception(
+            error if isinstance(error, HostStartError) else TorchcrewError(str(error))
+        )
         if config.served:  # Its creator has a moment to come and learn why.
             asyncio.get_running_loop().call_later(10, hub.end, f"it could not start: {error}")
 

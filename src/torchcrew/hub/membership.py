@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from torchcrew import __version__
 from torchcrew.cluster.hosts import Host
-from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.frames import encode
 from torchcrew.protocol.link import Link
 from torchcrew.text import some
 
 
-class Member:
+class Node:
     def __init__(self, host: Host) -> None:
         self.name = host.name.rpartition("@")[2]
         self.slots = host.slots
@@ -30,11 +30,11 @@ class Member:
             self.link.send(message)
 
 
-class Crew:
+class Membership:
     def __init__(self, hosts: Sequence[Host]) -> None:
-        self.members = [Member(host) for host in hosts]
+        self.members = [Node(host) for host in hosts]
         self.on_message: Callable[[m.Message], None] = lambda message: None
-        self.on_lost: Callable[[Member], None] = lambda member: None
+        self.on_lost: Callable[[Node], None] = lambda member: None
         self.complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._absent = len(hosts)
         self._tokens = itertools.count(1)
@@ -51,28 +51,31 @@ class Crew:
                 "install the same version on all hosts"
             )
         member.link, member.join = link, join
+        link.parser.expect(m.AgentToHub)
         link.on_message = lambda message: self._dispatch(member, message)
-        link.on_close = lambda reason: self._lose(member, reason)
+        link.on_close = lambda reason: self._lose(member, str(reason))
         if remote:
             link.keep_alive()
         self._absent -= 1
         if not self._absent and not self.complete.done():
             self.complete.set_result(None)
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str | TorchcrewError) -> None:
         """While they are still gathering. Later, a lost agent speaks for itself."""
         if not self.complete.done():
-            self.complete.set_exception(TorchcrewError(reason))
+            self.complete.set_exception(
+                TorchcrewError(reason) if isinstance(reason, str) else reason
+            )
 
-    def broadcast(self, members: Sequence[Member], message: m.Message) -> None:
+    def broadcast(self, members: Sequence[Node], message: m.Message) -> None:
         frame = encode(message)
         for member in members:
             member.send(frame)
 
     async def ask(
         self,
-        members: Sequence[Member],
-        question: Callable[[Member], m.Question],
+        members: Sequence[Node],
+        question: Callable[[Node], m.Question],
         timeout: float | None = None,
     ) -> list[m.Answer | None]:
         """Each one's answer, or None from one that is lost or too late."""
@@ -93,20 +96,19 @@ class Crew:
         return [future.result() if future.done() else None for future in futures]
 
     async def demand(
-        self, members: Sequence[Member], question: Callable[[Member], m.Question]
+        self, members: Sequence[Node], question: Callable[[Node], m.Question]
     ) -> list[m.Answer]:
         """Like `ask`, but raises unless all succeed, naming the hosts if there are several."""
         answers = await self.ask(members, question)
         for member, answer in zip(members, answers, strict=True):
             if answer is None:
                 raise TorchcrewError(f"{member.name} was lost: {member.lost}")
-            if answer.error:
+            if isinstance(answer, m.Refusal):
                 pairs = zip(members, answers, strict=True)
-                alike = [
-                    each.name for each, other in pairs if other and other.error == answer.error
-                ]
+                alike = [each.name for each, other in pairs if other == answer]
                 where = f"on {some(alike)}: " if member.join.address or members[1:] else ""
-                raise (UsageError if answer.usage else TorchcrewError)(where + answer.error)
+                error = answer.error.exception()
+                raise type(error)(f"{where}{error}")
         return [answer for answer in answers if answer]
 
     def dismiss(self) -> None:
@@ -114,13 +116,13 @@ class Crew:
             if member.link:
                 member.link.close()
 
-    def _dispatch(self, member: Member, message: m.Message) -> None:
-        if not isinstance(message, m.Answer):
+    def _dispatch(self, member: Node, message: m.Message) -> None:
+        if not isinstance(message, m.Answer) or not message.token:
             self.on_message(message)
         elif future := member.answers.pop(message.token, None):
             future.set_result(message)
 
-    def _lose(self, member: Member, reason: str) -> None:
+    def _lose(self, member: Node, reason: str) -> None:
         member.lost = reason
         while member.answers:
             member.answers.popitem()[1].set_result(None)

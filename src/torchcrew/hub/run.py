@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.hub.attempt import Attempt
-from torchcrew.hub.membership import Crew, Member
-from torchcrew.hub.subscribers import Audience
+from torchcrew.hub.membership import Membership, Node
+from torchcrew.hub.subscribers import Subscribers
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec
 from torchcrew.system.network import LOOPBACK
 from torchcrew.text import signal_name
@@ -25,8 +26,8 @@ class Run:
         self,
         launch: m.Launch,
         payload: list[m.Payload],
-        crew: Crew,
-        audience: Audience,
+        crew: Membership,
+        audience: Subscribers,
         slots_first: bool,
     ) -> None:
         self.spec = launch.spec
@@ -59,7 +60,11 @@ class Run:
                 return m.Ended(0, preempted)
             if number == self.spec.max_restarts or any(each.lost for each in self._crew.members):
                 break
-            self._audience.tell(m.Notice(f"restart {number + 1} of {self.spec.max_restarts}"))
+            self._audience.tell(
+                m.Notice(
+                    NoticeCode.RESTART, {"number": number + 1, "limit": self.spec.max_restarts}
+                )
+            )
         assert report
         return m.Ended(report.status)
 
@@ -79,16 +84,16 @@ class Run:
         if self.attempt:
             self._crew.broadcast(self.attempt.members, m.Signal(number))
         else:
-            self._audience.tell(m.Notice(f"{signal_name(number)} came before any rank had started"))
+            self._audience.tell(m.Notice(NoticeCode.EARLY_SIGNAL, {"signal": signal_name(number)}))
 
     def quit(self) -> None:
         """After --post-mortem, the failed ranks go on to die, so that the usual report follows."""
         prompts = self._audience.prompts.values()
-        if self.attempt and prompts and all(each.reason.startswith("raised") for each in prompts):
+        if self.attempt and prompts and all(each.kind == "post_mortem" for each in prompts):
             for rank in self._audience.prompts:
                 self.attempt.member_of(rank).send(m.DebugLine(rank, "continue"))
         else:
-            self._audience.tell(m.Notice("the run was ended from the debugger"))
+            self._audience.tell(m.Notice(NoticeCode.QUIT_FROM_DEBUGGER))
             self.stop(signal.SIGINT, at_once=True)
 
     def on_agent(self, message: m.Message) -> None:
@@ -100,7 +105,7 @@ class Run:
             case m.Result() | m.InputTaken() if self._audience.client:
                 self._audience.client.send(message)
             case m.Refusal():
-                self._refusal = self._refusal or message.text
+                self._refusal = self._refusal or str(message.error.exception())
                 self.stop(signal.SIGTERM, at_once=True)
             case _ if self.attempt:
                 self.attempt.on_message(message)
@@ -118,7 +123,7 @@ class Run:
 
     async def _unless_stopped(
         self, assembled: "asyncio.Future[None]"
-    ) -> tuple[list[Member], list[m.Prepared]] | None:
+    ) -> tuple[list[Node], list[m.Prepared]] | None:
         preparing = asyncio.ensure_future(self._prepare(assembled))
         either: list[asyncio.Future[Any]] = [preparing, self._stopped]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -129,7 +134,7 @@ class Run:
 
     async def _prepare(
         self, assembled: "asyncio.Future[None]"
-    ) -> tuple[list[Member], list[m.Prepared]]:
+    ) -> tuple[list[Node], list[m.Prepared]]:
         await asyncio.shield(assembled)
         layout, everyone = self.spec.layout, self._crew.members
         if (layout.hosts or 0) > len(everyone):
@@ -147,7 +152,7 @@ class Run:
         )
         return members, [answer for answer in answers if isinstance(answer, m.Prepared)]
 
-    def _start(self, members: list[Member], answers: list[m.Prepared], number: int) -> Attempt:
+    def _start(self, members: list[Node], answers: list[m.Prepared], number: int) -> Attempt:
         offers = [
             HostResources(member.name, member.slots, each.accelerator, each.accelerators, each.cpus)
             for member, each in zip(members, answers, strict=True)
@@ -164,7 +169,7 @@ class Run:
         return attempt
 
 
-def _master_address(spec: RunSpec, members: list[Member], first: m.Prepared) -> str:
+def _master_address(spec: RunSpec, members: list[Node], first: m.Prepared) -> str:
     """An address of the first host that is known to work, since its name may not resolve."""
     if spec.master_addr or len(members) == 1:
         return spec.master_addr or LOOPBACK

@@ -6,8 +6,10 @@ from collections import deque
 from msgspec.structs import replace
 
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import Failure
 from torchcrew.protocol.frames import encode
 from torchcrew.protocol.link import Link
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.text import grouped, rank_list
 
 KEPT_OUTPUT = 2 << 20
@@ -15,7 +17,7 @@ _MOST_BACKLOG = 8 << 20
 _GATHER_SECONDS = 0.2
 
 
-class Audience:
+class Subscribers:
     def __init__(self, *, keep: bool) -> None:
         self.client: Link | None = None
         self.followers: set[Link] = set()
@@ -41,7 +43,7 @@ class Audience:
             self.client.send(frame)
         for follower in list(self.followers):
             if follower.backlog > _MOST_BACKLOG:  # Only the run's own client may slow it down.
-                follower.send(m.Refusal("the output comes faster than it is read here"))
+                follower.send(m.Refusal(Failure("the output comes faster than it is read here")))
                 self.followers.discard(follower)
             else:
                 follower.send(frame)
@@ -64,7 +66,7 @@ class Audience:
         if self._opening:
             link.send(self._opening)
         if self._dropped:
-            link.send(m.Notice("earlier output is not kept; --log-dir keeps all of it"))
+            link.send(m.Notice(NoticeCode.OUTPUT_DROPPED))
         link.send(b"".join(self._history))
 
     def forget(self, link: Link) -> None:
@@ -101,5 +103,9 @@ class Audience:
         paused = [event for event in events if event.rank in self.prompts]
         for group in grouped(paused, lambda event: (event.place, event.reason)):
             ranks, first = rank_list(event.rank for event in group), group[0]
-            text = f"{ranks} {first.reason} at {first.place}. To attach, run: torchcrew debug"
-            self.tell(m.Notice(text))
+            self.tell(
+                m.Notice(
+                    NoticeCode.PAUSED,
+                    {"ranks": ranks, "reason": first.reason, "place": first.place},
+                )
+            )

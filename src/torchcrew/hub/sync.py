@@ -1,21 +1,21 @@
 """What the mirrors of a project hold, and so what a client must send them."""
 
-from torchcrew.hub.membership import Crew, Member
+from torchcrew.hub.membership import Membership, Node
 from torchcrew.protocol import messages as m
 
 
 class Sync:
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Membership) -> None:
         self._crew = crew
         self._held: dict[str, str] = {}  # Stamps by path. An empty one matches no file.
         self._offered: dict[str, str] = {}
         self._whole: list[str] = []  # Passed on to their ends since the last commit.
 
     @property
-    def mirrors(self) -> list[Member]:
+    def mirrors(self) -> list[Node]:
         return [member for member in self._crew.members if member.mirrored]
 
-    def wanted(self, manifest: m.Manifest) -> m.Wanted:
+    def wanted(self, manifest: m.FileList) -> m.Wanted:
         self._offered, self._whole = manifest.files, []
         changed = [path for path, stamp in manifest.files.items() if self._held.get(path) != stamp]
         removed = tuple(self._held.keys() - manifest.files.keys())

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Hashable
 
 from torchcrew.diagnosis.observations import Report, Snapshot
 from torchcrew.diagnosis.stalls import diagnose
-from torchcrew.hub.subscribers import Audience
+from torchcrew.hub.subscribers import Subscribers
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec
 
 _TICK = 0.1
@@ -15,7 +16,7 @@ _TICK = 0.1
 
 class StallWatch:
     def __init__(
-        self, spec: RunSpec, audience: Audience, look: Callable[[], Awaitable[list[Snapshot]]]
+        self, spec: RunSpec, audience: Subscribers, look: Callable[[], Awaitable[list[Snapshot]]]
     ) -> None:
         self._spec, self._audience, self._look = spec, audience, look
         self._since: dict[int, float] = {}  # By waiting rank.
@@ -41,12 +42,12 @@ class StallWatch:
 
     async def _follow_stall(self) -> Report | None:
         began = min(self._since.values(), default=0.0)
-        floor, due, reported = 0.0, self._spec.patience, False
+        floor, due, reported = 0.0, self._spec.report_after, False
         while self._since:
             await asyncio.sleep(_TICK)
             now = time.monotonic()
             if self._audience.prompts:
-                floor, due = now, self._spec.patience
+                floor, due = now, self._spec.report_after
             waited = now - max(floor, min(self._since.values(), default=now))
             overdue = self._timeout is not None and waited >= self._timeout
             if waited < due and not overdue:
@@ -65,5 +66,5 @@ class StallWatch:
             floor = floor if stall else now
         if reported:
             seconds = time.monotonic() - began
-            self._audience.tell(m.Notice(f"the run is moving again, after {seconds:.0f} s"))
+            self._audience.tell(m.Notice(NoticeCode.MOVING_AGAIN, {"seconds": seconds}))
         return None

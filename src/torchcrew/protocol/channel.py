@@ -6,10 +6,14 @@ import socket
 import time
 from collections import deque
 from collections.abc import Iterable
+from types import UnionType
+from typing import Generic, TypeVar
 
 from torchcrew.errors import TorchcrewError
+from torchcrew.protocol import messages as m
 from torchcrew.protocol.frames import FrameParser, encode
-from torchcrew.protocol.messages import Message
+
+Incoming = TypeVar("Incoming", bound=m.Message)
 
 
 class Closed(TorchcrewError):
@@ -27,20 +31,22 @@ def readable(descriptors: Iterable[int], timeout: float | None) -> set[int]:
     return {fd for fd, _ in poll.poll(None if timeout is None else timeout * 1000)}
 
 
-class Channel:
-    """Any thread may send. One thread receives."""
+class Channel(Generic[Incoming]):
+    """A connected socket that carries messages. Any thread may send. One thread receives."""
+
+    incoming: UnionType
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)
         self.socket = sock
         self.sending = _thread.RLock()
-        self._parser = FrameParser()
-        self._inbox: deque[Message] = deque()
+        self._parser = FrameParser(self.incoming)
+        self._inbox: deque[Incoming] = deque()
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: m.Message) -> None:
         frame = encode(message)
         try:
             with self.sending:
@@ -48,7 +54,7 @@ class Channel:
         except OSError as error:
             raise Closed(f"the connection was lost: {error}") from None
 
-    def receive(self, timeout: float | None = None) -> Message | None:
+    def receive(self, timeout: float | None = None) -> Incoming | None:
         """The next message, or None if there is none in time."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._inbox:
@@ -67,3 +73,21 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+
+
+class HubChannel(Channel[m.HubToClient]):
+    """A client's channel to a hub."""
+
+    incoming = m.HubToClient
+
+
+class TemplateChannel(Channel[m.AgentToTemplate]):
+    """A template's channel to its agent."""
+
+    incoming = m.AgentToTemplate
+
+
+class RankChannel(Channel[m.AgentToRank]):
+    """A rank's channel to its agent."""
+
+    incoming = m.AgentToRank

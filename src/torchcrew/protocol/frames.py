@@ -2,23 +2,22 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Union
+from functools import cache
+from types import UnionType
+from typing import Any
 
 import msgspec
 
-from torchcrew.errors import TorchcrewError
-from torchcrew.protocol.messages import KINDS, Message
+from torchcrew.protocol.errors import ProtocolError, VersionMismatch
+from torchcrew.protocol.messages import Message
 
-PROTOCOL = 1
+PROTOCOL = 2
+SILENCE = 15.0  # A peer on another host pings. After this many seconds of nothing, it is lost.
 MAX_FRAME = 64 << 20
 MAGIC = b"\xc1t"  # 0xC1 occurs in no UTF-8 text, so a shell's greeting is never taken for a frame.
 _HEADER = struct.Struct("!2sHI")
 _encoder = msgspec.msgpack.Encoder()
-_decoder: "msgspec.msgpack.Decoder[Message]" = msgspec.msgpack.Decoder(Union[KINDS])  # noqa: UP007
-
-
-class ProtocolError(TorchcrewError):
-    """The peer sent something that is no frame of ours."""
+_decoder = cache(msgspec.msgpack.Decoder)
 
 
 def encode(message: Message) -> bytes:
@@ -33,10 +32,17 @@ def _too_large(size: int) -> str:
 
 
 class FrameParser:
-    def __init__(self) -> None:
+    """Turns a stream of bytes into messages, of the kinds in the union `incoming` alone."""
+
+    def __init__(self, incoming: UnionType) -> None:
+        self.expect(incoming)
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Message]:
+    def expect(self, incoming: UnionType) -> None:
+        """From the next frame on."""
+        self._decoder = _decoder(incoming)
+
+    def feed(self, data: bytes) -> Iterator[Any]:
         """The messages that `data` completes. A bad header is refused before its body is kept."""
         buffer = self._buffer
         buffer += data
@@ -45,10 +51,7 @@ class FrameParser:
             if magic != MAGIC:
                 raise ProtocolError(f"expected a torchcrew frame, got {bytes(buffer[:40])!r}")
             if version != PROTOCOL:
-                raise ProtocolError(
-                    f"the peer speaks protocol {version} and this torchcrew speaks {PROTOCOL}; "
-                    "install the same version on both sides"
-                )
+                raise VersionMismatch(version, PROTOCOL)
             if size > MAX_FRAME:
                 raise ProtocolError(_too_large(size))
             end = _HEADER.size + size
@@ -57,7 +60,7 @@ class FrameParser:
             body = buffer[_HEADER.size : end]
             del buffer[:end]
             try:
-                message = _decoder.decode(body)
+                message = self._decoder.decode(body)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise ProtocolError(f"a frame holds no valid message: {error}") from None
             yield message

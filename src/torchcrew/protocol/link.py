@@ -3,22 +3,40 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from types import UnionType
+from typing import Any, Literal
 
-from torchcrew.protocol.frames import MAGIC, FrameParser, ProtocolError, encode
+from msgspec import Struct
+
+from torchcrew.protocol.errors import ProtocolError, VersionMismatch
+from torchcrew.protocol.frames import MAGIC, SILENCE, FrameParser, encode
 from torchcrew.protocol.messages import Message, Ping
 
-PING_INTERVAL = 2.0
-SILENCE = 14.0  # After this long, a peer on another host counts as lost.
+PING_INTERVAL = 1.5
 _MOST_GREETING = 1 << 16
 
 
+class CloseReason(Struct, frozen=True):
+    """Why a link is of no more use. `error` is what was wrong with the last bytes on it."""
+
+    kind: Literal["hung_up", "silent", "garbled", "other_version"]
+    error: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "hung_up":
+            return "its connection closed" + (f" ({self.error})" if self.error else "")
+        return f"it has been silent for {SILENCE:.0f} s" if self.kind == "silent" else self.error
+
+
 class Link(asyncio.Protocol):
-    def __init__(self, *, skip_greeting: bool = False) -> None:
-        self.on_message: Callable[[Message], None] = lambda message: None
-        self.on_close: Callable[[str], None] = lambda reason: None
+    """A connection that calls `on_message` with the messages of the union `incoming`."""
+
+    def __init__(self, incoming: UnionType, *, skip_greeting: bool = False) -> None:
+        self.on_message: Callable[[Any], None] = lambda message: None
+        self.on_close: Callable[[CloseReason], None] = lambda reason: None
         self.closed = self.has_heard = self.pings = False
         self.transport: asyncio.Transport
-        self._parser = FrameParser()
+        self.parser = FrameParser(incoming)
         self._silence = 0.0
         # Over ssh, a login script may print something before our first frame.
         self._greeting: bytes | None = b"" if skip_greeting else None
@@ -39,19 +57,22 @@ class Link(asyncio.Protocol):
                 return
             self._greeting, data = None, data[max(0, data.find(MAGIC)) :]
         try:
-            for message in self._parser.feed(data):
+            for message in self.parser.feed(data):
                 if not self.closed and not isinstance(message, Ping):
                     self.on_message(message)
+        except VersionMismatch as error:
+            self.send(Ping())  # Its header tells the peer why we hang up.
+            self.abort(CloseReason("other_version", str(error)))
         except ProtocolError as error:
-            self.abort(str(error))
+            self.abort(CloseReason("garbled", str(error)))
 
     def connection_lost(self, error: Exception | None) -> None:
-        reason = "its connection closed"
         try:
-            self._parser.finish()
+            self.parser.finish()
         except ProtocolError as torn:
-            reason += f" ({torn})"
-        self.abort(reason)
+            self.abort(CloseReason("hung_up", str(torn)))
+        else:
+            self.abort(CloseReason("hung_up"))
 
     def send(self, message: Message | bytes) -> None:
         """Takes an encoded frame too, so that a broadcast is encoded once."""
@@ -66,7 +87,7 @@ class Link(asyncio.Protocol):
         """Ping the peer from now on, and with `listen`, give it up when it falls silent."""
         self.pings = True
         if listen and self._silence >= SILENCE:
-            self.abort(f"it has been silent for {SILENCE:.0f} s")
+            self.abort(CloseReason("silent"))
         # Counted, not read from the clock: a scheduler may suspend both ends, and resume them.
         self._silence += PING_INTERVAL
         if not self.closed:
@@ -81,7 +102,7 @@ class Link(asyncio.Protocol):
             self.closed = True
             self.transport.close()
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: CloseReason) -> None:
         if not self.closed:
             self.closed = True
             self.transport.abort()

@@ -1,44 +1,68 @@
-"""Everything that crosses a channel. docs/architecture.md shows who sends what, and when."""
+"""Everything that crosses a socket. The unions at the end say what each link may carry.
+
+docs/architecture.md shows the order in which a run sends them.
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from torchcrew.diagnosis.observations import Ending, Raised, Report, Snapshot, Stack
+from torchcrew.protocol.errors import Error
+from torchcrew.protocol.notices import SENTENCES, NoticeCode
 from torchcrew.protocol.spec import Command, Project, RunSpec
 
 CHUNK = 1 << 20  # Calls, results and files travel in pieces of this size.
+PauseKind = Literal["breakpoint", "post_mortem"]
 
 
 class Message(Struct, tag=True):
-    pass
+    """The base of all messages. On the wire, each is tagged with its class's name."""
 
 
 class Question(Message, kw_only=True):
-    """The hub asks agents, and matches their answers by the token."""
+    """A request whose answer repeats its token, so that a late answer is known for one."""
 
     token: int = 0
 
 
 class Answer(Message, kw_only=True):
+    """The reply to the question with the same token."""
+
     token: int = 0
-    error: str = ""
-    usage: bool = True  # Whether the error is the user's input.
 
 
 class Ping(Message):
-    pass
+    """A sign of life, for a peer on another host."""
 
 
-class Refusal(Message):
-    text: str
-    usage: bool = False
+class Refusal(Answer):
+    """What was asked for cannot be done."""
+
+    error: Error
+
+
+class Done(Answer):
+    """What was asked for has been done."""
+
+
+class Notice(Message):
+    """A remark for the user. Code that acts on one looks at `code` and `fields`."""
+
+    code: NoticeCode
+    fields: dict[str, str | int | float] = {}
+
+    @property
+    def text(self) -> str:
+        return SENTENCES[self.code].format_map(self.fields)
 
 
 # From a client to the hub.
 
 
 class Launch(Message):
+    """A request for a run."""
+
     spec: RunSpec
     warm_only: bool = False  # Start the templates, and no rank.
 
@@ -50,16 +74,22 @@ class Payload(Message):
 
 
 class Signal(Message):
+    """A signal for the ranks. With `stop`, the run is to end."""
+
     number: int
     stop: bool = False
     at_once: bool = False  # Give the ranks no time to save.
 
 
 class Input(Message):
-    data: bytes  # Empty at the end of the file.
+    """A piece of rank 0's standard input. An empty one ends it."""
+
+    data: bytes
 
 
 class Resize(Message):
+    """The new rows and columns of the client's terminals, by stream."""
+
     terminals: dict[int, tuple[int, int]]
 
 
@@ -71,39 +101,47 @@ class Written(Message):
 
 
 class GetStatus(Message):
-    pass
+    """A request for the job's Status."""
 
 
 class GetStacks(Message):
-    pass
+    """A request for the Stacks of the run in progress."""
 
 
 class GetLogs(Message):
+    """A request for the latest run's output, which Done ends."""
+
     follow: bool = False
 
 
 class Attach(Message):
-    """Subscribe to the debugger's events."""
+    """A request for the debugger's events. Done follows the prompts that are open."""
 
 
 class DebugLine(Message):
+    """A line for a paused rank's pdb."""
+
     rank: int
     line: str
 
 
 class Quit(Message):
-    """End the run from the debugger."""
+    """A request from the debugger to end the run."""
 
 
 class Shutdown(Message):
-    pass
+    """A request to end the job. The hub hangs up when it has."""
 
 
-class Manifest(Message):
+class FileList(Message):
+    """The project's files, which the hub answers with Wanted."""
+
     files: dict[str, str]  # A stamp that changes with the file, by relative path.
 
 
 class FileChunk(Message):
+    """A piece of a project's file. One that is shorter than CHUNK is the last."""
+
     path: str
     mode: int
     data: bytes
@@ -111,7 +149,7 @@ class FileChunk(Message):
 
 
 class Commit(Question):
-    """Put the files that were sent in place, and remove these."""
+    """A request to confirm the files that were sent, and to remove these."""
 
     removed: tuple[str, ...] = ()
 
@@ -120,6 +158,8 @@ class Commit(Question):
 
 
 class Status(Message, kw_only=True):
+    """What the job is doing."""
+
     name: str
     state: Literal["starting", "ready", "running"]
     hosts: list[str]
@@ -132,52 +172,60 @@ class Status(Message, kw_only=True):
 
 
 class Started(Message):
+    """An attempt's ranks have been placed."""
+
     spec: RunSpec
     counts: list[int]  # Ranks on each host.
     hosts: list[str]
     attempt: int
 
 
-class Notice(Message):
-    text: str
-
-
 class Stalled(Message):
+    """The report of a stall that does not end the run."""
+
     report: Report
 
 
 class Failed(Message):
+    """The report of an attempt that has failed."""
+
     report: Report
 
 
 class Ended(Message):
+    """The run is over, and nothing of it lives."""
+
     status: int
     preempted: bool = False
 
 
-class Stacks(Answer):
+class Stacks(Message):
+    """A snapshot of every rank of the run."""
+
     snapshots: list[Snapshot]
 
 
 class Wanted(Message):
+    """The files of a FileList that the mirrors lack."""
+
     paths: list[str]
-
-
-class Done(Answer):
-    pass
 
 
 # Between the hub and an agent.
 
 
 class Join(Message):
+    """An agent's first message. `index` is its host's place in the job's list."""
+
     index: int
     version: str
     address: str = ""  # Its own, on the route to the hub.
     hub_address: str = ""
 
 
-class Adopt(Question):
+class Configure(Question):
+    """What an agent needs to know of its job."""
+
     host: str
     name: str
     window: int  # How much output may be on its way to the client.
@@ -185,11 +233,15 @@ class Adopt(Question):
     setup: dict[str, tuple[bytes | None, bytes]] = {}  # What a batch script's setup changed.
 
 
-class Adopted(Answer):
+class Configured(Answer):
+    """The agent is ready. It is `mirrored` if its host does not share the project's folder."""
+
     mirrored: bool = False
 
 
 class Prepare(Question):
+    """A request to warm a template, count the devices and bind the store's port."""
+
     spec: RunSpec
     alone: bool  # The run has one host.
     first: bool  # This host has the store.
@@ -197,6 +249,8 @@ class Prepare(Question):
 
 
 class Prepared(Answer):
+    """What a host offers to an attempt."""
+
     accelerator: str = ""
     accelerators: int = 0
     cpus: int = 1
@@ -205,6 +259,8 @@ class Prepared(Answer):
 
 
 class Start(Message):
+    """An order to start one host's ranks."""
+
     first_rank: int
     count: int
     world_size: int
@@ -215,25 +271,35 @@ class Start(Message):
     attempt: int
 
 
-class Look(Question):
-    """Take a snapshot of every rank."""
+class GetSnapshots(Question):
+    """A request for a snapshot of each rank, to an agent or to one rank."""
+
+
+class Snapshots(Answer):
+    """One snapshot for each rank that was asked."""
+
+    snapshots: list[Snapshot]
 
 
 class Finish(Question):
-    """End whatever still lives of this attempt."""
+    """An order to end whatever still lives of the attempt."""
 
 
 class Output(Message):
+    """What a rank has written to one of its streams."""
+
     rank: int
     stream: int
     data: bytes
 
 
 class InputTaken(Message):
-    pass
+    """Rank 0's pipe has taken the last Input, so the client may send another."""
 
 
 class RankEnded(Message):
+    """How a rank has ended."""
+
     ending: Ending
     gone: bool = True  # False while it is still on its way out.
 
@@ -242,19 +308,23 @@ class RankEnded(Message):
 
 
 class Armed(Message):
-    """The probe listens, and the signal for a stack dump has its handler."""
+    """The rank's monitor listens, and the signal for a stack dump has its handler."""
 
 
 class GetCall(Message):
-    pass
+    """A request for the Payload."""
 
 
 class Result(Message):
+    """A piece of what a rank's call returned, pickled."""
+
     rank: int
     data: bytes
 
 
-class Leaving(Message):
+class Exiting(Message):
+    """The rank's script has ended, and its process is about to."""
+
     time: float
     status: int
     raised: Raised | None = None
@@ -265,16 +335,22 @@ class Leaving(Message):
 
 
 class ThreadFailed(Message):
+    """One of the script's threads has raised."""
+
     text: str
 
 
 class Waiting(Message):
+    """A rank has waited in communication for this long."""
+
     rank: int
     seconds: float
     timeout: float | None = None  # The groups' own, where it was lifted for the debugger.
 
 
 class Moving(Message):
+    """A rank that was Waiting no longer is."""
+
     rank: int
 
 
@@ -285,10 +361,13 @@ class Prompt(Message):
     place: str
     output: str
     prompt: str
-    reason: str = ""  # Set when it has just paused.
+    reason: str = ""  # For the user. Set only when it has just paused.
+    kind: PauseKind = "breakpoint"
 
 
 class Resumed(Message):
+    """A rank has left pdb."""
+
     rank: int
     output: str = ""
 
@@ -297,6 +376,8 @@ class Resumed(Message):
 
 
 class TemplateReady(Message):
+    """The template has imported its packages, or has failed to."""
+
     error: str = ""
     variables: list[str] = []  # Those that the preloaded packages read as they were imported.
     site_folders: dict[str, int] = {}  # Modification times.
@@ -304,16 +385,20 @@ class TemplateReady(Message):
 
 
 class CountDevices(Message):
+    """A request for the Devices that torch sees with this environment."""
+
     env: dict[str, bytes]
 
 
 class Devices(Message):
+    """A host's accelerators."""
+
     kind: str = ""
     count: int = 0
 
 
 class Spawn(Message, kw_only=True):
-    """Start a rank. Its descriptors travel beside the channel."""
+    """An order to start a rank. Its descriptors travel beside the channel."""
 
     rank: int
     command: Command
@@ -322,36 +407,59 @@ class Spawn(Message, kw_only=True):
     fork: bool
     umask: int = 0o022
     threads: int = 0  # 0 when the user chose.
-    patience: float = 0.0
+    report_after: float = 0.0
     post_mortem: bool = False
     import_path: tuple[str, ...] = ()
 
 
 class SpawnStore(Message):
-    pass
+    """An order to start torch's store, on the socket that travels beside the channel."""
 
 
 class Spawned(Message):
+    """A rank's process exists."""
+
     rank: int
     pid: int
 
 
 class Exited(Message):
+    """A child of the template has exited."""
+
     rank: int  # -1 for the store.
     status: int
 
 
-class Sweep(Message):
-    pass
+class KillAll(Message):
+    """An order to end all the template's descendants."""
 
 
-class Swept(Message):
-    pass
+class AllKilled(Message):
+    """The template has no descendant left."""
 
 
-def _leaves(kind: type[Message]) -> list[type[Message]]:
-    children = kind.__subclasses__()
-    return [leaf for child in children for leaf in _leaves(child)] if children else [kind]
+# What each link carries in each direction. Anything else is refused as it is decoded.
 
+Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
+RankEvent = Notice | Result | Waiting | Moving | Prompt | Resumed  # An agent passes these on.
 
-KINDS = tuple(_leaves(Message))
+ClientToHub = (
+    (Launch | Payload | Control | Shutdown)
+    | (GetStatus | GetStacks | GetLogs | Attach | Quit)
+    | (FileList | FileChunk | Commit)
+)
+HubToClient = (
+    (Ping | Refusal | Done | Status | Stacks | Wanted)
+    | (Started | Output | InputTaken | Result | Notice | Stalled | Failed | Ended)
+    | (Prompt | Resumed)
+)
+HubToAgent = (Ping | Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish) | (
+    FileChunk | Commit
+)
+AgentToHub = (Ping | Join | Signal | Configured | Prepared | Snapshots | Done | Refusal) | (
+    Output | InputTaken | RankEnded | RankEvent
+)
+AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
+TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
+AgentToRank = GetSnapshots | Payload | DebugLine | Signal
+RankToAgent = Armed | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

@@ -87,7 +87,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     post_mortem: bool = False
 
     @property
-    def patience(self) -> float:
+    def report_after(self) -> float:
         """How long a rank waits before it tells the hub. 0 is for ever."""
         return min(filter(None, (self.stall_after, self.stall_timeout)), default=0.0)
 
@@ -120,7 +120,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     project: Project | None = None
 
 
-class Ticket(Struct, frozen=True):
+class JoinToken(Struct, frozen=True):
     """What an agent needs to find its hub."""
 
     addresses: tuple[str, ...]

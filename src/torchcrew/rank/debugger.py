@@ -38,11 +38,11 @@ class _Console(io.StringIO):
 
 
 class _RankPdb(pdb.Pdb):
-    def __init__(self, probe: Probe, reason: str) -> None:
+    def __init__(self, probe: Probe, kind: m.PauseKind, reason: str) -> None:
         self._console = _Console(self._ask)
         super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
         self._probe = probe
-        self._reason = reason
+        self._kind, self._reason = kind, reason
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if frame and _calls_the_script(frame):  # A step has gone past the script's end.
@@ -66,7 +66,7 @@ class _RankPdb(pdb.Pdb):
         return stack, users[-1] if f is None and users else len(stack) - 1
 
     def set_continue(self) -> None:
-        self._reason = "reached a breakpoint"  # If it stops again.
+        self._kind, self._reason = "breakpoint", "reached a breakpoint"  # If it stops again.
         super().set_continue()
 
     def _ask(self, output: str) -> str:
@@ -79,7 +79,9 @@ class _RankPdb(pdb.Pdb):
         file = code.co_filename.removeprefix(os.path.join(self._probe.spawn.cwd, ""))
         place = printable(f"{file}:{line} in {code.co_name}")
         reason, self._reason = self._reason, ""
-        self._probe.send(m.Prompt(self._probe.spawn.rank, place, output + newline, prompt, reason))
+        self._probe.send(
+            m.Prompt(self._probe.spawn.rank, place, output + newline, prompt, reason, self._kind)
+        )
         try:
             answer = self._probe.inbox.get()
         except KeyboardInterrupt:  # pdb would swallow it, but it means that the run is ending.
@@ -105,10 +107,10 @@ def _unmark(frame: FrameType | None) -> None:
 
 def pause(frame: FrameType, probe: Probe) -> None:
     _unmark(frame)
-    _RankPdb(probe, "reached a breakpoint").set_trace(frame)
+    _RankPdb(probe, "breakpoint", "reached a breakpoint").set_trace(frame)
 
 
 def post_mortem(error: BaseException, probe: Probe) -> None:
-    debugger = _RankPdb(probe, f"raised {stacks.one_line(error)}")
+    debugger = _RankPdb(probe, "post_mortem", f"raised {stacks.one_line(error)}")
     debugger.reset()
     debugger.interaction(None, error.__traceback__)

@@ -88,7 +88,7 @@ def _execute(spawn: m.Spawn, probe: Probe) -> None:
 
 def _report(failure: BaseException | None, spawn: m.Spawn, probe: Probe) -> int:
     """Returns the exit status, or minus the signal to die of."""
-    news = m.Leaving(time.time(), 0, preempted=bool(activity.stop_signal))
+    news = m.Exiting(time.time(), 0, preempted=bool(activity.stop_signal))
     if failure is not None:
         news.stack = stacks.of_traceback(failure, spawn.cwd)
     if isinstance(failure, SystemExit):

@@ -14,7 +14,7 @@ from types import FrameType
 
 from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.protocol.channel import Closed, RankChannel
 from torchcrew.rank import stacks
 from torchcrew.rank.waits import WaitWatch, current_calls
 from torchcrew.runtime import activity
@@ -32,13 +32,13 @@ class Probe:
         self.paused = False
         self.may_pause = spawn.post_mortem
         self.lifted_timeout: float | None = None
-        self._channel = Channel(socket.socket(fileno=channel))
+        self._channel = RankChannel(socket.socket(fileno=channel))
         self._dumps = dumps
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._interrupted = 0.0  # When Ctrl-C came.
         self._working = threading.Lock()
-        self._watch = WaitWatch(spawn.patience)
+        self._watch = WaitWatch(spawn.report_after)
 
     def start(self) -> None:
         faulthandler.enable(self._dumps)
@@ -84,8 +84,8 @@ class Probe:
 
     def _handle(self, message: m.Message | None) -> None:
         match message:
-            case m.Look():
-                self.send(m.Stacks([self._snapshot()], token=message.token))
+            case m.GetSnapshots():
+                self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
         waited = self._watch.tick(self._frame())

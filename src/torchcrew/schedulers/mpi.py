@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from torchcrew.cluster.environment import DEVICE_MASKS, TICKET, portable
+from torchcrew.cluster.environment import DEVICE_MASKS, JOIN_TOKEN, portable
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import UsageError
 from torchcrew.schedulers.shell import shielded
@@ -96,7 +96,7 @@ def _mpiexec(
 ) -> tuple[list[str], dict[str, str]]:
     if kind == "openmpi":
         placement = _open_mpi(
-            hosts, [name for name in (*portable(env), TICKET) if name in env], cwd
+            hosts, [name for name in (*portable(env), JOIN_TOKEN) if name in env], cwd
         )
     else:
         placement = _hydra(hosts, cwd) if kind == "hydra" else _pals(hosts, cwd)

@@ -65,7 +65,7 @@ def agent_starts(
 ) -> list[Start]:
     """Run `command` once on each host, after the `setup` lines, with all that the job has there.
 
-    srun and mpiexec give one Start, which carries TORCHCREW_TICKET; see `task_index`. ssh and
+    srun and mpiexec give one Start, which carries TORCHCREW_JOIN_TOKEN; see `task_index`. ssh and
     pbs_tmrsh give one for each host, carry no ticket, and append the host's index to `command`.
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """

@@ -40,8 +40,8 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     _refresh_libraries(spawn.threads, loaded)
     probe = Probe(spawn, channel, dumps)
 
-    def start_over(reason: str) -> NoReturn:
-        probe.fall_silent(m.Notice(reason))
+    def start_over(notice: m.Notice) -> NoReturn:
+        probe.fall_silent(notice)
         os.chdir(spawn.cwd)
         _exec_python(spawn, channel, dumps)
 

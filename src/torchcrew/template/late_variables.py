@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.system.import_env import matters_in_script
 from torchcrew.template.preload import Loaded
 
@@ -23,7 +24,7 @@ class LateVariables:
     def __init__(
         self,
         loaded: Loaded,
-        start_over: Callable[[str], NoReturn],
+        start_over: Callable[[m.Notice], NoReturn],
         send: Callable[[m.Message], None],
     ) -> None:
         self._readers = loaded.readers
@@ -67,8 +68,8 @@ class LateVariables:
         cause = f"the script sets {name}, which {reader} reads as it is imported"
         distributed = sys.modules["torch.distributed"]
         if not (distributed.is_available() and distributed.is_initialized()):
-            self._start_over(f"{cause}, so ranks start over without fork. Export it to avoid that")
-        self._send(m.Notice(f"{cause}: too late in a forked rank. Export it, or use --no-fork"))
+            self._start_over(m.Notice(NoticeCode.STARTED_OVER, {"cause": cause}))
+        self._send(m.Notice(NoticeCode.LATE_VARIABLE, {"cause": cause}))
 
 
 def _set_by_a_library() -> bool:

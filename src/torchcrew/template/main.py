@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel, Closed, readable
+from torchcrew.protocol.channel import Closed, TemplateChannel, readable
 from torchcrew.system.folders import remove_folder
 from torchcrew.system.processes import (
     Descendants,
@@ -30,7 +30,7 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 
 
 class Template:
-    def __init__(self, channel: Channel, courier: socket.socket) -> None:
+    def __init__(self, channel: TemplateChannel, courier: socket.socket) -> None:
         self.channel = channel
         self.courier = courier
         self.descendants = Descendants()
@@ -59,7 +59,7 @@ class Template:
             if self.wakeup in ready:
                 os.read(self.wakeup, 4096)
 
-    def handle(self, message: m.Message) -> None:
+    def handle(self, message: m.AgentToTemplate) -> None:
         match message:
             case m.Spawn():
                 pid = self.fork(
@@ -70,9 +70,9 @@ class Template:
                 self.fork(STORE, lambda fds: store.host(fds[0]))
             case m.CountDevices():
                 self.channel.send(preload.count_devices(message.env))
-            case m.Sweep():
+            case m.KillAll():
                 self.sweep()
-                self.channel.send(m.Swept())
+                self.channel.send(m.AllKilled())
 
     def fork(self, rank: int, body: Callable[[list[int]], NoReturn]) -> int:
         _, descriptors, _, _ = socket.recv_fds(self.courier, 1, 8)
@@ -130,7 +130,7 @@ def main() -> None:
     for number in _IGNORED:
         signal.signal(number, lambda *_: None)
     template = Template(
-        Channel(socket.socket(fileno=int(channel))), socket.socket(fileno=int(courier))
+        TemplateChannel(socket.socket(fileno=int(channel))), socket.socket(fileno=int(courier))
     )
     with suppress(Closed):
         template.serve(packages)

@@ -16,7 +16,7 @@ from torchcrew.client.run import Run, RunResult
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.calls import refuse_while_importing
-from torchcrew.protocol.channel import Channel, Closed
+from torchcrew.protocol.channel import Closed, HubChannel
 from torchcrew.protocol.spec import Command, RunSpec
 from torchcrew.text import say
 
@@ -186,7 +186,7 @@ def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def connection(job: Job, *, sync: bool = False) -> Iterator[Channel]:
+def connection(job: Job, *, sync: bool = False) -> Iterator[HubChannel]:
     dialer = Dialer(job._record)
     channel = dialer.connect()
     if channel is None:
@@ -203,7 +203,7 @@ def connection(job: Job, *, sync: bool = False) -> Iterator[Channel]:
         raise HubLost(lost.reason, job._record.host) from None
 
 
-def _sync(record: Record, channel: Channel) -> int:
+def _sync(record: Record, channel: HubChannel) -> int:
     if record.project is None or not request(channel, m.GetStatus(), m.Status).mirrored:
         return 0
     from torchcrew.client.jobs.sync import push

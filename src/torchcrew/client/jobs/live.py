@@ -11,11 +11,11 @@ from torchcrew.client.jobs.job import connection, load
 from torchcrew.client.options.parser import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel
+from torchcrew.protocol.channel import HubChannel
 from torchcrew.system.folders import checked_root, socket_path
 from torchcrew.text import counted, some
 
-_Live = tuple[m.Status, Channel]
+_Live = tuple[m.Status, HubChannel]
 
 
 def add_job_option(parser: Parser) -> None:
@@ -44,7 +44,7 @@ def chosen_run(
         yield _choose(runs, name)
 
 
-def _channels(stack: ExitStack, job_path: str | None) -> Iterator[Channel]:
+def _channels(stack: ExitStack, job_path: str | None) -> Iterator[HubChannel]:
     if job_path:
         yield stack.enter_context(connection(load(job_path)))
         return

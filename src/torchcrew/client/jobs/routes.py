@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torchcrew.client.hub import dial_socket
 from torchcrew.client.jobs.job_file import Record
 from torchcrew.cluster.hosts import is_this_host
-from torchcrew.protocol.channel import Channel, readable
+from torchcrew.protocol.channel import HubChannel, readable
 from torchcrew.system.folders import socket_path
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Dialer:
         self._record = record
         self.complaints: dict[str, str] = {}  # Why each way failed.
 
-    def connect(self) -> Channel | None:
+    def connect(self) -> HubChannel | None:
         record = self._record
         if record.job_id and not record.host:  # Whoever served it may have left during the wait.
             from torchcrew.schedulers import batch
@@ -46,7 +46,7 @@ class Dialer:
                 return channel
         return None
 
-    def _over_tls(self, keys: "Keys | None") -> Channel | None:
+    def _over_tls(self, keys: "Keys | None") -> HubChannel | None:
         if keys is None or not self._record.job_id:
             return None
         import ssl
@@ -64,10 +64,10 @@ class Dialer:
                 return None
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with sock, suppress(ssl.SSLError, OSError):  # Something else may have this port.
-                return Channel(context.wrap_socket(sock))
+                return HubChannel(context.wrap_socket(sock))
         return None
 
-    def _relayed(self, program: str) -> Channel | None:
+    def _relayed(self, program: str) -> HubChannel | None:
         import subprocess
 
         from torchcrew.schedulers import batch
@@ -100,7 +100,7 @@ class Dialer:
         return channel
 
 
-class _Relayed(Channel):
+class _Relayed(HubChannel):
     def __init__(self, sock: socket.socket, process: "subprocess.Popen[bytes]") -> None:
         super().__init__(sock)
         assert process.stderr

@@ -10,7 +10,7 @@ from torchcrew.client.hub import request
 from torchcrew.diagnosis.sources import printable
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Channel
+from torchcrew.protocol.channel import HubChannel
 
 LIMIT_MB = 200.0
 _COMMIT_SECONDS = 600.0
@@ -24,12 +24,12 @@ def project_root(cwd: str) -> str:
     return cwd if top is None or top.strip() == os.path.expanduser("~") else top.rstrip("\n")
 
 
-def push(channel: Channel, root: str, limit_mb: float) -> int:
+def push(channel: HubChannel, root: str, limit_mb: float) -> int:
     """Returns how many files were sent."""
     files = dict(_files(root))
     _check_size(root, files, limit_mb)
     stamps = {name: f"{s.st_mtime_ns} {s.st_ctime_ns} {s.st_size}" for name, s in files.items()}
-    wanted = request(channel, m.Manifest(stamps), m.Wanted).paths
+    wanted = request(channel, m.FileList(stamps), m.Wanted).paths
     in_flight = 0
     for name in wanted:
         for chunk in _chunks(root, name, files[name].st_mode):
