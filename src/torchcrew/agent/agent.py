@@ -1,7 +1,6 @@
 """The agent: it does on one host what the hub asks."""
 
 import asyncio
-import glob
 import os
 import shutil
 import socket
@@ -18,13 +17,13 @@ from torchcrew.protocol.errors import BadUsage, as_error
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack, unpack
+from torchcrew.system.accelerators import may_have_accelerators
 from torchcrew.system.folders import make_folder, remove_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
 from torchcrew.system.resources import usable_cpus
 
 _ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports the second.
-_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")
 
 
 class Agent:
@@ -150,7 +149,7 @@ class Agent:
     async def _count_devices(self, template: Template, env: dict[str, str]) -> m.Devices:
         if env.get("TORCHCREW_DEVICE", "").lower() == "cpu":
             return m.Devices()
-        if not any(glob.glob(pattern) for pattern in _DEVICE_FILES):
+        if not may_have_accelerators():
             return m.Devices()  # Spares --no-fork an import of torch.
         masks = tuple((k, v) for k, v in env.items() if "VISIBLE" in k or k.startswith("ZE_"))
         if masks not in self._devices:

@@ -83,6 +83,8 @@ def look_around(request: Request) -> VisibleDevices:
     kind, count = (None, 0) if request.device == "cpu" else _accelerators()
     backends = [name for name in BACKENDS if getattr(dist, f"is_{name}_available", bool)()]
     devices = _device_ids(kind, count) if kind else []
+    if nccl_host := os.environ.get("NCCL_HOSTID"):  # NCCL lets different "hosts" share a GPU.
+        devices = [f"{nccl_host}/{device}" for device in devices]
     return VisibleDevices(socket.gethostname(), get_local_rank(), kind, devices, backends, request)
 
 
