@@ -1,0 +1,36 @@
+// A stand-in for libnvidia-ml.so.1, by which torch counts GPUs without starting the driver.
+#include <cstdio>
+
+#include "gpu.h"
+
+constexpr int SUCCESS = 0, NOT_SUPPORTED = 3;
+
+extern "C" {
+
+int nvmlInit() { return SUCCESS; }
+int nvmlInit_v2() { return SUCCESS; }
+int nvmlShutdown() { return SUCCESS; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+  *count = installedGpus();
+  return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, long *handle) {
+  *handle = gpu + 1;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {
+  snprintf(text, size, "GPU-%08lx-0000-0000-0000-000000000001", handle - 1);
+  return SUCCESS;
+}
+
+// torch insists that these exist.
+int nvmlDeviceGetComputeRunningProcesses() { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV() { return NOT_SUPPORTED; }
+int nvmlDeviceGetHandleByPciBusId_v2() { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2() { return NOT_SUPPORTED; }
+}
