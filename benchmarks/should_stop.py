@@ -52,7 +52,7 @@ def measure(quick: bool = False) -> str:
         plain, ours, by_hand = on_ranks(ranks, _median_steps, 3 if quick else 300)[0]
         lines.append(
             f"| {ranks} | {plain * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / plain - 1:.2%} "
-            f"| {by_hand / plain - 1:.2%} | under 1% |"
+            f"| {by_hand / plain - 1:.2%} | the same as by hand |"
         )
     return "\n".join(lines)
 

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 import torchcrew as tc
 from tests.runtime.bare import Died, by_hand, in_processes
-from torchcrew.errors import PeerLost, UsageError
-from torchcrew.runtime import activity, vote
+from torchcrew.errors import UsageError
+from torchcrew.runtime import activity
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
 
@@ -31,20 +31,9 @@ def test_one_ranks_signal_stops_all_at_the_same_call(number, size):
 
 
 @pytest.mark.parametrize("signalled", [0, 4])
-def test_the_news_crosses_a_deep_tree(signalled):
-    def narrow():
-        vote._FAN_OUT = 2
-        return train(signal.SIGUSR1, signalled)
-
-    assert in_processes(by_hand(5), narrow) == [(3, True, signal.SIGUSR1)] * 5
-
-
-def test_ranks_that_cannot_dial_each_other_agree_through_gloo():
-    def walled_in():
-        vote._listen = lambda: None
-        return train(signal.SIGUSR1, 1)
-
-    assert in_processes(by_hand(3), walled_in) == [(3, True, signal.SIGUSR1)] * 3
+def test_the_signal_may_reach_the_first_rank_or_the_last(signalled):
+    results = in_processes(by_hand(5), train, signal.SIGUSR1, signalled)
+    assert results == [(3, True, signal.SIGUSR1)] * 5
 
 
 def test_a_dead_rank_raises_on_the_others():
@@ -56,8 +45,8 @@ def test_a_dead_rank_raises_on_the_others():
         tc.should_stop()
 
     first, second, third = in_processes(by_hand(3), crash)
-    assert isinstance(first, PeerLost) and "rank 2" in str(first)
-    assert isinstance(second, PeerLost)
+    for error in first, second:  # Gloo's own, as from any collective.
+        assert isinstance(error, RuntimeError) and "gloo" in str(error)
     assert third == Died(5)
 
 

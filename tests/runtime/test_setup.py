@@ -128,9 +128,9 @@ def test_one_host_needs_no_name_that_resolves():
 
 def test_all_ranks_fall_back_to_the_cpu_when_one_host_is_short_and_one_says_so():
     def join():
-        look = devices.look_around
+        look = devices.visible_devices
         gpus = {"accelerator": "cuda", "devices": ["A"], "backends": ["gloo", "nccl"]}
-        devices.look_around = lambda request: replace(look(request), **gpus)
+        devices.visible_devices = lambda request: replace(look(request), **gpus)
         return setup_stderr(), str(tc.get_device()), dist.get_backend()
 
     results = in_processes(by_srun(1, 2, TORCHCREW_DEVICE=""), join)

@@ -1,4 +1,4 @@
-"""What the training code in this process tells the launcher's probe, if there is one.
+"""What the training code in this process tells the launcher's monitor, if there is one.
 
 These are plain attributes, so they cost nothing when nobody reads them.
 """

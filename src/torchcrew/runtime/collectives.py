@@ -31,7 +31,7 @@ def barrier() -> None:
     if is_distributed():
         # dist.barrier() would go through the accelerator's backend, on a device that it guesses.
         group = cpu_group()
-        if "cuda:nccl" in (config := dist.get_backend_config(group)) or "xpu:" in config:
+        if (config := backends(group)).get("cuda") == "nccl" or "xpu" in config:
             dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
         else:
             dist.barrier(group)

@@ -64,7 +64,7 @@ def set_by_script() -> str | None:
 
 def _forecast(request: Request) -> torch.device:
     """The choice for this rank, if its neighbours see what it sees."""
-    seat = look_around(request)
+    seat = visible_devices(request)
     if not is_distributed():
         return torch.device(choose([seat]).devices[0])
     kind = (request.device or seat.accelerator or "cpu").partition(":")[0]
@@ -78,7 +78,7 @@ def _forecast(request: Request) -> torch.device:
     return torch.device("cpu")
 
 
-def look_around(request: Request) -> VisibleDevices:
+def visible_devices(request: Request) -> VisibleDevices:
     """What this rank sees. A rank that asks for the CPU leaves the accelerators untouched."""
     kind, count = (None, 0) if request.device == "cpu" else _accelerators()
     backends = [name for name in BACKENDS if getattr(dist, f"is_{name}_available", bool)()]

@@ -12,7 +12,7 @@ from torchcrew.runtime.identity import get_rank, get_world_size
 from torchcrew.system.threads import await_gloo_threads
 from torchcrew.torch_private.groups import keep, release_ended
 
-PATIENCE = timedelta(days=24)  # The most milliseconds that fit a C int.
+LONGEST_TIMEOUT = timedelta(days=24)  # The most milliseconds that fit a C int.
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's own, for Gloo.
 _DESTROY_SECONDS = 10.0
 
@@ -50,9 +50,9 @@ def cpu_group() -> dist.ProcessGroup:
     return group if "cpu" in backends(group) else _side_group("cpu", None)
 
 
-def patient_group() -> dist.ProcessGroup:
+def untimed_group() -> dist.ProcessGroup:
     """A CPU group of all ranks for waits of any length. It still notices a rank that dies."""
-    return _side_group("patient", PATIENCE)
+    return _side_group("untimed", LONGEST_TIMEOUT)
 
 
 def keep_groups() -> None:

@@ -1,4 +1,4 @@
-"""This process's place among the ranks. Nothing here loads torch."""
+"""This process's rank and host, and how many there are. Nothing here loads torch."""
 
 import os
 import sys

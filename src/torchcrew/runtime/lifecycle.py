@@ -1,4 +1,4 @@
-"""Starting and ending this process's part in a run."""
+"""`setup` and `cleanup`, which start and end this process's part in a run."""
 
 import atexit
 import os
@@ -12,15 +12,14 @@ from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, choose, re
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.errors import UsageError
-from torchcrew.runtime import activity, devices, groups, signals, threads
+from torchcrew.runtime import activity, devices, groups, preemption
 from torchcrew.runtime.collectives import all_gather, barrier
 from torchcrew.runtime.identity import current_identity, get_rank
-from torchcrew.runtime.rendezvous import Meeting, meet
-from torchcrew.runtime.roll_call import roll_call
-from torchcrew.runtime.roster import RankAssignment, Report, plan
+from torchcrew.runtime.rendezvous import RankAssignment, RankReport, assign, rendezvous
 from torchcrew.runtime.seeds import check_seed, seed_everything
-from torchcrew.runtime.waiting import say_once
+from torchcrew.runtime.store import StoreConnection, connect_store, say_once
 from torchcrew.system.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
+from torchcrew.system.resources import affinity, usable_cpus
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
 
@@ -58,7 +57,7 @@ def setup(
         _adopt_group(identity, request)
     else:
         _check_same_device(request)
-    signals.shelter_forks()
+    preemption.protect_forks()
     if seed is not None:
         seed_everything(seed)
     return get_rank()
@@ -77,7 +76,7 @@ def cleanup() -> None:
 
 def _run_alone(request: Request) -> None:
     if request.device or not devices.is_bound():
-        devices.bind(torch.device(choose([devices.look_around(request)]).devices[0]))
+        devices.bind(torch.device(choose([devices.visible_devices(request)]).devices[0]))
     if tasks := idle_tasks(os.environ):
         say_once(
             f"running as one process in a Slurm job of {tasks} tasks; start the script with "
@@ -94,19 +93,19 @@ def _start_group(identity: Identity, request: Request, timeout: timedelta) -> No
             f"{identity.local_world_size} on each host of the job. If that is wrong, set "
             "TORCHCREW_WORLD_SIZE"
         )
-    with meet(identity, timeout) as meeting:
-        address = resolve(meeting.host)
+    with connect_store(identity, timeout) as connection:
+        address = resolve(connection.host)
         report = _report(identity, request, address)
-        patience = activity.lift_timeout(timeout)
-        store, place = roll_call(meeting.store, identity.rank, report, patience)
+        join_timeout = activity.lift_timeout(timeout)
+        store, assignment = rendezvous(connection.store, identity.rank, report, join_timeout)
     _ready = None
     groups.release_ended_groups()
-    _take_place(identity, place)
-    _export_addresses(meeting, address, place)
-    threads.share_cpus(place.cpu_sharers)
+    _apply_assignment(identity, assignment)
+    _export_addresses(connection, address, assignment)
+    _share_cpus(assignment.cpu_sharers)
     groups.timeout = timeout
     dist.init_process_group(
-        place.backend,
+        assignment.backend,
         store=store,
         rank=identity.rank,
         world_size=identity.world_size,
@@ -129,50 +128,52 @@ def _adopt_group(identity: Identity, request: Request) -> None:
     device = request.device or own or next(iter(kinds), None)
     request = Request(device, None if native else "gloo")
     reports = all_gather(_report(identity, request, None))
-    _take_place(identity, plan(reports)[identity.rank])
+    _apply_assignment(identity, assign(reports)[identity.rank])
     _mark_ready()
 
 
-def _report(identity: Identity, request: Request, store_address: str | None) -> Report:
+def _report(identity: Identity, request: Request, store_address: str | None) -> RankReport:
     told = identity.launcher is not None  # If not, the ranks' host names tell the rest.
-    return Report(
-        seat=devices.look_around(request),
+    return RankReport(
+        visible=devices.visible_devices(request),
         world_size=identity.world_size,
         local_rank=identity.local_rank if told else None,
         local_world_size=identity.local_world_size if told else None,
         node_rank=identity.node_rank if told else None,
         store_address=store_address,
-        cpus=threads.cpu_set(),
+        cpus=hash(tuple(affinity())),
     )
 
 
-def _take_place(identity: Identity, place: RankAssignment) -> None:
+def _apply_assignment(identity: Identity, assignment: RankAssignment) -> None:
     os.environ |= place_variables(
         rank=identity.rank,
         size=identity.world_size,
-        local_rank=place.local_rank,
-        local_size=place.local_world_size,
-        node_rank=place.node_rank,
-        nodes=place.nodes,
+        local_rank=assignment.local_rank,
+        local_size=assignment.local_world_size,
+        node_rank=assignment.node_rank,
+        nodes=assignment.nodes,
     )
     os.environ.setdefault("ROLE_RANK", str(identity.rank))
     os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
-    if place.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
+    if assignment.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
         # oneCCL would ask an MPI launcher for these, and sites tell it to.
         os.environ["CCL_PROCESS_LAUNCHER"] = "none"
-        os.environ["CCL_LOCAL_RANK"] = str(place.local_rank)
-        os.environ["CCL_LOCAL_SIZE"] = str(place.local_world_size)
-    devices.bind(torch.device(place.device))
-    if place.notice and identity.rank == 0:
-        say_once(place.notice)
+        os.environ["CCL_LOCAL_RANK"] = str(assignment.local_rank)
+        os.environ["CCL_LOCAL_SIZE"] = str(assignment.local_world_size)
+    devices.bind(torch.device(assignment.device))
+    if assignment.notice and identity.rank == 0:
+        say_once(assignment.notice)
 
 
-def _export_addresses(meeting: Meeting, address: str | None, place: RankAssignment) -> None:
+def _export_addresses(
+    connection: StoreConnection, address: str | None, assignment: RankAssignment
+) -> None:
     if address is None or is_loopback(address):  # On rank 0's host, follow the other hosts.
-        address = place.store_address or address
+        address = assignment.store_address or address
     if not os.environ.get("MASTER_ADDR"):
-        os.environ["MASTER_ADDR"] = place.store_address or meeting.host
-    os.environ["MASTER_PORT"] = str(meeting.port)
+        os.environ["MASTER_ADDR"] = assignment.store_address or connection.host
+    os.environ["MASTER_PORT"] = str(connection.port)
     # Left alone, Gloo advertises whatever this host's name resolves to, often a loopback address.
     if not os.environ.get("GLOO_SOCKET_IFNAME") and (
         interface := address and interface_towards(address)
@@ -210,4 +211,17 @@ def _duration(timeout: float | timedelta | None) -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise UsageError(f"timeout={timeout!r} must be a positive number of seconds or a timedelta")
-    return timedelta(seconds=min(seconds, groups.PATIENCE.total_seconds()))
+    return timedelta(seconds=min(seconds, groups.LONGEST_TIMEOUT.total_seconds()))
+
+
+def _share_cpus(sharers: int) -> None:
+    """Lower torch's thread count to this rank's share, unless someone has already chosen one."""
+    chosen = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHELASTIC_RUN_ID")
+    if any(os.environ.get(name) for name in chosen):
+        return
+    import psutil
+
+    # torch starts with one of these, depending on its build. Another count is the script's own.
+    defaults = (len(affinity()), psutil.cpu_count(logical=False))
+    if (current := torch.get_num_threads()) in defaults:
+        torch.set_num_threads(min(current, max(1, usable_cpus() // sharers)))

@@ -49,6 +49,8 @@ _FAILED = b"!"  # No pickle starts with it.
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that sends tensors detached, and to the receiver's own device."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
             # Left alone, it would be rebuilt on the sender's device, by every rank.

@@ -83,11 +83,15 @@ def _pmix_library() -> str | None:
     return ctypes.util.find_library("pmix")
 
 
-class _Process(ctypes.Structure):  # pmix_proc_t
+class _Process(ctypes.Structure):
+    """PMIx's pmix_proc_t."""
+
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
 
 
-class _Value(ctypes.Structure):  # The start of pmix_value_t.
+class _Value(ctypes.Structure):
+    """The start of PMIx's pmix_value_t."""
+
     _fields_ = (("type", ctypes.c_uint16), ("string", ctypes.c_char_p))
 
 

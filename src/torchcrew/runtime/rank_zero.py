@@ -14,7 +14,7 @@ from torchcrew.runtime.identity import get_rank, is_distributed, is_main
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_taking_turns = False  # Inside, the other ranks are elsewhere and cannot be waited for.
+_in_rank_zero_first = False  # Inside, the other ranks are elsewhere and cannot be waited for.
 
 
 def log(*values: object, all_ranks: bool = False, **print_options: Any) -> None:
@@ -56,11 +56,11 @@ def rank_zero_first() -> Iterator[None]:
     The wait has no time limit, and all ranks leave together. If the block raises on one rank,
     the others raise too. It must not call a collective.
     """
-    global _taking_turns
-    if _taking_turns or not is_distributed():
+    global _in_rank_zero_first
+    if _in_rank_zero_first or not is_distributed():
         yield
         return
-    _taking_turns = True
+    _in_rank_zero_first = True
     try:
         _wait_for_all(None)  # Connects the ranks now: later, rank 0 could die unnoticed.
         if not is_main():
@@ -74,15 +74,15 @@ def rank_zero_first() -> Iterator[None]:
             _wait_for_all(None)
         _check(_wait_for_all(None))
     finally:
-        _taking_turns = False
+        _in_rank_zero_first = False
 
 
 def _wait_for_all(failure: str | None) -> list[str | None]:
-    from torchcrew.runtime.groups import patient_group
+    from torchcrew.runtime.groups import untimed_group
     from torchcrew.runtime.objects import gather_objects
 
     with activity.expected_wait():
-        return gather_objects(failure, patient_group())
+        return gather_objects(failure, untimed_group())
 
 
 def _check(failures: list[str | None]) -> None:

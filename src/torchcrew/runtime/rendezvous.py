@@ -1,163 +1,179 @@
-"""How the ranks find torch's store under each launcher."""
+"""The rendezvous: each rank reports to rank 0 through the store, and gets its assignment back.
+
+It takes place before any process group exists. The store is open to the network, so the messages
+are JSON and nothing is unpickled.
+"""
 
 import os
-import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 
-import torch
+import msgspec
 import torch.distributed as dist
 
-from torchcrew.cluster.launchers import Identity
+from torchcrew.cluster.device_choice import VisibleDevices, choose
 from torchcrew.errors import PeerLost, UsageError
-from torchcrew.runtime.first_host import Search, plan_search
-from torchcrew.runtime.waiting import polls, say_once
-from torchcrew.system.network import LOOPBACK, listen, resolve
+from torchcrew.runtime.store import polls
+from torchcrew.system.network import is_loopback
+from torchcrew.text import rank_list
+
+_OPEN = "torchcrew/open"  # Holds the key prefix of the rendezvous in progress, or nothing.
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """A connection to the store, and where it is."""
+class RankReport(msgspec.Struct, frozen=True):
+    """What one rank knows of itself. None stands for what its launcher does not tell."""
 
-    store: dist.Store
-    host: str
-    port: int
-
-
-# Kept to the end. Other libraries look for a store at MASTER_PORT, and a later setup() must not
-# race with rank 0 closing this one.
-_last: Meeting | None = None
+    visible: VisibleDevices
+    world_size: int
+    local_rank: int | None
+    local_world_size: int | None
+    node_rank: int | None
+    store_address: str | None  # The IP address at which this rank reached the store.
+    cpus: int = 0  # Equal between ranks that are bound to the same CPUs.
 
 
-@contextmanager
-def meet(identity: Identity, timeout: timedelta) -> Iterator[Meeting]:
-    """Connect to the launcher's store, or to one that rank 0 starts.
+class RankAssignment(msgspec.Struct, frozen=True, tag=True):
+    """One rank's position among the hosts, and its device and backend."""
 
-    Rank 0 can be found only until the block ends, so wait for all ranks inside it.
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    nodes: int
+    cpu_sharers: int  # How many ranks, this one included, run on its CPUs.
+    device: str
+    backend: str
+    notice: str | None
+    store_address: str | None  # One that works from the other hosts too.
+
+
+class _Failure(msgspec.Struct, tag=True):
+    """Rank 0's answer to every rank when the run cannot start."""
+
+    message: str
+    timed_out: bool
+
+
+def rendezvous(
+    store: dist.Store, rank: int, report: RankReport, timeout: timedelta
+) -> tuple[dist.Store, RankAssignment]:
+    """Wait for all ranks. Returns an unused part of the store, and this rank's assignment.
+
+    torchrun's store outlives a restart, with the dead ranks' keys in it, and its agents may count
+    restarts differently. So rank 0 draws a new prefix, and withdraws it before it answers: a
+    prefix that a rank finds on offer has no old answers under it.
     """
-    global _last
-    host, port = os.environ.get("MASTER_ADDR"), _given_port()
-    with ExitStack() as stack:
-        if _last is not None and _last.port == port:
-            _last.store.set_timeout(timeout)
-        elif host and port:
-            _last = _meet_at(host, port, identity, timeout)
-        else:
-            search = plan_search(os.environ, identity)
-            if identity.rank == 0:
-                _last = _be_found(search, port, identity, timeout, stack)
-            else:
-                _last = _connect(*_find(search, timeout), timeout)
-        yield _last
-
-
-def _given_port() -> int:
-    text = os.environ.get("MASTER_PORT") or "0"
-    if not (text.strip().isdecimal() and int(text) < 2**16):
-        raise UsageError(f'MASTER_PORT="{text}" is not a port: use a number from 1024 to 65535')
-    return int(text)
-
-
-def _meet_at(host: str, port: int, identity: Identity, timeout: timedelta) -> Meeting:
-    one_host = identity.local_world_size == identity.world_size
-    if one_host and resolve(host) is None:  # torchrun passes on a name that may not resolve.
-        host = LOOPBACK
-    by_scheduler = identity.launcher is not None and identity.launcher.rank != "RANK"
-    if (
-        by_scheduler
-        and identity.local_world_size
-        and not one_host
-        and host in ("localhost", LOOPBACK)
-    ):
-        raise UsageError(
-            f"MASTER_ADDR={host} cannot join ranks on several hosts: unset it, or set it to "
-            "rank 0's host"
-        )
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return _connect(host, port, timeout)
-    if identity.rank == 0:
-        return Meeting(_serve(port, timeout), host, port)
-    _await_listener(host, port, timeout)
-    return _connect(host, port, timeout)
-
-
-def _be_found(
-    search: Search, port: int, identity: Identity, timeout: timedelta, stack: ExitStack
-) -> Meeting:
-    from torchcrew.runtime import discovery
-
-    one_host = identity.local_world_size == identity.world_size
-    private = one_host and search.hosts == [LOOPBACK]
-    listener = None if port else listen(0, loopback=private)
-    port = listener.getsockname()[1] if listener else port
-    store = _serve(port, timeout, listener.detach() if listener else None)
-    stack.enter_context(discovery.announce(search.key, port, loopback=private))
-    return Meeting(store, LOOPBACK, port)
-
-
-def _find(search: Search, timeout: timedelta) -> tuple[str, int]:
-    from torchcrew.runtime import discovery
-
-    if found := discovery.find(search.key, search.hosts[:1]):
-        return found
-    named = [host for host in search.hosts if host != LOOPBACK] or [LOOPBACK]
-    where = ", ".join(named[:3]) + (", ..." if len(named) > 3 else "")
-    remedy = "set MASTER_ADDR to rank 0's address and MASTER_PORT to an open port there"
-    if not any(resolve(host) for host in named[:3]):
-        raise UsageError(f"{socket.gethostname()} cannot resolve {where}: {remedy}")
-    for waited in polls(
-        timeout, lambda: f"still looking for rank 0 on {where}; if it is up, {remedy}"
-    ):
-        # It is nearly always on one of the first, so a large job does not call all its hosts.
-        if found := discovery.find(search.key, search.hosts[: 3 + int(waited)]):
-            return found
-    raise PeerLost(
-        f"rank 0 did not answer on {where} within {timeout.total_seconds():g} s: check that it is "
-        f"alive and calls setup(), or {remedy}"
+    prefix = _join(store, rank, report, timeout) if rank else _coordinate(store, report, timeout)
+    answer = msgspec.json.decode(
+        store.get(f"{prefix}/answer/{rank}"), type=RankAssignment | _Failure
     )
+    if isinstance(answer, _Failure):
+        _leave_together(store, prefix, rank, report.world_size)
+        raise (PeerLost if answer.timed_out else UsageError)(answer.message)
+    return dist.PrefixStore(prefix, store), answer
 
 
-def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.Store:
+def assign(reports: Sequence[RankReport]) -> list[RankAssignment]:
+    """Complete each rank's identity from where the ranks really are, and choose the devices."""
+    _check_sizes(reports)
+    # Containers on different machines may share a name, and the launcher's node rank parts them.
+    by_number = all(report.node_rank is not None for report in reports)
+    nodes = [(r.visible.host, r.node_rank if by_number else None) for r in reports]
+    sizes, seen = Counter(nodes), Counter[tuple[str, int | None]]()
+    order = {node: index for index, node in enumerate(sizes)}
+    namesakes = len({host for host, _ in sizes}) < len(sizes)
+    all_visible = []
+    for report, node in zip(reports, nodes, strict=True):
+        local_rank = seen[node] if report.local_rank is None else report.local_rank
+        host = f"{node[0]} (node {node[1]})" if namesakes else node[0]
+        all_visible.append(replace(report.visible, host=host, local_rank=local_rank))
+        seen[node] += 1
+    choice = choose(all_visible)
+    sharers = Counter((report.visible.host, report.cpus) for report in reports)
+    public = [r.store_address for r in reports if r.store_address]
+    address = next((address for address in public if not is_loopback(address)), None)
+    return [
+        RankAssignment(
+            local_rank=visible.local_rank,
+            local_world_size=report.local_world_size or sizes[node],
+            node_rank=order[node] if node[1] is None else node[1],
+            nodes=len(sizes),
+            cpu_sharers=sharers[report.visible.host, report.cpus],
+            device=device,
+            backend=choice.backend,
+            notice=choice.notice,
+            store_address=address,
+        )
+        for report, node, visible, device in zip(
+            reports, nodes, all_visible, choice.devices, strict=True
+        )
+    ]
+
+
+def _check_sizes(reports: Sequence[RankReport]) -> None:
+    for rank, report in enumerate(reports):
+        if report.world_size != len(reports):
+            raise UsageError(
+                f"rank 0 counts {len(reports)} ranks but rank {rank} on {report.visible.host} "
+                f"counts {report.world_size}: set WORLD_SIZE to the number of ranks on every host"
+            )
+
+
+def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
+    """Rank 0's part: collect the reports, and answer each. Returns the key prefix."""
+    prefix = f"torchcrew/{os.urandom(8).hex()}"
+    ranks = range(own.world_size)
+    keys = [f"{prefix}/report/{rank}" for rank in ranks]
+    store.set(keys[0], msgspec.json.encode(own).decode())
+    store.set(_OPEN, prefix)
+
+    def absent() -> str:
+        return _names([rank for rank in ranks if not store.check([keys[rank]])], own.world_size)
+
+    answers: Sequence[RankAssignment | _Failure]
     try:
-        return dist.TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=listener,
-            # Before torch 2.8, the libuv store refuses a socket that is already bound.
-            use_libuv=listener is None or torch.__version__ >= "2.8",
-        )
-    except RuntimeError as error:
-        if "listen" not in str(error):
-            raise
-        raise UsageError(
-            f"rank 0 cannot listen on port {port} of {socket.gethostname()}, which another job "
-            "may hold: set MASTER_PORT to a free port"
-        ) from error
-
-
-def _await_listener(host: str, port: int, timeout: timedelta) -> None:
-    """torch's own client would back off for most of a second if it came before rank 0."""
-    where = f"MASTER_ADDR={host}, MASTER_PORT={port}"
-    for _ in polls(timeout, lambda: f"still waiting for rank 0 at {where}"):
-        try:
-            socket.create_connection((host, port), 2).close()
-        except socket.gaierror:  # No error yet: Kubernetes publishes a name once its pod is up.
-            say_once(f"MASTER_ADDR={host} does not resolve on {socket.gethostname()}; still trying")
-        except OSError:
-            continue
-        else:
-            return
-    raise PeerLost(
-        f"rank 0 did not answer at {where} within {timeout.total_seconds():g} s: check that it "
-        "is alive and calls setup(), and that the address is its host's"
+        waiting = polls(timeout, lambda: f"setup() is still waiting for {absent()}")
+        if not any(store.check(keys) for _ in waiting):
+            raise PeerLost(_absence(absent(), timeout))
+        texts = store.multi_get(keys)
+        answers = assign([msgspec.json.decode(text, type=RankReport) for text in texts])
+    except (UsageError, PeerLost) as error:
+        answers = [_Failure(str(error), isinstance(error, PeerLost))] * own.world_size
+    store.set(_OPEN, "")
+    store.multi_set(  # type: ignore[attr-defined]
+        [f"{prefix}/answer/{rank}" for rank in ranks],
+        [msgspec.json.encode(answer).decode() for answer in answers],
     )
+    return prefix
 
 
-def _connect(host: str, port: int, timeout: timedelta) -> Meeting:
-    return Meeting(dist.TCPStore(host, port, timeout=timeout), host, port)
+def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) -> str:
+    """Any other rank's part: report, and wait for the answer. Returns the key prefix."""
+    joined = ""
+    for _ in polls(timeout + timedelta(seconds=1)):  # Rank 0 knows better who is missing.
+        offered = store.compare_set(_OPEN, "", "").decode()  # A read that does not wait.
+        if joined and store.check([f"{joined}/answer/{rank}"]):
+            return joined
+        if offered and offered != joined:
+            store.set(f"{offered}/report/{rank}", msgspec.json.encode(report).decode())
+            joined = offered
+    raise PeerLost(_absence(_names([] if joined else [0], report.world_size), timeout))
+
+
+def _leave_together(store: dist.Store, prefix: str, rank: int, size: int) -> None:
+    """Rank 0 may host the store, so it stays a moment for the others to read the error."""
+    store.add(f"{prefix}/left", 1)
+    if rank == 0:
+        any(store.add(f"{prefix}/left", 0) >= size for _ in polls(timedelta(seconds=2)))
+
+
+def _names(absent: list[int], size: int) -> str:
+    return f"{rank_list(absent)} of {size}" if absent else "some ranks"
+
+
+def _absence(who: str, timeout: timedelta) -> str:
+    return (
+        f"{who} did not call setup() within {timeout.total_seconds():g} s: check "
+        "that all were started and are alive, and that the world size is right, or raise `timeout`"
+    )

@@ -8,7 +8,7 @@ from tests.placement.test_launchers import SITUATIONS, variables
 from torchcrew.cluster.launchers import detect
 from torchcrew.errors import UsageError
 from torchcrew.runtime import discovery
-from torchcrew.runtime.first_host import LOOPBACK, plan_search
+from torchcrew.runtime.discovery import LOOPBACK, plan_search
 from torchcrew.system import network
 
 OPEN_MPI = variables(
