@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import torchcrew as tc
-from torchcrew.cli.main import COMMANDS
+from torchcrew.cli.main import COMMANDS, main
 
 COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
 # No user imports these classes, but calls return them, so their members are promised too.
@@ -32,7 +32,7 @@ def flags_of(command):
 
     with mock.patch.object(argparse.ArgumentParser, "print_help", note):
         try:
-            importlib.import_module(f"torchcrew.cli.{command}").main(["--help"])
+            main([command, "--help"])
         except SystemExit:
             return found
     raise AssertionError(f"{command} --help did not exit")

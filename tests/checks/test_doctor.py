@@ -52,6 +52,7 @@ def test_a_healthy_machine_passes_every_check_and_keeps_nothing(work):
     assert (report["version"], report["passed"]) == (1, True)
     assert list(report.checks) == NAMES.split()
     assert set(report["checks"][0]) == {"name", "status", "message", "remedy", "hosts"}
+    report.expect("torch", "ok", "built for")
     report.expect("all-reduce", "ok", "2 ranks on 1 host agree, on cpu with gloo")
     report.expect("fork", "ok" if sys.platform == "linux" else "skip", "fork")
     assert "ranks 0-1 on CPU" in report.checks["cpus"]["message"]
@@ -195,6 +196,30 @@ def test_start_up_code_that_spoils_the_fork(work, site, status, message):
     work.write("site/sitecustomize.py", f"import os, sys, threading, time\n{site}")
     report = doctor(work, env={"PYTHONPATH": "site"})
     report.expect("fork", status, message, "sitecustomize.py")
+    report.expect("all-reduce", "ok", "agree")
+
+
+@pytest.mark.linux
+def test_a_private_name_that_torch_lacks_is_listed_with_what_is_lost(work):
+    work.write(
+        "site/sitecustomize.py",
+        """
+        import os, sys
+
+        def remove():  # In the host probe alone, since the installed torch itself needs the name.
+            if "torch" in sys.modules:
+                sys.addaudithook(on_import)
+
+        def on_import(event, arguments):
+            if event == "import" and arguments[0] == "torchcrew.checks.host_probe":
+                del type(sys.modules["torch.distributed.distributed_c10d"]._world).pg_map
+
+        os.register_at_fork(after_in_child=remove)
+        """,
+    )
+    report = doctor(work, env={"PYTHONPATH": "site", "TORCHCREW_DEVICE": "cpu"})
+    report.expect("torch", "warn", "no group list, so process groups keep their sockets", "Upgrade")
+    report.expect("torch", "warn", "lacks torch.distributed.distributed_c10d:_world.pg_map")
     report.expect("all-reduce", "ok", "agree")
 
 

@@ -3,15 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from torchcrew.checks import limits, outcome, software, surroundings
+from torchcrew.checks import environment, limits, software, training
 from torchcrew.checks.check import combine
-from torchcrew.checks.doctor import Examination
-from torchcrew.checks.facts import HostFacts, Interface, RankFacts, Torch
-from torchcrew.checks.survey import gpu_vendors
+from torchcrew.checks.doctor import Doctor
+from torchcrew.checks.facts import HostFacts, Interface, RankFacts, TorchFacts
+from torchcrew.checks.host_probe import gpu_vendors
 from torchcrew.cluster.hosts import Host
 from torchcrew.protocol.spec import HubConfig
 
-TORCH = Torch(
+TORCH = TorchFacts(
     version="2.13.0+cu130",
     build="CUDA",
     build_version="13.0",
@@ -21,6 +21,7 @@ TORCH = Torch(
 )
 BLIND = replace(TORCH, accelerator="", devices=[])
 CPU_ONLY = replace(BLIND, build="", backends=["gloo"])
+NO_GROUP_LIST = {"GROUP_LIST": ("_world.pg_map",)}
 HEALTHY = HostFacts(
     python="3.12.3",
     executable="/env/bin/python",
@@ -52,8 +53,8 @@ def examine(env=(), **faults):
     """Three hosts, of which c has the faults."""
     hosts = [replace(HEALTHY, name=name, **(faults if name == "c" else {})) for name in "abc"]
     config = HubConfig(name="job", hosts=tuple(map(Host, "abc")), starter="ssh")
-    examination = Examination(config, {"PATH": "", **dict(env)}, "/project", hosts=hosts)
-    return {check.name: check for check in examination.checks()}
+    doctor = Doctor(config, {"PATH": "", **dict(env)}, "/project", hosts=hosts)
+    return {check.name: check for check in doctor.checks()}
 
 
 def troubles(checks):
@@ -85,6 +86,7 @@ def test_sound_hosts_and_settings_raise_no_alarm(env):
         ({"python": "3.12.9"}, "python", "warn", "the same Python"),
         ({"torch": replace(TORCH, version="2.12.0+cu130")}, "torch", "fail", "same build"),
         ({"torch": replace(TORCH, version="2.5.1")}, "torch", "fail", "torch>=2.6"),
+        ({"torch": replace(TORCH, missing_features=NO_GROUP_LIST)}, "torch", "warn", "Upgrade"),
         ({"torch": CPU_ONLY}, "accelerators", "fail", "torch for CUDA"),
         ({"torch": BLIND, "gpu_vendors": ["AMD"]}, "accelerators", "fail", "torch for ROCm"),
         ({"torch": CPU_ONLY, "gpu_vendors": ["Intel"]}, "accelerators", "warn", "torch for XPU"),
@@ -144,7 +146,7 @@ def test_a_gpu_may_go_unused_on_request():
 
 def test_a_batch_script_s_own_variables_are_not_stale():
     env = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
-    assert combine("", surroundings.rank_variables(env)).status == "ok"
+    assert combine("", environment.rank_variables(env)).status == "ok"
 
 
 def test_gpus_are_found_by_their_drivers_files(tmp_path):
@@ -189,14 +191,20 @@ def ring(compute, slow_host=None):
     ],
 )
 def test_the_slow_host_is_named_and_its_neighbours_are_not(ranks, hosts, message):
-    check = combine("", outcome.slow_hosts(ranks))
+    check = combine("", training.slow_hosts(ranks))
     assert check.hosts == hosts and message in check.message
+
+
+def test_accelerators_that_went_unused_are_a_warning():
+    ranks = [RankFacts(rank=rank, device="cpu", cpu_fallback="too few GPUs") for rank in (0, 1)]
+    check = combine("", training.devices(ranks))
+    assert (check.status, check.message) == ("warn", "too few GPUs")
 
 
 def test_nan_passes_for_neither_a_fallen_loss_nor_equal_weights():
     nan = float("nan")
     ranks = [RankFacts(rank=rank, first_loss=1.0, last_loss=nan, weight_gap=nan) for rank in (0, 1)]
-    assert {combine("", judge(ranks)).status for judge in (outcome.loss, outcome.weights)} == {
+    assert {combine("", judge(ranks)).status for judge in (training.loss, training.weights)} == {
         "fail"
     }
 

@@ -1,1 +1,1 @@
-"""torchcrew doctor and torchcrew test: ranks gather plain facts, and pure functions judge them."""
+"""doctor and test: probes that gather facts on the hosts, and checks that judge those facts."""

@@ -27,6 +27,8 @@ class Finding(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True):
+    """One row of the output: the findings under one name, combined."""
+
     name: str
     status: Status
     message: str

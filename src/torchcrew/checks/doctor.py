@@ -1,4 +1,4 @@
-"""doctor's rounds: reach as many hosts as can be reached, and then put every check to them."""
+"""torchcrew doctor: probe as many hosts as can be reached, and apply every check to them."""
 
 import os
 import socket
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from torchcrew.checks import limits, network, outcome, software, surroundings, survey
+from torchcrew.checks import environment, host_probe, limits, network, software, training
 from torchcrew.checks.check import Check, Finding, combine, passed
-from torchcrew.checks.facts import HostFacts, Question, RankFacts
-from torchcrew.checks.runner import Visit
+from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
+from torchcrew.checks.runner import CheckRunner
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol.spec import HubConfig
@@ -24,69 +24,80 @@ _BEFORE_ALL_REDUCE = ("torch", "backends", "interfaces", "settings")
 
 
 @dataclass
-class Examination:
+class Doctor:
+    """One run of doctor. `gather` fills in the facts, and `checks` judges them."""
+
     config: HubConfig
     env: Mapping[str, str]
     folder: str
     layout: Layout = field(default_factory=Layout)
     interface: str | None = None
-    unplaced: str = ""  # Why the hosts of the job cannot be used, so that this one stands in.
+    placement_error: str = ""  # Why the job's hosts cannot be used. This one then stands in.
+    # The rest is what `gather` finds.
     hosts: list[HostFacts] = field(default_factory=list)
     ranks: list[RankFacts] = field(default_factory=list)
     reached: bool = False
-    reaching: list[Finding] = field(default_factory=list)
-    reducing: list[Finding] = field(default_factory=list)
+    host_findings: list[Finding] = field(default_factory=list)
+    reduce_findings: list[Finding] = field(default_factory=list)
     fork_error: str = ""
     fork_obstacle: str = ""
 
     def gather(self) -> None:
-        with closing(Visit(self.config, self.env)) as visit:
+        with closing(CheckRunner(self.config, self.env)) as runner:
             with ExitStack() as stack:
-                self._survey(visit, _marker(self.folder, stack) if self.config.starter else "")
+                self._probe_hosts(
+                    runner, _marker(self.folder, stack) if self.config.starter else ""
+                )
             if not self.reached:  # What is wrong here may well be why.
-                here = survey.look(Question(self.folder))
+                here = host_probe.probe(HostQuery(self.folder))
                 self.hosts = [replace(here, name=socket.gethostname())]
-                self.reaching.append(Finding("fail", "so the checks below are of this host alone"))
+                self.host_findings.append(
+                    Finding("fail", "so the checks below are of this host alone")
+                )
             elif passed(check for check in self.checks() if check.name in _BEFORE_ALL_REDUCE):
-                self._reduce(visit)
+                self._reduce(runner)
 
-    def _survey(self, visit: Visit, marker: str) -> None:
+    def _probe_hosts(self, runner: CheckRunner, marker: str) -> None:
         fork = True
         for _ in range(_MOST_RETRIES):
-            first = visit.config.hosts[0].name.rpartition("@")[2] if visit.config.hosts else ""
+            first = runner.config.hosts[0].name.rpartition("@")[2] if runner.config.hosts else ""
             try:
-                self.hosts = visit.survey(Question(self.folder, marker, first), fork=fork)
+                self.hosts = runner.probe_hosts(HostQuery(self.folder, marker, first), fork=fork)
             except TorchcrewError as error:
-                if lost := visit.leave_out_unreachable(error):
-                    self.reaching += _unreachable(lost, str(error))
-                    if not visit.config.hosts:
+                if lost := runner.leave_out_unreachable(error):
+                    self.host_findings += _unreachable(lost, str(error))
+                    if not runner.config.hosts:
                         return
-                elif fork:  # Perhaps torch cannot be imported, and this survey does without.
-                    visit.close()  # A template that holds torch would be used again.
+                elif fork:  # Perhaps torch cannot be imported, and this probe does without.
+                    runner.close()  # A template that holds torch would be used again.
                     fork, self.fork_error = False, str(error).partition("\n")[0]
                 else:
                     remedy = "Mend that first, since every launch goes this way"
-                    self.reaching.append(Finding("fail", str(error), remedy))
+                    self.host_findings.append(Finding("fail", str(error), remedy))
                     return
             else:
                 self.reached = True
-                reasons = (text for text in visit.notices if "imports torch by itself" in text)
+                reasons = (text for text in runner.notices if "imports torch by itself" in text)
                 self.fork_obstacle = next(reasons, "").partition(", so each")[0]
-                self.reaching.append(Finding("ok", some([host.name for host in self.hosts], 8)))
+                self.host_findings.append(
+                    Finding("ok", some([host.name for host in self.hosts], 8))
+                )
                 return
 
-    def _reduce(self, visit: Visit) -> None:
-        layout = self.layout if visit.config.hosts == self.config.hosts else Layout()
+    def _reduce(self, runner: CheckRunner) -> None:
+        layout = self.layout if runner.config.hosts == self.config.hosts else Layout()
         try:
-            self.ranks = visit.trial("reduce", layout, self.interface, fork=not self.fork_error)
+            self.ranks = runner.probe_ranks(
+                "reduce", layout, self.interface, fork=not self.fork_error
+            )
         except TorchcrewError as error:
             remedy = (
                 "Mend the other failures first. Between hosts, see that no firewall blocks their "
                 "TCP ports, or try another --iface. On GPUs, NCCL_DEBUG=INFO tells more"
             )
-            self.reducing = [Finding("fail", str(error), remedy)]
+            self.reduce_findings = [Finding("fail", str(error), remedy)]
         else:
-            self.reducing = list(outcome.all_reduce(self.ranks))
+            self.reduce_findings = list(training.all_reduce(self.ranks))
 
     def checks(self) -> list[Check]:
         hosts, env, count = self.hosts, self.env, len(self.hosts)
@@ -102,10 +113,10 @@ class Examination:
             return [replace(found, host=host.name) for host in hosts for found in judge(host)]
 
         findings: dict[str, Iterable[Finding]] = {
-            "scheduler": surroundings.scheduler(self.config, env, self.unplaced),
-            "mpi": surroundings.mpi(env),
-            "rank-variables": surroundings.rank_variables(env),
-            "hosts": self.reaching,
+            "scheduler": environment.scheduler(self.config, env, self.placement_error),
+            "mpi": environment.mpi(env),
+            "rank-variables": environment.rank_variables(env),
+            "hosts": self.host_findings,
             "python": each(lambda host: software.python(host, hosts)),
             "torch": each(lambda host: software.torch(host, hosts)),
             "accelerators": each(lambda host: software.accelerators(host, hosts, env)),
@@ -123,7 +134,7 @@ class Examination:
             "temporary-folder": each(limits.temporary_folder),
             "fork": each(lambda h: software.fork(h, error, self.fork_obstacle, supported=forks)),
             "trackers": software.trackers(hosts[0], env),  # Only rank 0 feeds them.
-            "all-reduce": self.reducing,
+            "all-reduce": self.reduce_findings,
         }
         several = len(self.config.hosts) > 1
         return [

@@ -1,4 +1,4 @@
-"""What ranks find out, as plain data, and the line of output that carries it to the client."""
+"""What the probes find out, as plain data, and the line of output that carries it to the client."""
 
 from typing import TypeVar
 
@@ -9,15 +9,18 @@ T = TypeVar("T")
 _MARK = "torchcrew-facts:"
 
 
-class Question(Struct, frozen=True):
-    """What the survey of a host must be told."""
+class HostQuery(Struct, frozen=True):
+    """What the host probe is asked to look for."""
 
     folder: str  # The user's working directory.
     marker: str = ""  # A new file in it: a host that sees it shares the folder.
     first_host: str = ""
 
 
-class Torch(Struct, kw_only=True):
+class TorchFacts(Struct, kw_only=True):
+    """A host's torch: its build, and the devices that it sees."""
+
+    installed: bool = True
     error: str = ""  # Why it cannot be imported. The rest is then empty.
     version: str = ""
     build: str = ""  # "CUDA", "ROCm" or "XPU", and none for a CPU-only torch.
@@ -26,18 +29,23 @@ class Torch(Struct, kw_only=True):
     accelerator: str = ""  # torch's device type.
     devices: list[str] = []
     device_error: str = ""
+    missing_features: dict[str, tuple[str, ...]] = {}  # The private names that each one lacks.
 
 
 class Interface(Struct, frozen=True):
+    """A network interface."""
+
     addresses: tuple[str, ...] = ()
     up: bool = True
 
 
 class HostFacts(Struct, kw_only=True):
+    """What the host probe finds on one host."""
+
     name: str = ""  # As the user or the scheduler calls it.
     python: str
     executable: str
-    torch: Torch
+    torch: TorchFacts
     forked: bool = False
     trackers: dict[str, str] = {}  # The versions of those that are installed.
     gpu_vendors: list[str] = []  # From the drivers' files, not from torch.
@@ -61,6 +69,8 @@ class HostFacts(Struct, kw_only=True):
 
 
 class RankFacts(Struct, kw_only=True):
+    """What the rank probe finds in one rank."""
+
     rank: int
     node_rank: int = 0
     host: str = ""
@@ -70,6 +80,7 @@ class RankFacts(Struct, kw_only=True):
     backend: str = ""
     wrong_sum: str = ""
     # The rest is from torchcrew test alone.
+    cpu_fallback: str = ""  # Why the accelerators went unused, if they did.
     first_loss: float = 0.0
     last_loss: float = 0.0
     weight_gap: float = 0.0  # The largest difference from rank 0's.
@@ -80,11 +91,12 @@ class RankFacts(Struct, kw_only=True):
 
 
 def send(facts: Struct) -> None:
+    """Print facts as one line of stdout."""
     # Not JSON, which has no NaN for a loss that has diverged.
     print(f"\n{_MARK}{msgspec.msgpack.encode(facts).hex()}", flush=True)
 
 
 def received(output: str, kind: type[T]) -> list[T]:
-    """Whatever else the ranks' libraries have printed is passed over."""
+    """The facts in the ranks' output. Whatever else their libraries printed is ignored."""
     lines = (line.removeprefix(_MARK) for line in output.splitlines() if line.startswith(_MARK))
     return [msgspec.msgpack.decode(bytes.fromhex(line), type=kind) for line in lines]

@@ -1,4 +1,4 @@
-"""Judge what a host gives its ranks: shared memory, descriptors, CPUs and folders."""
+"""Checks of what a host gives its ranks: shared memory, descriptors, CPUs and folders."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,11 +1,11 @@
-"""Judge names, interfaces, and the settings that tell Gloo and NCCL which to use."""
+"""Checks of names, interfaces, and the settings that tell Gloo and NCCL which to use."""
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
-from torchcrew.cluster.device_choice import check_overrides
+from torchcrew.cluster.device_choice import read_request
 from torchcrew.diagnosis.sources import printable
 from torchcrew.errors import UsageError
 from torchcrew.system.network import is_loopback
@@ -90,7 +90,7 @@ def _or_use(host: HostFacts) -> str:
 def settings(env: Mapping[str, str]) -> Iterator[Finding]:
     """What is wrong on any host. A launch carries these variables to all of them."""
     try:
-        check_overrides(env)
+        read_request(env)
     except UsageError as error:
         yield Finding("fail", printable(str(error)), "Correct the variable, or unset it")
     ours = {k: printable(v) for k, v in sorted(env.items()) if k.startswith(("NCCL_", "GLOO_"))}

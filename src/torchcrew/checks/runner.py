@@ -1,4 +1,4 @@
-"""Send the survey and the trial to the hosts, through a hub, as any launch goes."""
+"""Run the probes on the hosts, through a hub, as any launch goes."""
 
 import io
 import os
@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcrew.checks import facts
-from torchcrew.checks.facts import HostFacts, Question, RankFacts
+from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import Options
@@ -23,23 +23,23 @@ from torchcrew.protocol.spec import Command, HubConfig, RunSpec
 T = TypeVar("T")
 _STALL_SECONDS = 90.0
 _TWO_RANKS = Layout(per_host=2)
-# A launch refuses to start if one of these is wrong, and the survey is how we find out why.
-_KEPT_FROM_SURVEY = ("GLOO_SOCKET_IFNAME", "TORCHCREW_DEVICE", "TORCHCREW_BACKEND")
+# A launch refuses to start if one of these is wrong, and the host probe is how we find out why.
+_HIDDEN_FROM_HOST_PROBE = ("GLOO_SOCKET_IFNAME", "TORCHCREW_DEVICE", "TORCHCREW_BACKEND")
 
 
 def checked_layout(options: Options, config: HubConfig) -> Layout:
     """The counts that the user asked for. Wrong ones are bad usage, and no finding."""
     layout = replace(plan.layout(options), hosts=None)  # `config` has only the hosts to use.
-    offers = [HostResources(host.name, host.slots) for host in config.hosts] or [HostResources("")]
+    hosts = [HostResources(host.name, host.slots) for host in config.hosts] or [HostResources("")]
     if layout.total == 1:
         raise UsageError("-n 1 leaves no other rank to talk to; give 2 or more, or leave it out")
     if not isinstance(layout.per_host, str):
-        rank_counts(layout, offers, slots_first=config.slots_first)
+        rank_counts(layout, hosts, slots_first=config.slots_first)
     return layout
 
 
-class Visit:
-    """One hub for all the runs, so that each host imports torch once."""
+class CheckRunner:
+    """Runs the probes. One hub serves all the runs, so that each host imports torch once."""
 
     def __init__(self, config: HubConfig, env: Mapping[str, str]) -> None:
         self.config = config
@@ -65,14 +65,16 @@ class Visit:
             self.config = replace(self.config, hosts=left)
         return lost
 
-    def survey(self, question: Question, *, fork: bool) -> list[HostFacts]:
-        env = {name: value for name, value in self._env.items() if name not in _KEPT_FROM_SURVEY}
-        spec = _spec("survey", msgspec.json.encode(question).decode(), env, fork)
+    def probe_hosts(self, query: HostQuery, *, fork: bool) -> list[HostFacts]:
+        env = {
+            name: value for name, value in self._env.items() if name not in _HIDDEN_FROM_HOST_PROBE
+        }
+        spec = _spec("host_probe", msgspec.json.encode(query).decode(), env, fork)
         found, names = self._run(replace(spec, layout=Layout(per_host=1)), HostFacts)
         found.sort(key=lambda host: int(host.name))
         return [replace(host, name=name) for host, name in zip(found, names, strict=True)]
 
-    def trial(
+    def probe_ranks(
         self,
         work: Literal["reduce", "train"],
         layout: Layout,
@@ -80,8 +82,10 @@ class Visit:
         *,
         fork: bool = True,
     ) -> list[RankFacts]:
-        """On as many ranks as a launch would have, but at least two."""
-        spec = replace(_spec("trial", work, self._env, fork), layout=layout, interface=interface)
+        """Each rank's facts. There are as many as a launch would have, but at least two."""
+        spec = replace(
+            _spec("rank_probe", work, self._env, fork), layout=layout, interface=interface
+        )
         found, names = self._run(spec, RankFacts)
         if len(found) == 1:
             found, names = self._run(replace(spec, layout=_TWO_RANKS), RankFacts)

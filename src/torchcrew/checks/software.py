@@ -1,4 +1,4 @@
-"""Judge what is installed on a host: Python, torch, its accelerators and backends, trackers."""
+"""Checks of what is installed on a host: Python, torch, accelerators, backends and trackers."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ from torchcrew.checks.facts import HostFacts
 from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, read_request
 from torchcrew.errors import UsageError
 from torchcrew.text import some
+from torchcrew.torch_private.features import Feature
 
 _OLDEST_TORCH = (2, 6)
 _BUILDS = {"NVIDIA": "CUDA", "AMD": "ROCm", "Intel": "XPU"}
@@ -31,7 +32,7 @@ def python(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
 
 def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
     own, pip = host.torch, f"{host.executable} -m pip install"
-    if "No module named 'torch'" in own.error:
+    if not own.installed:
         yield Finding("fail", "torch is not installed", f"Install it: {pip} torch")
     elif own.error:
         yield Finding(
@@ -49,6 +50,13 @@ def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
         else:
             built_for = f"{own.build} {own.build_version}" if own.build else "CPU"
             yield Finding("ok", f"{own.version}, built for {built_for}")
+        for name, lacking in own.missing_features.items():
+            feature, reason = Feature[name], f"torch {own.version} lacks {some(lacking)}"
+            yield Finding(
+                "warn",
+                f"no {feature.title}, so {feature.loss} ({reason})",
+                "Upgrade torchcrew, or install a torch that the README's support table lists",
+            )
 
 
 def accelerators(

@@ -5,7 +5,7 @@ import sys
 
 from torchcrew import __version__
 
-# Each is the module torchcrew.cli.NAME, with `main(argv) -> int`.
+# Each is `main(argv) -> int` of the module torchcrew.cli.NAME, unless it shares a module.
 COMMANDS = {
     "launch": "run a script on every accelerator of this machine or allocation",
     "submit": "the same as a Slurm or PBS batch job",
@@ -20,6 +20,7 @@ COMMANDS = {
     "doctor": "check the set-up of each host, and suggest remedies",
     "report": "print and redraw the metrics that a History recorded",
 }
+_SHARED_MODULES = {"doctor": "checks", "test": "checks"}  # There, it is the function NAME.
 
 
 def _usage() -> str:
@@ -69,7 +70,8 @@ def _run(name: str, argv: "list[str]") -> int:
     from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 
     try:
-        status: int = import_module(f"torchcrew.cli.{name}").main(argv)
+        module = import_module(f"torchcrew.cli.{_SHARED_MODULES.get(name, name)}")
+        status: int = getattr(module, name if name in _SHARED_MODULES else "main")(argv)
         sys.stdout.flush()
     except RunFailed as failure:
         print(failure, file=sys.stderr)

@@ -87,7 +87,7 @@ def expand_counts(text: str) -> list[int]:
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\d+)(?:\(x(\d{1,6})\))?\s*", item)
         if not match:
-            raise UsageError(f'cannot read the counts "{text}": write them as in "2(x3),1"')
+            raise UsageError(f'cannot read the counts "{text}"', 'write them as in "2(x3),1"')
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
 

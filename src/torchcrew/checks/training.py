@@ -1,9 +1,9 @@
-"""Judge what the ranks did together: the sum, the training, and each host's pace."""
+"""Checks of what the ranks did together: the sum, the training, and each host's speed."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchcrew.checks.check import Finding
+from torchcrew.checks.check import Check, Finding, combine
 from torchcrew.checks.facts import RankFacts
 from torchcrew.text import counted, grouped, rank_list
 
@@ -16,11 +16,23 @@ _SUSPECT_HARDWARE = (
 )
 
 
-def devices(ranks: Sequence[RankFacts], notices: Sequence[str]) -> Iterator[Finding]:
-    for notice in notices:
-        if "all ranks use the CPU" in notice:
-            remedy = "To test accelerators, use two or more, with one rank for each"
-            yield Finding("warn", notice, remedy)
+def checks(ranks: Sequence[RankFacts], *, name_hosts: bool) -> list[Check]:
+    """All the checks of torchcrew test."""
+    findings = {
+        "devices": devices(ranks),
+        "all-reduce": all_reduce(ranks),
+        "loss": loss(ranks),
+        "weights": weights(ranks),
+        "speed": speed(ranks),
+        "slow-hosts": slow_hosts(ranks),
+    }
+    return [combine(name, found, name_hosts=name_hosts) for name, found in findings.items()]
+
+
+def devices(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
+    if ranks[0].cpu_fallback:
+        remedy = "To test accelerators, use two or more, with one rank for each"
+        yield Finding("warn", ranks[0].cpu_fallback, remedy)
     for own in grouped(ranks, lambda rank: rank.host):
         places = ", ".join(dict.fromkeys(rank.device for rank in own))
         cards = ", ".join(dict.fromkeys(rank.device_name for rank in own))
@@ -56,8 +68,8 @@ def loss(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
 
 
 def weights(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
-    astray = (rank for rank in ranks if not rank.weight_gap <= _ROUNDING)  # NaN too.
-    for own in grouped(astray, lambda rank: rank.host):
+    differing = (rank for rank in ranks if not rank.weight_gap <= _ROUNDING)  # NaN too.
+    for own in grouped(differing, lambda rank: rank.host):
         who, gap = rank_list(rank.rank for rank in own), max(rank.weight_gap for rank in own)
         message = f"those of {who} differ from rank 0's, by up to {gap:.2g}"
         yield Finding("fail", message, _SUSPECT_HARDWARE, own[0].host)
@@ -78,7 +90,7 @@ def slow_hosts(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
     # Every step waits for a host's slowest rank.
     slowest = {host: max(own, key=lambda r: r.compute_seconds) for host, own in by_host.items()}
     seconds = {host: rank.compute_seconds for host, rank in slowest.items()}
-    for host, ratio in _laggards(seconds, _SLOW_COMPUTE):
+    for host, ratio in _slower_than_median(seconds, _SLOW_COMPUTE):
         rank = slowest[host]
         yield Finding(
             "warn",
@@ -90,7 +102,9 @@ def slow_hosts(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
         )
     # A slow host has two slow links, and each of its neighbours only one.
     best = {host: max(own[0].link_bytes_per_second.values()) for host, own in by_host.items()}
-    for host, ratio in _laggards({host: 1 / rate for host, rate in best.items()}, _SLOW_LINK):
+    for host, ratio in _slower_than_median(
+        {host: 1 / rate for host, rate in best.items()}, _SLOW_LINK
+    ):
         yield Finding(
             "warn",
             f"its network carries {_rate(best[host])}, {ratio:.1f} times less than other hosts'",
@@ -103,7 +117,7 @@ def slow_hosts(ranks: Sequence[RankFacts]) -> Iterator[Finding]:
     yield Finding("ok", message)
 
 
-def _laggards(seconds: Mapping[str, float], factor: float) -> Iterator[tuple[str, float]]:
+def _slower_than_median(seconds: Mapping[str, float], factor: float) -> Iterator[tuple[str, float]]:
     usual = statistics.median_low(seconds.values())  # Of two hosts, the faster.
     return ((host, own / usual) for host, own in seconds.items() if own > factor * usual)
 

@@ -1,4 +1,4 @@
-"""Judge where the command was typed: the scheduler, mpiexec, and leftovers of other launches."""
+"""Checks of the shell that ran doctor: its scheduler, its mpiexec, and stale rank variables."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -17,14 +17,14 @@ _SUBMITTERS = {"sbatch": "Slurm", "qsub": "PBS"}
 _COMPANIONS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "WORLD_SIZE")
 
 
-def scheduler(config: HubConfig, env: Mapping[str, str], refusal: str) -> Iterator[Finding]:
-    """`refusal` is why no launch can be placed, if none can."""
-    if refusal:
+def scheduler(config: HubConfig, env: Mapping[str, str], error: str) -> Iterator[Finding]:
+    """`error` is why no launch can be placed, if none can."""
+    if error:
         remedy = (
             "Load the scheduler's module, or choose another --starter. If the job has ended, "
             "unset its SLURM_ or PBS_ variables"
         )
-        yield Finding("fail", refusal, remedy)
+        yield Finding("fail", error, remedy)
         return
     if job := current_allocation(env):
         where = f"{_NAMES[job.scheduler]} job {job.job_id}, of {counted(len(job.hosts), 'host')}"
@@ -60,7 +60,7 @@ def rank_variables(env: Mapping[str, str]) -> Iterator[Finding]:
     try:
         identity = detect(env)
     except UsageError as error:
-        yield Finding("fail", str(error).partition(": ")[0], unset)
+        yield Finding("fail", error.cause, unset)
         return
     if identity.launcher and identity.world_size > 1:
         yield Finding(

@@ -1,4 +1,4 @@
-"""Gather the facts of one host. It runs as a rank, and must work where torch does not."""
+"""The program that gathers one host's facts. It runs as a rank, and works where torch does not."""
 
 import glob
 import importlib.metadata
@@ -19,7 +19,7 @@ import msgspec
 import psutil
 
 from torchcrew.checks import facts
-from torchcrew.checks.facts import HostFacts, Interface, Question, Torch
+from torchcrew.checks.facts import HostFacts, HostQuery, Interface, TorchFacts
 from torchcrew.cluster.device_choice import BACKENDS
 from torchcrew.cluster.environment import DEVICE_MASKS
 from torchcrew.diagnosis.sources import printable
@@ -27,6 +27,7 @@ from torchcrew.system.network import interface_towards, resolve
 from torchcrew.system.processes import our_python
 from torchcrew.system.resources import affinity, usable_cpus
 from torchcrew.text import how_it_ended
+from torchcrew.torch_private import features
 
 TRACKERS = ("wandb", "tensorboard", "mlflow")
 _TORCH_SECONDS = 180
@@ -35,22 +36,22 @@ _GPU_FILES = {"NVIDIA": "dev/nvidia[0-9]*", "AMD": "dev/kfd"}
 
 
 def main() -> None:
-    """The argument is a Question, or else only torch is asked about."""
+    """Print the facts that the argument, a HostQuery, asks for. Without one, print only torch's."""
     signal.alarm(_TORCH_SECONDS + 60)  # A driver or a file system may never answer.
     if sys.argv[1:]:
-        found = look(msgspec.json.decode(sys.argv[1], type=Question))
+        found = probe(msgspec.json.decode(sys.argv[1], type=HostQuery))
         found.name = os.environ["GROUP_RANK"]  # The client knows the names.
         facts.send(found)
     else:
         facts.send(_torch())
 
 
-def look(question: Question) -> HostFacts:
+def probe(query: HostQuery) -> HostFacts:
     forked = "torchcrew.template.main" in sys.modules
     hostname, master = socket.gethostname(), os.environ.get("MASTER_ADDR")
     granted = os.environ.get("SLURM_CPUS_ON_NODE", "")
     temporary = os.environ.get("TMPDIR") or "/tmp"
-    marker = os.path.join(question.folder, question.marker)
+    marker = os.path.join(query.folder, query.marker)
     return HostFacts(
         python=platform.python_version(),
         executable=sys.executable,
@@ -61,7 +62,7 @@ def look(question: Question) -> HostFacts:
         masks={name: printable(os.environ[name]) for name in DEVICE_MASKS if name in os.environ},
         hostname=hostname,
         own_address=resolve(hostname),
-        first_host_address=resolve(question.first_host or hostname),
+        first_host_address=resolve(query.first_host or hostname),
         interfaces=_interfaces(),
         route=interface_towards(master) if master else None,
         infiniband=sorted(map(os.path.basename, glob.glob("/sys/class/infiniband/*"))),
@@ -72,9 +73,9 @@ def look(question: Question) -> HostFacts:
         granted_cpus=min(int(granted), os.cpu_count() or 1) if granted.isdecimal() else None,
         temporary_folder=printable(temporary),
         temporary_error=_socket_error(temporary),
-        folder_exists=os.path.isdir(question.folder),
-        folder_writable=os.access(question.folder, os.W_OK),
-        folder_shared=os.path.exists(marker) if question.marker else None,
+        folder_exists=os.path.isdir(query.folder),
+        folder_writable=os.access(query.folder, os.W_OK),
+        folder_shared=os.path.exists(marker) if query.marker else None,
     )
 
 
@@ -87,39 +88,40 @@ def gpu_vendors(root: Path = Path("/")) -> list[str]:
     return vendors
 
 
-def _torch_in_child() -> Torch:
+def _torch_in_child() -> TorchFacts:
     """A torch that crashes as it loads must not take the other facts with it."""
     try:
         child = subprocess.run(
-            our_python("checks.survey"),
+            our_python("checks.host_probe"),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
             timeout=_TORCH_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Torch(error=f"it has not loaded in {_TORCH_SECONDS} s")
-    if found := facts.received(child.stdout, Torch):
+        return TorchFacts(error=f"it has not loaded in {_TORCH_SECONDS} s")
+    if found := facts.received(child.stdout, TorchFacts):
         return found[0]
-    status, said = child.returncode, child.stderr.strip().rpartition("\n")[2]
-    how = how_it_ended(status)
-    return Torch(error=f"Python {how}" + (f" ({said})" if said else ""))
+    how, said = how_it_ended(child.returncode), child.stderr.strip().rpartition("\n")[2]
+    return TorchFacts(error=f"Python {how}" + (f" ({said})" if said else ""))
 
 
-def _torch() -> Torch:
+def _torch() -> TorchFacts:
     try:
         import torch
         import torch.distributed as dist
 
         builds = {name: getattr(torch.version, field, None) for field, name in _BUILDS.items()}
     except Exception as error:  # noqa: BLE001 - Whatever it raises is the finding.
-        return Torch(error=_summary(error))
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+        return TorchFacts(installed=not absent or "torch" in sys.modules, error=_summary(error))
     build = next((name for name, version in builds.items() if version), "")
-    found = Torch(
+    found = TorchFacts(
         version=str(torch.__version__),
         build=build,
         build_version=str(builds.get(build, "")),
         backends=[name for name in BACKENDS if getattr(dist, f"is_{name}_available", bool)()],
+        missing_features={each.name: features.lacking(each) for each in features.missing()},
     )
     try:
         for kind in ("cuda", "xpu", "mps"):

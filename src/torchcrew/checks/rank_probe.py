@@ -1,4 +1,4 @@
-"""What the ranks do together: one all-reduce for doctor, and for test a training run as well."""
+"""The program that all ranks run together: an all-reduce for doctor, and training for test."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from torchcrew.checks import facts
 from torchcrew.checks.facts import RankFacts
+from torchcrew.cluster.device_choice import choose, read_request
 from torchcrew.models.wrap import wrap_model
 from torchcrew.runtime import devices, groups, identity, lifecycle
 from torchcrew.runtime.collectives import all_gather, barrier, broadcast
@@ -23,7 +24,7 @@ _CPU_BYTES, _ACCELERATOR_BYTES = 8 << 20, 128 << 20
 
 
 def main() -> None:
-    """The argument is "reduce" or "train"."""
+    """Print this rank's facts. The argument is "reduce" or "train"."""
     signal.alarm(_LONGEST_SECONDS)  # For a wait that the stall timeout cannot see.
     found = RankFacts(rank=identity.get_rank(), node_rank=identity.get_node_rank(), cpus=affinity())
     if identity.is_distributed():  # If not, the client asks again with two ranks.
@@ -31,6 +32,7 @@ def main() -> None:
         device = devices.get_device()
         _reduce(found, device)
         if sys.argv[1] == "train":
+            found.cpu_fallback = _cpu_fallback()
             _train(found, device)
             _measure(found, device)
         barrier()
@@ -48,6 +50,11 @@ def _reduce(found: RankFacts, device: torch.device) -> None:
         dist.all_reduce(values)
         if len(wrong := values[values != size * (size + 1) // 2]):
             found.wrong_sum = f"{int(wrong[0])} on {place}, not {size * (size + 1) // 2}"
+
+
+def _cpu_fallback() -> str:
+    """The reason that `setup` had for leaving the accelerators unused."""
+    return choose(all_gather(devices.look_around(read_request(os.environ)))).notice or ""
 
 
 def _train(found: RankFacts, device: torch.device) -> None:
@@ -89,13 +96,13 @@ def _link_speeds(payload: torch.Tensor) -> dict[int, float]:
     for host in sorted(range(hosts if hosts > 2 else hosts - 1), key=lambda index: index % 2):
         following = (host + 1) % hosts
         if own == leaders[host]:
-            speeds[following] = _bounce(payload, leaders[following], first=True)
+            speeds[following] = _round_trip_speed(payload, leaders[following], first=True)
         elif own == leaders[following]:
-            speeds[host] = _bounce(payload, leaders[host], first=False)
+            speeds[host] = _round_trip_speed(payload, leaders[host], first=False)
     return speeds
 
 
-def _bounce(payload: torch.Tensor, peer: int, *, first: bool) -> float:
+def _round_trip_speed(payload: torch.Tensor, peer: int, *, first: bool) -> float:
     def there_and_back() -> None:
         for transfer in (dist.send, dist.recv) if first else (dist.recv, dist.send):
             transfer(payload, peer)
