@@ -14,7 +14,7 @@ from torchcrew.cli.main import COMMANDS, main
 COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
 # No user imports these classes, but calls return them, so their members are promised too.
 RETURNED = {
-    "shard()": "data.ShardedLoader",
+    "shard()": "data.loader.ShardedLoader",
     "Job.status()": "client.jobs.job.JobStatus",
     "check_gradient_consistency()": "models.ddp.consistency.GradientConsistency",
     "modules.module_info()": "models.modules.ModuleInfo",

@@ -7,12 +7,12 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # Importing it from typing would triple the import time.
 if TYPE_CHECKING:
-    from torchcrew.checkpoint import Checkpointer
+    from torchcrew.checkpoint.checkpointer import Checkpointer
     from torchcrew.client.jobs.job import Job, job_load
     from torchcrew.client.jobs.serve import serve
     from torchcrew.client.parallelize import parallelize
     from torchcrew.client.run import RunResult
-    from torchcrew.data import shard
+    from torchcrew.data.loader import shard
     from torchcrew.errors import RunFailed, TorchcrewError
     from torchcrew.metrics.history import History
     from torchcrew.models import modules
@@ -48,9 +48,9 @@ _HOMES = {
     "client.jobs.serve": "serve",
     "errors": "RunFailed TorchcrewError",
     "metrics.history": "History",
-    "checkpoint": "Checkpointer",
+    "checkpoint.checkpointer": "Checkpointer",
     "runtime.collectives": "all_gather all_reduce barrier broadcast",
-    "data": "shard",
+    "data.loader": "shard",
     "models.ddp": "BucketConfig BucketInfo DistributedDataParallel GradientSyncStats OverlapConfig",
     "runtime.devices": "get_device synchronize",
     "runtime.identity": "get_local_rank get_local_world_size get_node_rank get_rank "

@@ -15,6 +15,7 @@ from tests.checkpoint.test_resume import Box
 from tests.checkpoint.test_safety import Run, names
 from tests.support.models import assert_same, error_of, make_net
 from tests.support.ranks import on_ranks
+from torchcrew.torch_private import features
 
 
 def edit_manifest(folder, **changes):
@@ -202,3 +203,23 @@ def test_bad_arguments_are_named(tmp_path):
     for words, message in messages.items():
         assert words in message
     assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (torch.serialization, "_get_layout"),
+        (dcp.filesystem, "_StorageInfo"),
+        (dcp.metadata, "_MEM_FORMAT_ENCODING"),
+    ],
+)
+def test_a_torch_without_the_indexs_records_is_refused(tmp_path, module, name):
+    run = Run(tmp_path)
+    run.save(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(module, name)
+        features.lacking.cache_clear()
+        errors = error_of(run.restore), error_of(lambda: run.save(2))
+    features.lacking.cache_clear()
+    assert all(name in error and "upgrade torchcrew" in error for error in errors)
+    assert (names(tmp_path), run.restore()) == (["step-00000001"], 1)

@@ -174,8 +174,8 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_frees_the_attempt(small_disk,
 def test_a_background_save_returns_before_writing_and_keeps_the_state_of_its_call(
     tmp_path, monkeypatch
 ):
-    go, write = threading.Event(), saving.Save.write
-    monkeypatch.setattr(saving.Save, "write", lambda save: go.wait(60) and write(save))
+    go, write = threading.Event(), saving.PendingSave.write
+    monkeypatch.setattr(saving.PendingSave, "write", lambda save: go.wait(60) and write(save))
     Run(tmp_path).save(4, blocking=False)
     assert not list(tmp_path.glob("step-*"))
     go.set()

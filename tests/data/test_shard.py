@@ -325,3 +325,20 @@ def test_bad_loaders_are_named_on_every_rank():
     for messages in on_ranks(2, _bad_loaders):
         for word, message in messages.items():
             assert word in message
+
+
+class RenamedLoader(DataLoader):
+    """A loader that keeps its persistent workers under another name, as a later torch may."""
+
+    _iterator = property(
+        lambda self: self._running, lambda self, value: setattr(self, "_running", value)
+    )
+
+
+@pytest.mark.parametrize("kind", [DataLoader, RenamedLoader])
+def test_the_originals_persistent_workers_are_left_to_it(kind):
+    original = kind(range(8), 2, num_workers=1, persistent_workers=True)
+    batches = iter(original)
+    next(batches)
+    assert steps(tc.shard(original)) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert [batch.tolist() for batch in batches] == [[2, 3], [4, 5], [6, 7]]

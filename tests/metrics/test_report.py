@@ -18,7 +18,7 @@ from tests.metrics.test_directory import FIXTURE, die_after_a_flush, log
 from tests.support.ranks import on_ranks
 from torchcrew.cli.main import main
 from torchcrew.metrics import run
-from torchcrew.metrics.report import curve, export, plots
+from torchcrew.metrics.report import export, plots
 
 
 class Page(HTMLParser):
@@ -150,7 +150,7 @@ def test_awkward_values_can_be_drawn(tmp_path, capsys):
 def test_thinning_a_long_run_keeps_its_spike():
     ones, values = np.ones(10_000), np.ones(10_000)
     values[4321] = 101
-    thinned = curve.thin(run.Series(np.arange(10_000), ones, *[values] * 3, ones, ones, ones), 100)
+    thinned = plots.thin(run.Series(np.arange(10_000), ones, *[values] * 3, ones, ones, ones), 100)
     assert (len(thinned.step), thinned.high.max(), thinned.mean.max()) == (
         100,
         101,

@@ -1,5 +1,1 @@
-"""Save and restore a run, under any strategy and world size."""
-
-from torchcrew.checkpoint.checkpointer import Checkpointer
-
-__all__ = ["Checkpointer"]
+"""Saving and restoring a run, under any strategy and world size."""

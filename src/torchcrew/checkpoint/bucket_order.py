@@ -32,7 +32,7 @@ def bucket_orders(state: State) -> Orders:
     return orders
 
 
-def rehearse(state: State, orders: Orders) -> None:
+def replay_bucket_order(state: State, orders: Orders) -> None:
     """Collective. Take a backward pass in which zeros arrive in the saved order."""
     for key, model in _regrouping(state):
         parameters = _parameters(model)
@@ -60,7 +60,7 @@ def _regrouping(state: State) -> Iterator[tuple[str, Any]]:
 def _regroups(model: Any) -> bool:
     if isinstance(model, DistributedDataParallel) and model._bypasses_reducer():
         return False  # Shared memory adds in the order of the ranks.
-    # A static graph would take the rehearsal for its graph, and zeros cannot stand in for a
+    # A static graph would take the replay for its graph, and zeros cannot stand in for a
     # sparse gradient.
     unusual = (
         model.static_graph

@@ -1,4 +1,4 @@
-"""Take the state of the user's objects apart, into tensors and a description."""
+"""Taking the state of the user's objects apart, into tensors and a description."""
 
 import zlib
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchcrew.checkpoint.values import Place, dotted, encode, is_dense
+from torchcrew.checkpoint.values import KeyPath, dotted, encode, is_dense
 from torchcrew.models.wrapped import bare_name, is_dtensor, reshard
 from torchcrew.runtime.identity import get_rank, is_distributed
 
@@ -38,9 +38,9 @@ def named_groups(optimizer: Optimizer, state: State) -> list[dict[str, Tensor]]:
     ]
 
 
-def buffer_sums(state: State) -> dict[Place, int]:
+def buffer_sums(state: State) -> dict[KeyPath, int]:
     """Checksums of the models' buffers. Unlike weights, these may differ between ranks."""
-    sums: dict[Place, int] = {}
+    sums: dict[KeyPath, int] = {}
     for name, model in models_in(state).items() if is_distributed() else ():
         for key, value in model.state_dict(keep_vars=True).items():
             if type(value) is Tensor and is_dense(value) and value.numel():
@@ -56,7 +56,7 @@ class Capture:
     of other objects than models and optimizers, nor for the buffers in `own`.
     """
 
-    def __init__(self, state: State, own: Collection[Place]) -> None:
+    def __init__(self, state: State, own: Collection[KeyPath]) -> None:
         self._state = state
         self._own = own
         self.tensors: dict[str, Tensor] = {}
@@ -84,9 +84,9 @@ class Capture:
         state = {names.get(index, index): value for index, value in packed["state"].items()}
         return {**packed, "state": state, "param_groups": groups, "class": type(optimizer).__name__}
 
-    def _store(self, place: Place, tensor: Tensor) -> str:
-        key = dotted(place)
-        is_own = kind_of(self._state[place[0]]) == "object" or place in self._own
+    def _store(self, path: KeyPath, tensor: Tensor) -> str:
+        key = dotted(path)
+        is_own = kind_of(self._state[path[0]]) == "object" or path in self._own
         if get_rank() and is_own and not is_dtensor(tensor):
             key = f"rank{get_rank()}/{key}"
         while key in self.tensors:  # {"a.b": x} and {"a": {"b": y}} spell alike.

@@ -1,18 +1,18 @@
-"""The Checkpointer class."""
+"""`Checkpointer`, the public calls that save, restore and export a run."""
 
 import operator
 import os
 from pathlib import Path
 from typing import Any
 
-from torchcrew.checkpoint import background
+from torchcrew.checkpoint import saving
 from torchcrew.checkpoint.export import export_weights
-from torchcrew.checkpoint.failures import CheckpointError, together
+from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks
 from torchcrew.checkpoint.restoring import restore_newest
-from torchcrew.checkpoint.saving import failed_to_save, plan_save
 from torchcrew.errors import UsageError
 from torchcrew.runtime import activity
 from torchcrew.runtime.collectives import all_gather
+from torchcrew.torch_private.checkpoint_index import require_index
 
 
 class Checkpointer:
@@ -54,17 +54,18 @@ class Checkpointer:
         next call waits for that thread, and raises if it failed. So does the end of the script.
         """
         step = _whole_number("step", step, least=0)
+        require_index()
         self._begin(f"save({step})")
-        doing = failed_to_save(self._directory, step)
-        save = plan_save(self._directory, step, self._state, self._damaged)
+        context = saving.failed_to_save(self._directory, step)
+        save = saving.plan_save(self._directory, step, self._state, self._damaged)
         try:
             with activity.expected_wait():
                 if blocking:
-                    together(doing, save.write)
-                    together(doing, lambda: save.finish(self._keep, self._damaged))
+                    run_on_all_ranks(context, save.write)
+                    run_on_all_ranks(context, lambda: save.finish(self._keep, self._damaged))
                 else:
-                    together(doing, save.writing.snapshot)
-                    background.start(save, self._keep, self._damaged)
+                    run_on_all_ranks(context, save.writer.snapshot)
+                    saving.start_in_background(save, self._keep, self._damaged)
         except CheckpointError:
             save.discard()
             raise
@@ -75,6 +76,7 @@ class Checkpointer:
         A damaged checkpoint is skipped for the one before, with a warning. If none can be
         opened, or the state does not fit, it raises.
         """
+        require_index()
         self._begin("restore()")
         with activity.expected_wait():
             return restore_newest(self._directory, self._state, self._damaged.add)
@@ -100,7 +102,7 @@ class Checkpointer:
                     "Checkpointer calls, with the same step, on every rank"
                 )
         with activity.expected_wait():
-            background.settle(self._directory)
+            saving.wait_for_background(self._directory)
 
 
 def _as_path(value: Any, caller: str) -> Path:

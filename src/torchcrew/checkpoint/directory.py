@@ -1,6 +1,5 @@
 """The checkpoints in a directory. One appears, and one goes, by a single rename."""
 
-import contextlib
 import errno
 import itertools
 import os
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchcrew.checkpoint import manifest as manifests
-from torchcrew.checkpoint.failures import CheckpointError, Damaged, tell
+from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint, say_on_main
 from torchcrew.checkpoint.manifest import Manifest
 from torchcrew.runtime.identity import get_rank
 
@@ -25,14 +24,16 @@ LAG_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Found:
+class FolderEntry:
+    """A folder that is named like a checkpoint, with its manifest if that can be read."""
+
     name: str
     step: int
     manifest: Manifest | None
     damage: str = ""  # Why there is no manifest.
 
 
-def scan(directory: Path) -> list[Found]:
+def scan(directory: Path) -> list[FolderEntry]:
     """Whatever is named like a checkpoint, the newest first."""
     if not directory.exists():
         return []
@@ -54,14 +55,14 @@ def scan(directory: Path) -> list[Found]:
     return readable
 
 
-def _inspect(folder: Path, step: int) -> Found:
+def _inspect(folder: Path, step: int) -> FolderEntry:
     try:
         manifest = manifests.read_manifest(folder)
-    except Damaged as error:
-        return Found(folder.name, step, None, str(error))
+    except DamagedCheckpoint as error:
+        return FolderEntry(folder.name, step, None, str(error))
     if manifest.step != step:
-        return Found(folder.name, step, None, f"its manifest is that of step {manifest.step}")
-    return Found(folder.name, step, manifest)
+        return FolderEntry(folder.name, step, None, f"its manifest is that of step {manifest.step}")
+    return FolderEntry(folder.name, step, manifest)
 
 
 def foreign_checkpoints(directory: Path) -> list[str]:
@@ -137,16 +138,18 @@ def _remove(folder: Path, manifest: Manifest) -> None:
             # Renamed first, so that half a checkpoint is never taken for a damaged one.
             shutil.rmtree(folder.rename(unfinished_folder(folder.parent)))
     except OSError as error:
-        tell(f"the new checkpoint is safe, but the old {folder} could not be removed: {error}")
+        say_on_main(
+            f"the new checkpoint is safe, but the old {folder} could not be removed: {error}"
+        )
 
 
 def sync(path: Path) -> None:
     """Make a file's content, or a folder's entries, survive a power cut."""
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(path, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, for a folder.
-                raise
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, for a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Write a model's weights as one plain file."""
+"""Exporting a model's weights as one plain file."""
 
 import secrets
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 
 from torchcrew.checkpoint.capture import State, models_in
 from torchcrew.checkpoint.directory import sync
-from torchcrew.checkpoint.failures import CheckpointError, some, together
+from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, some
 from torchcrew.errors import UsageError
 from torchcrew.models.wrapped import gather_state
 from torchcrew.runtime.identity import is_main
@@ -24,7 +24,9 @@ def export_weights(state: State, path: Path) -> None:
             "Pass the one to export as model=..."
         )
     weights = gather_state(models.get("model", next(iter(models.values()))), keep=is_main())
-    together(f"Could not export {path}", lambda: _write(weights, path) if is_main() else None)
+    run_on_all_ranks(
+        f"Could not export {path}", lambda: _write(weights, path) if is_main() else None
+    )
 
 
 def _write(weights: dict[str, Any], path: Path) -> None:

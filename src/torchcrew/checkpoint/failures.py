@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from torchcrew import text
 from torchcrew.errors import TorchcrewError
 from torchcrew.runtime.collectives import all_gather
-from torchcrew.runtime.identity import is_distributed, is_main
+from torchcrew.runtime.identity import get_rank, is_distributed, is_main
 from torchcrew.text import say
 
 T = TypeVar("T")
@@ -16,28 +16,35 @@ class CheckpointError(TorchcrewError, RuntimeError):
     """A checkpoint could not be saved, restored or exported."""
 
 
-class Damaged(CheckpointError):
+class DamagedCheckpoint(CheckpointError):
     """A checkpoint's files are not as they were written. An earlier one may be."""
 
 
-def together(doing: str, action: Callable[[], T]) -> T:
-    """Run `action` here and return its result. If it fails on any rank, raise on all."""
-    result = cause = failure = None
+def run_on_all_ranks(context: str, action: Callable[[], T]) -> T:
+    """Run `action` here and return its result. If it fails on any rank, raise on all.
+
+    Every rank must call it. The error's message starts with `context`.
+    """
+    result = cause = None
+    failure: CheckpointError | None = None
     try:
         result = action()
     except Exception as error:  # noqa: BLE001 - The others would wait for ever. Raised below.
         cause = error
-        ours = isinstance(error, TorchcrewError)
-        failure = type(error) if isinstance(error, Damaged) else None, ours, describe(error)
-    for rank, found in enumerate(all_gather(failure)):
+        if isinstance(error, DamagedCheckpoint):
+            failure = DamagedCheckpoint(str(error))
+        else:
+            foreign = is_distributed() and not isinstance(error, TorchcrewError)
+            where = f" on rank {get_rank()}" if foreign else ""
+            failure = CheckpointError(f"{context}{where}: {describe(error)}")
+    for found in all_gather(failure):
         if found is not None:
-            kind, ours, text = found
-            where = f" on rank {rank}" if is_distributed() and not ours else ""
-            raise (kind(text) if kind else CheckpointError(f"{doing}{where}: {text}")) from cause
+            raise found from cause
     return cast(T, result)
 
 
 def describe(error: BaseException) -> str:
+    """The error in one line."""
     if isinstance(error, TorchcrewError):
         return str(error)
     # torch.save buries a full disk under errors about stream positions.
@@ -51,6 +58,6 @@ def some(names: Iterable[object]) -> str:
     return text.some(names, 10)
 
 
-def tell(message: str) -> None:
+def say_on_main(message: str) -> None:
     if is_main():
         say(message)

@@ -1,4 +1,4 @@
-"""The file that says what a checkpoint is, and what its other files must hold."""
+"""manifest.json, which says what a checkpoint is and what its other files must hold."""
 
 import os
 import zlib
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchcrew.checkpoint.failures import CheckpointError, Damaged
+from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint
 
 NAME = "manifest.json"
 FORMAT = "torchcrew-checkpoint"
@@ -14,18 +14,22 @@ VERSION = 1
 
 
 class FileSum(msgspec.Struct, frozen=True):
+    """A file's size and checksum."""
+
     size: int
     crc32: int
 
 
-class _Header(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     """The part that every version of the format shares."""
 
     format: str
     version: int
 
 
-class Manifest(_Header):
+class Manifest(_Versioned):
+    """The content of manifest.json."""
+
     step: int
     sequence: int  # Counts the saves into one directory. The highest is the newest.
     world_size: int
@@ -39,9 +43,11 @@ def state_file(rank: int) -> str:
 def read_manifest(folder: Path) -> Manifest:
     try:
         text = (folder / NAME).read_bytes()
-        header = msgspec.json.decode(text, type=_Header)
+        header = msgspec.json.decode(text, type=_Versioned)
         if header.format != FORMAT:
-            raise Damaged(f"its format is {header.format!r}, so torchcrew did not write it")
+            raise DamagedCheckpoint(
+                f"its format is {header.format!r}, so torchcrew did not write it"
+            )
         if header.version > VERSION:
             raise CheckpointError(
                 f"{folder} has format version {header.version}, and this torchcrew reads up to "
@@ -49,12 +55,12 @@ def read_manifest(folder: Path) -> Manifest:
             )
         manifest = msgspec.json.decode(text, type=Manifest)
     except FileNotFoundError:
-        raise Damaged(f"it has no {NAME}: it is incomplete, or not torchcrew's") from None
+        raise DamagedCheckpoint(f"it has no {NAME}: it is incomplete, or not torchcrew's") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Damaged(f"its {NAME} is damaged, or not torchcrew's ({error})") from None
+        raise DamagedCheckpoint(f"its {NAME} is damaged, or not torchcrew's ({error})") from None
     states = sum(name.startswith("rank-") for name in manifest.files)
     if states != manifest.world_size or any(Path(name).name != name for name in manifest.files):
-        raise Damaged(f"its {NAME} lists the wrong files")
+        raise DamagedCheckpoint(f"its {NAME} lists the wrong files")
     return manifest
 
 
@@ -67,11 +73,11 @@ def verify(folder: Path, files: dict[str, FileSum]) -> None:
         try:
             found = sum_of(folder / name)
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise DamagedCheckpoint(f"{name} is missing") from None
         if found.size != expected.size:
-            raise Damaged(f"{name} has {found.size} bytes instead of {expected.size}")
+            raise DamagedCheckpoint(f"{name} has {found.size} bytes instead of {expected.size}")
         if found != expected:
-            raise Damaged(f"{name} does not match its checksum")
+            raise DamagedCheckpoint(f"{name} does not match its checksum")
 
 
 def sum_of(path: Path) -> FileSum:

@@ -1,4 +1,4 @@
-"""Match a stored state to the user's objects, and put it back into them."""
+"""Matching a stored state to the user's objects, and putting it back into them."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from torchcrew.checkpoint.capture import State, kind_of, named_groups
 from torchcrew.checkpoint.failures import CheckpointError, some
-from torchcrew.checkpoint.tensors import Reading
-from torchcrew.checkpoint.values import Place, decode, is_dense
+from torchcrew.checkpoint.tensors import TensorReader
+from torchcrew.checkpoint.values import KeyPath, decode, is_dense
 from torchcrew.models.wrapped import bare_name, is_dtensor
 
 Load = Callable[[], object]
 
 
-def prepare(state: State, entries: dict[str, Any], reading: Reading) -> dict[str, Load]:
-    """Check that the entries fit, and tell `reading` where their tensors go. Changes nothing.
+def prepare(state: State, entries: dict[str, Any], reader: TensorReader) -> dict[str, Load]:
+    """Check that the entries fit, and tell `reader` where their tensors go. Changes nothing.
 
     Returns, for each name, the call that completes its restoring once the tensors are read.
     """
@@ -35,30 +35,30 @@ def prepare(state: State, entries: dict[str, Any], reading: Reading) -> dict[str
                 f"({type(value).__name__}). Name the state as when it was saved"
             )
         if isinstance(value, nn.Module):
-            loads[name] = _prepare_model(name, value, stored, reading)
+            loads[name] = _prepare_model(name, value, stored, reader)
         elif isinstance(value, Optimizer):
-            loads[name] = _prepare_optimizer(name, value, stored, reading, state)
+            loads[name] = _prepare_optimizer(name, value, stored, reader, state)
         else:
-            loads[name] = _prepare_object(value, stored, reading)
+            loads[name] = _prepare_object(value, stored, reader)
     return loads
 
 
-def _prepare_model(name: str, model: nn.Module, stored: Any, reading: Reading) -> Load:
+def _prepare_model(name: str, model: nn.Module, stored: Any, reader: TensorReader) -> Load:
     current = model.state_dict()
     keys = {bare_name(model, key): key for key in current}
     shapes = []
 
-    def fetch(place: Place, key: str) -> Tensor:
-        target = current.get(keys.get(place[0], "")) if len(place) == 1 else None
+    def fetch(path: KeyPath, key: str) -> Tensor:
+        target = current.get(keys.get(path[0], "")) if len(path) == 1 else None
         if target is None or not is_dense(target) or is_lazy(target):
-            return reading.into(key)
-        if place[0].endswith("_extra_state"):
-            return reading.into(key)
+            return reader.into(key)
+        if path[0].endswith("_extra_state"):
+            return reader.into(key)
         if target.is_meta:
             raise CheckpointError(f"{name} is on the meta device. Call to_empty(device=...) first")
-        if target.shape != (shape := reading.shape(key)):
-            shapes.append(f"{place[0]} is {list(shape)} there and {list(target.shape)} here")
-        return reading.into(key, target)
+        if target.shape != (shape := reader.shape(key)):
+            shapes.append(f"{path[0]} is {list(shape)} there and {list(target.shape)} here")
+        return reader.into(key, target)
 
     saved = decode(stored, (), fetch)
     _require_same(name, saved, keys, shapes)
@@ -67,24 +67,24 @@ def _prepare_model(name: str, model: nn.Module, stored: Any, reading: Reading) -
 
 
 def _prepare_optimizer(
-    name: str, optimizer: Optimizer, stored: Any, reading: Reading, state: State
+    name: str, optimizer: Optimizer, stored: Any, reader: TensorReader, state: State
 ) -> Load:
     groups = named_groups(optimizer, state)
     parameters = {key: parameter for group in groups for key, parameter in group.items()}
 
     # The state is built from the checkpoint's description. torch's own way takes a dummy step,
     # which would give state to parameters that had none.
-    def fetch(place: Place, key: str) -> Tensor:
-        parameter = parameters.get(place[1]) if len(place) == 3 and place[0] == "state" else None
-        shape, dtype = reading.shape(key), reading.dtype(key)
+    def fetch(path: KeyPath, key: str) -> Tensor:
+        parameter = parameters.get(path[1]) if len(path) == 3 and path[0] == "state" else None
+        shape, dtype = reader.shape(key), reader.dtype(key)
         if parameter is None or not shape:
-            return reading.into(key)
-        old = optimizer.state.get(parameter, {}).get(place[2])
+            return reader.into(key)
+        old = optimizer.state.get(parameter, {}).get(path[2])
         if isinstance(old, Tensor) and (old.shape, old.dtype) == (shape, dtype):
-            return reading.into(key, old)
+            return reader.into(key, old)
         if shape == parameter.shape:
-            return reading.into(key, torch.empty_like(parameter, dtype=dtype))
-        return reading.into(key, parameter.new_empty(shape, dtype=dtype))
+            return reader.into(key, torch.empty_like(parameter, dtype=dtype))
+        return reader.into(key, parameter.new_empty(shape, dtype=dtype))
 
     saved = decode(stored, (), fetch)
     if (kind := saved.pop("class")) != type(optimizer).__name__:
@@ -109,25 +109,25 @@ def _members(groups: list[list[str]]) -> list[str]:
     return [f"{key} in group {number}" for number, keys in enumerate(groups) for key in keys]
 
 
-def _prepare_object(value: Any, stored: Any, reading: Reading) -> Load:
+def _prepare_object(value: Any, stored: Any, reader: TensorReader) -> Load:
     current: list[Any] = []  # Asked for only if there are tensors to place.
 
-    def fetch(place: Place, key: str) -> Tensor:
+    def fetch(path: KeyPath, key: str) -> Tensor:
         if not current:
             current.append(value.state_dict())
-        like = _find(current[0], place)
-        if not is_dense(like) or (is_dtensor(like) and like.shape != reading.shape(key)):
-            return reading.into(key)
+        like = _find(current[0], path)
+        if not is_dense(like) or (is_dtensor(like) and like.shape != reader.shape(key)):
+            return reader.into(key)
         if is_dtensor(like):
-            return reading.into(key, torch.empty_like(like, dtype=reading.dtype(key)))
-        return reading.into(key, like.new_empty(reading.shape(key), dtype=reading.dtype(key)))
+            return reader.into(key, torch.empty_like(like, dtype=reader.dtype(key)))
+        return reader.into(key, like.new_empty(reader.shape(key), dtype=reader.dtype(key)))
 
     saved = decode(stored, (), fetch)
     return lambda: value.load_state_dict(saved)
 
 
-def _find(value: Any, place: Place) -> Any:
-    for key in place:
+def _find(value: Any, path: KeyPath) -> Any:
+    for key in path:
         try:
             value = value[key]
         except (LookupError, TypeError):

@@ -1,9 +1,16 @@
-"""Write one checkpoint: each rank its own files, then rank 0 the index and the manifest."""
+"""Writing one checkpoint, at once or in a thread.
 
+Each rank writes its own files, and then rank 0 the index and the manifest.
+"""
+
+import atexit
 import contextlib
 import json
+import os
 import pickle
 import shutil
+import sys
+import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,35 +21,40 @@ from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint import tensors
 from torchcrew.checkpoint.bucket_order import bucket_orders
 from torchcrew.checkpoint.capture import Capture, State, buffer_sums
-from torchcrew.checkpoint.failures import CheckpointError, tell, together
+from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks, say_on_main
 from torchcrew.checkpoint.manifest import FileSum, Manifest
-from torchcrew.checkpoint.random_state import get_random_state
 from torchcrew.checkpoint.values import encode
 from torchcrew.runtime import groups
 from torchcrew.runtime.collectives import broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_main
+from torchcrew.runtime.seeds import get_random_state
+from torchcrew.text import say
+from torchcrew.torch_private.checkpoint_index import file_name
 
 # A rank that fails removes this file, which needs no free space, and so tells rank 0 to give up.
-_GOING_WELL = "going-well"
+_IN_PROGRESS = "in-progress"
+
+# By directory, so that a second Checkpointer on the same one waits too.
+_running: dict[Path, "_SaveThread"] = {}
 
 
 @dataclass
-class Save:
-    """A planned save. What remains needs no collective, so any thread may do it."""
+class PendingSave:
+    """A save that is planned but not written. The rest needs no collective, so suits a thread."""
 
     folder: Path
     manifest: Manifest
     rank: int
     description: dict[str, object]
-    writing: tensors.Writing
+    writer: tensors.TensorWriter
 
     def write(self) -> None:
         """Write this rank's files, and last a receipt for rank 0."""
         try:
             name = manifests.state_file(self.rank)
             manifests.write_durably(self.folder / name, json.dumps(self.description).encode())
-            results = self.writing.write()
-            names = {name, *(result.storage_data.relative_path for result in results)}
+            results = self.writer.write()
+            names = {name, *(file_name(result.storage_data) for result in results)}
             sums = [(name, manifests.sum_of(self.folder / name)) for name in names]
             receipt = [(name, found.size, found.crc32) for name, found in sums], results
             draft = self._receipt(self.rank).with_suffix(".draft")
@@ -50,7 +62,7 @@ class Save:
             draft.rename(self._receipt(self.rank))
         except BaseException:
             with contextlib.suppress(OSError):
-                (self.folder / _GOING_WELL).unlink()
+                (self.folder / _IN_PROGRESS).unlink()
             raise
 
     def finish(self, keep: int | None, damaged: Collection[str]) -> None:
@@ -62,7 +74,7 @@ class Save:
             sums, written = tensors.unpickle(self._receipt(rank))
             files.update({name: FileSum(size, crc32) for name, size, crc32 in sums})
             results.append(written)
-        self.writing.write_index(results)
+        self.writer.write_index(results)
         files[tensors.INDEX] = manifests.sum_of(self.folder / tensors.INDEX)
         for path in list(self.folder.iterdir()):
             if path.name not in files:
@@ -82,7 +94,7 @@ class Save:
 
     def _wait_for_receipts(self) -> bool:
         deadline = time.monotonic() + max(groups.timeout, groups.DEFAULT_TIMEOUT).total_seconds()
-        while _GOING_WELL in (present := {path.name for path in self.folder.iterdir()}):
+        while _IN_PROGRESS in (present := {path.name for path in self.folder.iterdir()}):
             ranks = range(self.manifest.world_size)
             if not (late := [rank for rank in ranks if self._receipt(rank).name not in present]):
                 return True
@@ -92,41 +104,43 @@ class Save:
         return False  # The rank that failed reports why.
 
 
-def plan_save(directory: Path, step: int, state: State, damaged: Collection[str]) -> Save:
+def plan_save(directory: Path, step: int, state: State, damaged: Collection[str]) -> PendingSave:
     """The collective part of a save."""
-    doing = failed_to_save(directory, step)
-    sums = together(doing, lambda: buffer_sums(state))
+    context = failed_to_save(directory, step)
+    sums = run_on_all_ranks(context, lambda: buffer_sums(state))
     firsts = broadcast(sums)
-    own = {place for place in sums if sums[place] != firsts.get(place)}
-    capture = together(doing, lambda: Capture(state, own))
-    sequence = together(doing, lambda: _make_room(directory, step, damaged) if is_main() else 0)
-    folder = open_folder(directory, doing)
+    own = {path for path in sums if sums[path] != firsts.get(path)}
+    capture = run_on_all_ranks(context, lambda: Capture(state, own))
+    sequence = run_on_all_ranks(
+        context, lambda: _make_room(directory, step, damaged) if is_main() else 0
+    )
+    folder = open_folder(directory, context)
     description = {
         "entries": capture.entries,
-        "buckets": together(doing, lambda: bucket_orders(state)),
-        "random": encode(get_random_state(), (), lambda place, tensor: ""),
+        "buckets": run_on_all_ranks(context, lambda: bucket_orders(state)),
+        "random": encode(get_random_state(), (), lambda path, tensor: ""),
     }
     manifest = Manifest(manifests.FORMAT, manifests.VERSION, step, sequence, get_world_size(), {})
-    writing = tensors.plan_writing(capture.tensors, folder, doing)
-    return Save(folder, manifest, get_rank(), description, writing)
+    writer = tensors.plan_writer(capture.tensors, folder, context)
+    return PendingSave(folder, manifest, get_rank(), description, writer)
 
 
 def failed_to_save(directory: Path, step: int) -> str:
     return f"Could not save step {step} in {directory}"
 
 
-def open_folder(directory: Path, doing: str) -> Path:
+def open_folder(directory: Path, context: str) -> Path:
     """A new folder for a save, once it is certain that every rank sees it."""
 
     def make() -> str:
         folder = folders.unfinished_folder(directory)
         folder.mkdir(parents=True)
-        (folder / _GOING_WELL).touch()
+        (folder / _IN_PROGRESS).touch()
         return folder.name
 
-    folder = directory / broadcast(together(doing, lambda: make() if is_main() else ""))
+    folder = directory / broadcast(run_on_all_ranks(context, lambda: make() if is_main() else ""))
     try:
-        together(doing, lambda: folders.require_visible(folder / _GOING_WELL, directory))
+        run_on_all_ranks(context, lambda: folders.require_visible(folder / _IN_PROGRESS, directory))
     except CheckpointError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -140,8 +154,55 @@ def _make_room(directory: Path, step: int, damaged: Collection[str]) -> int:
         folders.remove_unfinished(directory)
     sound = [entry for entry in found if entry.manifest and entry.name not in damaged]
     if sound and sound[0].step > step:
-        tell(
+        say_on_main(
             f"saving step {step} in {directory}, which already holds step {sound[0].step}. The "
             "new one counts as the newest. To continue the earlier run, call restore() first"
         )
     return 1 + max((entry.manifest.sequence for entry in found if entry.manifest), default=0)
+
+
+class _SaveThread(threading.Thread):
+    """The thread of a background save. It is no daemon, so the script's end waits for it."""
+
+    def __init__(self, save: PendingSave, keep: int | None, damaged: Collection[str]) -> None:
+        super().__init__(name="torchcrew-checkpoint", daemon=False)
+        self.save, self.keep, self.damaged = save, keep, damaged
+        self.context = f"{failed_to_save(save.folder.parent, save.manifest.step)} in the background"
+        self.owner = os.getpid()
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self.save.write()
+            self.save.finish(self.keep, self.damaged)
+        except Exception as error:  # noqa: BLE001 - Raised again by the next call.
+            self.error = error
+            say(f"{self.context}: {describe(error)}")
+
+    def raise_error(self) -> None:
+        if self.error:
+            raise self.error
+
+
+def start_in_background(save: PendingSave, keep: int | None, damaged: Collection[str]) -> None:
+    thread = _running[save.folder.parent] = _SaveThread(save, keep, damaged)
+    thread.start()
+
+
+def wait_for_background(directory: Path) -> None:
+    """Wait for the save into `directory`, if there is one. If it failed, raise on every rank."""
+    if (thread := _running.get(directory)) and thread.owner == os.getpid():
+        thread.join()
+        del _running[directory]
+        try:
+            run_on_all_ranks(thread.context, thread.raise_error)
+        finally:
+            thread.save.discard()
+
+
+@atexit.register
+def _fail_if_a_save_did() -> None:
+    # With no call left to raise from, the exit status is the only way to tell a scheduler.
+    if any(thread.error and thread.owner == os.getpid() for thread in _running.values()):
+        sys.stdout.flush()
+        os._exit(1)

@@ -16,33 +16,23 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torchcrew.checkpoint.failures import Damaged, together
+from torchcrew.checkpoint.failures import DamagedCheckpoint, run_on_all_ranks
 from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.identity import get_world_size, is_distributed, is_main
+from torchcrew.torch_private.checkpoint_index import RECORD_CLASSES, file_name
 
 INDEX = ".metadata"
 
-_DCP = "torch.distributed.checkpoint"
-_HARMLESS = {
-    ("torch", "Size"),
-    ("torch.serialization", "_get_layout"),
-    (f"{_DCP}.filesystem", "_StorageInfo"),
-    (f"{_DCP}.storage", "WriteResult"),
-    (f"{_DCP}.metadata", "ChunkStorageMetadata"),
-    (f"{_DCP}.metadata", "Metadata"),
-    (f"{_DCP}.metadata", "MetadataIndex"),
-    (f"{_DCP}.metadata", "StorageMeta"),
-    (f"{_DCP}.metadata", "TensorProperties"),
-    (f"{_DCP}.metadata", "TensorStorageMetadata"),
-    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"),
-}
-
 
 class _RecordUnpickler(pickle.Unpickler):
+    """An unpickler that builds torch's records about tensors, and refuses any other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and (module, name) not in _HARMLESS:
-            raise Damaged(f"its {INDEX} asks to run {module}.{name}, which torchcrew never writes")
+        if not is_dtype and (module, name) not in RECORD_CLASSES:
+            raise DamagedCheckpoint(
+                f"its {INDEX} asks to run {module}.{name}, which torchcrew never writes"
+            )
         return super().find_class(module, name)
 
 
@@ -52,6 +42,8 @@ def unpickle(path: Path) -> Any:
 
 
 class _Planner(dcp.DefaultSavePlanner):
+    """torch's save planner, which writes a tensor's snapshot if one was taken."""
+
     def __init__(self) -> None:
         # From one rank, so that copies which have drifted apart are not mixed.
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
@@ -62,17 +54,19 @@ class _Planner(dcp.DefaultSavePlanner):
         return super().resolve_data(write_item) if copy is None else copy
 
 
-class _Writer(dcp.FileSystemWriter):
+class _FileWriter(dcp.FileSystemWriter):
+    """torch's file writer, with an index that every version of Python can open."""
+
     def storage_meta(self) -> StorageMeta:
         return StorageMeta()  # torch's holds a Path, which other Pythons unpickle differently.
 
 
 @dataclass
-class Writing:
-    """This rank's part in writing the tensors."""
+class TensorWriter:
+    """The tensors that this rank is to write, and on rank 0 the index of all."""
 
     planner: _Planner
-    writer: _Writer
+    writer: _FileWriter
     plan: dcp.SavePlan
     index: dcp.Metadata | None  # On rank 0.
 
@@ -94,9 +88,9 @@ class Writing:
         self.writer.finish(self.index, results)
 
 
-def plan_writing(tensors: dict[str, torch.Tensor], folder: Path, doing: str) -> Writing:
+def plan_writer(tensors: dict[str, torch.Tensor], folder: Path, context: str) -> TensorWriter:
     """Agree with the other ranks on who writes what."""
-    planner, writer = _Planner(), _Writer(folder, per_thread_copy_ahead=0)
+    planner, writer = _Planner(), _FileWriter(folder, per_thread_copy_ahead=0)
 
     def local_plan() -> dcp.SavePlan:
         planner.set_up_planner(tensors, is_coordinator=is_main())
@@ -108,26 +102,28 @@ def plan_writing(tensors: dict[str, torch.Tensor], folder: Path, doing: str) -> 
         shared_out, index = planner.create_global_plan(wishes)
         return writer.prepare_global_plan(shared_out), index
 
-    wishes = [together(doing, local_plan)]
+    wishes = [run_on_all_ranks(context, local_plan)]
     if is_distributed():
         own, wishes = wishes[0], wishes * get_world_size()
         dist.gather_object(own, wishes if is_main() else None, dst=0, group=cpu_group())
-    plans, index = together(doing, global_plan)
+    plans, index = run_on_all_ranks(context, global_plan)
     mine: list[Any] = [plans and plans[0]]
     if is_distributed():
         dist.scatter_object_list(mine, plans, src=0, group=cpu_group())
-    return Writing(planner, writer, mine[0], index)
+    return TensorWriter(planner, writer, mine[0], index)
 
 
-class Reading:
+class TensorReader:
     """The stored tensors, and those that they are to be read into."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._index = unpickle(folder / INDEX)
         self._targets: dict[str, torch.Tensor] = {}
-        if any(Path(s.relative_path).name != s.relative_path for s in self._storage()):
-            raise Damaged(f"its {INDEX} points outside the checkpoint")
+        if any(
+            Path(name).name != name for name in map(file_name, self._index.storage_data.values())
+        ):
+            raise DamagedCheckpoint(f"its {INDEX} points outside the checkpoint")
 
     def shape(self, key: str) -> torch.Size:
         size: torch.Size = self._index.state_dict_metadata[key].size
@@ -150,6 +146,3 @@ class Reading:
         planner.set_up_planner(self._targets, self._index)
         reader.set_up_storage_reader(self._index, is_main())
         reader.read_data(planner.create_local_plan(), planner).wait()
-
-    def _storage(self) -> Any:
-        return self._index.storage_data.values()

@@ -18,7 +18,7 @@ import torch
 from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.models.wrapped import is_dtensor
 
-Place = tuple[Any, ...]  # The keys and indices that lead to a value.
+KeyPath = tuple[Any, ...]  # The keys and indices that lead to a value.
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -26,8 +26,8 @@ _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-def dotted(place: Place) -> str:
-    return ".".join(map(str, place))
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def is_dense(value: object) -> bool:
@@ -37,31 +37,31 @@ def is_dense(value: object) -> bool:
     return is_dtensor(value)
 
 
-def encode(value: Any, place: Place, store: Callable[[Place, torch.Tensor], str]) -> Any:
+def encode(value: Any, path: KeyPath, store: Callable[[KeyPath, torch.Tensor], str]) -> Any:
     """`store` takes each tensor, and returns its key."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if is_dense(value):
-        return {"tensor": store(place, value)}
+        return {"tensor": store(path, value)}
     if kind in (list, deque, *_SEQUENCES.values()):
         items = [
-            item if type(item) in _PLAIN else encode(item, (*place, index), store)
+            item if type(item) in _PLAIN else encode(item, (*path, index), store)
             for index, item in enumerate(value)
         ]
         if kind is list:
             return items
         return {kind.__name__: [items, value.maxlen] if kind is deque else items}
     if kind in (defaultdict, *_MAPPINGS.values()):
-        pairs = [[encode(k, place, store), encode(v, (*place, k), store)] for k, v in value.items()]
+        pairs = [[encode(k, path, store), encode(v, (*path, k), store)] for k, v in value.items()]
         if kind is not defaultdict:
             return {kind.__name__: pairs}
         factory = value.default_factory
         return {"defaultdict": [pairs, factory.__name__ if factory in _FACTORIES.values() else ""]}
-    return _encode_leaf(value, place)
+    return _encode_leaf(value, path)
 
 
-def _encode_leaf(value: Any, place: Place) -> dict[str, str]:
+def _encode_leaf(value: Any, path: KeyPath) -> dict[str, str]:
     if isinstance(value, Path):
         return {"path": str(value)}
     content = io.BytesIO()
@@ -78,35 +78,35 @@ def _encode_leaf(value: Any, place: Place) -> dict[str, str]:
             _load(content.getvalue())
         except (pickle.PickleError, AttributeError, TypeError) as error:
             raise CheckpointError(
-                f"{dotted(place)} is a {type(value).__qualname__}, which could not be restored "
+                f"{dotted(path)} is a {type(value).__qualname__}, which could not be restored "
                 "without running code. Have state_dict() return tensors, arrays and built-in "
                 "types, or allow the class with torch.serialization.add_safe_globals"
             ) from error
     return {tag: base64.b64encode(content.getbuffer()).decode()}
 
 
-def decode(node: Any, place: Place, fetch: Callable[[Place, str], torch.Tensor]) -> Any:
+def decode(node: Any, path: KeyPath, fetch: Callable[[KeyPath, str], torch.Tensor]) -> Any:
     """`fetch` gives the tensor for each key."""
     if isinstance(node, list):
         return [
-            item if type(item) in _PLAIN else decode(item, (*place, index), fetch)
+            item if type(item) in _PLAIN else decode(item, (*path, index), fetch)
             for index, item in enumerate(node)
         ]
     if not isinstance(node, dict):
         return node
     ((tag, content),) = node.items()
     if tag == "tensor":
-        return fetch(place, content)
+        return fetch(path, content)
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](decode(content, place, fetch))
+        return _SEQUENCES[tag](decode(content, path, fetch))
     if tag == "deque":
-        return deque(decode(content[0], place, fetch), content[1])
+        return deque(decode(content[0], path, fetch), content[1])
     if tag in _MAPPINGS:
-        keys = [decode(key, place, fetch) for key, _ in content]
+        keys = [decode(key, path, fetch) for key, _ in content]
         pairs = zip(keys, content, strict=True)
-        return _MAPPINGS[tag]({key: decode(pair[1], (*place, key), fetch) for key, pair in pairs})
+        return _MAPPINGS[tag]({key: decode(pair[1], (*path, key), fetch) for key, pair in pairs})
     if tag == "defaultdict":
-        return defaultdict(_FACTORIES.get(content[1]), decode({"dict": content[0]}, place, fetch))
+        return defaultdict(_FACTORIES.get(content[1]), decode({"dict": content[0]}, path, fetch))
     return Path(content) if tag == "path" else _decode_leaf(tag, base64.b64decode(content))
 
 

@@ -10,7 +10,7 @@ from torchcrew.client.options.parser import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 
 if TYPE_CHECKING:
-    from torchcrew.metrics.run import Run
+    from torchcrew.metrics.run import LoggedRun
 
 OVERLAY = "torchcrew-comparison.html"
 
@@ -45,13 +45,13 @@ def main(argv: list[str]) -> int:
     if options.output and options.output.suffix not in (".html", ".htm"):
         raise UsageError(f"--output takes a file such as report.html, not {options.output}")
 
-    from torchcrew.metrics import layout
+    from torchcrew.metrics import formats
     from torchcrew.metrics.report import export, summary, terminal
 
-    directories = [p.parent if p.name == layout.ROWS else p for p in options.directories]
+    directories = [p.parent if p.name == formats.ROWS else p for p in options.directories]
     runs = _load(directories)
     chosen = _choose(summary.names(runs), options.metric)
-    page = options.output or (Path(OVERLAY) if len(runs) > 1 else directories[0] / layout.PAGE)
+    page = options.output or (Path(OVERLAY) if len(runs) > 1 else directories[0] / formats.PAGE)
     try:
         if options.output or len(runs) > 1:
             page.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _load(directories: Sequence[Path]) -> "list[Run]":
+def _load(directories: Sequence[Path]) -> "list[LoggedRun]":
     """The runs, each named by as much of its path as tells it from the others."""
     from torchcrew.metrics.run import load
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from torchcrew.metrics import history
-from torchcrew.metrics.layout import PAGE
+from torchcrew.metrics.formats import PAGE
 from torchcrew.metrics.storage import Directory
 from torchcrew.models import wrap
 from torchcrew.runtime.collectives import barrier

@@ -1,5 +1,1 @@
-"""Give each rank its share of a DataLoader."""
-
-from torchcrew.data.loader import ShardedLoader, shard
-
-__all__ = ["ShardedLoader", "shard"]
+"""Sharded loaders, which give each rank its share of a DataLoader."""

@@ -1,4 +1,4 @@
-"""Split the indices that a sampler draws, so that each rank loads only its own samples."""
+"""Sharding of a map-style dataset by its sampler's indices, so a rank loads only its samples."""
 
 import itertools
 import operator
@@ -13,7 +13,7 @@ from torchcrew.data.randomness import PrivateRandomness, SeededIndices, derive
 from torchcrew.data.steps import Step, copy_loader
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather
-from torchcrew.runtime.shares import get_place
+from torchcrew.runtime.shares import get_data_split
 
 # Samples drawn at a time. Changing the random streams costs too much to do it for each step.
 _READ_AHEAD = 16384
@@ -30,7 +30,7 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return found
 
 
-class _Feed:
+class _PlannedSampler:
     """The inner loader's sampler. It stays the same object, so that workers can persist."""
 
     indices: Iterator[Any]
@@ -39,7 +39,7 @@ class _Feed:
         return self.indices
 
 
-class Indexed:
+class IndexedSource:
     """The steps of a loader over a map-style dataset.
 
     The source yields single indices where the loader has a batch size, and otherwise whole
@@ -54,7 +54,7 @@ class Indexed:
         self._batch_size: int | None = outer.batch_size if by_sample else None
         self._source = outer.sampler if by_sample else outer
         self._drop_last = bool(getattr(outer, "drop_last", False))
-        self._feed = _Feed()
+        self._feed = _PlannedSampler()
         self._loader = copy_loader(
             loader, **{"batch_sampler" if self._batched else "sampler": self._feed}
         )
@@ -75,7 +75,7 @@ class Indexed:
         else:
             self._feed.indices = map(operator.itemgetter(1), ahead)
         assert self._loader.generator is not None
-        self._loader.generator.manual_seed(derive(seed, epoch, get_place()[0]))
+        self._loader.generator.manual_seed(derive(seed, epoch, get_data_split()[0]))
         for number, (batch, (step, _, items)) in enumerate(zip(self._loader, plan, strict=True)):
             # Not at the first step, so that one rank alone can look at a batch.
             if number == 1 and type(self._source) is not SequentialSampler:
@@ -83,11 +83,11 @@ class Indexed:
             yield step, batch
 
     def _stride(self) -> int:
-        return get_place()[1] * (self._batch_size or 1)
+        return get_data_split()[1] * (self._batch_size or 1)
 
     def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any, Any]]:
         """Each step, this rank's indices in it, and all ranks' items."""
-        index, ways = get_place()
+        index, ways = get_data_split()
         stride = self._stride()
         strides = self._strides(seed, epoch, position)
         least = stride if self._drop_last else 1

@@ -1,4 +1,4 @@
-"""The loader that `shard` returns."""
+"""`shard`, and the loader that it returns."""
 
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from torchcrew.data.gather import gather_step
-from torchcrew.data.indexed import Indexed, samplers_of
-from torchcrew.data.steps import Step
-from torchcrew.data.streamed import Streamed
+from torchcrew.data.indexed import IndexedSource, samplers_of
+from torchcrew.data.steps import Step, gather_step
+from torchcrew.data.streamed import StreamedSource
 from torchcrew.errors import UsageError
 from torchcrew.runtime import shares
 from torchcrew.runtime.collectives import all_gather
@@ -58,7 +57,7 @@ class ShardedLoader:
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self._original = loader
         iterable = isinstance(loader.dataset, IterableDataset)
-        self._source = Streamed(loader) if iterable else Indexed(loader)
+        self._source = StreamedSource(loader) if iterable else IndexedSource(loader)
         self._seed = seed
         self._next = self._reached = 0, 0  # Each a pass, and a position in it.
         self._current: tuple[Step, Any] | None = None
@@ -130,7 +129,7 @@ class ShardedLoader:
         if getattr(self._original.batch_sampler, "drop_last", False):
             return (
                 "With drop_last=True the loader has no step: the data does not fill one batch on "
-                f"each of {shares.get_place()[1]} ranks. Lower the batch size, or drop nothing"
+                f"each of {shares.get_data_split()[1]} ranks. Lower the batch size, or drop nothing"
             )
         return (
             "The loader gave no batch in this pass. Its sampler or dataset is empty, or is an "

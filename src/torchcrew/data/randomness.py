@@ -86,7 +86,7 @@ class PrivateRandomness:
 
 @dataclass
 class SeededIndices:
-    """Reaches a loader's worker as plain `indices`, and seeds the worker as it is unpickled.
+    """A batch's indices, which seed a loader's worker as it unpickles them to plain `indices`.
 
     A batch's noise then depends on its place in the run, not on what the worker loaded before,
     which is what lets a pass resume in the middle. Wrapping the dataset instead would change
@@ -97,9 +97,9 @@ class SeededIndices:
     indices: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.seed, self.indices)
+        return _seed_and_return, (self.seed, self.indices)
 
 
-def _arrive(seed: int, indices: Any) -> Any:
+def _seed_and_return(seed: int, indices: Any) -> Any:
     seed_globals(seed)
     return indices

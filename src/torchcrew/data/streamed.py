@@ -1,4 +1,4 @@
-"""Share out an iterable dataset, which has no indices to split."""
+"""Sharding of an iterable dataset, which has no indices to split."""
 
 import hashlib
 import io
@@ -15,13 +15,15 @@ from torchcrew.data.randomness import PrivateRandomness, derive
 from torchcrew.data.steps import Step, copy_loader
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather, broadcast
-from torchcrew.runtime.shares import get_place
+from torchcrew.runtime.shares import get_data_split
 
 Counted = tuple[int, Any]  # A batch, after the number of its samples.
 
 
 @dataclass
-class _Counting:
+class _CountingCollate:
+    """A collate function that returns the number of samples with each batch."""
+
     collate: Callable[[Any], Any]
     batched: bool
 
@@ -29,7 +31,7 @@ class _Counting:
         return len(samples) if self.batched else 1, self.collate(samples)
 
 
-class Streamed:
+class StreamedSource:
     """The steps of a loader over an iterable dataset.
 
     If the ranks' streams begin alike they are one stream, and the ranks take its batches in
@@ -47,11 +49,11 @@ class Streamed:
         # A dataset that splits itself may report its share or the whole, and nothing says which.
         if self._splits_itself:
             raise TypeError("A sharded loader has no length when each rank has its own stream")
-        steps, rest = divmod(len(self._original), get_place()[1])
+        steps, rest = divmod(len(self._original), get_data_split()[1])
         return steps + (rest > 0 and not self._original.drop_last)
 
     def steps(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any]]:
-        index, ways = get_place()
+        index, ways = get_data_split()
         stream = self._open(seed, epoch)
         done = position // self._batch_size
         if self._splits_itself:
@@ -76,18 +78,20 @@ class Streamed:
 
     def _new_loader(self) -> DataLoader[Any]:
         batched = self._original.batch_sampler is not None
-        return copy_loader(self._original, collate_fn=_Counting(self._original.collate_fn, batched))
+        return copy_loader(
+            self._original, collate_fn=_CountingCollate(self._original.collate_fn, batched)
+        )
 
     def _open(self, seed: int, epoch: int) -> Iterator[Counted]:
         """This rank's stream: seeded like the others' if it is the same one, else on its own."""
         if hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(epoch)
-        common, own = derive(seed, epoch), derive(seed, epoch, get_place()[0])
+        common, own = derive(seed, epoch), derive(seed, epoch, get_data_split()[0])
         workers = self._loader.num_workers > 0
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(own if self._splits_itself else common)
         randomness = PrivateRandomness(common)
-        stream = iter(self._loader) if workers else _privately(self._loader, randomness)
+        stream = iter(self._loader) if workers else _isolated_batches(self._loader, randomness)
         first = list(itertools.islice(stream, 1))
         if self._splits_itself is None:
             self._splits_itself = _differ(first)
@@ -100,7 +104,7 @@ class Streamed:
         return itertools.chain(first, stream)
 
 
-def _privately(loader: DataLoader[Any], randomness: PrivateRandomness) -> Iterator[Counted]:
+def _isolated_batches(loader: DataLoader[Any], randomness: PrivateRandomness) -> Iterator[Counted]:
     """The loader's batches, with a shuffle that the model's random draws cannot disturb."""
     with randomness.in_use():
         batches = iter(loader)
@@ -113,6 +117,8 @@ def _privately(loader: DataLoader[Any], randomness: PrivateRandomness) -> Iterat
 
 
 class _ContentPickler(pickle.Pickler):
+    """A pickler whose output for a tensor depends on its shape and values alone."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
@@ -124,7 +130,7 @@ class _ContentPickler(pickle.Pickler):
 def _differ(first: list[Counted]) -> bool:
     """Whether the ranks' first batches differ."""
     digest = None
-    if first and get_place()[1] > 1:
+    if first and get_data_split()[1] > 1:
         content = io.BytesIO()
         pickler = _ContentPickler(content)
         pickler.fast = True  # Without the memo, equal values pickle alike however they are shared.

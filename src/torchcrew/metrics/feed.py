@@ -1,4 +1,4 @@
-"""Feed each tracker from a thread of its own, so that none can end or stall training."""
+"""The threads that feed the trackers, one each, so that none can end or stall training."""
 
 import atexit
 import os
@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchcrew.metrics.rows import Row
-from torchcrew.metrics.trackers import BUILT_IN, Context, Tracker
+from torchcrew.metrics.formats import Row
+from torchcrew.metrics.trackers import BUILT_IN, Tracker, TrackerContext
 from torchcrew.text import say
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
-PATIENCE = 30.0  # Seconds that the end of a run waits for the trackers.
+CLOSE_SECONDS = 30.0  # Seconds that the end of a run waits for the trackers.
 
 _Batch = list[tuple[dict[str, float], int]]
 
 
 class _Feed:
-    def __init__(self, tracker: str | Tracker, context: Context) -> None:
+    """One tracker, with the thread and the queue that feed it."""
+
+    def __init__(self, tracker: str | Tracker, context: TrackerContext) -> None:
         self._built_in = isinstance(tracker, str)
         self._name = tracker if isinstance(tracker, str) else type(tracker).__name__
         self._tracker: Any = tracker
@@ -48,9 +50,11 @@ class _Feed:
             self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             missing = self._sent - self._taken
-            self._say_once("stuck", f"did not finish in {PATIENCE:g} s, with {missing} steps left")
+            self._say_once(
+                "stuck", f"did not finish in {CLOSE_SECONDS:g} s, with {missing} steps left"
+            )
 
-    def _build(self, context: Context) -> None:
+    def _build(self, context: TrackerContext) -> None:
         self._tracker = BUILT_IN[self._name][0](context)
 
     def _work(self) -> None:
@@ -82,7 +86,7 @@ class _Feed:
 class Feeds:
     """The trackers of one run, from its first flush until it is finalized or the process ends."""
 
-    def __init__(self, trackers: Sequence[str | Tracker], context: Context) -> None:
+    def __init__(self, trackers: Sequence[str | Tracker], context: TrackerContext) -> None:
         self._feeds = [_Feed(tracker, context) for tracker in trackers]
         self._pid = os.getpid()
         atexit.register(self.close)
@@ -95,7 +99,7 @@ class Feeds:
         atexit.unregister(self.close)
         if os.getpid() != self._pid:
             return
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + CLOSE_SECONDS
         for feed in self._feeds:
             feed.end()
         for feed in self._feeds:

@@ -1,4 +1,4 @@
-"""History: log on every rank, and merge by name at each flush."""
+"""`History`, which logs on every rank and merges by name at each flush."""
 
 import os
 import time
@@ -13,15 +13,15 @@ from typing import Any
 import torch
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics import provenance, rows
+from torchcrew.metrics import formats, provenance
 from torchcrew.metrics.feed import Feeds
+from torchcrew.metrics.formats import PAGE, AttemptInfo
 from torchcrew.metrics.journal import Journal
-from torchcrew.metrics.layout import PAGE, Attempt
-from torchcrew.metrics.merge import Share, merge
-from torchcrew.metrics.run import Run, load
+from torchcrew.metrics.merge import RankMetrics, merge
+from torchcrew.metrics.run import LoggedRun, load
 from torchcrew.metrics.storage import Directory, Mark, Spool
 from torchcrew.metrics.text import Means
-from torchcrew.metrics.trackers import Context, Tracker, check
+from torchcrew.metrics.trackers import Tracker, TrackerContext, check
 from torchcrew.runtime import activity
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize
@@ -30,7 +30,7 @@ from torchcrew.text import rank_list, say
 
 
 @dataclass
-class _Outcome:
+class _FlushResult:
     """What rank 0 tells the others at the end of a flush."""
 
     run_id: str
@@ -70,10 +70,10 @@ class History:
         self._run_id = uuid.uuid4().hex[:16]
         self._started = time.time()
         self._resumed_at: int | None = None
-        self._attempt: Attempt | None = None
+        self._attempt: AttemptInfo | None = None
         self._feeds: Feeds | None = None
         self._flagged: set[str] = set()
-        self._loaded: Run | None = None
+        self._loaded: LoggedRun | None = None
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "History":
@@ -150,7 +150,7 @@ class History:
         """How far the run has got, and what this rank has not flushed. It waits for no rank."""
         self._check_writable()
         state = {
-            "version": rows.VERSION,
+            "version": formats.VERSION,
             "run_id": self._run_id,
             "rank": get_rank(),
             "step": self._journal.step,
@@ -169,7 +169,7 @@ class History:
         self._check_writable()
         if not isinstance(state, Mapping) or not {"version", "unflushed"} <= set(state):
             raise UsageError("this is not the state of a History: pass what state_dict() returned")
-        rows.check_version(state["version"], "the saved History")
+        formats.check_version(state["version"], "the saved History")
         self._close_trackers()
         self._run_id = state["run_id"]
         self._journal = journal = Journal()
@@ -185,21 +185,23 @@ class History:
 
     def _flush(self, final: bool) -> Means:
         self._check_writable()
-        shares, complaints = zip(*all_gather(self._journal.share()), strict=True)
-        outcome = broadcast(self._record(shares, final) if is_main() else _Outcome(self._run_id))
+        shares, errors = zip(*all_gather(self._journal.share()), strict=True)
+        outcome = broadcast(
+            self._record(shares, final) if is_main() else _FlushResult(self._run_id)
+        )
         if isinstance(outcome, TorchcrewError):
             raise outcome  # The journal is kept, so a later flush loses nothing.
         self._follow(outcome)
-        for rank, complaint in enumerate(complaints):
-            if complaint:
-                raise UsageError(f"rank {rank}, {complaint}")
+        for rank, error in enumerate(errors):
+            if error:
+                raise UsageError(f"rank {rank}, {error}")
         return outcome.means
 
-    def _record(self, shares: Sequence[Share], final: bool) -> _Outcome | TorchcrewError:
+    def _record(self, shares: Sequence[RankMetrics], final: bool) -> _FlushResult | TorchcrewError:
         """Rank 0's part of a flush. An error is returned, for every rank to raise."""
         merged, means = merge(shares)
-        outcome = _Outcome(self._run_id, means)
-        data = rows.encode(merged)
+        outcome = _FlushResult(self._run_id, means)
+        data = formats.encode(merged)
         if isinstance(self._store, Spool):
             outcome.data = data
         else:
@@ -217,7 +219,7 @@ class History:
             self._feed(merged)
         return outcome
 
-    def _follow(self, outcome: _Outcome) -> None:
+    def _follow(self, outcome: _FlushResult) -> None:
         self._run_id = outcome.run_id
         self._journal.clear()
         self._journal.catch_up(outcome.last_step, outcome.at_last_step)
@@ -226,7 +228,7 @@ class History:
         else:
             self._store.mark = outcome.mark
 
-    def _describe(self, shares: Sequence[Share]) -> Attempt:
+    def _describe(self, shares: Sequence[RankMetrics]) -> AttemptInfo:
         if self._attempt is None:
             device = get_device()
             backend = getattr(torch, device.type)
@@ -235,10 +237,12 @@ class History:
                 device=f"{device.type} {model}".strip(), torch=str(torch.__version__)
             )
             hosts = [share.host for share in shares]
-            self._attempt = Attempt(self._started, os.getpid(), hosts, self._config, environment)
+            self._attempt = AttemptInfo(
+                self._started, os.getpid(), hosts, self._config, environment
+            )
         return self._attempt
 
-    def _flag(self, merged: Sequence[rows.Row]) -> None:
+    def _flag(self, merged: Sequence[formats.Row]) -> None:
         for row in merged:
             for name, stat in row.metrics.items():
                 if stat.nonfinite_ranks and name not in self._flagged:
@@ -246,10 +250,10 @@ class History:
                     where = rank_list(stat.nonfinite_ranks)
                     say(f"the metric {name!r} is {stat.mean} at step {row.step}, on {where}")
 
-    def _feed(self, merged: Sequence[rows.Row]) -> None:
+    def _feed(self, merged: Sequence[formats.Row]) -> None:
         if self._trackers and self._feeds is None:
             directory = self._store.path if isinstance(self._store, Directory) else None
-            context = Context(self._run_id, directory, self._config, self._resumed_at)
+            context = TrackerContext(self._run_id, directory, self._config, self._resumed_at)
             self._feeds = Feeds(self._trackers, context)
         if self._feeds:
             self._feeds.send(merged)
@@ -271,7 +275,7 @@ class History:
         export.write_all(run, self._store.path)
         terminal.show([run], report=self._store.path / PAGE)
 
-    def _read(self) -> Run:
+    def _read(self) -> LoggedRun:
         return self._loaded or self._store.read()
 
     def _check_writable(self) -> None:

@@ -1,4 +1,4 @@
-"""What one rank has logged since the last flush, and the step that it has reached."""
+"""The values that one rank holds between two flushes."""
 
 import socket
 import time
@@ -7,13 +7,15 @@ from typing import Any
 
 from torchcrew.errors import UsageError
 from torchcrew.metrics import scalars
-from torchcrew.metrics.merge import Entry, Share, condense
+from torchcrew.metrics.merge import Entry, RankMetrics, condense
 from torchcrew.metrics.scalars import Scalar
 
 _HUGE = 2**60
 
 
 class Journal:
+    """What one rank has logged since the last flush, and the step that it has reached."""
+
     def __init__(self) -> None:
         self._step = 0  # The highest so far.
         self._at_step: set[str] = set()  # To log one of these again is to begin the next step.
@@ -27,16 +29,16 @@ class Journal:
 
     @property
     def step(self) -> int:
-        self._settle()
+        self._assign_steps()
         return self._step
 
     @property
     def at_step(self) -> set[str]:
-        self._settle()
+        self._assign_steps()
         return self._at_step
 
     def clear(self) -> None:
-        self._settle()
+        self._assign_steps()
         self._entries: list[tuple[int, Scalar, dict[str, Scalar]]] = []
         self._times: dict[int, float] = {}
         self._timers: dict[str, tuple[float, int]] = {}
@@ -59,7 +61,7 @@ class Journal:
         self._unplaced.append((values, step, weight, time.time()))
         self.updates += 1
 
-    def _settle(self) -> None:
+    def _assign_steps(self) -> None:
         updates, self._unplaced = self._unplaced, []
         for values, step, weight, when in updates:
             self._move(values, step)
@@ -74,7 +76,7 @@ class Journal:
 
     def add_duration(self, name: str, seconds: float, updates_at_start: int) -> None:
         """A duration takes the step of the first update since its timer began."""
-        self._settle()
+        self._assign_steps()
         total, calls = self._timers.get(name, (0.0, 0))
         self._timers[name] = (total + seconds, calls + 1)
         if self.updates > updates_at_start:
@@ -82,18 +84,18 @@ class Journal:
         else:
             self._waiting.append((name, seconds))
 
-    def share(self) -> tuple[Share, str | None]:
-        """This rank's part of a flush, and a complaint if a weight on a device proved bad."""
-        self._settle()
+    def share(self) -> tuple[RankMetrics, str | None]:
+        """This rank's part of a flush, and an error if a weight on a device proved bad."""
+        self._assign_steps()
         self._place_waiting()
         entries = self._flatten()
         bad = next((entry for entry in entries if not scalars.is_weight(entry[3])), None)
         good = [entry for entry in entries if scalars.is_weight(entry[3])] if bad else entries
-        share = Share(socket.gethostname(), *condense(good), self._times, self._timers)
+        share = RankMetrics(socket.gethostname(), *condense(good), self._times, self._timers)
         return share, bad and f"step {bad[0]}: {scalars.bad_weight(bad[3])}"
 
     def state(self) -> dict[str, Any]:
-        self._settle()
+        self._assign_steps()
         return {
             "entries": [list(entry) for entry in self._flatten()],
             "times": [list(pair) for pair in self._times.items()],
@@ -103,7 +105,7 @@ class Journal:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._settle()
+        self._assign_steps()
         self._entries = [(step, w, {name: value}) for step, name, value, w in state["entries"]]
         self._times = dict(state["times"])
         self._timers = {name: (seconds, calls) for name, seconds, calls in state["timers"]}
@@ -112,12 +114,12 @@ class Journal:
 
     def first_step(self) -> int:
         """The earliest step that the next flush is likely to hold."""
-        self._settle()
+        self._assign_steps()
         return min(self._times, default=self._step + bool(self._at_step))
 
     def catch_up(self, step: int, names: Iterable[str]) -> None:
         """Join the ranks that have logged `names` at `step`, unless this one is further on."""
-        self._settle()
+        self._assign_steps()
         if step >= self._step:
             self._move((), step)
             self._at_step.update(names)

@@ -1,4 +1,4 @@
-"""Describe how a run was started, leaving out whatever looks like a secret."""
+"""The description of how a run was started, without whatever looks like a secret."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 
 from torchcrew import __version__
 from torchcrew.errors import UsageError
-from torchcrew.metrics.rows import spell
+from torchcrew.metrics.formats import json_number
 
 HIDDEN = "[hidden]"
 
@@ -80,7 +80,7 @@ def _clean(value: Any, parents: tuple[int, ...]) -> Any:
         return [_clean(item, parents) for item in value]
     if value is None or type(value) in (bool, int):
         return value
-    return spell(float(value)) if isinstance(value, float) else scrub(str(value))
+    return json_number(float(value)) if isinstance(value, float) else scrub(str(value))
 
 
 def _conceals(name: str, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Read a run back, as arrays."""
+"""A run as it is read back, in arrays."""
 
 import socket
 from array import array
@@ -6,20 +6,32 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics import layout, rows
-from torchcrew.metrics.layout import Manifest
-from torchcrew.metrics.pooling import Array, Groups
+from torchcrew.metrics import formats
+from torchcrew.metrics.formats import RunInfo
+from torchcrew.metrics.merge import Array, Groups
 from torchcrew.text import say
 
 
 class UnknownMetric(TorchcrewError, KeyError):
+    """A metric was asked for that has not been flushed."""
+
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would show the message in quotes.
+
+
+class Status(Enum):
+    """Whether a run still goes on. The value is how a report says it."""
+
+    FINISHED = "finished"
+    RUNNING = "running"
+    STOPPED = "stopped before its end"
+    UNKNOWN = "not finished"  # Its process is on another host.
 
 
 @dataclass
@@ -37,11 +49,13 @@ class Series:
 
 
 @dataclass
-class Run:
+class LoggedRun:
+    """The metrics, timers and description of one run."""
+
     metrics: dict[str, Series]
-    timers: dict[str, rows.Timer]  # Totals over the run.
+    timers: dict[str, formats.Timer]  # Totals over the run.
     first_nonfinite: dict[str, tuple[int, tuple[int, ...]]]  # The step, and the ranks.
-    manifest: Manifest = field(default_factory=Manifest)
+    info: RunInfo = field(default_factory=RunInfo)
     name: str = ""
 
     def means(self, name: str) -> dict[int, float]:
@@ -52,13 +66,13 @@ class Run:
         series = self.metrics[name]
         return dict(zip(series.step.tolist(), series.mean.tolist(), strict=True))
 
-    def status(self) -> str:
-        if self.manifest.finished:
-            return "finished"
-        attempt = self.manifest.attempts[-1] if self.manifest.attempts else None
+    def status(self) -> Status:
+        if self.info.finished:
+            return Status.FINISHED
+        attempt = self.info.attempts[-1] if self.info.attempts else None
         if attempt is None or attempt.hosts[:1] != [socket.gethostname()]:
-            return "not finished"
-        return "running" if _is_alive(attempt.pid, attempt.started) else "stopped before its end"
+            return Status.UNKNOWN
+        return Status.RUNNING if _is_alive(attempt.pid, attempt.started) else Status.STOPPED
 
 
 def _is_alive(pid: int, since: float) -> bool:
@@ -72,18 +86,18 @@ def _is_alive(pid: int, since: float) -> bool:
         return False
 
 
-def load(directory: Path) -> Run:
+def load(directory: Path) -> LoggedRun:
     """The run in a directory, whether it is finished, live or crashed."""
-    path = directory / layout.ROWS
+    path = directory / formats.ROWS
     try:
         run = parse(read_lines(path, path.stat().st_size), path)
     except (FileNotFoundError, NotADirectoryError):
-        inside = sorted(str(found.parent) for found in directory.glob(f"*/{layout.ROWS}"))
+        inside = sorted(str(found.parent) for found in directory.glob(f"*/{formats.ROWS}"))
         hint = f"try {', '.join(inside[:5])}" if inside else "a History writes it when it flushes"
-        raise UsageError(f"there is no {layout.ROWS} in {directory}: {hint}") from None
+        raise UsageError(f"there is no {formats.ROWS} in {directory}: {hint}") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    run.manifest, run.name = layout.read_manifest(directory), directory.resolve().name
+    run.info, run.name = formats.read_run_info(directory), directory.resolve().name
     return run
 
 
@@ -95,10 +109,10 @@ def read_lines(path: Path, size: int) -> Iterator[bytes]:
             yield line
 
 
-def parse(lines: Iterable[bytes], source: object) -> Run:
+def parse(lines: Iterable[bytes], source: object) -> LoggedRun:
     steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
     fields: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    run = Run({}, {}, {})
+    run = LoggedRun({}, {}, {})
     for row in _rows(lines, source):
         for name, s in row.metrics.items():
             steps[name].append(row.step)
@@ -106,7 +120,7 @@ def parse(lines: Iterable[bytes], source: object) -> Run:
             if s.nonfinite_ranks:
                 run.first_nonfinite.setdefault(name, (row.step, s.nonfinite_ranks))
         for name, timer in row.timers.items():
-            _add_timer(run.timers.setdefault(name, rows.Timer([], [])), timer)
+            _add_timer(run.timers.setdefault(name, formats.Timer([], [])), timer)
     for name in steps:
         columns = list(np.frombuffer(fields[name]).reshape(-1, 7).T)
         columns[-1] = columns[-1].astype(np.int64)
@@ -114,10 +128,10 @@ def parse(lines: Iterable[bytes], source: object) -> Run:
     return run
 
 
-def _rows(lines: Iterable[bytes], source: object) -> Iterator[rows.Row]:
+def _rows(lines: Iterable[bytes], source: object) -> Iterator[formats.Row]:
     damaged, first, found = 0, 0, False
     for number, line in enumerate(lines, 1):
-        if row := rows.decode(line, source):
+        if row := formats.decode(line, source):
             found = True
             yield row
         elif line.endswith(b"\n") and line.strip():  # A torn last line is to be expected.
@@ -128,7 +142,7 @@ def _rows(lines: Iterable[bytes], source: object) -> Iterator[rows.Row]:
         say(f"{source}: skipped {damaged} damaged line(s), of which the first is line {first}")
 
 
-def _add_timer(total: rows.Timer, timer: rows.Timer) -> None:
+def _add_timer(total: formats.Timer, timer: formats.Timer) -> None:
     for rank, (seconds, calls) in enumerate(zip(timer.seconds, timer.calls, strict=False)):
         if rank == len(total.calls):
             total.seconds.append(0.0)

@@ -1,4 +1,4 @@
-"""Check what is logged, and hold it in a form that neither waits for a device nor keeps a graph."""
+"""Logged values: their checks, and a form that neither waits for a device nor keeps a graph."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""Keep a run's rows: in its directory without overwriting anything, or in a temporary file."""
+"""Where a run's rows are kept: its directory, with nothing overwritten, or a temporary file."""
 
 import errno
 import fcntl
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics import layout
-from torchcrew.metrics.layout import Attempt, Manifest
-from torchcrew.metrics.run import Run, parse, read_lines
+from torchcrew.metrics import formats
+from torchcrew.metrics.formats import AttemptInfo, RunInfo
+from torchcrew.metrics.run import LoggedRun, parse, read_lines
 from torchcrew.text import say
 
 
@@ -46,7 +46,7 @@ def _begins_with(path: Path, mark: Mark) -> bool:
 
 
 class Spool:
-    """The rows of a History with no directory. They stay out of memory all the same."""
+    """A temporary file for the rows of a History that has no directory."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -57,7 +57,7 @@ class Spool:
         self._file.write(data)
         self._file.flush()  # Or a fork that exits would write it a second time.
 
-    def read(self) -> Run:
+    def read(self) -> LoggedRun:
         self._file.seek(0)
         return parse(self._file, "the history")
 
@@ -86,7 +86,7 @@ class Directory:
         """Go back to a checkpoint. The files change only when there is something to add."""
         self.mark, self._origin, self._inode = mark, Path(origin) if origin else None, None
 
-    def read(self) -> Run:
+    def read(self) -> LoggedRun:
         if not self.mark.size:
             return parse([], self.path)
         source = self._find()
@@ -95,25 +95,25 @@ class Directory:
                 f"this run's rows are not in {self.path}: on hosts that share no file system, "
                 "read the history on rank 0, or use what flush() returns"
             )
-        return parse(read_lines(source / layout.ROWS, self.mark.size), source / layout.ROWS)
+        return parse(read_lines(source / formats.ROWS, self.mark.size), source / formats.ROWS)
 
-    def append(self, data: bytes, run_id: str, attempt: Attempt) -> None:
+    def append(self, data: bytes, run_id: str, attempt: AttemptInfo) -> None:
         if not self._is_ours():
             self._claim(run_id, attempt)
-        with (self.path / layout.ROWS).open("ab") as file:
+        with (self.path / formats.ROWS).open("ab") as file:
             file.write(data)
         self.mark = self.mark.after(data)
 
     def sync(self) -> None:
         """Put the rows on disk, so that they last as long as a checkpoint that refers to them."""
         if self._is_ours():
-            with (self.path / layout.ROWS).open("ab") as file:
+            with (self.path / formats.ROWS).open("ab") as file:
                 os.fsync(file.fileno())
 
     def finish(self) -> None:
-        manifest = layout.read_manifest(self.path)
-        manifest.finished = True
-        layout.write_manifest(self.path, manifest)
+        info = formats.read_run_info(self.path)
+        info.finished = True
+        formats.write_run_info(self.path, info)
         self._inode = None
         if self._lock:
             self._lock.close()
@@ -122,7 +122,7 @@ class Directory:
     def _is_ours(self) -> bool:
         """False also after a write that failed halfway, or a later History in this process."""
         try:
-            status = (self.path / layout.ROWS).stat()
+            status = (self.path / formats.ROWS).stat()
         except FileNotFoundError:
             return False
         return (status.st_ino, status.st_size) == (self._inode, self.mark.size)
@@ -130,15 +130,15 @@ class Directory:
     def _find(self) -> Path | None:
         """The folder whose rows begin with this run's."""
         for root in filter(None, (self.path, self._origin)):
-            for folder in itertools.chain([root], root.glob(f"{layout.EARLIER}/*")):
-                if _begins_with(folder / layout.ROWS, self.mark):
+            for folder in itertools.chain([root], root.glob(f"{formats.EARLIER}/*")):
+                if _begins_with(folder / formats.ROWS, self.mark):
                     return folder
         return None
 
     def _holds(self, run_id: str) -> bool:
-        return (self.path / layout.ROWS).exists() and layout.read_manifest(self.path).id == run_id
+        return (self.path / formats.ROWS).exists() and formats.read_run_info(self.path).id == run_id
 
-    def _claim(self, run_id: str, attempt: Attempt) -> None:
+    def _claim(self, run_id: str, attempt: AttemptInfo) -> None:
         """Make metrics.jsonl hold this run's rows up to the mark, and nothing else."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._take_lock()
@@ -148,27 +148,27 @@ class Directory:
             self.mark = Mark()
         elif not self.mark.size and self._holds(run_id):  # Saved before its first flush.
             source = self.path
-        attempts = layout.read_manifest(source).attempts if source else []
-        if source != self.path or (self.path / layout.ROWS).stat().st_size != self.mark.size:
+        attempts = formats.read_run_info(source).attempts if source else []
+        if source != self.path or (self.path / formats.ROWS).stat().st_size != self.mark.size:
             self._start_from(source)
         attempts = [earlier for earlier in attempts if earlier.started != attempt.started]
-        layout.write_manifest(self.path, Manifest(id=run_id, attempts=[*attempts, attempt]))
-        self._inode = (self.path / layout.ROWS).stat().st_ino
+        formats.write_run_info(self.path, RunInfo(id=run_id, attempts=[*attempts, attempt]))
+        self._inode = (self.path / formats.ROWS).stat().st_ino
 
     def _start_from(self, source: Path | None) -> None:
-        with layout.replacing(self.path / layout.ROWS) as draft:
+        with formats.replacing(self.path / formats.ROWS) as draft:
             with draft.open("wb") as file:
-                file.writelines(_chunks(source / layout.ROWS, self.mark.size) if source else [])
+                file.writelines(_chunks(source / formats.ROWS, self.mark.size) if source else [])
             self._set_aside(resuming=source == self.path)
 
     def _set_aside(self, resuming: bool) -> None:
-        names = [layout.MANIFEST, layout.CSV, layout.PAGE, layout.PLOTS, layout.ROWS]
-        if not resuming and (self.path / layout.MANIFEST).exists():
-            names.insert(0, layout.TENSORBOARD)
+        names = [formats.RUN_INFO, formats.CSV, formats.PAGE, formats.PLOTS, formats.ROWS]
+        if not resuming and (self.path / formats.RUN_INFO).exists():
+            names.insert(0, formats.TENSORBOARD)
         present = [name for name in names if os.path.lexists(self.path / name)]
         if not present:
             return
-        folders = (self.path / layout.EARLIER / str(number) for number in itertools.count(1))
+        folders = (self.path / formats.EARLIER / str(number) for number in itertools.count(1))
         folder = next(folder for folder in folders if not os.path.lexists(folder))
         folder.mkdir(parents=True)
         for name in present:
@@ -181,7 +181,7 @@ class Directory:
     def _take_lock(self) -> None:
         if self._lock:
             return
-        file = (self.path / layout.LOCK).open("ab")
+        file = (self.path / formats.LOCK).open("ab")
         try:
             # Unlike flock, this kind is not inherited by loader workers, which may outlive us.
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

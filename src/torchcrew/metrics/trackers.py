@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torchcrew.errors import UsageError
-from torchcrew.metrics import layout
+from torchcrew.metrics import formats
 from torchcrew.metrics.provenance import flatten
 
 
 class Tracker(Protocol):
-    """Takes each step's means. If it has a `close()`, that is called at the end."""
+    """An object that takes each step's means. If it has a `close()`, that is called last."""
 
     def log(self, metrics: dict[str, float], step: int, /) -> object: ...
 
 
 @dataclass
-class Context:
+class TrackerContext:
     """What a tracker is told about the run when it starts."""
 
     run_id: str  # The same after a resumption.
@@ -38,7 +38,9 @@ class Context:
 
 # Each is built on the training thread, which must not wait for it, and started on its own.
 class _WeightsAndBiases:
-    def __init__(self, context: Context) -> None:
+    """The tracker for Weights & Biases. It logs to the user's own run, if one is active."""
+
+    def __init__(self, context: TrackerContext) -> None:
         self._context = context
         self._run = self._users_run = sys.modules["wandb"].run
 
@@ -64,14 +66,16 @@ class _WeightsAndBiases:
 
 
 class _TensorBoard:
-    def __init__(self, context: Context) -> None:
+    """The tracker for TensorBoard."""
+
+    def __init__(self, context: TrackerContext) -> None:
         self._context = context
 
     def start(self) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         context = self._context
-        folder = context.directory / layout.TENSORBOARD if context.directory else None
+        folder = context.directory / formats.TENSORBOARD if context.directory else None
         self._writer = SummaryWriter(folder, purge_step=context.resumed_at, flush_secs=5)
         if context.config:
             lines = (f"    {key}: {value}" for key, value in flatten(context.config))
@@ -86,9 +90,11 @@ class _TensorBoard:
 
 
 class _MLflow:
+    """The tracker for MLflow. It logs to the user's own run, if one is active."""
+
     _TAG = "torchcrew.run_id"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: TrackerContext) -> None:
         self._context = context
         self._mlflow = sys.modules["mlflow"]
         self._users_run = self._mlflow.active_run()  # Other threads cannot see it.
@@ -140,7 +146,7 @@ class _MLflow:
 
 
 # The name is also that of the package and of the extra. Then the module that does the work.
-BUILT_IN: dict[str, tuple[Callable[[Context], Any], str]] = {
+BUILT_IN: dict[str, tuple[Callable[[TrackerContext], Any], str]] = {
     "wandb": (_WeightsAndBiases, "wandb"),
     "tensorboard": (_TensorBoard, "torch.utils.tensorboard"),
     "mlflow": (_MLflow, "mlflow"),

@@ -18,7 +18,7 @@ from torchcrew.models.precision import compute_in, lower_precision
 from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
-from torchcrew.runtime.shares import set_place
+from torchcrew.runtime.shares import set_data_split
 
 _STRATEGIES = ("ddp", "fsdp", "hsdp")
 # One process leaves no wrapper to recognise, but should refuse what several would.
@@ -74,7 +74,7 @@ def wrap_model(
             model = _replicate(model, mesh, device, options)
         else:
             _shard(bare, blocks, mesh, sync_batchnorm, compute_dtype, options)
-        set_place(*place_in(mesh))
+        set_data_split(*place_in(mesh))
     _wrapped.add(bare)
     return model
 

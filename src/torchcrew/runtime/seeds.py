@@ -1,13 +1,15 @@
-"""Seeding every random generator that a training script uses."""
+"""The global random generators of Python, NumPy and torch: their seeds and their state."""
 
 import hashlib
 import operator
 import random
+from typing import Any
 
-import numpy
+import numpy as np
 import torch
 
 from torchcrew.errors import UsageError
+from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_rank
 
 
@@ -22,7 +24,7 @@ def seed_everything(seed: int, *, per_rank: bool = False) -> None:
         # With seed + rank, runs with neighbouring seeds would share most of their streams.
         seed = int.from_bytes(hashlib.sha256(f"{seed}/{rank}".encode()).digest()[:8], "little")
     random.seed(seed)
-    numpy.random.seed(seed % 2**32)
+    np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
 
 
@@ -34,3 +36,29 @@ def check_seed(seed: int) -> int:
     except TypeError:
         pass
     raise UsageError(f"seed={seed!r} must be a whole number from 0 to 2**64 - 1")
+
+
+def get_random_state() -> dict[str, Any]:
+    """The state of this rank's generators, its device's included, in plain values and arrays."""
+    device = get_device()
+    generators = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        generators[device.type] = torch.get_device_module(device.type).get_rng_state(device)
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": {kind: state.numpy().tobytes() for kind, state in generators.items()},
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    """Restore what `get_random_state` returned. Another type of device's state is ignored."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    device = get_device()
+    for kind, content in state["torch"].items():
+        tensor = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        if kind == "cpu":
+            torch.set_rng_state(tensor)
+        elif kind == device.type:
+            torch.get_device_module(kind).set_rng_state(tensor, device)

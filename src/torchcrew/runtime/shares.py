@@ -21,7 +21,7 @@ EVEN = Share()
 # The step that each unfinished pass over a loader stands at, the latest last.
 _steps: dict[object, Share] = {}
 # Keyed by the default group, so that a mesh is forgotten together with its group.
-_places: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
+_splits: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 def enter_step(a_pass: object, share: Share) -> None:
@@ -38,13 +38,13 @@ def current_share() -> Share:
     return shares[-1] if shares else EVEN
 
 
-def set_place(index: int, count: int) -> None:
+def set_data_split(index: int, count: int) -> None:
     """Record that the data is split `count` ways, of which this rank takes number `index`."""
-    _places[dist.group.WORLD] = index, count
+    _splits[dist.group.WORLD] = index, count
 
 
-def get_place() -> tuple[int, int]:
+def get_data_split() -> tuple[int, int]:
     """Which share this rank takes, and of how many. Tensor-parallel peers take the same one."""
-    if dist.is_initialized() and dist.group.WORLD in _places:
-        return _places[dist.group.WORLD]
+    if dist.is_initialized() and dist.group.WORLD in _splits:
+        return _splits[dist.group.WORLD]
     return get_rank(), get_world_size()

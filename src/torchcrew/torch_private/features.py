@@ -20,6 +20,12 @@ class Feature(Enum):
         "process groups keep their sockets and threads until the process exits",
         "torch.distributed.distributed_c10d:_world.pg_map",
     )
+    CHECKPOINT_INDEX = (
+        "a Checkpointer refuses to save and to restore",
+        "torch.serialization:_get_layout",
+        "torch.distributed.checkpoint.filesystem:_StorageInfo(relative_path)",
+        "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss

@@ -1,4 +1,4 @@
-"""Write a run's CSV, plots and page."""
+"""A run's exported files: the CSV, the plots and the page."""
 
 import csv
 import hashlib
@@ -7,33 +7,33 @@ from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from torchcrew.metrics import layout
+from torchcrew.metrics import formats
 from torchcrew.metrics.report import page, plots, summary
-from torchcrew.metrics.run import Run, Series
+from torchcrew.metrics.run import LoggedRun, Series
 
 _BLOCK = 10_000  # Rows that are turned into Python numbers at a time.
 
 
-def write_all(run: Run, directory: Path) -> None:
-    write_csv(run, directory / layout.CSV)
-    images = write_page([run], directory / layout.PAGE)
-    (directory / layout.PLOTS).mkdir(exist_ok=True)
+def write_all(run: LoggedRun, directory: Path) -> None:
+    write_csv(run, directory / formats.CSV)
+    images = write_page([run], directory / formats.PAGE)
+    (directory / formats.PLOTS).mkdir(exist_ok=True)
     for name, file_name in file_names(images).items():
-        with layout.replacing(directory / layout.PLOTS / file_name) as draft:
+        with formats.replacing(directory / formats.PLOTS / file_name) as draft:
             draft.write_bytes(images[name])
 
 
-def write_page(runs: Sequence[Run], path: Path) -> dict[str, bytes]:
+def write_page(runs: Sequence[LoggedRun], path: Path) -> dict[str, bytes]:
     """Returns the plots that it drew, by metric."""
     images = {name: plots.plot_metric(runs, name) for name in summary.names(runs)}
-    with layout.replacing(path) as draft:
+    with formats.replacing(path) as draft:
         draft.write_text(page.render(runs, images), encoding="utf-8")
     return images
 
 
-def write_csv(run: Run, path: Path) -> None:
+def write_csv(run: LoggedRun, path: Path) -> None:
     columns = [field.name for field in fields(Series)]
-    with layout.replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with formats.replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["metric", *columns])
         for name, series in run.metrics.items():

@@ -11,11 +11,11 @@ from typing import Any
 from torchcrew.metrics.provenance import flatten
 from torchcrew.metrics.report import plots, summary
 from torchcrew.metrics.report.summary import Table
-from torchcrew.metrics.run import Run
+from torchcrew.metrics.run import LoggedRun
 from torchcrew.metrics.text import visible
 
 
-def render(runs: Sequence[Run], images: Mapping[str, bytes]) -> str:
+def render(runs: Sequence[LoggedRun], images: Mapping[str, bytes]) -> str:
     """The page for one run, or for several overlaid. `images` holds each metric's plot."""
     title = _text(runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared")
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -36,29 +36,29 @@ def _text(text: str) -> str:
     return escape(visible(text))
 
 
-def _overview(run: Run, title: str) -> Iterator[str]:
+def _overview(run: LoggedRun, title: str) -> Iterator[str]:
     status = run.status()
-    yield f'<h1>{title} <span class="status {status.split()[0]}">{status}</span></h1>'
-    if run.manifest.attempts:
-        started = datetime.fromtimestamp(run.manifest.attempts[0].started).astimezone()
+    yield f'<h1>{title} <span class="status {status.name.lower()}">{status.value}</span></h1>'
+    if run.info.attempts:
+        started = datetime.fromtimestamp(run.info.attempts[0].started).astimezone()
         yield f'<p class="faint">Started on {started:%Y-%m-%d at %H:%M %Z}</p>'
     facts = summary.facts(run).items()
     cards = "".join(f"<div><dt>{key}</dt><dd>{_text(value)}</dd></div>" for key, value in facts)
     yield f'<dl class="facts">{cards}</dl>'
 
 
-def _comparison(runs: Sequence[Run], title: str) -> Iterator[str]:
+def _comparison(runs: Sequence[LoggedRun], title: str) -> Iterator[str]:
     keys = "".join(
         f'<span><i style="background:{plots.colour(index)}"></i>{_text(run.name)}</span>'
         for index, run in enumerate(runs)
     )
     yield f'<h1>{title}</h1>\n<p class="keys">{keys}</p>'
-    facts = [{"run": run.name, "status": run.status(), **summary.facts(run)} for run in runs]
+    facts = [{"run": run.name, "status": run.status().value, **summary.facts(run)} for run in runs]
     headings = list(dict.fromkeys(key for found in facts for key in found))
     yield _table(Table(headings, [[found.get(key, "") for key in headings] for found in facts], 2))
 
 
-def _results(runs: Sequence[Run], images: Mapping[str, bytes]) -> Iterator[str]:
+def _results(runs: Sequence[LoggedRun], images: Mapping[str, bytes]) -> Iterator[str]:
     groups = summary.groups(runs)
     if not groups:
         yield "<p>No metrics have been flushed.</p>"
@@ -74,7 +74,7 @@ def _results(runs: Sequence[Run], images: Mapping[str, bytes]) -> Iterator[str]:
     yield "</div>"
 
 
-def _pictures(runs: Sequence[Run], name: str, by_step: bytes) -> Iterator[str]:
+def _pictures(runs: Sequence[LoggedRun], name: str, by_step: bytes) -> Iterator[str]:
     yield _image(by_step, f"{name} by step")
     for run in runs:
         if name in run.timers and len(summary.per_call(run.timers[name])) > 1:
@@ -87,9 +87,9 @@ def _image(png: bytes, description: str) -> str:
     return f'<img alt="{_text(description)}" src="data:image/png;base64,{data}">'
 
 
-def _settings(runs: Sequence[Run]) -> Iterator[str]:
-    known = [run for run in runs if run.manifest.attempts]
-    attempts = [run.manifest.attempts[-1] for run in known]
+def _settings(runs: Sequence[LoggedRun]) -> Iterator[str]:
+    known = [run for run in runs if run.info.attempts]
+    attempts = [run.info.attempts[-1] for run in known]
     sections = {
         "configuration": [dict(flatten(attempt.config)) for attempt in attempts],
         "environment": [_environment(attempt.environment, attempt.hosts) for attempt in attempts],

@@ -1,9 +1,13 @@
-"""Draw plots as PNG images, with no window and no trace left in matplotlib's settings."""
+"""Plots of a run, thinned to the points that fit.
+
+They are drawn as PNG images, with no window and no trace left in matplotlib's settings.
+"""
 
 import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
@@ -13,11 +17,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from torchcrew.metrics.formats import Timer
+from torchcrew.metrics.merge import Array, Groups
 from torchcrew.metrics.report import summary
-from torchcrew.metrics.report.curve import Curve, thin, wants_log_scale
-from torchcrew.metrics.rows import Timer
-from torchcrew.metrics.run import Run
+from torchcrew.metrics.run import LoggedRun, Series
 from torchcrew.metrics.text import duration, number, visible
+
+_LARGEST = 1e300  # Plotting libraries overflow when they lay out an axis that goes further.
 
 _COLOURS = ("#2563eb", "#ea7317", "#0d9467", "#9333ea", "#0e9bb5", "#a16207", "#db2777", "#475569")
 _ALARM, _INK, _FAINT = "#dc2626", "#111827", "#6b7280"
@@ -41,6 +47,47 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 8,
     "legend.edgecolor": "none",
 }
+
+
+@dataclass
+class Curve:
+    """The finite part of a series."""
+
+    step: Array
+    mean: Array
+    low: Array
+    high: Array
+    span: int  # How many logged steps each point stands for.
+    nonfinite: Array  # Steps.
+
+
+def thin(series: Series, points: int) -> Curve:
+    """Average neighbouring steps. The band keeps their extremes, so that a spike still shows."""
+    finite = np.isfinite(series.mean)
+    count = int(finite.sum())
+    span = max(1, -(-count // points))
+    buckets = Groups(np.arange(count) // span)
+    mean, low, high = (
+        np.clip(values[finite], -_LARGEST, _LARGEST)
+        for values in (series.mean, series.min, series.max)
+    )
+    nonfinite = series.step[~finite]
+    return Curve(
+        step=buckets.mean(series.step[finite].astype(float), np.ones(count)),
+        mean=buckets.mean(mean, series.weight[finite]),
+        low=buckets.min(low),
+        high=buckets.max(high),
+        span=span,
+        nonfinite=nonfinite[:: max(1, len(nonfinite) // points)],
+    )
+
+
+def wants_log_scale(curves: Sequence[Curve]) -> bool:
+    """Whether most of the values would lie flat on the floor of a linear axis."""
+    means = np.concatenate([curve.mean for curve in curves])
+    if not len(means) or means.min() < 1e-100 or means.max() > 1e100:
+        return False
+    return bool(means.max() > 20 * np.median(means))
 
 
 def colour(index: int) -> str:
@@ -69,7 +116,7 @@ def _caption(axes: Axes, text: str) -> None:
     axes.figure.text(0.025, 0.868, text, size=8, color=_FAINT)
 
 
-def plot_metric(runs: Sequence[Run], name: str) -> bytes:
+def plot_metric(runs: Sequence[LoggedRun], name: str) -> bytes:
     """Each run's mean by step, in a band from the lowest rank to the highest."""
     curves = {i: thin(run.metrics[name], 400) for i, run in enumerate(runs) if name in run.metrics}
     image = io.BytesIO()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchcrew.metrics.rows import Timer
-from torchcrew.metrics.run import Run, Series
+from torchcrew.metrics.formats import Timer
+from torchcrew.metrics.run import LoggedRun, Series
 from torchcrew.metrics.text import duration, number, visible
 from torchcrew.text import counted, rank_list
 
@@ -17,16 +17,18 @@ _LATE_RATIO, _LATE_SECONDS = 1.25, 0.001
 
 @dataclass
 class Table:
+    """A table of text, for the terminal or the page to draw."""
+
     headings: list[str]
     rows: list[list[str]]
     labels: int = 1  # How many columns, from the left, hold words and not numbers.
 
 
-def is_timer(runs: Sequence[Run], name: str) -> bool:
+def is_timer(runs: Sequence[LoggedRun], name: str) -> bool:
     return any(name in run.timers for run in runs)
 
 
-def groups(runs: Sequence[Run]) -> dict[str, list[str]]:
+def groups(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
     """The metrics' names by what precedes their first slash. Timers without one come last."""
     found: dict[str, list[str]] = {"": []}
     names = dict.fromkeys(name for run in runs for name in run.metrics)
@@ -36,15 +38,15 @@ def groups(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {group: members for group, members in found.items() if members}
 
 
-def names(runs: Sequence[Run]) -> list[str]:
+def names(runs: Sequence[LoggedRun]) -> list[str]:
     return [name for members in groups(runs).values() for name in members]
 
 
-def facts(run: Run) -> dict[str, str]:
+def facts(run: LoggedRun) -> dict[str, str]:
     """The run's size and pace."""
     found = {}
-    if run.manifest.attempts:
-        hosts = run.manifest.attempts[-1].hosts
+    if run.info.attempts:
+        hosts = run.info.attempts[-1].hosts
         count = len(set(hosts))
         found["ranks"] = f"{len(hosts)} on {count} hosts" if count > 1 else str(len(hosts))
     if run.metrics:
@@ -52,13 +54,13 @@ def facts(run: Run) -> dict[str, str]:
         first, last = min(s.step[0] for s in series), max(s.step[-1] for s in series)
         found["steps"] = f"{first:,} to {last:,}"
         found.update(_pace(run))
-    if len(run.manifest.attempts) > 1:
-        count = len(run.manifest.attempts) - 1
+    if len(run.info.attempts) > 1:
+        count = len(run.info.attempts) - 1
         found["resumed"] = "once" if count == 1 else f"{count} times"
     return found
 
 
-def _pace(run: Run) -> dict[str, str]:
+def _pace(run: LoggedRun) -> dict[str, str]:
     """From the metric that is logged most. Medians leave out evaluations and restarts."""
     logged = [series for name, series in run.metrics.items() if name not in run.timers]
     series = max(logged or run.metrics.values(), key=lambda s: (len(s.step), s.weight.sum()))
@@ -73,12 +75,12 @@ def _pace(run: Run) -> dict[str, str]:
     return {"step time": duration(seconds), "throughput": rate}
 
 
-def warnings(runs: Sequence[Run]) -> list[str]:
+def warnings(runs: Sequence[LoggedRun]) -> list[str]:
     several = len(runs) > 1
     return [f"{visible(run.name)}: " * several + text for run in runs for text in _warnings(run)]
 
 
-def _warnings(run: Run) -> list[str]:
+def _warnings(run: LoggedRun) -> list[str]:
     found = []
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
@@ -90,8 +92,8 @@ def _warnings(run: Run) -> list[str]:
         if late := straggler(timer):
             rank, ratio = late
             found.append(
-                f"{_rank_name(run, rank)} takes {ratio:.1f} times as long as the other ranks "
-                f"in {visible(name)}"
+                f"rank {_rank_and_host(run, rank)} takes {ratio:.1f} times as long as the other "
+                f"ranks in {visible(name)}"
             )
     return found
 
@@ -113,20 +115,20 @@ def straggler(timer: Timer) -> tuple[int, float] | None:
     return (rank, own / usual) if late else None
 
 
-def _rank_name(run: Run, rank: int) -> str:
-    hosts = run.manifest.attempts[-1].hosts if run.manifest.attempts else []
+def _rank_and_host(run: LoggedRun, rank: int) -> str:
+    hosts = run.info.attempts[-1].hosts if run.info.attempts else []
     several = len(set(hosts)) > 1 and rank < len(hosts)
-    return f"rank {rank} on {visible(hosts[rank])}" if several else f"rank {rank}"
+    return f"{rank} on {visible(hosts[rank])}" if several else str(rank)
 
 
-def _table(runs: Sequence[Run], headings: list[str], rows: list[list[str]]) -> Table:
+def _table(runs: Sequence[LoggedRun], headings: list[str], rows: list[list[str]]) -> Table:
     """The second column names the run, and is left out when there is only one."""
     if len(runs) > 1:
         return Table(headings, rows, labels=2)
     return Table([headings[0], *headings[2:]], [[row[0], *row[2:]] for row in rows])
 
 
-def metric_table(runs: Sequence[Run], chosen: Sequence[str]) -> Table:
+def metric_table(runs: Sequence[LoggedRun], chosen: Sequence[str]) -> Table:
     rows = [
         [visible(name), visible(run.name), *_extremes(run.metrics[name])]
         for name in chosen
@@ -143,7 +145,7 @@ def _extremes(series: Series) -> list[str]:
     return [*ends, *extremes, f"{series.step[-1]:,}"]
 
 
-def timer_table(runs: Sequence[Run], chosen: Sequence[str]) -> Table:
+def timer_table(runs: Sequence[LoggedRun], chosen: Sequence[str]) -> Table:
     rows = [
         [visible(name), visible(run.name), *_timing(run, run.timers[name])]
         for name in chosen
@@ -153,12 +155,12 @@ def timer_table(runs: Sequence[Run], chosen: Sequence[str]) -> Table:
     return _table(runs, ["timer", "run", "mean", "total", "slowest rank", "its mean"], rows)
 
 
-def _timing(run: Run, timer: Timer) -> list[str]:
+def _timing(run: LoggedRun, timer: Timer) -> list[str]:
     means = per_call(timer)
     rank = max(means, key=means.__getitem__)
     return [
         duration(sum(timer.seconds) / sum(timer.calls)),
         duration(sum(timer.seconds) / len(means)),
-        _rank_name(run, rank).removeprefix("rank "),
+        _rank_and_host(run, rank),
         duration(means[rank]),
     ]

@@ -1,4 +1,4 @@
-"""Print a run's tables and plots on the terminal."""
+"""A run's tables and plots on the terminal."""
 
 import os
 import sys
@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from torchcrew.metrics.report import summary
-from torchcrew.metrics.report.curve import Curve, thin, wants_log_scale
-from torchcrew.metrics.run import Run
+from torchcrew.metrics.report.plots import Curve, thin, wants_log_scale
+from torchcrew.metrics.run import LoggedRun
 from torchcrew.metrics.text import duration, number, visible
 
 MOST_PLOTS = 4
@@ -24,7 +24,7 @@ _MARKERS = "*o+x#"  # These tell runs apart where there is no colour.
 _ASCII_FRAME = str.maketrans("─│┌┐└┘┤├┬┴┼", "-|+++++++++")
 
 
-def show(runs: Sequence[Run], chosen: Sequence[str] = (), report: Path | None = None) -> None:
+def show(runs: Sequence[LoggedRun], chosen: Sequence[str] = (), report: Path | None = None) -> None:
     """Print the `chosen` metrics. By default: all in the tables, and the first few as plots."""
     console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
     names = chosen or summary.names(runs)
@@ -50,15 +50,15 @@ def _nearby(path: Path) -> str:
     return str(path) if relative.startswith("..") else relative
 
 
-def _worth_plotting(runs: Sequence[Run], names: Sequence[str]) -> list[str]:
+def _worth_plotting(runs: Sequence[LoggedRun], names: Sequence[str]) -> list[str]:
     lines = {name for run in runs for name, series in run.metrics.items() if len(series.step) > 1}
     names = [name for name in names if name in lines]
     return ([name for name in names if not summary.is_timer(runs, name)] or names)[:MOST_PLOTS]
 
 
-def _print_heading(console: Console, run: Run) -> None:
+def _print_heading(console: Console, run: LoggedRun) -> None:
     if run.name:
-        console.print(Text.assemble((visible(run.name), "bold"), f" ({run.status()})"))
+        console.print(Text.assemble((visible(run.name), "bold"), f" ({run.status().value})"))
     facts = ", ".join(f"{key} {value}" for key, value in summary.facts(run).items())
     console.print(facts if run.metrics else "No metrics have been flushed.", soft_wrap=True)
 
@@ -77,7 +77,7 @@ def _print_table(console: Console, table: summary.Table) -> None:
     console.print(drawn)
 
 
-def _print_plot(console: Console, runs: Sequence[Run], name: str) -> None:
+def _print_plot(console: Console, runs: Sequence[LoggedRun], name: str) -> None:
     width = max(40, min(console.width, 100))
     curves = {
         i: thin(run.metrics[name], width) for i, run in enumerate(runs) if name in run.metrics
@@ -114,7 +114,7 @@ def _print_plot(console: Console, runs: Sequence[Run], name: str) -> None:
 
 
 class _Scale:
-    """Hands plotext heights from 0 to 1, since it cannot label very large or small values."""
+    """A plot's axes. plotext gets heights from 0 to 1, since it cannot label extreme values."""
 
     def __init__(self, curves: Sequence[Curve], logarithmic: bool) -> None:
         self._logarithmic = logarithmic
