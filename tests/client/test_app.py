@@ -1,7 +1,9 @@
 """What `serve` makes of command lists and AppDefs, and what it refuses before it starts a job."""
 
+import io
 import os
 import sys
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 import pytest
@@ -26,9 +28,9 @@ def app_def(*roles):
 
 
 def read(given):
-    said = []
-    found = app.read_app(given, "JOB", "/project", said.append)
-    return found, *app.parse(found.words), said
+    with redirect_stderr(io.StringIO()) as said:
+        found = app.read_app(given, "JOB", "/project")
+    return found, found.options, list(found.options.command), said.getvalue().splitlines()
 
 
 @pytest.mark.parametrize(
@@ -49,8 +51,8 @@ def test_a_command_list_gives_up_its_options_and_keeps_the_scripts(start):
 def test_rendezvous_flags_are_dropped_and_named():
     flags = ["--rdzv_endpoint=$HEAD:29500", "--node_rank=$SLURM_NODEID", "--master_port=$PORT"]
     found, _, _, said = read(["torchrun", *flags, "train.py"])
-    assert found.words == ["train.py"]
-    assert said[0].startswith("--rdzv_endpoint, --node_rank, --master_port: not needed")
+    assert found.options.argv() == ["train.py"]
+    assert said[0].startswith("torchcrew: --rdzv-endpoint, --node-rank, --master-port: not needed")
 
 
 def test_an_appdef_gives_its_replicas_retries_resources_and_environment():
@@ -124,10 +126,10 @@ def test_bad_input_is_refused_before_anything_starts(
 
 def test_a_runs_own_options_and_command_replace_the_jobs():
     stored = ["--nproc-per-node=4", "--prefix", "--preload=scipy", "-m", "kit.train"]
-    options, command, is_own = app.overlaid(stored, ["--stall-after=5"])
+    options = app.run_options(stored, app.read_command(["--stall-after=5"]))
     assert (options.nproc_per_node, options.module, options.stall_after) == (4, True, 5)
-    assert (command, is_own) == (["kit.train"], True)
-    options, command, is_own = app.overlaid(stored, ["-n", "2", "--preload=sympy", "other.py"])
+    assert options.command == ("kit.train",)
+    options = app.run_options(stored, app.read_command(["-n", "2", "--preload=sympy", "other.py"]))
     assert (options.n, options.nproc_per_node, options.module) == (2, None, None)
-    assert (options.prefix, options.preload) == (True, ["scipy", "sympy"])
-    assert (command, is_own) == (["other.py"], False)
+    assert (options.prefix, options.preload) == (True, ("scipy", "sympy"))
+    assert options.command == ("other.py",)

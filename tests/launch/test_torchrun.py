@@ -1,6 +1,7 @@
 """A script written for torchrun, with torchrun's flags and environment."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -106,7 +107,8 @@ def test_some_forms_are_handed_to_torchrun_and_one_line_says_so(work, flags, rea
     work.write("t.py", "")
     done = work.run("launch", "--dry-run", *flags.split(), "t.py")
     assert done.stderr == f"torchcrew: {reason}, so torchrun runs this launch\n"
-    assert f"-m torch.distributed.run {flags} --no-python" in done.stdout
+    passed = re.sub(r" (?!-)", "=", flags.replace("_", "-"))
+    assert f"-m torch.distributed.run {passed} --no-python" in done.stdout
     assert "no --prefix" in work.run("launch", "--prefix", *flags.split(), "t.py", status=2).stderr
 
 

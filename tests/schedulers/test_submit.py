@@ -9,7 +9,7 @@ from torchcrew.cli.main import main
 
 def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
     ours = "--scheduler slurm -o time=1:00:00 -oexclusive --setup=true --dry-run --wait"
-    theirs = "--nnodes 2 --nproc-per-node=4 train.py -o 1 --wait"
+    theirs = "--nnodes=2 --nproc-per-node=4 train.py -o 1 --wait"
     assert main(["submit", *ours.split(), *theirs.split()]) == 0
     shown = capsys.readouterr().out
     wanted = "--nodes=2 --time=1:00:00 --exclusive --requeue --open-mode=append --job-name=train"

@@ -14,7 +14,7 @@ from torchcrew.checks import facts
 from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
-from torchcrew.client.options.launch import Options
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.run import Run
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import TorchcrewError, UsageError
@@ -27,7 +27,7 @@ _TWO_RANKS = Layout(per_host=2)
 _HIDDEN_FROM_HOST_PROBE = ("GLOO_SOCKET_IFNAME", "TORCHCREW_DEVICE", "TORCHCREW_BACKEND")
 
 
-def checked_layout(options: Options, config: HubConfig) -> Layout:
+def checked_layout(options: LaunchOptions, config: HubConfig) -> Layout:
     """The counts that the user asked for. Wrong ones are bad usage, and no finding."""
     layout = replace(plan.layout(options), hosts=None)  # `config` has only the hosts to use.
     hosts = [HostResources(host.name, host.slots) for host in config.hosts] or [HostResources("")]

@@ -11,7 +11,7 @@ from torchcrew.checks.doctor import Doctor
 from torchcrew.checks.runner import CheckRunner, checked_layout
 from torchcrew.client.hub import new_name
 from torchcrew.client.options import plan
-from torchcrew.client.options.launch import Options, add_placement_options
+from torchcrew.client.options.launch import LaunchOptions, add_placement_options, launch_options
 from torchcrew.client.options.parser import Parser
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.errors import TorchcrewError, UsageError
@@ -25,16 +25,16 @@ _TEST = (
 
 
 def doctor(argv: list[str]) -> int:
-    options = _parse("doctor", _DOCTOR, argv)
+    options, as_json = _parse("doctor", _DOCTOR, argv)
     run = _plan_doctor(options)
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Unwind, to remove our marker file.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run.gather()
-    return show(run.checks(), {"hosts": run.hosts, "ranks": run.ranks}, as_json=options.json)
+    return show(run.checks(), {"hosts": run.hosts, "ranks": run.ranks}, as_json=as_json)
 
 
 def test(argv: list[str]) -> int:
-    options = _parse("test", _TEST, argv)
+    options, as_json = _parse("test", _TEST, argv)
     env = dict(os.environ)
     read_request(env)  # A wrong device or backend is bad usage.
     config = plan.placement(options, env)
@@ -46,19 +46,21 @@ def test(argv: list[str]) -> int:
         culprit = getattr(error, "host", None)
         remedy = "Run torchcrew doctor with the same options"
         failure = Check("run", "fail", str(error), remedy, (culprit,) if culprit else ())
-        return show([failure], {"figures": {}, "ranks": []}, as_json=options.json)
+        return show([failure], {"figures": {}, "ranks": []}, as_json=as_json)
     checks = training.checks(ranks, name_hosts=len(config.hosts) > 1)
-    return show(checks, {"figures": training.figures(ranks), "ranks": ranks}, as_json=options.json)
+    return show(checks, {"figures": training.figures(ranks), "ranks": ranks}, as_json=as_json)
 
 
-def _parse(command: str, description: str, argv: list[str]) -> Options:
+def _parse(command: str, description: str, argv: list[str]) -> tuple[LaunchOptions, bool]:
+    """The options, and whether to print JSON."""
     parser = Parser(command, f"{description} The exit status is 1 if a check fails.")
     add_placement_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    return launch_options(vars(args)), args.json
 
 
-def _plan_doctor(options: Options) -> Doctor:
+def _plan_doctor(options: LaunchOptions) -> Doctor:
     env, folder = dict(os.environ), plan.working_directory()
     plan.named_hosts(options)  # A bad list is bad usage. A bad job is a finding.
     try:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchcrew.client.hub import OwnHub
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import launch_parser, parse_launch
+from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
 from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
 from torchcrew.system.processes import STOPPING, become, our_python
 from torchcrew.text import say
@@ -23,12 +23,12 @@ DESCRIPTION = (
 
 
 def main(argv: list[str]) -> int:
-    parser = launch_parser("launch", DESCRIPTION)
-    options, words = parse_launch(parser, argv)
+    typed = launch_options(vars(parse_launch(launch_parser("launch", DESCRIPTION), argv)))
     cwd, env = plan.working_directory(), dict(os.environ)
-    spec = plan.run_spec(options, parse_command(options, words, cwd, env, say), cwd, env)
+    options = typed.with_variables(env)
+    spec = plan.run_spec(options, parse_command(options, cwd, env, say), cwd, env)
     if reason := handover.needs_torchrun(options):
-        command = handover.torchrun_command(parser, argv, options, spec, reason)
+        command = handover.torchrun_command(typed, spec, reason)  # It reads PET_ itself.
         say(f"{reason}, so torchrun runs this launch")
         return _hand_over(command, env, options.dry_run)
     handover.refuse_one_launch_per_task(options, env)

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.jobs.live import add_job_option
-from torchcrew.client.options.launch import launch_parser, launch_words
+from torchcrew.client.options.app import served_options
+from torchcrew.client.options.launch import launch_parser, parse_launch
 from torchcrew.client.run import Run
 from torchcrew.protocol.spec import Streams
 from torchcrew.system.processes import STOPPING
@@ -20,8 +21,9 @@ def main(argv: list[str]) -> int:
         "torchcrew run [options] [COMMAND...]",
     )
     add_job_option(parser)
-    job = load(parser.parse_only(argv, ("job",)).job)
-    options, spec = plan_run(job, launch_words(parser, argv, ("job",)), {})
+    args = parse_launch(parser, argv)
+    job = load(args.job)
+    options, spec = plan_run(job, served_options(args), {})
     if options.dry_run:
         print(f"folder: {spec.cwd}\nrun:    {shlex.join(spec.command.words())}")
         return 0

@@ -1,12 +1,12 @@
 """torchcrew serve: reserve hosts and keep torch loaded on them."""
 
-from torchcrew.cli.batch_options import add_batch_options, scheduler_options
+from torchcrew.cli.submit import add_batch_options, scheduler_options
+from torchcrew.client.hub import new_name
 from torchcrew.client.jobs.live import add_job_option
-from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest, serve
-from torchcrew.client.options.launch import launch_parser, launch_words, seconds
+from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
+from torchcrew.client.options.app import App, served_options
+from torchcrew.client.options.launch import launch_parser, parse_launch, seconds
 from torchcrew.text import say
-
-_NOT_FOR_RUNS = ("scheduler", "scheduler_options", "setup", "job", "idle_timeout", "dry_run")
 
 
 def main(argv: list[str]) -> int:
@@ -27,18 +27,17 @@ def main(argv: list[str]) -> int:
         help="end the job after this long without a run (3600; 0 is never)",
     )
     add_job_option(parser)
-    ours = parser.parse_only(argv, _NOT_FOR_RUNS)
-    words = launch_words(parser, argv, _NOT_FOR_RUNS)
-    has_hosts = any(dest in ("hosts", "hostfile") for dest, _ in parser.options(words))
-    scheduler = ours.scheduler or ("ssh" if has_hosts else "local")
-    cfg = {**scheduler_options(ours.scheduler_options), "setup": ours.setup}
-    if ours.dry_run:
-        print(JobRequest(words, scheduler, cfg, (), ours.idle_timeout).describe())
+    args = parse_launch(parser, argv)
+    options = served_options(args)
+    scheduler = args.scheduler or ("ssh" if options.given(("hosts", "hostfile")) else "local")
+    cfg = {**scheduler_options(args.scheduler_options), "setup": args.setup}
+    app = App(options.without("dry_run"))
+    request = JobRequest(new_name(), app, scheduler, cfg, args.idle_timeout)
+    if options.dry_run:
+        print(request.describe())
         return 0
-    status = serve(
-        words, scheduler, cfg, state_path=ours.job, idle_timeout=ours.idle_timeout
-    ).status()
-    where = f" --job {ours.job}" if ours.job else ""
+    status = request.serve(args.job).status()
+    where = f" --job {args.job}" if args.job else ""
     say(
         f"job {status.job_id or status.name} is ready on {', '.join(status.hosts)}. "
         f"Use it with torchcrew run{where}, and end it with torchcrew stop{where}"

@@ -1,25 +1,51 @@
 """torchcrew submit: a launch as a Slurm or PBS batch job."""
 
+import argparse
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 
-from torchcrew.cli.batch_options import add_batch_options, scheduler_options
 from torchcrew.client.jobs.submit import SubmittedJob, launch_request, submit
 from torchcrew.client.options import plan
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import (
-    add_launch_options,
-    launch_words,
-    node_count,
-    parse_launch,
-)
+from torchcrew.client.options.launch import add_launch_options, launch_options, parse_launch
 from torchcrew.client.options.parser import Parser
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.text import say
 
-_NOT_FOR_LAUNCH = {"scheduler", "scheduler_options", "setup", "wait", "dry_run"}
+
+def add_batch_options(group: "argparse._ArgumentGroup") -> None:
+    """The options that submit and serve pass to a scheduler."""
+    group.add_argument(
+        "-o",
+        "--option",
+        dest="scheduler_options",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of sbatch or qsub, such as time=2:00:00, gpus-per-node=8 or exclusive",
+    )
+    group.add_argument(
+        "--setup",
+        action="append",
+        default=[],
+        metavar="LINE",
+        help="a line of bash to run first, such as 'module load cuda'",
+    )
+
+
+def scheduler_options(texts: Sequence[str]) -> dict[str, object]:
+    return dict(map(_option, texts))
+
+
+def _option(text: str) -> tuple[str, object]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if equals and not value:
+        raise UsageError(f"-o {text} has no value; write KEY=VALUE, or KEY alone for a switch")
+    switch = {"": True, "true": True, "false": False}
+    return key.lstrip("-"), switch.get(value.lower(), value)
 
 
 def _parser() -> Parser:
@@ -41,30 +67,25 @@ def _parser() -> Parser:
 
 def main(argv: list[str]) -> int:
     parser = _parser()
-    args, command = parse_launch(parser, argv)
-    if not command:
+    args = parse_launch(parser, argv)
+    typed = launch_options(vars(args))
+    launch = typed.with_variables(os.environ)
+    if not launch.command:
         parser.error("name what to run, as in: torchcrew submit -o time=1:00:00 train.py")
     if not args.setup:  # A setup line may change the directory, or fetch the code.
         # A typing mistake should not cost a wait in the queue.
         cwd = plan.working_directory()
-        plan.run_spec(args, parse_command(args, command, cwd, os.environ, say), cwd, os.environ)
-    if args.nnodes and node_count(args) is None:
+        plan.run_spec(launch, parse_command(launch, cwd, os.environ, say), cwd, os.environ)
+    if launch.nnodes and launch.node_count is None:
         raise UsageError(
-            f"--nnodes {args.nnodes}: a batch job needs one number of hosts, such as 2"
+            f"--nnodes {launch.nnodes}: a batch job needs one number of hosts, such as 2"
         )
     options = scheduler_options(args.scheduler_options)
     if args.wait and options.keys() & {"array", "a"}:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     scheduler = args.scheduler or batch.installed_scheduler()
-    request = launch_request(
-        launch_words(parser, argv, _NOT_FOR_LAUNCH),
-        command,
-        nodes=node_count(args),
-        options=options,
-        setup=args.setup,
-        wait=args.wait,
-    )
-    if args.dry_run:
+    request = launch_request(typed, options=options, setup=args.setup, wait=args.wait)
+    if launch.dry_run:
         print(batch.describe(scheduler, request))
         return 0
     job = submit(scheduler, request)

@@ -11,7 +11,7 @@ from torchcrew.client.jobs.job_file import Record, StrPath
 from torchcrew.client.jobs.routes import Dialer
 from torchcrew.client.options import app, plan
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import Options
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.run import Run, RunResult
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -72,8 +72,8 @@ class Job:
         Raises RunFailed with the report if a rank fails. The job then stays ready.
         """
         refuse_while_importing("run_spmd")
-        words = [] if command is None else app.command_list(command)
-        _, spec = plan_run(self, words, _checked(env or {}))
+        options = LaunchOptions() if command is None else app.read_command(command)
+        _, spec = plan_run(self, options, _checked(env or {}))
         with connection(self, sync=True) as channel:
             return Run(channel, spec).result()
 
@@ -159,15 +159,17 @@ def load(path: StrPath | None) -> Job:
     return Job(path, job_file.read(path))
 
 
-def plan_run(job: Job, words: Sequence[str], extra: Mapping[str, str]) -> tuple[Options, RunSpec]:
-    options, command, is_own = app.overlaid(job._record.argv, app.served_words(words, say))
-    if not command:
+def plan_run(
+    job: Job, own: LaunchOptions, extra: Mapping[str, str]
+) -> tuple[LaunchOptions, RunSpec]:
+    options = app.run_options(job._record.argv, own)
+    if not options.command:
         raise UsageError(
             "the job was served without a command; name one, as in: torchcrew run train.py"
         )
-    cwd = job._record.cwd if is_own else plan.working_directory()
+    cwd = plan.working_directory() if own.command else job._record.cwd
     env = environment(job, extra)
-    spec = plan.run_spec(options, parse_command(options, command, cwd, env, say), cwd, env)
+    spec = plan.run_spec(options, parse_command(options, cwd, env, say), cwd, env)
     plan.remark_on(options)
     if not options.dry_run:
         plan.open_logs(options, spec)
@@ -175,7 +177,7 @@ def plan_run(job: Job, words: Sequence[str], extra: Mapping[str, str]) -> tuple[
 
 
 def plan_call(job: Job, command: Command, size: int | None) -> RunSpec:
-    options, _, _ = app.overlaid(job._record.argv, ["-n", str(size)] if size else [])
+    options = app.run_options(job._record.argv, LaunchOptions(n=size))
     spec = plan.run_spec(options, command, plan.working_directory(), environment(job, {}))
     plan.open_logs(options, spec)
     return spec

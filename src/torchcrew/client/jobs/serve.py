@@ -20,7 +20,7 @@ from torchcrew.client.jobs.routes import Dialer
 from torchcrew.client.options import app as apps
 from torchcrew.client.options import plan
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import Options
+from torchcrew.client.options.launch import LaunchOptions, launch_options
 from torchcrew.client.run import Run
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import TorchcrewError, UsageError
@@ -63,20 +63,11 @@ def serve(
         idle_timeout: seconds without a run after which the job ends. None is never.
     """
     refuse_while_importing("serve")
-    order = JobRequest(app, scheduler, scheduler_cfg or {}, preload, idle_timeout)
-    path = job_file.absolute(state_path)
-    with job_file.claimed(path):
-        _replace_only_ended(path)
-        job = Job(path, order.record)
-        try:
-            order.start(path)
-            with connection(job) as channel:
-                Run(channel, order.warming_spec(job), warm_only=True).result()
-        except BaseException:
-            with suppress(TorchcrewError):
-                job.stop()
-            raise
-    return job
+    name = new_name()
+    wanted = apps.read_app(app, name, plan.working_directory())
+    packages = launch_options({"preload": _joined(preload) if preload else None})
+    wanted.options = wanted.options.over(packages)
+    return JobRequest(name, wanted, scheduler, scheduler_cfg or {}, idle_timeout).serve(state_path)
 
 
 def _replace_only_ended(path: str) -> None:
@@ -95,31 +86,26 @@ class JobRequest:
 
     def __init__(
         self,
-        app: Any,
+        name: str,
+        app: apps.App,
         scheduler: str,
         cfg: Mapping[str, Any],
-        preload: Sequence[str],
         idle_timeout: float | None,
     ) -> None:
         if scheduler not in SCHEDULERS:
             raise UsageError(
                 f"there is no scheduler {scheduler!r}; choose local, ssh, slurm or pbs"
             )
-        name, cwd = new_name(), plan.working_directory()
-        self._app = apps.read_app(app, name, cwd, say)
+        self._app, cwd = app, plan.working_directory()
         self._passed = {key: value for key, value in cfg.items() if key not in _OUR_KEYS}
         if self._passed and scheduler not in _BATCH:
             raise UsageError(
                 f"the {scheduler} scheduler has no option {next(iter(self._passed))!r}; "
                 f"it takes {', '.join(_OUR_KEYS)}"
             )
-        flags = [
-            f"--{key}={_joined(cfg[key])}"
-            for key in ("hosts", "hostfile", "starter")
-            if cfg.get(key)
-        ]
-        flags += [f"--preload={_joined(preload)}"] if preload else []
-        self._options, words = apps.parse([*flags, *self._app.words])
+        named = {key: _joined(cfg[key]) for key in ("hosts", "hostfile", "starter") if cfg.get(key)}
+        options = app.options.over(launch_options(named))
+        self._options = apps.with_variables(options)
         lines = (
             [cfg["setup"]] if isinstance(cfg.get("setup"), str) else list(cfg.get("setup") or ())
         )
@@ -129,19 +115,19 @@ class JobRequest:
             name=name,
             scheduler=scheduler.removesuffix("_cwd"),
             cwd=cwd,
-            argv=[*flags, *self._app.words],
+            argv=options.argv(),
             env=self._app.env,
             sync_limit_mb=_positive(cfg.get("sync_limit_mb", sync.LIMIT_MB), "sync_limit_mb"),
         )
         self._command = Command("code")
-        if words and not lines:  # A typing mistake should not cost a wait in the queue.
-            self._command = parse_command(self._options, words, cwd, os.environ, lambda _: None)
-        self.warming_spec(Job("", self.record))
+        if options.command and not lines:  # A typing mistake should not cost a wait in the queue.
+            self._command = parse_command(self._options, cwd, os.environ, lambda _: None)
+        self._warming_spec(Job("", self.record))
         idle = _positive(idle_timeout, "idle_timeout") if idle_timeout else None
         config = _hosts(self.record.scheduler, self._options, bool(lines))
         self.config = replace(config, name=name, served=True, idle_timeout=idle)
 
-    def warming_spec(self, job: Job) -> RunSpec:
+    def _warming_spec(self, job: Job) -> RunSpec:
         spec = plan.run_spec(self._options, self._command, self.record.cwd, environment(job, {}))
         return replace(spec, layout=replace(spec.layout, hosts=None, total=None))
 
@@ -153,7 +139,23 @@ class JobRequest:
         hosts = ", ".join(host.name for host in self.config.hosts) or socket.gethostname()
         return f"hosts:  {hosts}\nrun:    {shlex.join(self.record.argv)}"
 
-    def start(self, path: str) -> None:
+    def serve(self, state_path: StrPath | None) -> Job:
+        """Start the job, and return when it is ready."""
+        path = job_file.absolute(state_path)
+        with job_file.claimed(path):
+            _replace_only_ended(path)
+            job = Job(path, self.record)
+            try:
+                self._start(path)
+                with connection(job) as channel:
+                    Run(channel, self._warming_spec(job), warm_only=True).result()
+            except BaseException:
+                with suppress(TorchcrewError):
+                    job.stop()
+                raise
+        return job
+
+    def _start(self, path: str) -> None:
         record = self.record
         if self.config.batch or self.config.starter:
             record.project = _mark_project(record, self._sync_dir)
@@ -231,7 +233,7 @@ def _await_hub(record: Record) -> None:
         time.sleep(min(2.0, next(pauses)))
 
 
-def _hosts(scheduler: str, options: Options, has_setup: bool) -> HubConfig:
+def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig:
     named = plan.named_hosts(options)
     if scheduler in _BATCH:
         if named:

@@ -9,36 +9,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.cluster.environment import SETUP_FD
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
 
 _READ_EVERY = 0.2
-_STATUS_PATIENCE = 5.0  # A network file system may show the job's last writes late.
+_STATUS_TIMEOUT = 5.0  # A network file system may show the job's last writes late.
 
 
 def launch_request(
-    launch_argv: Sequence[str],
-    command: Sequence[str],
+    launch: LaunchOptions,
     *,
-    nodes: int | None,
     options: Mapping[str, object],
     setup: Sequence[str],
     wait: bool,
 ) -> BatchRequest:
     """A job that runs the launch from here, is warned before its limit, and may be requeued."""
-    cwd, name = os.getcwd(), _job_name(command)
+    cwd, name = os.getcwd(), _job_name(launch.command)
     requeue = options.get("requeue") is not False and not options.get("no-requeue")
     env = {name: value for name, value in os.environ.items() if name != "TORCHCREW_REQUEUE"}
     named_log = any(key.lstrip("-") in ("o", "output") for key in options)
     return BatchRequest(
         name=name,
-        command=[sys.executable, "-m", "torchcrew", "launch", *launch_argv],
+        command=[sys.executable, "-m", "torchcrew", "launch", *launch.without("dry_run").argv()],
         cwd=cwd,
         log_path=None,
         env={**env, "TORCHCREW_REQUEUE": "1"} if requeue else env,
-        nodes=nodes,
+        nodes=launch.with_variables(os.environ).node_count,
         options=options if named_log else {"output": f"{name}-%j.log", **options},
         # The launch takes the environment as the lines leave it, and needs no record of changes.
         setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
@@ -56,6 +55,8 @@ def _job_name(command: Sequence[str]) -> str:
 
 @dataclass
 class SubmittedJob:
+    """A batch job that has been queued, and its log."""
+
     scheduler: str
     request: BatchRequest
     id: str
@@ -92,7 +93,7 @@ class SubmittedJob:
         output.flush()
 
     def _status(self) -> int | None:
-        deadline = time.monotonic() + _STATUS_PATIENCE
+        deadline = time.monotonic() + _STATUS_TIMEOUT
         while (
             status := batch.SCHEDULERS[self.scheduler].exit_status(self.request, self.id)
         ) is None:

@@ -1,9 +1,11 @@
-"""What `serve` is asked to run: a command list, or a torchx AppDef, as the words of a launch."""
+"""The options of a served job, from a command list or a torchx AppDef, and those of its runs."""
 
+import argparse
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from string import Template
 from typing import Any
 
@@ -11,13 +13,14 @@ from msgspec import Struct
 
 from torchcrew.client.options import handover
 from torchcrew.client.options.launch import (
-    Options,
+    LaunchOptions,
+    flag,
+    launch_options,
     launch_parser,
-    launch_words,
-    node_count,
     parse_launch,
 )
 from torchcrew.errors import UsageError
+from torchcrew.text import say
 
 # A served job joins its own hosts. These often hold a $VARIABLE that no shell has expanded.
 _RENDEZVOUS = ("rdzv_endpoint", "rdzv_backend", "rdzv_conf", "node_rank", "master_addr")
@@ -25,16 +28,18 @@ _LAUNCHES = re.compile(r"torchrun|torch\.distributed\.run|python[\d.]*|torchcrew
 
 
 class App(Struct):
-    words: list[str]
+    """What a job is asked to run, and the resources that each of its hosts needs."""
+
+    options: LaunchOptions
     env: dict[str, str] = {}
     cpus: int | None = None
     gpus: int | None = None
     memory_mb: int | None = None
 
 
-def read_app(app: Any, name: str, cwd: str, say: Callable[[str], None]) -> App:
+def read_app(app: Any, name: str, cwd: str) -> App:
     if not hasattr(app, "roles"):
-        return App(served_words(command_list(app), say))
+        return App(read_command(app))
     if len(app.roles) != 1:
         names = ", ".join(str(getattr(role, "name", "?")) for role in app.roles) or "none"
         raise UsageError(
@@ -47,25 +52,27 @@ def read_app(app: Any, name: str, cwd: str, say: Callable[[str], None]) -> App:
     def expand(text: object) -> str:
         return Template(str(text)).safe_substitute(macros)
 
-    words = served_words(_role_words(role.entrypoint, list(map(expand, role.args)), say), say)
+    options = read_command(_role_words(role.entrypoint, list(map(expand, role.args))))
     resource = getattr(role, "resource", None)
     cpus, gpus, memory = (
         max(0, getattr(resource, key, 0)) or None for key in ("cpu", "gpu", "memMB")
     )
     env = {key: expand(value) for key, value in getattr(role, "env", {}).items()}
-    return App([*_role_flags(role, parse(words)[0]), *words], env, cpus, gpus, memory)
+    return App(_with_role(role, options), env, cpus, gpus, memory)
 
 
-def command_list(command: Any) -> list[str]:
+def read_command(command: Any) -> LaunchOptions:
+    """The options in a command list, such as ["torchrun", "--nproc-per-node=2", "train.py"]."""
     if isinstance(command, str) or not isinstance(command, Sequence):
         raise UsageError(
             f'the command must be a list of words, such as ["torchrun", "--nproc-per-node=2", '
             f'"train.py"], not {command!r}'
         )
-    return [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+    return served_options(parse_launch(launch_parser("serve"), words))
 
 
-def _role_words(entrypoint: str, args: list[str], say: Callable[[str], None]) -> list[str]:
+def _role_words(entrypoint: str, args: list[str]) -> list[str]:
     program = os.path.basename(entrypoint)
     if program in ("bash", "sh") and args[:1] == ["-c"] and len(args) == 2:  # torchx's dist.ddp.
         words = shlex.split(args[1])
@@ -77,57 +84,44 @@ def _role_words(entrypoint: str, args: list[str], say: Callable[[str], None]) ->
     return [entrypoint, *args]
 
 
-def _role_flags(role: Any, options: Options) -> list[str]:
-    replicas, hosts = getattr(role, "num_replicas", 1), node_count(options)
+def _with_role(role: Any, options: LaunchOptions) -> LaunchOptions:
+    replicas, effective = getattr(role, "num_replicas", 1), with_variables(options)
+    hosts = effective.node_count
     if getattr(role, "min_replicas", None) not in (None, replicas):
         raise UsageError("min_replicas makes a job elastic, which only torchrun is; remove it")
     if replicas > 1 and hosts not in (None, replicas):
         raise UsageError(f"num_replicas={replicas} contradicts --nnodes {hosts}; make them agree")
-    flags = [] if hosts else [f"--nnodes={replicas}"]
-    if (retries := getattr(role, "max_retries", 0)) and options.max_restarts is None:
-        flags.append(f"--max-restarts={retries}")
-    return flags
+    texts = {} if hosts else {"nnodes": str(replicas)}
+    if (retries := getattr(role, "max_retries", 0)) and effective.max_restarts is None:
+        texts["max_restarts"] = str(retries)
+    own = launch_options(texts)
+    return replace(options, **{name: getattr(own, name) for name in texts})
 
 
-def served_words(words: Sequence[str], say: Callable[[str], None]) -> list[str]:
-    """Without what only a launcher on each host would need. Raises for what a job cannot do."""
-    parser = launch_parser("serve")
-    flags = dict(parser.options(launch_words(parser, words, ())))
-    unneeded = [dest for dest in _RENDEZVOUS if dest in flags]
-    if "$" in "".join(flags.get("master_port", ())):
+def served_options(args: argparse.Namespace) -> LaunchOptions:
+    """The options, less those for a launcher on each host. It raises for what a job cannot do."""
+    unneeded = [name for name in _RENDEZVOUS if getattr(args, name) is not None]
+    if "$" in (args.master_port or ""):
         unneeded.append("master_port")
     if unneeded:
-        names = ", ".join(flags[dest][0].partition("=")[0] for dest in unneeded)
-        say(f"{names}: not needed, as the job joins its hosts itself")
-    kept = launch_words(parser, words, unneeded)
-    options, _ = parse(kept)
-    if reason := handover.needs_torchrun(options):
+        say(f"{', '.join(map(flag, unneeded))}: not needed, as the job joins its hosts itself")
+    options = launch_options({**vars(args), **dict.fromkeys(unneeded)})
+    if reason := handover.needs_torchrun(with_variables(options)):
         raise UsageError(f"{reason}, which a served job cannot do; use torchcrew launch")
     if options.direct:
         raise UsageError("--direct has no hub, and a served job is one; use torchcrew launch")
-    return kept
+    return options
 
 
-def parse(words: Sequence[str]) -> tuple[Options, list[str]]:
-    options, command = parse_launch(launch_parser("run"), words)
-    for dest in _RENDEZVOUS:  # They may have come from PET_ variables.
-        setattr(options, dest, None)
-    return options, command
+def with_variables(options: LaunchOptions) -> LaunchOptions:
+    """The options, with the PET_ variables that apply to a served job."""
+    return options.with_variables(os.environ).without(*_RENDEZVOUS)
 
 
-def overlaid(stored: Sequence[str], new: Sequence[str]) -> tuple[Options, list[str], bool]:
-    """A run's own options over the job's, its command, and whether that is the job's own."""
-    (base, base_command), (options, command) = parse(stored), parse(new)
-    for dest in ("hosts", "hostfile", "starter"):
-        if getattr(options, dest) not in (None, getattr(base, dest)):
-            raise UsageError(f"--{dest}: a job's hosts are fixed when it is served; drop it")
-    replaced: Mapping[str, object] = {
-        **dict.fromkeys(("module", "no_python", "run_path"), command),
-        **dict.fromkeys(("n", "nproc_per_node"), options.n or options.nproc_per_node),
-        **dict.fromkeys(("nnodes", "standalone"), options.nnodes or options.standalone),
-    }
-    options.preload = [*(base.preload or ()), *(options.preload or ())]
-    for dest, value in vars(base).items():
-        if getattr(options, dest) is None and not replaced.get(dest):
-            setattr(options, dest, value)
-    return options, command or base_command, not command
+def run_options(argv: Sequence[str], own: LaunchOptions) -> LaunchOptions:
+    """A run's own options over those that the job file holds as `argv`."""
+    defaults = launch_options(vars(parse_launch(launch_parser("serve"), argv)))
+    for name in ("hosts", "hostfile", "starter"):
+        if getattr(own, name) not in (None, getattr(defaults, name)):
+            raise UsageError(f"--{name}: a job's hosts are fixed when it is served; drop it")
+    return with_variables(own.over(defaults))

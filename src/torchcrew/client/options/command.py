@@ -5,9 +5,9 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from torchcrew.client.options.launch import Options
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 
@@ -16,17 +16,13 @@ _FLAGS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
 
 
 def parse_command(
-    options: Options,
-    words: Sequence[str],
-    cwd: str,
-    env: Mapping[str, str],
-    say: Callable[[str], None],
+    options: LaunchOptions, cwd: str, env: Mapping[str, str], say: Callable[[str], None]
 ) -> Command:
-    if not words:
+    if not options.command:
         raise UsageError("name what to run, as in: torchcrew launch -n 2 train.py")
     if options.module and options.no_python:
         raise UsageError("-m runs a Python module, and --no-python a program; give one of them")
-    target, *args = words
+    target, *args = options.command
     args = args[args[:1] == ["--"] :] if target.endswith(".py") else args  # As torchrun does.
     if options.module:
         return _in_python(["-m", target, *args], cwd, env)
@@ -39,7 +35,7 @@ def parse_command(
     if _PYTHON.fullmatch(os.path.basename(target)):
         if _is_our_python(path):
             command = _python_command(args, cwd)
-            if "-S" in command.python_flags:  # Its ranks cannot import our probe.
+            if "-S" in command.python_flags:  # Its ranks cannot import torchcrew.
                 return Command("program", path, ("-u", *args))
             return command
         say(f"{path} is not the Python that runs torchcrew, so its ranks start slowly, unwatched")

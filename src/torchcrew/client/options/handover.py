@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from torchcrew.client.options.launch import OUR_OPTIONS, Options, given, launch_words, node_count
-from torchcrew.client.options.parser import Parser
+from torchcrew.client.options.launch import OUR_OPTIONS, LaunchOptions
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.launchers import find_launcher, launched
 from torchcrew.cluster.layout import HostResources, rank_counts
@@ -25,40 +24,37 @@ _NEED_A_HUB = (
 )
 
 
-def needs_torchrun(options: Options) -> str:
+def needs_torchrun(options: LaunchOptions) -> str:
     """Why only torchrun can do this launch, or else an empty string."""
-    if flags := given(options, _TORCHRUN_ONLY):
+    if flags := options.given(_TORCHRUN_ONLY):
         return f"{flags[0]} is torchrun's own"
-    if options.nnodes and node_count(options) is None:
+    if options.nnodes and options.node_count is None:
         return f"--nnodes {options.nnodes} is elastic"
     if options.rdzv_backend not in (None, "static", "c10d"):
         return f"--rdzv-backend {options.rdzv_backend} is torchrun's own"
-    if (node_count(options) or 1) == 1:
+    if (options.node_count or 1) == 1:
         if options.node_rank:
             raise UsageError(f"--node-rank {options.node_rank} needs --nnodes, for the host count")
         return ""
-    ours_to_place = given(options, ("hosts", "hostfile", "starter", "direct"))
-    per_host = given(
-        options, ("node_rank",) if ours_to_place else ("node_rank", "rdzv_endpoint", "master_addr")
+    ours_to_place = options.given(("hosts", "hostfile", "starter", "direct"))
+    per_host = options.given(
+        ("node_rank",) if ours_to_place else ("node_rank", "rdzv_endpoint", "master_addr")
     )
     return f"{per_host[0]} means one launcher on each host" if per_host else ""
 
 
-def torchrun_command(
-    parser: Parser, argv: Sequence[str], options: Options, spec: RunSpec, reason: str
-) -> list[str]:
-    if flags := given(options, [dest for dest in OUR_OPTIONS if dest != "dry_run"]):
-        raise UsageError(f"{reason}, so torchrun would take over, and it has no {flags[0]}")
-    words = launch_words(parser, argv, ("dry_run", "module", "no_python", "run_path"))
-    flags, _ = parser.split(words)
+def torchrun_command(options: LaunchOptions, spec: RunSpec, reason: str) -> list[str]:
+    options = options.without("dry_run", "module", "no_python", "run_path")
+    if ours := options.given(OUR_OPTIONS):
+        raise UsageError(f"{reason}, so torchrun would take over, and it has no {ours[0]}")
     # After --, torchrun leaves alone the script's flags that look like the start of its own.
     program = ["--no-python", "--", *spec.command.words()]
-    return [sys.executable, "-m", "torch.distributed.run", *flags, *program]
+    return [sys.executable, "-m", "torch.distributed.run", *options.flags(), *program]
 
 
-def refuse_one_launch_per_task(options: Options, env: Mapping[str, str]) -> None:
+def refuse_one_launch_per_task(options: LaunchOptions, env: Mapping[str, str]) -> None:
     launcher = find_launcher(env)
-    meant = options.standalone or node_count(options) == 1
+    meant = options.standalone or options.node_count == 1
     if launcher and launcher.rank != "RANK" and launched(env) and not meant:
         raise UsageError(
             f"{launcher.name} has started several copies of this launch, and each would use "
@@ -68,12 +64,12 @@ def refuse_one_launch_per_task(options: Options, env: Mapping[str, str]) -> None
 
 
 def direct_command(
-    options: Options, spec: RunSpec, config: HubConfig
+    options: LaunchOptions, spec: RunSpec, config: HubConfig
 ) -> tuple[list[str], dict[str, str]]:
     """The srun or mpiexec command with a task for each rank, and its environment."""
     from torchcrew.schedulers.starters import direct_start
 
-    if flags := given(options, _NEED_A_HUB):
+    if flags := options.given(_NEED_A_HUB):
         raise UsageError(f"{flags[0]} needs the hub that --direct does without; drop one of them")
     env = unpack(spec.env)
     gpus = _job_gpus(env)

@@ -1,20 +1,17 @@
-"""The options of a launch: ours, and torchrun's in both spellings and as PET_ variables.
-
-An option that was not given is None, so that a served job's own can stand in for it.
-"""
+"""The options of a launch: ours, and torchrun's in both spellings and as PET_ variables."""
 
 import argparse
 import math
 import os
 import re
 import signal
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from torchcrew.client.options.parser import Parser
 from torchcrew.errors import UsageError
-
-Options = argparse.Namespace
 
 
 def _whole(least: int, most: int = 10**7) -> Any:
@@ -75,151 +72,11 @@ def _signals(text: str) -> tuple[int, ...]:
     return tuple(signal.Signals[name] for name in names)
 
 
-def _packages(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
+def _packages(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
     if not all(part.isidentifier() for name in names for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} must name packages, as in transformers,scipy")
     return names
-
-
-SWITCH: dict[str, Any] = {"action": "store_const", "const": True}
-_Table = dict[str, tuple[str, dict[str, Any]]]  # Flags, then help and argparse's settings.
-
-
-def _takes(metavar: str, convert: Any = str, **more: Any) -> dict[str, Any]:
-    return {"metavar": metavar, "type": convert, **more}
-
-
-_PLACEMENT: _Table = {
-    "-n": ("ranks in all (default: one for each accelerator)", _takes("N", _whole(1), dest="n")),
-    "--hosts": ("hosts to reach by ssh, as in a,b:4,node[1-8]", _takes("LIST")),
-    "--hostfile": ("a file of hosts, as MPI or PBS writes it", _takes("FILE")),
-    "--starter": ("srun, mpiexec, pbs_tmrsh or ssh (default: what fits)", _takes("NAME")),
-    "--iface": ("the network interface between the ranks", _takes("NAME")),
-}
-_OURS: _Table = {
-    "--prefix": ("start each line with its rank", SWITCH),
-    "--preload": (
-        "more packages to import once for all ranks",
-        _takes("PACKAGES", _packages, action="extend"),
-    ),
-    "--no-fork": ("start each rank as a new interpreter", SWITCH),
-    "--direct": ("have srun or mpiexec start each rank, with no hub", SWITCH),
-    "--stall-after": ("report a wait of this long (20; 0 is never)", _takes("SECONDS", seconds)),
-    "--stall-timeout": ("end the run after a wait of this long", _takes("SECONDS", seconds)),
-    "--post-mortem": ("keep a rank that raises for the debugger", SWITCH),
-    "--dry-run": ("print what would run, and stop", SWITCH),
-}
-_COUNTS: _Table = {
-    "--nnodes": ("hosts to use (default: all of the job's)", _takes("N", _nodes)),
-    "--nproc-per-node": ("ranks on each host, or auto, cpu, gpu, xpu", _takes("N", _per_host)),
-}
-_TORCHRUN: _Table = {
-    "--standalone": ("use this host alone", SWITCH),
-    "-m --module": ("COMMAND names a module", SWITCH),
-    "--no-python": ("COMMAND is a program", SWITCH),
-    "--run-path": ("COMMAND is a script", SWITCH),
-    "--max-restarts": ("start all ranks again after a failure (0)", _takes("N", _whole(0))),
-    "--shutdown-timeout": ("time to save after a signal (30)", _takes("SECONDS", seconds)),
-    "--signals-to-handle": ("the signals that stop the run", _takes("LIST", _signals)),
-    "--log-dir": ("keep each rank's output, and reports, here", _takes("FOLDER")),
-    "-r --redirects": ("streams for the log alone: 1, 2, 3 or 0:1,1:3", _takes("MASK", _streams)),
-    "-t --tee": ("streams for both the log and the console", _takes("MASK", _streams)),
-    "--local-ranks-filter": ("the local ranks to show", _takes("LIST", _ranks)),
-    "--master-addr": ("the address of the first host", _takes("ADDRESS")),
-    "--local-addr": ("the same", _takes("ADDRESS")),
-    "--master-port": ("the store's port (default: a free one)", _takes("PORT", _whole(0, 65535))),
-    "--role": ("the value of ROLE_NAME", _takes("NAME")),
-    "--virtual-local-rank": ("show each rank its own GPU alone, as local rank 0", SWITCH),
-    "--rdzv-id": ("the value of TORCHELASTIC_RUN_ID", _takes("ID")),
-    "--rdzv-endpoint": ("across hosts, torchrun takes over", _takes("HOST:PORT")),
-    "--node-rank": ("across hosts, torchrun takes over", _takes("N", _whole(0))),
-    **dict.fromkeys(
-        ("--rdzv-backend", "--rdzv-conf", "--monitor-interval", "--start-method"),
-        ("matters only if torchrun takes over", _takes("VALUE")),
-    ),
-    **dict.fromkeys(
-        (
-            *("--logs-specs", "--event-log-handler", "--numa-binding"),
-            *("--duplicate-stdout-filters", "--duplicate-stderr-filters"),
-        ),
-        ("torchrun takes over", _takes("VALUE")),
-    ),
-}
-
-
-def _dest(flags: str) -> str:
-    return flags.split()[-1].lstrip("-").replace("-", "_")
-
-
-_FROM_TORCHRUN = {**_COUNTS, **_TORCHRUN}
-OUR_OPTIONS = tuple(map(_dest, {**_PLACEMENT, **_OURS}))
-
-
-def flag(dest: str) -> str:
-    return "-n" if dest == "n" else f"--{dest.replace('_', '-')}"
-
-
-def given(options: Options, dests: Collection[str]) -> list[str]:
-    """The flags, among these, that the user has set."""
-    return [flag(dest) for dest in dests if getattr(options, dest) is not None]
-
-
-def _add(parser: Parser, title: str, table: _Table) -> None:
-    group = parser.add_argument_group(title)
-    for flags, (summary, settings) in table.items():
-        group.add_argument(*flags.split(), help=summary, **settings)
-        if flags in _FROM_TORCHRUN and (other := f"--{_dest(flags)}") not in flags.split():
-            group.add_argument(other, help=argparse.SUPPRESS, **settings)
-
-
-def add_placement_options(parser: Parser) -> None:
-    _add(parser, "where the ranks go", {**_PLACEMENT, **_COUNTS})
-
-
-def add_launch_options(parser: Parser) -> None:
-    add_placement_options(parser)
-    _add(parser, "the run", _OURS)
-    _add(parser, "as in torchrun (with underscores too, or as PET_ variables)", _TORCHRUN)
-
-
-def launch_parser(command: str = "launch", description: str = "", usage: str = "") -> Parser:
-    parser = Parser(command, description, usage or f"torchcrew {command} [options] COMMAND...")
-    add_launch_options(parser)
-    return parser
-
-
-def _split(parser: Parser, argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """As Parser.split, but a torchrun command in COMMAND's place gives up its options."""
-    ours, command = parser.split(list(argv))
-    name = os.path.basename(command[0]) if command else ""
-    if re.fullmatch(r"python[\d.]*", name) and command[1:2] == ["-m"]:
-        name, skipped = "".join(command[2:3]), 3
-    else:
-        skipped = 1
-    if name == "torchcrew" and command[skipped : skipped + 1] == ["launch"]:
-        skipped += 1
-    elif name not in ("torchrun", "torch.distributed.run"):
-        return ours, command
-    more, command = _split(parser, command[skipped:])
-    return ours + more, command
-
-
-def parse_launch(parser: Parser, argv: Sequence[str]) -> tuple[Options, list[str]]:
-    """The options, and the words of the command."""
-    ours, command = _split(parser, argv)
-    options = parser.parse_args(ours)
-    for flags, (_, settings) in _FROM_TORCHRUN.items():
-        dest = _dest(flags)
-        text = os.environ.get(f"PET_{dest.upper()}")
-        # -n on the command line outranks the variable that it would contradict.
-        overruled = dest == "nproc_per_node" and options.n
-        if text and getattr(options, dest, False) is None and not overruled:
-            try:
-                setattr(options, dest, settings.get("type", _switch)(text))
-            except argparse.ArgumentTypeError as error:
-                raise UsageError(f"PET_{dest.upper()}: {error}") from None
-    return options, command
 
 
 def _switch(text: str) -> bool | None:
@@ -228,14 +85,241 @@ def _switch(text: str) -> bool | None:
     return text.lower() in ("1", "true") or None
 
 
-def launch_words(parser: Parser, argv: Sequence[str], without: Collection[str]) -> list[str]:
-    """The same words, less the options that are stored under the names in `without`."""
-    ours, command = _split(parser, argv)
-    kept = [word for dest, words in parser.options(ours) if dest not in without for word in words]
-    return [*kept, *(["--"] if command and command[0].startswith("-") else []), *command]
+def _text(value: object) -> str:
+    """The inverse of the functions above."""
+    match value:
+        case signal.Signals():
+            return value.name
+        case tuple():
+            return ",".join(map(_text, value))
+        case dict():
+            return ",".join(f"{k}:{v}" if k >= 0 else str(v) for k, v in value.items())
+        case float():
+            return str(value).removesuffix(".0")  # torchrun takes whole seconds only.
+    return str(value)
 
 
-def node_count(options: Options) -> int | None:
-    """None if --nnodes is absent, or a range."""
-    least, _, most = (options.nnodes or "").partition(":")
-    return int(least) if least and int(least) == int(most or least) else None
+class _Flag(NamedTuple):
+    """How one option is written and read. Without a `metavar` it is a switch."""
+
+    group: str
+    summary: str
+    metavar: str = ""
+    convert: Callable[[str], Any] = str
+    short: str = ""
+    in_torchrun: bool = False
+
+    def read(self, text: str, source: str) -> Any:
+        try:
+            return (self.convert if self.metavar else _switch)(text)
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"{source}: {error}") from None
+
+
+def _option(*args: Any, **kwargs: Any) -> Any:
+    return field(default=None, metadata={"flag": _Flag(*args, **kwargs)})
+
+
+_PLACEMENT = "where the ranks go"
+_place = partial(_option, _PLACEMENT)
+_ours = partial(_option, "the run")
+_torchrun = partial(
+    _option, "as in torchrun (with underscores too, or as PET_ variables)", in_torchrun=True
+)
+_IF_TORCHRUN = ("matters only if torchrun takes over", "VALUE")
+_ONLY_TORCHRUN = ("torchrun takes over", "VALUE")
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The arguments of a launch, as values. An option that was not given is None."""
+
+    n: int | None = _place("ranks in all (default: one for each accelerator)", "N", _whole(1))
+    hosts: str | None = _place("hosts to reach by ssh, as in a,b:4,node[1-8]", "LIST")
+    hostfile: str | None = _place("a file of hosts, as MPI or PBS writes it", "FILE")
+    starter: str | None = _place("srun, mpiexec, pbs_tmrsh or ssh (default: what fits)", "NAME")
+    iface: str | None = _place("the network interface between the ranks", "NAME")
+    nnodes: str | None = _place(
+        "hosts to use (default: all of the job's)", "N", _nodes, in_torchrun=True
+    )
+    nproc_per_node: int | str | None = _place(
+        "ranks on each host, or auto, cpu, gpu, xpu", "N", _per_host, in_torchrun=True
+    )
+
+    prefix: bool | None = _ours("start each line with its rank")
+    preload: tuple[str, ...] | None = _ours(
+        "more packages to import once for all ranks", "PACKAGES", _packages
+    )
+    no_fork: bool | None = _ours("start each rank as a new interpreter")
+    direct: bool | None = _ours("have srun or mpiexec start each rank, with no hub")
+    stall_after: float | None = _ours(
+        "report a wait of this long (20; 0 is never)", "SECONDS", seconds
+    )
+    stall_timeout: float | None = _ours("end the run after a wait of this long", "SECONDS", seconds)
+    post_mortem: bool | None = _ours("keep a rank that raises for the debugger")
+    dry_run: bool | None = _ours("print what would run, and stop")
+
+    standalone: bool | None = _torchrun("use this host alone")
+    module: bool | None = _torchrun("COMMAND names a module", short="-m")
+    no_python: bool | None = _torchrun("COMMAND is a program")
+    run_path: bool | None = _torchrun("COMMAND is a script")
+    max_restarts: int | None = _torchrun(
+        "start all ranks again after a failure (0)", "N", _whole(0)
+    )
+    shutdown_timeout: float | None = _torchrun(
+        "time to save after a signal (30)", "SECONDS", seconds
+    )
+    signals_to_handle: tuple[int, ...] | None = _torchrun(
+        "the signals that stop the run", "LIST", _signals
+    )
+    log_dir: str | None = _torchrun("keep each rank's output, and reports, here", "FOLDER")
+    redirects: Mapping[int, int] | None = _torchrun(
+        "streams for the log alone: 1, 2, 3 or 0:1,1:3", "MASK", _streams, "-r"
+    )
+    tee: Mapping[int, int] | None = _torchrun(
+        "streams for both the log and the console", "MASK", _streams, "-t"
+    )
+    local_ranks_filter: tuple[int, ...] | None = _torchrun(
+        "the local ranks to show", "LIST", _ranks
+    )
+    master_addr: str | None = _torchrun("the address of the first host", "ADDRESS")
+    local_addr: str | None = _torchrun("the same", "ADDRESS")
+    master_port: int | None = _torchrun(
+        "the store's port (default: a free one)", "PORT", _whole(0, 65535)
+    )
+    role: str | None = _torchrun("the value of ROLE_NAME", "NAME")
+    virtual_local_rank: bool | None = _torchrun("show each rank its own GPU alone, as local rank 0")
+    rdzv_id: str | None = _torchrun("the value of TORCHELASTIC_RUN_ID", "ID")
+    rdzv_endpoint: str | None = _torchrun("across hosts, torchrun takes over", "HOST:PORT")
+    node_rank: int | None = _torchrun("across hosts, torchrun takes over", "N", _whole(0))
+    rdzv_backend: str | None = _torchrun(*_IF_TORCHRUN)
+    rdzv_conf: str | None = _torchrun(*_IF_TORCHRUN)
+    monitor_interval: str | None = _torchrun(*_IF_TORCHRUN)
+    start_method: str | None = _torchrun(*_IF_TORCHRUN)
+    logs_specs: str | None = _torchrun(*_ONLY_TORCHRUN)
+    event_log_handler: str | None = _torchrun(*_ONLY_TORCHRUN)
+    numa_binding: str | None = _torchrun(*_ONLY_TORCHRUN)
+    duplicate_stdout_filters: str | None = _torchrun(*_ONLY_TORCHRUN)
+    duplicate_stderr_filters: str | None = _torchrun(*_ONLY_TORCHRUN)
+
+    command: tuple[str, ...] = ()  # The words after the options.
+
+    @property
+    def node_count(self) -> int | None:
+        """None if --nnodes is absent, or a range."""
+        least, _, most = (self.nnodes or "").partition(":")
+        return int(least) if least and int(least) == int(most or least) else None
+
+    def given(self, names: Iterable[str]) -> list[str]:
+        """The flags of those among these options that are set."""
+        return [flag(name) for name in names if getattr(self, name) is not None]
+
+    def without(self, *names: str) -> "LaunchOptions":
+        unset: dict[str, Any] = dict.fromkeys(names)
+        return replace(self, **unset)
+
+    def with_variables(self, env: Mapping[str, str]) -> "LaunchOptions":
+        """These options, with PET_ variables for those of torchrun's that were not given."""
+        found = {}
+        for name, option in _FLAGS.items():
+            variable = f"PET_{name.upper()}"
+            overruled = name == "nproc_per_node" and self.n  # The variable would contradict -n.
+            unset = getattr(self, name) is None and not overruled
+            if option.in_torchrun and unset and env.get(variable):
+                found[name] = option.read(env[variable], variable)
+        return replace(self, **found)
+
+    def over(self, defaults: "LaunchOptions") -> "LaunchOptions":
+        """These options, with `defaults` for the rest. Packages to preload add up."""
+        if self.command:
+            defaults = defaults.without("module", "no_python", "run_path")
+        if self.n or self.nproc_per_node:
+            defaults = defaults.without("n", "nproc_per_node")
+        if self.nnodes or self.standalone:
+            defaults = defaults.without("nnodes", "standalone")
+        chosen = {name: value for name, value in vars(self).items() if value is not None}
+        chosen["command"] = self.command or defaults.command
+        chosen["preload"] = (*(defaults.preload or ()), *(self.preload or ())) or None
+        return replace(defaults, **chosen)
+
+    def flags(self) -> list[str]:
+        """The options as words, for another program."""
+        words = []
+        for name, option in _FLAGS.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if name == "n":
+                words += ["-n", str(value)]
+            else:
+                words.append(f"{flag(name)}={_text(value)}" if option.metavar else flag(name))
+        return words
+
+    def argv(self) -> list[str]:
+        """The options and the command as words, for a batch job's launch or the job file."""
+        looks_like_a_flag = self.command and self.command[0].startswith("-")
+        return [*self.flags(), *(["--"] if looks_like_a_flag else []), *self.command]
+
+
+_FLAGS: dict[str, _Flag] = {f.name: f.metadata["flag"] for f in fields(LaunchOptions) if f.metadata}
+OUR_OPTIONS = tuple(name for name, option in _FLAGS.items() if not option.in_torchrun)
+
+
+def flag(name: str) -> str:
+    return "-n" if name == "n" else f"--{name.replace('_', '-')}"
+
+
+def launch_options(texts: Mapping[str, Any]) -> LaunchOptions:
+    """Convert the options' texts, as a parser has stored them. Other keys are ignored."""
+    values = {
+        name: option.read(",".join(text) if isinstance(text, list) else text, flag(name))
+        for name, option in _FLAGS.items()
+        if (text := texts.get(name)) is not None
+    }
+    return LaunchOptions(**values, command=tuple(texts.get("command", ())))
+
+
+def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
+    titles = [only_group] if only_group else dict.fromkeys(each.group for each in _FLAGS.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for name, option in _FLAGS.items():
+        if group := groups.get(option.group):
+            settings: dict[str, Any] = (
+                {"metavar": option.metavar, "action": "append" if name == "preload" else "store"}
+                if option.metavar
+                else {"action": "store_const", "const": "1"}
+            )
+            group.add_argument(*option.short.split(), flag(name), help=option.summary, **settings)
+            if option.in_torchrun and "_" in name:
+                group.add_argument(f"--{name}", help=argparse.SUPPRESS, **settings)
+
+
+def add_placement_options(parser: Parser) -> None:
+    add_launch_options(parser, _PLACEMENT)
+
+
+def launch_parser(command: str, description: str = "", usage: str = "") -> Parser:
+    parser = Parser(command, description, usage or f"torchcrew {command} [options] COMMAND...")
+    add_launch_options(parser)
+    return parser
+
+
+def parse_launch(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    """The texts of the options, and in `command` the words after them.
+
+    A torchrun command in COMMAND's place gives up its options.
+    """
+    flags, command = parser.split(list(argv))
+    while skipped := _launcher_words(command):
+        more, command = parser.split(command[skipped:])
+        flags += more
+    return parser.parse_args(flags, argparse.Namespace(command=command))
+
+
+def _launcher_words(command: list[str]) -> int:
+    """How many words at the start of the command name a launcher."""
+    name, count = os.path.basename("".join(command[:1])), 1
+    if re.fullmatch(r"python[\d.]*", name) and command[1:2] == ["-m"]:
+        name, count = "".join(command[2:3]), 3
+    if name == "torchcrew" and command[count : count + 1] == ["launch"]:
+        return count + 1
+    return count if name in ("torchrun", "torch.distributed.run") else 0

@@ -1,13 +1,14 @@
 """An argument parser that keeps out of the user's command and reports errors in one line."""
 
 import argparse
-from collections.abc import Collection, Iterator
 from typing import NoReturn
 
 from torchcrew.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
+    """The parser of one subcommand. It raises UsageError in place of exiting."""
+
     def __init__(self, command: str, description: str, usage: str | None = None) -> None:
         super().__init__(
             prog=f"torchcrew {command}", description=description, usage=usage, allow_abbrev=False
@@ -16,8 +17,8 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
-    def options(self, argv: list[str]) -> Iterator[tuple[str, list[str]]]:
-        """Each leading option: the name that it is stored under, and its words."""
+    def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
+        """The leading options, and the command after them, which argparse must never see."""
         index = 0
         while index < len(argv) and argv[index].startswith("-") and argv[index] != "--":
             word = argv[index]
@@ -25,20 +26,9 @@ class Parser(argparse.ArgumentParser):
             action = self._option_string_actions.get(name)
             if action is None:
                 self._refuse(word.partition("=")[0])
-            length = 2 if action.nargs != 0 and name == word else 1
-            yield action.dest, argv[index : index + length]
-            index += length
-
-    def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
-        """Our options, and the command that follows them. argparse never sees the command."""
-        ours = [word for _, words in self.options(argv) for word in words]
-        command = argv[len(ours) :]
-        return ours, command[command[:1] == ["--"] :]
-
-    def parse_only(self, argv: list[str], dests: Collection[str]) -> argparse.Namespace:
-        """For a command that passes its other options on."""
-        wanted = (words for dest, words in self.options(argv) if dest in (*dests, "help"))
-        return self.parse_args([word for words in wanted for word in words])
+            index += 2 if action.nargs != 0 and name == word else 1
+        command = argv[index:]
+        return argv[:index], command[command[:1] == ["--"] :]
 
     def add_verbatim_epilog(self, text: str) -> None:
         self.epilog, self.formatter_class = text, argparse.RawDescriptionHelpFormatter

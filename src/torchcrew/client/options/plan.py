@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
-from torchcrew.client.options.launch import Options, given, node_count
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.options.script import early_variables, read_source
 from torchcrew.cluster.device_choice import check_overrides
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
@@ -45,7 +45,7 @@ def _check_text(*words: str) -> None:
             raise UsageError(f"{word!a} is not valid UTF-8; pass it in an environment variable")
 
 
-def run_spec(options: Options, command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
+def run_spec(options: LaunchOptions, command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
     spec = base_spec(command, cwd, env)
     run_id = options.rdzv_id or spec.run_id
     address, port = _endpoint(options) or (options.master_addr, options.master_port)
@@ -66,27 +66,27 @@ def run_spec(options: Options, command: Command, cwd: str, env: Mapping[str, str
         run_id=run_id,
         layout=layout(options),
         logs=_logs(options, cwd, f"{run_id}_{new_name()[:6]}" if options.rdzv_id else run_id),
-        preload=tuple(options.preload or ()),
+        preload=options.preload or (),
         fork=spec.fork and not options.no_fork,
         **{name: value for name, value in chosen.items() if value is not None},
     )
 
 
-def layout(options: Options) -> Layout:
-    alone = getattr(options, "standalone", None)
-    if alone and (node_count(options) or 1) > 1:
+def layout(options: LaunchOptions) -> Layout:
+    if options.standalone and (options.node_count or 1) > 1:
         raise UsageError(f"--standalone means one host, not --nnodes {options.nnodes}; drop one")
-    return Layout(1 if alone else node_count(options), options.nproc_per_node, options.n)
+    hosts = 1 if options.standalone else options.node_count
+    return Layout(hosts, options.nproc_per_node, options.n)
 
 
-def remark_on(options: Options) -> None:
+def remark_on(options: LaunchOptions) -> None:
     """Name the flags that torchrun needs and we do not."""
     obeyed = ("rdzv_backend", "rdzv_endpoint") if _endpoint(options) else ()
-    if flags := given(options, [dest for dest in _NO_EFFECT if dest not in obeyed]):
+    if flags := options.given([dest for dest in _NO_EFFECT if dest not in obeyed]):
         say(f"{', '.join(flags)}: not needed, as torchcrew starts and joins the ranks itself")
 
 
-def _endpoint(options: Options) -> tuple[str, int] | None:
+def _endpoint(options: LaunchOptions) -> tuple[str, int] | None:
     """With torchrun's static rendezvous, the endpoint is the store's address."""
     static = options.rdzv_backend in (None, "static") and not options.standalone
     if not (static and options.rdzv_endpoint):
@@ -99,17 +99,17 @@ def _endpoint(options: Options) -> tuple[str, int] | None:
     return host.strip("[]"), int(port)
 
 
-def _shutdown_timeout(options: Options, env: Mapping[str, str]) -> float | None:
+def _shutdown_timeout(options: LaunchOptions, env: Mapping[str, str]) -> float | None:
     text = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
     if options.shutdown_timeout is not None or not text:
-        return options.shutdown_timeout  # type: ignore[no-any-return]
+        return options.shutdown_timeout
     if not text.isdecimal():
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={text} must be a number of seconds")
     return float(text)
 
 
-def _logs(options: Options, cwd: str, name: str) -> Logs:
-    redirects, tee, parent = options.redirects or {}, options.tee or {}, options.log_dir
+def _logs(options: LaunchOptions, cwd: str, name: str) -> Logs:
+    redirects, tee, parent = dict(options.redirects or {}), dict(options.tee or {}), options.log_dir
     if parent is None and any((*redirects.values(), *tee.values())):
         import tempfile
 
@@ -122,7 +122,7 @@ def _logs(options: Options, cwd: str, name: str) -> Logs:
     return Logs(directory, redirects, tee, options.local_ranks_filter, bool(options.prefix))
 
 
-def open_logs(options: Options, spec: RunSpec) -> None:
+def open_logs(options: LaunchOptions, spec: RunSpec) -> None:
     if directory := spec.logs.directory:
         try:
             os.makedirs(directory, exist_ok=True)
@@ -134,7 +134,7 @@ def open_logs(options: Options, spec: RunSpec) -> None:
             say(f"logs go to {directory}")
 
 
-def named_hosts(options: Options) -> list[Host]:
+def named_hosts(options: LaunchOptions) -> list[Host]:
     if options.hosts is not None and options.hostfile is not None:
         raise UsageError("--hosts and --hostfile both name the hosts; give one of them")
     if options.hosts is not None:
@@ -142,13 +142,13 @@ def named_hosts(options: Options) -> list[Host]:
     return [] if options.hostfile is None else read_hostfile(options.hostfile)
 
 
-def placement(options: Options, env: Mapping[str, str]) -> HubConfig:
+def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
     """The hosts that the options name, or else those of the job around us, or else this one."""
     from torchcrew.schedulers.allocation import current_allocation
 
     wanted = layout(options)
     hosts = named_hosts(options)
-    allocation = None if getattr(options, "standalone", None) else current_allocation(env)
+    allocation = None if options.standalone else current_allocation(env)
     config = HubConfig(name=new_name(), slots_first=bool(hosts))
     source = "that were named" if hosts else "of this job"
     hosts = hosts or (allocation.hosts if allocation else [])
@@ -166,7 +166,7 @@ def placement(options: Options, env: Mapping[str, str]) -> HubConfig:
         hosts = [host for host in hosts if is_this_host(host.name, env)] or hosts
     config = replace(config, hosts=tuple(hosts[: wanted.hosts][: wanted.total]))
     here = len(config.hosts) <= 1 and all(is_this_host(each.name, env) for each in config.hosts)
-    if here and not (options.starter or getattr(options, "direct", None)):
+    if here and not (options.starter or options.direct):
         return config
     from torchcrew.schedulers.starters import choose_starter
 
@@ -174,7 +174,7 @@ def placement(options: Options, env: Mapping[str, str]) -> HubConfig:
     requested = options.starter or ("ssh" if config.slots_first else None)
     if not config.hosts:
         config = replace(config, hosts=(Host("localhost"),))
-    if getattr(options, "direct", None) and (config.slots_first or not allocation):
+    if options.direct and (config.slots_first or not allocation):
         requested = options.starter or "mpiexec"
     return replace(config, starter=choose_starter(requested, allocation, env))
 
