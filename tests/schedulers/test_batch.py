@@ -1,5 +1,6 @@
 import os
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,27 @@ def test_a_missing_scheduler_is_named(stub):
 def test_only_the_schedulers_word_ends_a_job(stub, program, script, phase):
     stub(program, script)
     assert batch.SCHEDULERS[{"squeue": "slurm", "qstat": "pbs"}[program]].poll("1").phase == phase
+
+
+@pytest.mark.parametrize(
+    ("program", "error", "gone"),
+    [
+        ("scancel", "scancel: error: Kill job error on job id 1: Invalid job id specified", True),
+        (
+            "scancel",
+            "scancel: error: Kill job error on job id 1: Job/step already completing or completed",
+            True,
+        ),
+        ("scancel", "scancel: error: Kill job error on job id 1: Access/permission denied", False),
+        ("qdel", "qdel: Unknown Job Id 1.server", True),
+        ("qdel", "qdel: Job has finished 1.server", True),
+        ("qdel", "qdel: Unauthorized Request  1.server", False),
+    ],
+)
+def test_a_cancel_fails_unless_the_job_is_gone(stub, program, error, gone):
+    stub(program, f"echo '{error}' >&2; exit 1")
+    with nullcontext() if gone else pytest.raises(TorchcrewError, match=error):
+        batch.cancel({"scancel": "slurm", "qdel": "pbs"}[program], "1")
 
 
 def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):

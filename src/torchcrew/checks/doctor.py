@@ -5,7 +5,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,6 +16,9 @@ from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
 from torchcrew.checks.runner import CheckRunner
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import TorchcrewError
+from torchcrew.protocol.errors import HostStartError
+from torchcrew.protocol.messages import Notice
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.text import some
 
@@ -43,11 +46,11 @@ class Doctor:
     fork_obstacle: str = ""
 
     def gather(self) -> None:
+        marker = _marker_file(self.folder) if self.config.starter else nullcontext("")
         with closing(CheckRunner(self.config, self.env)) as runner:
-            with ExitStack() as stack:
-                self._probe_hosts(
-                    runner, _marker(self.folder, stack) if self.config.starter else ""
-                )
+            with marker as name:
+                self._probe_hosts(runner, name)
+            self.fork_obstacle = _fork_obstacle(runner.notices)
             if not self.reached:  # What is wrong here may well be why.
                 here = host_probe.probe(HostQuery(self.folder))
                 self.hosts = [replace(here, name=socket.gethostname())]
@@ -58,27 +61,30 @@ class Doctor:
                 self._reduce(runner)
 
     def _probe_hosts(self, runner: CheckRunner, marker: str) -> None:
-        fork = True
+        """Try again without each host that cannot be started on, and then without forking."""
         for _ in range(_MOST_RETRIES):
             first = runner.config.hosts[0].name.rpartition("@")[2] if runner.config.hosts else ""
+            query = HostQuery(self.folder, marker, first)
             try:
-                self.hosts = runner.probe_hosts(HostQuery(self.folder, marker, first), fork=fork)
+                self.hosts = runner.probe_hosts(query, fork=not self.fork_error)
+            except HostStartError as error:
+                remedy = error.hint or "See that the host is up, and that its job, if any, runs"
+                self.host_findings += [
+                    Finding("fail", error.cause, remedy, host) for host in error.hosts
+                ]
+                runner.leave_out(error.hosts)
+                if not runner.config.hosts:
+                    return
             except TorchcrewError as error:
-                if lost := runner.leave_out_unreachable(error):
-                    self.host_findings += _unreachable(lost, str(error))
-                    if not runner.config.hosts:
-                        return
-                elif fork:  # Perhaps torch cannot be imported, and this probe does without.
-                    runner.close()  # A template that holds torch would be used again.
-                    fork, self.fork_error = False, str(error).partition("\n")[0]
-                else:
+                if self.fork_error:
                     remedy = "Mend that first, since every launch goes this way"
                     self.host_findings.append(Finding("fail", str(error), remedy))
                     return
+                # Perhaps torch cannot be imported. A probe that is not forked does without it.
+                runner.close()  # A template that holds torch would be used again.
+                self.fork_error = str(error).partition("\n")[0]
             else:
                 self.reached = True
-                reasons = (text for text in runner.notices if "imports torch by itself" in text)
-                self.fork_obstacle = next(reasons, "").partition(", so each")[0]
                 self.host_findings.append(
                     Finding("ok", some([host.name for host in self.hosts], 8))
                 )
@@ -143,16 +149,18 @@ class Doctor:
         ]
 
 
-def _marker(folder: str, stack: ExitStack) -> str:
-    with suppress(OSError):
-        file = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".torchcrew-", dir=folder))  # noqa: SIM115
-        return os.path.basename(file.name)
-    return ""
+@contextmanager
+def _marker_file(folder: str) -> Iterator[str]:
+    """The name of a new file in `folder`, or an empty string if none can be made."""
+    try:
+        file = tempfile.NamedTemporaryFile(prefix=".torchcrew-", dir=folder)  # noqa: SIM115
+    except OSError:
+        yield ""
+    else:
+        with file:
+            yield os.path.basename(file.name)
 
 
-def _unreachable(hosts: list[str], report: str) -> Iterator[Finding]:
-    """The report's lines are what failed, the starter's own words indented, and perhaps a hint."""
-    first, *rest = report.splitlines()
-    hint = rest.pop() if rest and not rest[-1].startswith(" ") else ""
-    remedy = hint or "See that the host is up, and that the job, if there is one, still runs"
-    return (Finding("fail", "\n".join([first, *rest]), remedy, host) for host in hosts)
+def _fork_obstacle(notices: Iterable[Notice]) -> str:
+    causes = (each.fields["cause"] for each in notices if each.code is NoticeCode.FORK_OBSTACLE)
+    return str(next(causes, ""))

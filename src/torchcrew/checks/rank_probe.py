@@ -54,7 +54,7 @@ def _reduce(found: RankFacts, device: torch.device) -> None:
 
 def _cpu_fallback() -> str:
     """The reason that `setup` had for leaving the accelerators unused."""
-    return choose(all_gather(devices.look_around(read_request(os.environ)))).notice or ""
+    return choose(all_gather(devices.visible_devices(read_request(os.environ)))).notice or ""
 
 
 def _train(found: RankFacts, device: torch.device) -> None:

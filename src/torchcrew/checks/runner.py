@@ -2,8 +2,7 @@
 
 import io
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Literal, TypeVar
 
@@ -18,6 +17,7 @@ from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.run import Run
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.protocol.messages import Notice
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class CheckRunner:
 
     def __init__(self, config: HubConfig, env: Mapping[str, str]) -> None:
         self.config = config
-        self.notices: list[str] = []  # What torchcrew itself has said during the runs.
+        self.notices: list[Notice] = []  # Those of all the runs so far.
         self._env = dict(env)
         if path := env.get("PYTHONPATH"):  # The ranks run in another folder.
             self._env["PYTHONPATH"] = ":".join(map(os.path.abspath, path.split(":")))
@@ -54,18 +54,14 @@ class CheckRunner:
         if hub:
             hub.close()
 
-    def leave_out_unreachable(self, error: TorchcrewError) -> list[str]:
-        """The hosts that the error says could not be started on. Later runs do without them."""
-        found = re.match(r"cannot start on (.*?)(?: and \d+ more)?: ", str(error))
-        named = found[1].split(", ") if found else []
-        lost = [host.name for host in self.config.hosts if host.name in named]
-        if lost:
-            self.close()
-            left = tuple(host for host in self.config.hosts if host.name not in lost)
-            self.config = replace(self.config, hosts=left)
-        return lost
+    def leave_out(self, names: Collection[str]) -> None:
+        """Make the later runs without these hosts."""
+        self.close()
+        left = tuple(host for host in self.config.hosts if host.name not in names)
+        self.config = replace(self.config, hosts=left)
 
     def probe_hosts(self, query: HostQuery, *, fork: bool) -> list[HostFacts]:
+        """Each host's facts, in the order of the hosts."""
         env = {
             name: value for name, value in self._env.items() if name not in _HIDDEN_FROM_HOST_PROBE
         }
@@ -94,9 +90,8 @@ class CheckRunner:
 
     def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
         self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
-        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-            result = Run(self._hub.channel, spec).result()
-        self.notices += re.findall(r"(?m)^torchcrew: (.*)", err.getvalue())
+        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
+            result = Run(self._hub.channel, spec, on_notice=self.notices.append).result()
         found = facts.received(out.getvalue(), kind)
         if len(found) != result.world_size:
             raise TorchcrewError(

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -49,11 +49,13 @@ class Run:
         as_command: bool = False,
         stopping: Collection[int] = STOPPING,
         warm_only: bool = False,
+        on_notice: Callable[[m.Notice], None] | None = None,
     ) -> None:
         self.results: dict[int, bytearray] = {}
         self.ended: m.Ended | None = None
         self._channel, self._spec, self._payload = channel, spec, payload
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
+        self._on_notice = on_notice or (lambda notice: self._say(notice.text))
         self._started: m.Started | None = None
         self._report: Report | None = None
         self._stacks_shown: str | None = None
@@ -149,7 +151,7 @@ class Run:
             case m.Result():
                 self.results.setdefault(message.rank, bytearray()).extend(message.data)
             case m.Notice():
-                self._say(message.text)
+                self._on_notice(message)
             case m.Stalled():
                 self._stacks_shown = message.report.text.partition("\n")[2]
                 self._display.show(message.report.text + "\n")

@@ -38,18 +38,20 @@ def rank_counts(
                 f"{len(hosts)} host(s), which makes {sum(counts)} ranks; give only one of them"
             )
         return counts
-    room = [_room(host, slots_first) for host in hosts]
+    capacity = [_capacity(host, slots_first) for host in hosts]
     if layout.total is None:
-        return room
-    if slots_first and all(host.slots for host in hosts) and layout.total > sum(room):
+        return capacity
+    if slots_first and all(host.slots for host in hosts) and layout.total > sum(capacity):
         raise UsageError(
-            f"-n {layout.total} is more than the {sum(room)} slots of the hosts; "
+            f"-n {layout.total} is more than the {sum(capacity)} slots of the hosts; "
             "lower it, or raise the slot counts"
         )
-    return _deal(layout.total, room if layout.total <= sum(room) else [layout.total] * len(room))
+    return _round_robin(
+        layout.total, capacity if layout.total <= sum(capacity) else [layout.total] * len(capacity)
+    )
 
 
-def _room(host: HostResources, slots_first: bool) -> int:
+def _capacity(host: HostResources, slots_first: bool) -> int:
     # Jobs written for torchrun ask for one task and eight GPUs on each node, and want eight ranks.
     if slots_first:
         return host.slots or host.accelerators or 1
@@ -71,10 +73,10 @@ def _named_count(per_host: int | str, host: HostResources) -> int:
     return host.accelerators
 
 
-def _deal(total: int, room: Sequence[int]) -> list[int]:
-    counts = [0] * len(room)
+def _round_robin(total: int, capacity: Sequence[int]) -> list[int]:
+    counts = [0] * len(capacity)
     while total:
-        for index, limit in enumerate(room):
+        for index, limit in enumerate(capacity):
             if total and counts[index] < limit:
                 counts[index] += 1
                 total -= 1

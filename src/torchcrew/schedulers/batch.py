@@ -12,14 +12,15 @@ from typing import Protocol
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import pbs, slurm, ssh
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
-from torchcrew.schedulers.tool import ask
+from torchcrew.schedulers.tool import run_tool
 
 
 class Scheduler(Protocol):
     """What the module of each batch scheduler offers."""
 
     SUBMIT: str
-    JOB_ID: str
+    JOB_ID: re.Pattern[str]  # The line with which SUBMIT accepts a job.
+    GONE: re.Pattern[str]  # An error that means that the job has ended.
 
     def submission(self, request: BatchRequest) -> Submission: ...
 
@@ -38,7 +39,6 @@ class Scheduler(Protocol):
 
 # Slurm first: its sites often have a qsub that only imitates PBS.
 SCHEDULERS: dict[str, Scheduler] = {"slurm": slurm, "pbs": pbs}
-_ALREADY_GONE = "Unknown Job Id|Job has finished|Invalid job id|already completing or completed"
 
 
 def installed_scheduler() -> str:
@@ -62,17 +62,17 @@ def submit(scheduler: str, request: BatchRequest) -> str:
     """Queue the job and return its id."""
     submission = SCHEDULERS[scheduler].submission(request)
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
-    output = ask(submission.argv, stdin=submission.script, env=env).or_raise("accept the job")
+    output = run_tool(submission.argv, stdin=submission.script, env=env).or_raise("accept the job")
     for line in reversed(output.splitlines()):  # A site's wrapper may print more.
-        if re.fullmatch(SCHEDULERS[scheduler].JOB_ID, line.strip()):
+        if SCHEDULERS[scheduler].JOB_ID.fullmatch(line.strip()):
             return line.strip()
     raise TorchcrewError(f"{submission.argv[0]} printed no job id, but {output!r}")
 
 
 def cancel(scheduler: str, job_id: str) -> None:
     """End the job. One that has already ended is fine."""
-    answer = ask(SCHEDULERS[scheduler].cancel_command(job_id))
-    if not re.search(_ALREADY_GONE, answer.complaint):
+    answer = run_tool(SCHEDULERS[scheduler].cancel_command(job_id))
+    if not SCHEDULERS[scheduler].GONE.search(answer.error):
         answer.or_raise(f"cancel job {job_id}")
 
 
@@ -84,7 +84,7 @@ def requeue(scheduler: str, job_id: str) -> bool:
     """
     if SCHEDULERS[scheduler].poll(job_id).phase in ("waiting", "ended"):
         return False
-    ask(SCHEDULERS[scheduler].requeue_command(job_id)).or_raise(f"requeue job {job_id}")
+    run_tool(SCHEDULERS[scheduler].requeue_command(job_id)).or_raise(f"requeue job {job_id}")
     return True
 
 

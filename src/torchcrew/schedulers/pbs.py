@@ -20,10 +20,9 @@ from torchcrew.schedulers.request import (
     user_options,
     warning_seconds,
 )
-from torchcrew.schedulers.tool import ask
+from torchcrew.schedulers.tool import run_tool
 
 SUBMIT = "qsub"
-JOB_ID = r"\d+(\[\])?(\.\S+)?"
 
 # Any other option of one letter is a flag of qsub, and any longer one a resource for -l.
 _ALIASES = {
@@ -42,6 +41,11 @@ _ALIASES = {
     "requeue": "r",
 }
 _ATTRIBUTES = ("depend", "group_list", "umask", "sandbox", "stagein", "stageout")
+
+# All that is matched in what PBS's programs print.
+JOB_ID = re.compile(r"\d+(\[\])?(\.\S+)?")
+GONE = re.compile("Unknown Job Id|Job has finished")
+_FIELD = re.compile(r"(?m)^    (\w+) = (.*)$")
 _STATES = {
     "Q": "QUEUED",
     "H": "HELD",
@@ -155,13 +159,13 @@ def log_path(request: BatchRequest, job_id: str) -> str:
 
 def poll(job_id: str) -> BatchState:
     # Not -F json, which is often not JSON.
-    answer = ask(["qstat", "-f", job_id])
-    if not answer.ok and re.search("Unknown Job Id|Job has finished", answer.complaint):
+    answer = run_tool(["qstat", "-f", job_id])
+    if not answer.ok and GONE.search(answer.error):
         return BatchState("ended", "FINISHED")
     unwrapped = answer.output.replace("\n\t", "")
-    fields = dict(reversed(re.findall(r"(?m)^    (\w+) = (.*)$", unwrapped)))
+    fields = dict(reversed(_FIELD.findall(unwrapped)))
     if "job_state" not in fields:
-        return BatchState("unknown", "UNKNOWN", answer.complaint[:200])
+        return BatchState("unknown", "UNKNOWN", answer.error[:200])
     state = _STATES.get(fields["job_state"], fields["job_state"])
     if state in ("RUNNING", "SUSPENDED"):
         return BatchState("running", state, host=fields.get("exec_host", "").split("/")[0] or None)

@@ -41,9 +41,10 @@ class BatchRequest:
 
 @dataclass(frozen=True)
 class BatchState:
-    """`state` and `reason` are the scheduler's words, and `host` runs the job's script.
+    """How a batch job is doing.
 
-    A job that is being cleaned up is "waiting", because it may yet return to the queue.
+    `state` and `reason` are the scheduler's words, and `host` runs the job's script. A job that
+    is being cleaned up is "waiting", because it may yet return to the queue.
     """
 
     phase: Phase
@@ -89,9 +90,9 @@ def safe_name(name: str) -> str:
 def enter_directory(cwd: str | None) -> str:
     if cwd is None:
         return ""
-    complaint = shell.quote(f"cannot enter {cwd}; submit from a folder that the hosts share")
+    message = shell.quote(f"cannot enter {cwd}; submit from a folder that the hosts share")
     return (
-        f'cd -- {shell.quote(str(cwd))} || {{ echo "torchcrew: $HOSTNAME" {complaint}; exit 2; }}\n'
+        f'cd -- {shell.quote(str(cwd))} || {{ echo "torchcrew: $HOSTNAME" {message}; exit 2; }}\n'
     )
 
 

@@ -21,10 +21,9 @@ from torchcrew.schedulers.request import (
     user_options,
     warning_seconds,
 )
-from torchcrew.schedulers.tool import ask
+from torchcrew.schedulers.tool import run_tool
 
 SUBMIT = "sbatch"
-JOB_ID = r"\d+(;\S+)?"
 
 _ALIASES = {
     **dict.fromkeys(("p", "queue"), "partition"),
@@ -41,13 +40,19 @@ _ALIASES = {
     "mpiprocs": "ntasks-per-node",
 }
 # One of ours is left out when the user gives an option that sbatch would not take beside it.
-_RIVALS = {
+_CONFLICTS = {
     "mem": {"mem-per-cpu", "mem-per-gpu"},
     "gpus-per-node": {"gres", "gpus", "gpus-per-task", "gpus-per-socket"},
     "cpus-per-task": {"cpus-per-gpu"},
     "mincpus": {"cpus-per-gpu", "cpus-per-task"},
     "requeue": {"no-requeue"},
 }
+
+# All that is matched in what Slurm's programs print.
+JOB_ID = re.compile(r"\d+(;\S+)?")
+GONE = re.compile("Invalid job id|already completing or completed")
+_CLUSTER_HEADING = "CLUSTER:"
+_EXIT_CODE = re.compile(r"JobState=(\w+).*? ExitCode=(\d+):(\d+)")
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}
 _ENDED |= {"BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED"}
@@ -100,7 +105,7 @@ def _options(request: BatchRequest) -> dict[str, object]:
     }
     if theirs.get("requeue"):
         ours.pop("no-requeue", None)
-    kept = {k: v for k, v in ours.items() if v and not _RIVALS.get(k, set()) & theirs.keys()}
+    kept = {k: v for k, v in ours.items() if v and not _CONFLICTS.get(k, set()) & theirs.keys()}
     return {**kept, **theirs}
 
 
@@ -119,12 +124,12 @@ def _address(job_id: str) -> tuple[list[str], str]:
 
 def poll(job_id: str) -> BatchState:
     cluster, number = _address(job_id)
-    answer = ask(["squeue", *cluster, "-h", "--states=all", "-j", number, "-o", "%T|%B|%r"])
-    if not answer.ok and "Invalid job id" not in answer.complaint:
-        return BatchState("unknown", "UNKNOWN", answer.complaint)
+    answer = run_tool(["squeue", *cluster, "-h", "--states=all", "-j", number, "-o", "%T|%B|%r"])
+    if not answer.ok and not GONE.search(answer.error):
+        return BatchState("unknown", "UNKNOWN", answer.error)
     states = [_state(line) for line in answer.output.splitlines() if line.count("|") >= 2]
     if not states:
-        if answer.output and not answer.output.startswith("CLUSTER:"):
+        if answer.output and not answer.output.startswith(_CLUSTER_HEADING):
             return BatchState("unknown", "UNKNOWN", f"squeue said {answer.output[:200]!r}")
         return BatchState("ended", "ENDED", "Slurm no longer knows the job")
     # An array or a heterogeneous job has several lines, and lives while any of them does.
@@ -141,11 +146,11 @@ def _state(line: str) -> BatchState:
 
 def exit_status(request: BatchRequest, job_id: str) -> int | None:
     cluster, number = _address(job_id)
-    output = ask(["scontrol", *cluster, "--oneliner", "show", "job", number]).output
+    output = run_tool(["scontrol", *cluster, "--oneliner", "show", "job", number]).output
     statuses = [
         # A job that was cancelled in the queue, or stopped in good order at its limit, has 0:0.
         128 + int(signal) if 0 < int(signal) < 65 else int(code) or int(state != "COMPLETED")
-        for state, code, signal in re.findall(r"JobState=(\w+).*? ExitCode=(\d+):(\d+)", output)
+        for state, code, signal in _EXIT_CODE.findall(output)
     ]
     return max(statuses, default=None)
 

@@ -11,20 +11,24 @@ _TIMEOUT = 60
 
 
 @dataclass(frozen=True)
-class Answer:
+class ToolResult:
+    """How a program ended. `error` is its stderr, or else the best account that there is."""
+
     program: str
     ok: bool
     output: str
-    complaint: str
+    error: str
 
     def or_raise(self, what: str) -> str:
         if not self.ok:
-            raise TorchcrewError(f"{self.program} did not {what}: {self.complaint}")
+            raise TorchcrewError(f"{self.program} did not {what}: {self.error}")
         return self.output
 
 
-def ask(argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = None) -> Answer:
-    """What the program said. One that is missing or silent is a failed Answer too."""
+def run_tool(
+    argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = None
+) -> ToolResult:
+    """Run the program. One that is missing or does not answer gives a failed result too."""
     if env is None:  # A user's default filters would hide the job.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
@@ -32,9 +36,9 @@ def ask(argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = Non
             argv, input=os.fsencode(stdin), env=env, capture_output=True, timeout=_TIMEOUT
         )
     except FileNotFoundError:
-        return Answer(argv[0], False, "", "it is not on PATH; run this on a login node")
+        return ToolResult(argv[0], False, "", "it is not on PATH; run this on a login node")
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Answer(argv[0], False, "", str(error))
-    output, errors = (data.decode(errors="replace").strip() for data in (done.stdout, done.stderr))
-    complaint = errors or output or f"it ended with status {done.returncode}"
-    return Answer(argv[0], done.returncode == 0, output, complaint)
+        return ToolResult(argv[0], False, "", str(error))
+    output, stderr = (data.decode(errors="replace").strip() for data in (done.stdout, done.stderr))
+    reason = stderr or output or f"it ended with status {done.returncode}"
+    return ToolResult(argv[0], done.returncode == 0, output, reason)

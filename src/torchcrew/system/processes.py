@@ -54,6 +54,7 @@ def _prctl(option: int, value: int | bytes) -> bool:
 
 
 def die_with_parent(enabled: bool = True) -> None:
+    """Have Linux kill this process when its parent exits."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
 
 
@@ -63,7 +64,10 @@ def name_process(name: str) -> None:
 
 
 class Descendants:
-    """Orphans become this process's children on Linux. Elsewhere they must be seen in time."""
+    """This process's descendants, kept track of so that none outlives its run.
+
+    On Linux, orphans become its children. Elsewhere `remember` must see them in time.
+    """
 
     def __init__(self) -> None:
         self.adopts = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -82,6 +86,7 @@ class Descendants:
         return self._seen
 
     def end(self, on_exit: Callable[[int, int], None] = lambda pid, status: None) -> None:
+        """Send them all SIGTERM, then SIGKILL, and wait until they have exited."""
         started = time.monotonic()
         warned: set[int] = set()
         while reap(on_exit) or not self.adopts:
