@@ -42,7 +42,8 @@ LOST = Raised("RuntimeError", "Connection closed by peer [10.0.0.1]:4242", text=
 
 class SimulatedAgent:
     def __init__(self, link, host):
-        self._link, self._host, self._start = link, host, None
+        self._link, self._host = link, host
+        self._attempt = self._start = None
         link.on_message = self._on_message
 
     def _on_message(self, message):
@@ -50,16 +51,20 @@ class SimulatedAgent:
             case m.Configure():
                 self._link.send(m.Configured(token=message.token))
             case m.Prepare():
+                self._attempt = message.id
                 self._link.send(m.Prepared(port=1, token=message.token))
             case m.Start():
                 self._start = message
-                self._link.send(m.Output(message.first_rank, 1, b"up\n"))
+                self._report(m.Output(message.first_rank, 1, b"up\n"))
             case m.Signal(number=signal.SIGUSR1):
                 self._fail()
             case m.GetSnapshots():
                 self._link.send(m.Snapshots([], token=message.token))
             case m.Finish():
                 self._link.send(m.Done(token=message.token))
+
+    def _report(self, event):
+        self._link.send(m.FromAttempt(self._attempt, event))
 
     def _fail(self):
         start = self._start
@@ -69,7 +74,7 @@ class SimulatedAgent:
                 rank=rank, host=self._host, time=time(), status=1, raised=raised, stack=STACK
             )
             for gone in (False, True):
-                self._link.send(m.RankEnded(ending, gone))
+                self._report(m.RankEnded(ending, gone))
 
 
 async def _simulate_agents():

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from torchcrew.agent import network, rank_env
@@ -16,8 +17,9 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import BadUsage, as_error
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import RunSpec, pack, unpack
+from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.accelerators import may_have_accelerators
+from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder, remove_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
@@ -27,7 +29,7 @@ _ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports th
 
 
 class Agent:
-    def __init__(self, link: Link, *, remote: bool, setup: rank_env.Changes) -> None:
+    def __init__(self, link: Link, *, remote: bool, setup: SetupChanges) -> None:
         """A remote agent is on another host than the user, and keeps that host's own variables."""
         self._link, self._remote, self._setup = link, remote, dict(setup)
         self._adoption = m.Configure("", "", 0)
@@ -39,7 +41,6 @@ class Agent:
         self._listener: socket.socket | None = None
         self._payload: list[m.Payload] = []
         self._preparing: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
         self._devices: dict[object, m.Devices] = {}
         link.on_message = self._on_message
 
@@ -58,6 +59,7 @@ class Agent:
             case m.Payload():
                 self._payload.append(message)
             case m.Prepare():
+                self._report = partial(self._send_event, message.id)
                 self._preparing = self._answer(message, self._prepare(message))
             case m.Start():
                 self._start(message)
@@ -72,6 +74,9 @@ class Agent:
             case _ if self._attempt:
                 _tell_attempt(self._attempt, message)
 
+    def _send_event(self, attempt: m.AttemptId, event: m.AttemptEvent) -> None:
+        self._link.send(m.FromAttempt(attempt, event))
+
     def _answer(
         self, question: m.Question, work: Coroutine[Any, Any, m.Answer]
     ) -> "asyncio.Task[None]":
@@ -85,10 +90,7 @@ class Agent:
             answer.token = question.token
             self._link.send(answer)
 
-        task = asyncio.ensure_future(respond())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return background(respond())
 
     async def _adopt(self, adoption: m.Configure) -> m.Answer:
         self._adoption = adoption
@@ -143,7 +145,7 @@ class Agent:
             self._devices.clear()
             await template.ready()
         if said := template.take_output():
-            self._link.send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": said}))
+            self._report(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": said}))
         return template
 
     async def _count_devices(self, template: Template, env: dict[str, str]) -> m.Devices:
@@ -161,14 +163,14 @@ class Agent:
         assert self._prepared and self._template
         spec, env = self._prepared
         adoption = self._adoption
-        self._attempt = Attempt(spec, self._template, adoption.window, self._link.send)
+        self._attempt = Attempt(spec, self._template, adoption.window, self._report)
         try:
             folder = make_folder(adoption.name)
             self._attempt.start(start, env, adoption.host, folder, self._listener, self._payload)
             if self._template.death:
                 raise TorchcrewError(self._template.death)
         except (TorchcrewError, OSError) as error:
-            self._link.send(m.Refusal(BadUsage(f"cannot start ranks on {adoption.host}: {error}")))
+            self._report(m.Refusal(BadUsage(f"cannot start ranks on {adoption.host}: {error}")))
 
     async def _look(self, token: int) -> m.Answer:
         ranks = self._attempt.ranks.values() if self._attempt else ()

@@ -14,9 +14,11 @@ from torchcrew.agent.agent import Agent
 from torchcrew.cluster.environment import changes_by_setup, describes_mpi_task
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import traceback_of
 from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.relay import copy
 from torchcrew.protocol.spec import JoinToken
+from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 _DIAL_SECONDS = 20
@@ -47,6 +49,8 @@ async def _serve(arguments: list[str]) -> None:
         loop.add_signal_handler(number, link.send, m.Signal(signal.SIGTERM, stop=True))
     for number in FORWARDED:
         loop.add_signal_handler(number, link.send, m.Signal(number))
+    # The hub ends the run with the traceback, and hangs up.
+    on_unexpected(lambda error: link.send(m.Crashed(traceback_of(error))))
     link.send(join)
     link.keep_alive()
     try:

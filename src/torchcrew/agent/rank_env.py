@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from torchcrew.cluster.environment import host_specific, place_variables
 from torchcrew.errors import UsageError
 from torchcrew.protocol.messages import Start
-from torchcrew.protocol.spec import RunSpec
-
-Changes = Mapping[str, tuple[bytes | None, bytes]]  # Before and after, by name.
+from torchcrew.protocol.spec import RunSpec, SetupChanges
 
 
 def on_host(caller: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
@@ -19,7 +17,7 @@ def on_host(caller: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]
     }
 
 
-def after_setup(env: Mapping[str, str], changes: Changes) -> dict[str, str]:
+def after_setup(env: Mapping[str, str], changes: SetupChanges) -> dict[str, str]:
     """Repeat what a job's setup lines did. What they added to a path is added to the caller's."""
     result = dict(env)
     for name, (before, after) in changes.items():

@@ -1,97 +1,67 @@
-"""Start an agent on each host, and say why if one does not arrive."""
+"""Run the ssh, srun or mpiexec that starts each host's agent, and tell the server what it does."""
 
 import asyncio
 import os
-import re
+import resource
 import socket
-import sys
 import tempfile
-from collections.abc import Callable
+from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from contextlib import suppress
 
 import msgspec
 
 from torchcrew.cluster.environment import JOIN_TOKEN
-from torchcrew.hub.membership import Membership
+from torchcrew.errors import TorchcrewError
+from torchcrew.hub.server import Server
+from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import HostStartError
 from torchcrew.protocol.link import CloseReason, Link
-from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig, JoinToken
 from torchcrew.schedulers.starters import Start, agent_starts
+from torchcrew.system.event_loop import background
+from torchcrew.system.network import resolve
 from torchcrew.system.processes import our_python
-from torchcrew.text import some
 
-_QUIET_SECONDS = 15
-_JOIN_SECONDS = 120
-_SETUP_SECONDS = 600  # Setup lines may install things.
 _MOST_SSH_AT_ONCE = 32
-_MOST_KEPT = 1 << 15
-_MOST_QUOTED = 8
-# After any of these, srun or mpiexec would go on waiting for the other hosts.
-_TASK_FAILED = re.compile(
-    r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed"
-    r"|torchcrew: .* ended with status|ssh: (Could not|connect to)|Permission denied \("
-    r"|Host key verification failed"
-)
-_HINTS = {
-    r"No module named '?torchcrew": "Install torchcrew there, for {python}",
-    r"{python}.*(No such file|not found)|execve\(\)": "Every host needs this Python, at {python}",
-    r"Permission denied \(|Too many authentication": (
-        "ssh must work without a password prompt: set up a key with ssh-copy-id"
-    ),
-    r"Host key verification failed": "Connect once with ssh, and accept the host's key",
-    r"Could not resolve|Connection (refused|timed out)|No route to|is unreachable": (
-        "Check the host's name, and that ssh reaches it"
-    ),
-}
 
 
 class AgentLauncher:
-    def __init__(self, config: HubConfig, crew: Membership, port: int) -> None:
-        self._config, self._crew, self._port = config, crew, port
-        self._processes: list[asyncio.subprocess.Process] = []
-        self._watchers: list[asyncio.Future[None]] = []
-        self._said: dict[str, str] = {}
-        self._ticket_file = ""
+    """The starters' processes, from the job's start to its end. Agents dial the hub's `port`."""
+
+    def __init__(self, config: HubConfig, server: Server, port: int) -> None:
+        self._config, self._server, self._port = config, server, port
+        self._processes: list[Process] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._token_file = ""
         self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
+        server.on_all_joined = self._remove_token_file
 
-    async def gather(self, say: Callable[[m.Notice], None]) -> None:
-        for start in self._starts():
-            self._watchers.append(asyncio.ensure_future(self._run(start)))
-        complete, names = self._crew.complete, [host.name for host in self._config.hosts]
-        await asyncio.wait([complete], timeout=_QUIET_SECONDS)
-        if not complete.done():
-            say(m.Notice(NoticeCode.HOSTS_AWAITED, {"hosts": some(self._absent(names))}))
-        patience = _SETUP_SECONDS if self._config.setup else _JOIN_SECONDS
-        # A thousand hosts that read Python from one file system are slow, but keep arriving.
-        while not complete.done():
-            before = self._absent(names)
-            await asyncio.wait([complete], timeout=patience)
-            if self._absent(names) == before:
-                self._fail(names, f"no answer in {patience} s")
-        await self._crew.complete
-        self._remove_ticket()
+    def start(self) -> None:
+        _allow_descriptors(4 * len(self._config.hosts) + 256)
+        try:
+            self._watchers = [background(self._watch(start)) for start in self._starts()]
+        except (TorchcrewError, OSError) as error:
+            self._server.post(events.NoStarter(str(error)))
 
-    async def disband(self) -> None:
+    async def close(self) -> None:
         """Agents end when their connection does. This waits for that, and then insists."""
         for watcher in self._watchers:
             watcher.cancel()
-        joined = all(member.link and not member.lost for member in self._crew.members)
-        for patience, end in ((3 if joined else 0.3, "terminate"), (2, "kill"), (1, "kill")):
+        all_connected = len(self._server.agents) == len(self._config.hosts)
+        first_wait = 3 if all_connected else 0.3
+        for timeout, end in ((first_wait, Process.terminate), (2, Process.kill), (1, Process.kill)):
             living = [each for each in self._processes if each.returncode is None]
             if living:
-                await asyncio.wait(
-                    [asyncio.ensure_future(each.wait()) for each in living], timeout=patience
-                )
+                exits = [asyncio.create_task(each.wait()) for each in living]
+                await asyncio.wait(exits, timeout=timeout)
             for process in living:
                 with suppress(ProcessLookupError):
-                    getattr(process, end)()
-        self._remove_ticket()
+                    end(process)
+        self._remove_token_file()
 
-    def _remove_ticket(self) -> None:
+    def _remove_token_file(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._ticket_file)
+            os.unlink(self._token_file)
 
     def _starts(self) -> list[Start]:
         config, env = self._config, dict(os.environ)
@@ -101,111 +71,78 @@ class AgentLauncher:
             command = our_python("agent.main", "stdio")
             return agent_starts("ssh", names, command, env, setup=config.setup)
         assert config.keys
-        ticket = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
-        text = msgspec.json.encode(ticket).decode()
+        token = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
+        text = msgspec.json.encode(token).decode()
         if config.starter != "pbs_tmrsh":
             command = our_python("agent.main", "variable")
             return agent_starts(config.starter, names, command, {**env, JOIN_TOKEN: text})
         # pbs_tmrsh carries nothing but argv, which every user can read.
-        descriptor, self._ticket_file = tempfile.mkstemp(
-            prefix=".torchcrew-", dir=os.path.expanduser("~")
-        )
+        home = os.path.expanduser("~")
+        descriptor, self._token_file = tempfile.mkstemp(prefix=".torchcrew-", dir=home)
         with open(descriptor, "w") as file:
             file.write(text)
-        command = our_python("agent.main", "file", self._ticket_file)
+        command = our_python("agent.main", "file", self._token_file)
         return agent_starts(config.starter, names, command, env)
 
-    async def _run(self, start: Start) -> None:
+    async def _watch(self, start: Start) -> None:
+        spawn = self._spawn_ssh if self._config.starter == "ssh" else self._spawn
         try:
-            process = await (self._open_pipe if self._config.starter == "ssh" else self._spawn)(
-                start
-            )
+            process = await spawn(start)
         except OSError as error:
-            self._fail(start.hosts, f"cannot run {start.argv[0]}: {error.strerror}")
+            self._fail(start, f"cannot run {start.argv[0]}: {error.strerror}")
             return
         output = process.stderr or process.stdout
         assert output
-        key, loop = start.hosts[0], asyncio.get_running_loop()
         while data := await output.read(1 << 16):
-            said = self._said.get(key, "")
-            if len(said) < _MOST_KEPT:
-                said = self._said[key] = said + data.decode(errors="replace")
-                if start.hosts[1:] and _TASK_FAILED.search(said):
-                    loop.call_later(0.5, self._fail, start.hosts, "a task failed")
+            self._server.post(events.StarterOutput(start.hosts, data.decode(errors="replace")))
         status = await process.wait()
-        self._fail(start.hosts, f"{os.path.basename(start.argv[0])} exited with status {status}")
+        self._fail(start, f"{os.path.basename(start.argv[0])} exited with status {status}")
 
-    async def _spawn(
-        self, start: Start, channel: socket.socket | None = None
-    ) -> asyncio.subprocess.Process:
+    async def _spawn(self, start: Start, channel: socket.socket | None = None) -> Process:
         process = await asyncio.create_subprocess_exec(
             *start.argv,
             env=start.env,
-            stdin=channel.fileno() if channel else asyncio.subprocess.DEVNULL,
-            stdout=channel.fileno() if channel else asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE if channel else asyncio.subprocess.STDOUT,
+            stdin=channel.fileno() if channel else DEVNULL,
+            stdout=channel.fileno() if channel else PIPE,
+            stderr=PIPE if channel else STDOUT,
             start_new_session=True,
         )
         self._processes.append(process)
         return process
 
-    async def _open_pipe(self, start: Start) -> asyncio.subprocess.Process:
-        """Over ssh, the channel is the agent's own stdin and stdout."""
+    async def _spawn_ssh(self, start: Start) -> Process:
+        """Over ssh, the link is the agent's own stdin and stdout."""
         await self._dialing.acquire()  # A jump host drops a crowd of new connections.
         ours, theirs = socket.socketpair()
-        link = Link(m.AgentToHub, skip_greeting=True)
+        link = Link(m.Join, skip_greeting=True)
 
-        def on_first(message: m.Message) -> None:
+        def on_join(join: m.Join) -> None:
             self._dialing.release()
-            if isinstance(message, m.Join):
-                self._crew.admit(link, message)
+            self._server.add_agent(link, join)
 
-        def on_garbage(reason: CloseReason) -> None:
-            if reason.kind != "hung_up":  # Then ssh's words say more.
-                self._fail(start.hosts, str(reason))
+        def on_close(reason: CloseReason) -> None:
+            if reason.kind != "hung_up":  # Then ssh's own output says more.
+                self._fail(start, str(reason))
 
-        link.on_message, link.on_close = on_first, on_garbage
+        link.on_message, link.on_close = on_join, on_close
         await link.attach(ours)
         with theirs:
             return await self._spawn(start, theirs)
 
-    def _absent(self, names: list[str]) -> list[str]:
-        pairs, asked = zip(self._config.hosts, self._crew.members, strict=True), set(names)
-        return [host.name for host, member in pairs if host.name in asked and not member.link]
-
-    def _fail(self, names: list[str], what: str) -> None:
-        if self._crew.complete.done():
-            return
-        absent = self._absent(names)
-        said = self._said.get((absent or names)[0]) or self._said.get(names[0], "")
-        if self._config.starter == "pbs_tmrsh" and not said:
-            what += "; PBS puts the reason in the job's own output file"
-        self._crew.give_up(_complaint(absent or names, what, said))
+    def _fail(self, start: Start, reason: str) -> None:
+        self._server.post(events.StarterFailed(start.hosts, reason))
 
 
-def _complaint(absent: list[str], what: str, said: str) -> HostStartError:
-    """`said` is the starter's output, in which mpiexec buries the cause under pages of advice."""
-    lines = [line for line in dict.fromkeys(said.splitlines()) if line.strip(" -")]
-    quoted, hints = lines[-_MOST_QUOTED:], []
-    for pattern, hint in _HINTS.items():
-        pattern = pattern.replace("{python}", re.escape(sys.executable))
-        if any(re.search(pattern, line) for line in lines):
-            quoted = [
-                line for line in lines if re.search(pattern, line) or _TASK_FAILED.search(line)
-            ]
-            hints = [hint.format(python=sys.executable)]
-            break
-    # The other absent hosts may merely be slower.
-    words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(quoted))}
-    blamed = [name for name in absent if name.partition(".")[0] in words] or absent
-    return HostStartError(blamed, quoted[:_MOST_QUOTED], "".join(hints), what)
+def _allow_descriptors(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        if 0 <= soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard % 2**63), hard))
 
 
 def _own_addresses() -> tuple[str, ...]:
     """Where agents may find us, the likeliest first: the one that our name resolves to."""
     import psutil
-
-    from torchcrew.system.network import resolve
 
     found = [
         entry.address

@@ -93,12 +93,17 @@ Error = Failure | BadUsage | StartFailure | Bug
 
 
 def as_error(exception: TorchcrewError) -> Error:
-    if isinstance(exception, HostStartError):
-        return StartFailure(exception.hosts, exception.output, exception.hint, exception.reason)
     if isinstance(exception, UsageError):
         return BadUsage(exception.cause, exception.remedy)
     return Failure(str(exception))
 
 
-def as_bug(exception: BaseException, where: str) -> Bug:
-    return Bug(where, "".join(traceback.format_exception(exception)))
+def on_hosts(error: Error, hosts: Sequence[str]) -> Error:
+    """The same error, saying where it happened."""
+    if isinstance(error, BadUsage):
+        return BadUsage(f"on {some(hosts)}: {error.cause}", error.remedy)
+    return Failure(f"on {some(hosts)}: {error.exception()}")
+
+
+def traceback_of(exception: BaseException) -> str:
+    return "".join(traceback.format_exception(exception))

@@ -11,6 +11,7 @@ from msgspec import Struct
 from torchcrew.protocol.errors import ProtocolError, VersionMismatch
 from torchcrew.protocol.frames import MAGIC, SILENCE, FrameParser, encode
 from torchcrew.protocol.messages import Message, Ping
+from torchcrew.system.event_loop import report_unexpected
 
 PING_INTERVAL = 1.5
 _MOST_GREETING = 1 << 16
@@ -31,15 +32,19 @@ class CloseReason(Struct, frozen=True):
 class Link(asyncio.Protocol):
     """A connection that calls `on_message` with the messages of the union `incoming`."""
 
-    def __init__(self, incoming: UnionType, *, skip_greeting: bool = False) -> None:
+    def __init__(self, incoming: UnionType | type[Message], *, skip_greeting: bool = False) -> None:
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_close: Callable[[CloseReason], None] = lambda reason: None
-        self.closed = self.has_heard = self.pings = False
+        self.closed = self.has_heard = False
         self.transport: asyncio.Transport
-        self.parser = FrameParser(incoming)
+        self._parser = FrameParser(incoming | Ping)
         self._silence = 0.0
         # Over ssh, a login script may print something before our first frame.
         self._greeting: bytes | None = b"" if skip_greeting else None
+
+    def expect(self, incoming: UnionType) -> None:
+        """Take these messages instead, from the next one on."""
+        self._parser.expect(incoming | Ping)
 
     async def attach(self, sock: socket.socket) -> "Link":
         await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
@@ -57,7 +62,7 @@ class Link(asyncio.Protocol):
                 return
             self._greeting, data = None, data[max(0, data.find(MAGIC)) :]
         try:
-            for message in self.parser.feed(data):
+            for message in self._parser.feed(data):
                 if not self.closed and not isinstance(message, Ping):
                     self.on_message(message)
         except VersionMismatch as error:
@@ -65,10 +70,12 @@ class Link(asyncio.Protocol):
             self.abort(CloseReason("other_version", str(error)))
         except ProtocolError as error:
             self.abort(CloseReason("garbled", str(error)))
+        except Exception as error:  # noqa: BLE001 - asyncio would hang up before it could be told.
+            report_unexpected(error)
 
     def connection_lost(self, error: Exception | None) -> None:
         try:
-            self.parser.finish()
+            self._parser.finish()
         except ProtocolError as torn:
             self.abort(CloseReason("hung_up", str(torn)))
         else:
@@ -85,7 +92,6 @@ class Link(asyncio.Protocol):
 
     def keep_alive(self, *, listen: bool = True) -> None:
         """Ping the peer from now on, and with `listen`, give it up when it falls silent."""
-        self.pings = True
         if listen and self._silence >= SILENCE:
             self.abort(CloseReason("silent"))
         # Counted, not read from the clock: a scheduler may suspend both ends, and resume them.

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchcrew.diagnosis.observations import Ending, Raised, Report, Snapshot, Stack
 from torchcrew.protocol.errors import Error
 from torchcrew.protocol.notices import SENTENCES, NoticeCode
-from torchcrew.protocol.spec import Command, Project, RunSpec
+from torchcrew.protocol.spec import Command, Project, RunSpec, SetupChanges
 
 CHUNK = 1 << 20  # Calls, results and files travel in pieces of this size.
 PauseKind = Literal["breakpoint", "post_mortem"]
@@ -214,6 +214,13 @@ class Wanted(Message):
 # Between the hub and an agent.
 
 
+class AttemptId(Struct, frozen=True, array_like=True):
+    """Names one attempt of one run, for as long as the hub lives."""
+
+    run: int
+    attempt: int
+
+
 class Join(Message):
     """An agent's first message. `index` is its host's place in the job's list."""
 
@@ -230,7 +237,7 @@ class Configure(Question):
     name: str
     window: int  # How much output may be on its way to the client.
     project: Project | None = None
-    setup: dict[str, tuple[bytes | None, bytes]] = {}  # What a batch script's setup changed.
+    setup: SetupChanges = {}  # By the batch script's setup lines.
 
 
 class Configured(Answer):
@@ -242,6 +249,7 @@ class Configured(Answer):
 class Prepare(Question):
     """A request to warm a template, count the devices and bind the store's port."""
 
+    id: AttemptId
     spec: RunSpec
     alone: bool  # The run has one host.
     first: bool  # This host has the store.
@@ -302,6 +310,19 @@ class RankEnded(Message):
 
     ending: Ending
     gone: bool = True  # False while it is still on its way out.
+
+
+class FromAttempt(Message):
+    """An event with the attempt that it belongs to, so that a late one can be told apart."""
+
+    id: AttemptId
+    event: "AttemptEvent"
+
+
+class Crashed(Message):
+    """The agent has met an unexpected exception."""
+
+    traceback: str
 
 
 # From a rank, most of them passed on to the hub.
@@ -442,23 +463,17 @@ class AllKilled(Message):
 
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
 RankEvent = Notice | Result | Waiting | Moving | Prompt | Resumed  # An agent passes these on.
+AttemptEvent = RankEvent | Output | InputTaken | RankEnded | Refusal
+_Query = GetStatus | GetStacks | GetLogs | Attach
+_Reply = Status | Stacks | Wanted | Done | Refusal
+_RunNews = Started | Output | InputTaken | Result | Notice | Stalled | Failed | Ended
+_AgentAnswer = Configured | Prepared | Snapshots | Done | Refusal
+_Sync = FileChunk | Commit
 
-ClientToHub = (
-    (Launch | Payload | Control | Shutdown)
-    | (GetStatus | GetStacks | GetLogs | Attach | Quit)
-    | (FileList | FileChunk | Commit)
-)
-HubToClient = (
-    (Ping | Refusal | Done | Status | Stacks | Wanted)
-    | (Started | Output | InputTaken | Result | Notice | Stalled | Failed | Ended)
-    | (Prompt | Resumed)
-)
-HubToAgent = (Ping | Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish) | (
-    FileChunk | Commit
-)
-AgentToHub = (Ping | Join | Signal | Configured | Prepared | Snapshots | Done | Refusal) | (
-    Output | InputTaken | RankEnded | RankEvent
-)
+ClientToHub = Launch | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
+HubToClient = Ping | _Reply | _RunNews | Prompt | Resumed
+HubToAgent = Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish | _Sync
+AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | Signal

@@ -11,6 +11,7 @@ from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
 
 STDOUT, STDERR = 1, 2  # Descriptors, and also the bits of torchrun's --redirects and --tee.
+SetupChanges = dict[str, tuple[bytes | None, bytes]]  # Variables before and after setup lines.
 
 
 class Command(Struct, frozen=True):

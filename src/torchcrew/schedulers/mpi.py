@@ -25,8 +25,9 @@ _STAYS_BEHIND = {*DEVICE_MASKS, "HOSTNAME", "SLURMD_NODENAME", "TMPDIR", "XDG_RU
 
 # Open MPI ends every task when one fails. Its own switch against that differs by release, and
 # in 4.1 hangs on a missing program. Hydra, once told to go on, does not say that one has failed.
+TASK_FAILED = "torchcrew: a task failed"  # The hub looks for this in mpiexec's output.
 _REPORT_FAILURE = (
-    'trap : USR1 USR2; "$@" || echo "torchcrew: $1 on $(uname -n) ended with status $?" >&2'
+    f'trap : USR1 USR2; "$@" || echo "{TASK_FAILED}: $1 on $(uname -n) ended with status $?" >&2'
 )
 # Hydra lets the other tasks go on after a non-zero exit, unless it is asked through PMI.
 _ABORT_ON_FAILURE = (

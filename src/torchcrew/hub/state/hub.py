@@ -1,0 +1,301 @@
+"""A job's whole state, and the one function that changes it.
+
+`HubState.step` hands an event to the part that it concerns, which notes what has happened. Then
+each part advances through as many phases as it now can. Neither takes longer with more hosts,
+unless a phase ends or something must go to all of them.
+"""
+
+import shlex
+import signal
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from torchcrew.hub.state import events
+from torchcrew.hub.state.events import Connection, Context
+from torchcrew.hub.state.membership import Membership, Node, Request
+from torchcrew.hub.state.run import JobParts, RunPhase, RunState
+from torchcrew.hub.state.startup import Startup
+from torchcrew.hub.state.subscribers import Subscribers
+from torchcrew.hub.state.sync import Sync
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import BadUsage, Bug, Failure
+from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.spec import HubConfig, SetupChanges
+from torchcrew.text import signal_name
+
+CREATOR_SECONDS = 60  # Whoever serves a batch job learns only by polling that it has started.
+LINGER_SECONDS = 10  # For the creator of a job that could not start to come and learn why.
+BUG = "of a bug in torchcrew"
+
+
+class HubState:
+    """One job, from the start of its hub. If it has an `owner`, it ends with that connection."""
+
+    def __init__(
+        self, config: HubConfig, setup: SetupChanges, owner: Connection | None, now: float
+    ) -> None:
+        self.run: RunState | None = None
+        self._config, self._owner = config, owner
+        context = self._context = Context(now)
+        membership = self._membership = Membership(context, config.hosts)
+        subscribers = self._subscribers = Subscribers(context, keep=config.served)
+        self._startup = Startup(context, config, setup, membership, subscribers)
+        self._parts = JobParts(context, membership, subscribers, self._startup, config.slots_first)
+        self._sync = Sync(membership)
+        self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
+        self._queued: dict[Connection, m.Launch] = {}
+        self._replies: list[tuple[Connection, Request, Callable[[], m.HubToClient]]] = []
+        self._launches = self._runs = 0  # A launch that only warms the templates is no run.
+        self._last_status: int | None = None
+        self._last_used = now
+        self._ending: str | None = None  # Why the job is to end, once its run has.
+        self._has_ended = False
+
+    @property
+    def wake_at(self) -> float:
+        """When the next Tick is due, if no other event comes first. It may be infinite."""
+        return self._context.wake_at
+
+    def step(self, event: events.Event, now: float) -> list[events.Effect]:
+        """What must be done about an event. `now` is by a clock that never goes back."""
+        self._context.begin(now)
+        self._handle(event)
+        self._advance()
+        return self._context.effects
+
+    def _handle(self, event: events.Event) -> None:
+        match event:
+            case events.FromAgent():
+                self._on_agent(event.connection, event.message)
+            case events.FromClient():
+                self._on_client(event.connection, event.message)
+            case events.Disconnected():
+                self._on_disconnected(event)
+            case events.Congested():
+                self._subscribers.on_congested(event.connection)
+            case events.Signalled():
+                self._on_signal(event.number, stop=event.stop)
+            case events.StarterOutput() | events.StarterFailed() | events.NoStarter():
+                self._startup.on_starter(event)
+            case events.Tick():
+                pass
+
+    def _advance(self) -> None:
+        self._startup.advance()
+        self._advance_run()
+        self._subscribers.advance()
+        self._send_replies()
+        self._keep_deadlines()
+        if self._ending is not None and not self.run and not self._has_ended:
+            self._has_ended = True
+            self._context.effects.append(events.End(self._ending))
+
+    def _end(self, reason: str) -> None:
+        if self._ending is None:
+            self._ending = reason
+
+    def _keep_deadlines(self) -> None:
+        config, startup = self._config, self._startup
+        if startup.ended_at is None:
+            return
+        linger_until = startup.ended_at + LINGER_SECONDS
+        if startup.error and config.served and self._context.reached(linger_until):
+            self._end(f"it could not start: {startup.error.exception()}")
+        if config.idle_timeout and not self.run:
+            timeout = max(config.idle_timeout, 0 if self._launches else CREATOR_SECONDS)
+            if self._context.reached(self._last_used + timeout):
+                self._end(f"it was idle for {config.idle_timeout:g} s")
+
+    # Agents.
+
+    def _on_agent(self, connection: Connection, message: m.AgentToHub) -> None:
+        node = self._membership.node_on(connection)
+        if node is None:
+            if isinstance(message, m.Join):
+                self._startup.on_join(connection, message)
+            return
+        match message:
+            case m.FromAttempt():
+                if self.run and message.id == self.run.id:
+                    self.run.on_agent(message.event)
+            case m.Configured() | m.Prepared() | m.Snapshots() | m.Done() | m.Refusal():
+                self._membership.on_answer(node, message)
+            case m.Signal():
+                self._on_signal(message.number, stop=message.stop)
+            case m.Crashed():
+                self._on_crash(node, connection, Bug(f"agent on {node.name}", message.traceback))
+            case m.Join():
+                pass  # It has joined already.
+
+    def _on_crash(self, node: Node, connection: Connection, bug: Bug) -> None:
+        if self._config.served or not self.run:  # Otherwise the run's client prints it.
+            self._context.effects.append(events.Log(str(bug.exception())))
+        self._startup.fail(bug)
+        if self.run:
+            self.run.abort(bug)
+        if not self._startup.error:
+            self._end(BUG)
+        self._context.effects.append(events.Close(connection))  # It then kills its ranks.
+        self._on_disconnected(events.Disconnected(connection, "it crashed", 0.0))
+
+    def _on_lost(self, node: Node) -> None:
+        if self.run and self.run.attempt:
+            self.run.attempt.on_lost(node)
+        if not self._startup.is_over:
+            self._startup.on_lost(node)
+        elif not self._startup.error:
+            self._end(f"{node.name} was lost, since {node.loss}")
+
+    def _on_signal(self, number: int, *, stop: bool) -> None:
+        """For a signal to the hub or to an agent, as a scheduler sends them."""
+        name = signal_name(number)
+        if self.run and stop:
+            is_news = self._config.served or self._config.starter  # Or its client had it too.
+            if is_news and self._ending is None:
+                self._subscribers.tell(m.Notice(NoticeCode.JOB_SIGNALLED, {"signal": name}))
+            self.run.stop(number)
+        elif self.run:
+            self.run.forward(number, echo=True)
+        if stop:
+            self._end(f"it received {name}")
+
+    def _on_disconnected(self, event: events.Disconnected) -> None:
+        if node := self._membership.node_on(event.connection):
+            self._membership.lose(node, event.reason, event.time)
+            self._on_lost(node)
+        else:
+            self._on_client_gone(event.connection)
+
+    # Clients.
+
+    def _on_client(self, client: Connection, message: m.ClientToHub) -> None:
+        run, subscribers = self.run, self._subscribers
+        match message:
+            case m.Signal() | m.Written() | m.Input() | m.Resize():
+                if run and client == subscribers.client:
+                    run.on_client(message)
+            case m.Payload():
+                self._payloads[client].append(message)
+            case m.Launch():
+                self._launch(client, message)
+            case m.Shutdown():
+                self._shut_down()
+            case m.GetStatus():
+                self._context.send(client, self._status())
+            case m.GetStacks():
+                self._ask_for_stacks(client)
+            case m.GetLogs():
+                subscribers.send_log(client, follow=message.follow and run is not None)
+            case m.Attach():
+                subscribers.attach_debugger(client)
+            case m.DebugLine():
+                if run and message.rank in subscribers.prompts:
+                    subscribers.on_debug_line(client, message.rank)
+                    run.on_client(message)
+            case m.Quit():
+                if run:
+                    run.quit()
+            case m.FileList():
+                self._context.send(
+                    client, self._busy() if run else self._sync.wanted(message.files)
+                )
+            case m.FileChunk():
+                self._sync.pass_on(message)
+            case m.Commit():
+                self._commit(client)
+
+    def _on_client_gone(self, client: Connection) -> None:
+        if self.run and client in (self._owner, self._subscribers.client):
+            self.run.stop(signal.SIGHUP, at_once=True)
+        if client == self._owner:
+            self._end("its owner has gone")
+        self._subscribers.forget(client)
+        self._payloads.pop(client, None)
+        self._queued.pop(client, None)
+
+    def _launch(self, client: Connection, launch: m.Launch) -> None:
+        if self.run and self._subscribers.client is None and self._ending is None:
+            self._queued[client] = launch  # That run has lost its client, and is being killed.
+            return
+        payload = self._payloads.pop(client, [])
+        if self._ending is not None:
+            self._context.send(client, m.Refusal(Failure(f"the job is ending: {self._ending}")))
+        elif self.run:
+            self._context.send(client, self._busy())
+        else:
+            self._launches += 1
+            self._runs += not launch.warm_only
+            self._subscribers.begin_run(client)
+            self.run = RunState(self._parts, self._launches, launch, payload)
+
+    def _advance_run(self) -> None:
+        while run := self.run:
+            run.advance()
+            if run.phase is not RunPhase.OVER:
+                return
+            self._end_run(run)
+            queued, self._queued = self._queued, {}
+            for client, launch in queued.items():
+                self._launch(client, launch)
+
+    def _end_run(self, run: RunState) -> None:
+        outcome = run.outcome
+        status = outcome.status if isinstance(outcome, m.Ended) else 1
+        self._subscribers.end_run(outcome, status)
+        self.run, self._last_used = None, self._context.now
+        self._last_status = None if run.warm_only else status
+
+    def _shut_down(self) -> None:
+        if self.run:
+            self._subscribers.tell(m.Notice(NoticeCode.JOB_STOPPING))
+            self.run.stop(signal.SIGTERM)
+        self._end("it was stopped")
+
+    def _ask_for_stacks(self, client: Connection) -> None:
+        if not (self.run and self.run.attempt):
+            self._context.send(client, m.Stacks([]))
+            return
+        placement = self.run.attempt.placement
+        request = placement.ask_for_snapshots()
+        self._replies.append((client, request, lambda: m.Stacks(placement.snapshots(request))))
+
+    def _commit(self, client: Connection) -> None:
+        self._last_used = self._context.now
+        request, stamps = self._sync.commit()
+        self._replies.append((client, request, partial(self._sync.committed, request, stamps)))
+
+    def _send_replies(self) -> None:
+        """Answer the clients whose requests the agents have answered."""
+        replies, self._replies = self._replies, []
+        for client, request, reply in replies:
+            if request.is_settled():
+                self._context.send(client, reply())
+            else:
+                self._replies.append((client, request, reply))
+
+    def _busy(self) -> m.Refusal:
+        return m.Refusal(
+            BadUsage(
+                f"the job is busy running {self._status().command}; wait for it, interrupt it, or "
+                "follow it with torchcrew logs --follow"
+            )
+        )
+
+    def _status(self) -> m.Status:
+        status = m.Status(
+            name=self._config.name,
+            state="ready" if self._startup.is_over else "starting",
+            hosts=[node.name for node in self._membership.nodes],
+            mirrored=bool(self._sync.mirrors),
+            runs=self._runs,
+            paused=sorted(self._subscribers.prompts),
+            last_status=self._last_status,
+        )
+        if self.run:
+            command, attempt = self.run.spec.command, self.run.attempt
+            status.state = "running" if attempt else "starting"
+            status.world_size = attempt.placement.world_size if attempt else 0
+            words = [command.target or "@parallelize", *command.args[command.kind == "call" :]]
+            status.command = shlex.join(words)[:200]
+        return status

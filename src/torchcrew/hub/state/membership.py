@@ -1,0 +1,122 @@
+"""A job's nodes, the connection that each has, and the requests that they have yet to answer."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from torchcrew.cluster.hosts import Host
+from torchcrew.hub.state.events import Connection, Context
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import Error, Failure, on_hosts
+
+Question = m.Configure | m.Prepare | m.GetSnapshots | m.Finish | m.Commit
+
+
+class NodeState(Enum):
+    """Where a node is in its life."""
+
+    JOINING = auto()
+    ACTIVE = auto()
+    LOST = auto()
+
+
+class Node:
+    """One host of the job. It outlives its connection, and its ranks belong to an attempt."""
+
+    def __init__(self, index: int, host: Host) -> None:
+        self.index, self.host = index, host
+        self.name = host.name.rpartition("@")[2]
+        self.state = NodeState.JOINING
+        self.connection: Connection | None = None
+        self.address = self.hub_address = ""  # The two ends of its connection.
+        self.mirrored = False
+        self.loss = ""  # Why it is lost.
+        self.lost_at = 0.0  # By the wall clock.
+
+
+class Request:
+    """One question to several nodes, and the answers so far."""
+
+    def __init__(self, context: Context, nodes: Sequence[Node], timeout: float) -> None:
+        self.nodes = nodes
+        self.answers: dict[Node, m.Answer] = {}
+        self.awaited = {node for node in nodes if node.state is NodeState.ACTIVE}
+        self._context, self._deadline = context, context.now + timeout
+
+    def is_settled(self) -> bool:
+        """Whether each node has answered, is lost, or is too late."""
+        return not self.awaited or self._context.reached(self._deadline)
+
+    def error(self) -> Error | None:
+        """The first node's reason for not doing as it was asked, if any has one."""
+        for node in self.nodes:
+            answer = self.answers.get(node)
+            if answer is None:
+                return Failure(f"{node.name} was lost: {node.loss}")
+            if isinstance(answer, m.Refusal):
+                alike = [each.name for each in self.nodes if self.answers.get(each) == answer]
+                is_here = len(self.nodes) == 1 and not node.address
+                return answer.error if is_here else on_hosts(answer.error, alike)
+        return None
+
+
+class Membership:
+    """The job's nodes, in the order of its host list."""
+
+    def __init__(self, context: Context, hosts: Sequence[Host]) -> None:
+        self.nodes = [Node(index, host) for index, host in enumerate(hosts)]
+        self.joining = len(hosts)
+        self.lost = 0
+        self._context = context
+        self._by_connection: dict[Connection, Node] = {}
+        self._tokens = itertools.count(1)
+        # A request is forgotten once nothing waits for it, and its late answers with it.
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
+
+    def node_on(self, connection: Connection) -> Node | None:
+        return self._by_connection.get(connection)
+
+    def admit(self, connection: Connection, join: m.Join) -> Node | None:
+        """None if the job has no such place, or another agent has taken it."""
+        if join.index not in range(len(self.nodes)):
+            return None
+        node = self.nodes[join.index]
+        if node.state is not NodeState.JOINING:
+            return None
+        node.state, node.connection = NodeState.ACTIVE, connection
+        node.address, node.hub_address = join.address, join.hub_address
+        self._by_connection[connection] = node
+        self.joining -= 1
+        return node
+
+    def lose(self, node: Node, reason: str, time: float) -> None:
+        assert node.connection is not None
+        del self._by_connection[node.connection]
+        node.state, node.connection = NodeState.LOST, None
+        node.loss, node.lost_at = reason, time
+        self.lost += 1
+        for request in self._requests.values():
+            request.awaited.discard(node)
+
+    def broadcast(self, nodes: Iterable[Node], message: m.HubToAgent) -> None:
+        connections = [node.connection for node in nodes if node.connection is not None]
+        self._context.broadcast(connections, message)
+
+    def ask(
+        self, nodes: Sequence[Node], question: Callable[[Node], Question], timeout: float = math.inf
+    ) -> Request:
+        token = next(self._tokens)
+        request = self._requests[token] = Request(self._context, nodes, timeout)
+        for node in nodes:
+            self._context.send(node.connection, replace(question(node), token=token))
+        return request
+
+    def on_answer(self, node: Node, answer: m.Answer) -> None:
+        request = self._requests.get(answer.token)
+        if request and node in request.awaited:
+            request.awaited.remove(node)
+            request.answers[node] = answer

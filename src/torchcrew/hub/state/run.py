@@ -1,0 +1,254 @@
+"""One run: prepare the hosts, place the ranks, and try again as often as the user allows."""
+
+import math
+import signal
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchcrew.cluster.layout import HostResources, rank_counts
+from torchcrew.errors import UsageError
+from torchcrew.hub.state.attempt import AttemptState, Phase
+from torchcrew.hub.state.events import Context
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
+from torchcrew.hub.state.placement import Placement
+from torchcrew.hub.state.startup import Startup
+from torchcrew.hub.state.subscribers import Subscribers
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import BadUsage, Error, as_error
+from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.spec import RunSpec
+from torchcrew.system.network import LOOPBACK
+from torchcrew.text import signal_name
+
+ECHO_SECONDS = 0.5
+RELEASE_SECONDS = 1.0
+
+
+class JobParts(Struct, frozen=True):
+    """What a job lends to each of its runs."""
+
+    context: Context
+    membership: Membership
+    subscribers: Subscribers
+    startup: Startup
+    slots_first: bool
+
+
+class RunPhase(Enum):
+    """What a run waits for. After a failed attempt, it may go back to the first."""
+
+    AWAITING_HOSTS = auto()  # The job's start.
+    PREPARING = auto()  # Each host's template, devices and port.
+    ATTEMPTING = auto()  # The attempt's end.
+    RELEASING = auto()  # The agents' word that they have let go of what was prepared in vain.
+    OVER = auto()
+
+
+class RunState:
+    """Follows one Launch. When it is OVER, `outcome` is the answer for its client."""
+
+    def __init__(
+        self, job: JobParts, number: int, launch: m.Launch, payload: Sequence[m.Payload]
+    ) -> None:
+        self.spec, self.warm_only = launch.spec, launch.warm_only
+        self.id = m.AttemptId(run=number, attempt=0)
+        self.phase = RunPhase.AWAITING_HOSTS
+        self.attempt: AttemptState | None = None
+        self._job, self._payload = job, payload
+        self._context, self._subscribers = job.context, job.subscribers
+        self._request: Request | None = None  # The phase's.
+        self._error: Error | None = None
+        self._stop_signal = 0
+        self._ended = m.Ended(0)  # As far as the last attempt goes.
+        self._forwarded: dict[int, float] = {}  # When each signal last was.
+
+    @property
+    def outcome(self) -> m.Ended | m.Refusal:
+        if self._error:
+            return m.Refusal(self._error)
+        return m.Ended(128 + self._stop_signal) if self._stop_signal else self._ended
+
+    def stop(self, number: int, *, at_once: bool = False) -> None:
+        self._stop_signal = self._stop_signal or number
+        if self.attempt:
+            self.attempt.stop(number, at_once=at_once)
+
+    def abort(self, error: Error) -> None:
+        """End the run with an error that is no rank's fault."""
+        self._error = self._error or error
+        self.stop(signal.SIGTERM, at_once=True)
+
+    def forward(self, number: int, *, echo: bool = False) -> None:
+        """An `echo` comes from the scheduler, which may have signalled each of our processes."""
+        now = self._context.now
+        if echo and now - self._forwarded.get(number, -math.inf) < ECHO_SECONDS:
+            return
+        self._forwarded[number] = now
+        if self.attempt:
+            self.attempt.placement.broadcast(m.Signal(number))
+        else:
+            self._subscribers.tell(
+                m.Notice(NoticeCode.EARLY_SIGNAL, {"signal": signal_name(number)})
+            )
+
+    def quit(self) -> None:
+        """After --post-mortem, the failed ranks go on to die, so that the usual report follows."""
+        prompts = self._subscribers.prompts
+        if prompts and all(each.kind == "post_mortem" for each in prompts.values()):
+            for rank in prompts:
+                self.on_client(m.DebugLine(rank, "continue"))
+        else:
+            self._subscribers.tell(m.Notice(NoticeCode.QUIT_FROM_DEBUGGER))
+            self.stop(signal.SIGINT, at_once=True)
+
+    def on_client(self, message: m.Control) -> None:
+        if isinstance(message, m.Signal) and message.stop:
+            self.stop(message.number, at_once=message.at_once)
+        elif isinstance(message, m.Signal):
+            self.forward(message.number)
+        elif self.attempt and isinstance(message, m.Resize):
+            self.attempt.placement.broadcast(message)
+        elif self.attempt:
+            rank = message.rank if isinstance(message, m.Written | m.DebugLine) else 0
+            self.attempt.placement.send(rank, message)
+
+    def on_agent(self, event: m.AttemptEvent) -> None:
+        match event:
+            case m.Output():
+                self._subscribers.tell(event)
+            case m.Notice():
+                self._subscribers.tell_once(event)
+            case m.Result() | m.InputTaken():
+                self._context.send(self._subscribers.client, event)
+            case m.Refusal():
+                self.abort(event.error)
+            case m.RankEnded() | m.Waiting() | m.Moving() | m.Prompt() | m.Resumed():
+                if self.attempt:
+                    self.attempt.on_rank(event)
+
+    def advance(self) -> None:
+        while (phase := self._next_phase()) is not None:
+            self.phase = phase
+
+    def _next_phase(self) -> RunPhase | None:
+        """None while the present one lasts. Otherwise the next one has been begun."""
+        match self.phase:
+            case RunPhase.AWAITING_HOSTS | RunPhase.PREPARING if self._stop_signal:
+                return self._release()
+            case RunPhase.AWAITING_HOSTS:
+                return self._prepare() if self._job.startup.is_over else None
+            case RunPhase.PREPARING:
+                assert self._request
+                return self._start(self._request) if self._request.is_settled() else None
+            case RunPhase.ATTEMPTING:
+                assert self.attempt
+                self.attempt.advance()
+                return self._conclude(self.attempt) if self.attempt.phase is Phase.OVER else None
+            case RunPhase.RELEASING:
+                assert self._request
+                return RunPhase.OVER if self._request.is_settled() else None
+            case RunPhase.OVER:
+                return None
+
+    def _prepare(self) -> RunPhase:
+        membership, layout = self._job.membership, self.spec.layout
+        if error := self._job.startup.error or _too_few(layout.hosts, len(membership.nodes)):
+            return self._release(error)
+        nodes = membership.nodes[: layout.hosts][: layout.total]
+        for piece in self._payload:
+            membership.broadcast(nodes, piece)
+        others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
+        first = replace(others, first=not self.warm_only)
+        self._request = membership.ask(nodes, lambda node: first if node is nodes[0] else others)
+        return RunPhase.PREPARING
+
+    def _start(self, preparing: Request) -> RunPhase:
+        if (error := preparing.error()) or self.warm_only:
+            return self._release(error)
+        nodes = preparing.nodes
+        answers = [
+            each for node in nodes if isinstance(each := preparing.answers[node], m.Prepared)
+        ]
+        try:
+            counts = self._rank_counts(nodes, answers)
+        except UsageError as contradiction:
+            return self._release(as_error(contradiction))
+        names = [node.name for node in nodes]
+        self._subscribers.tell(
+            m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
+        )
+        placement = Placement(self._job.membership, nodes, counts)
+        self.attempt = AttemptState(self._context, self.spec, placement, self._subscribers)
+        self._start_ranks(self.attempt, answers[0])
+        return RunPhase.ATTEMPTING
+
+    def _rank_counts(self, nodes: Sequence[Node], answers: Sequence[m.Prepared]) -> list[int]:
+        hosts = [
+            HostResources(node.name, node.host.slots, has.accelerator, has.accelerators, has.cpus)
+            for node, has in zip(nodes, answers, strict=True)
+        ]
+        return rank_counts(self.spec.layout, hosts, slots_first=self._job.slots_first)
+
+    def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
+        placement = attempt.placement
+        address = _master_address(self.spec, placement.nodes, first)
+        for node_rank, node in enumerate(placement.nodes):
+            ranks = placement.ranks_of(node)
+            start = m.Start(
+                first_rank=ranks.start,
+                count=len(ranks),
+                world_size=placement.world_size,
+                node_rank=node_rank,
+                nodes=len(placement.nodes),
+                master_addr=address,
+                master_port=first.port,
+                attempt=self.id.attempt,
+            )
+            self._context.send(node.connection, start)
+            if node.state is NodeState.LOST:  # Since it answered.
+                attempt.on_lost(node)
+
+    def _conclude(self, attempt: AttemptState) -> RunPhase:
+        self.attempt, report, number = None, attempt.report, self.id.attempt
+        if report is None or self._error:
+            self._ended = m.Ended(0, attempt.preempted)
+            return RunPhase.OVER
+        self._ended = m.Ended(report.status)
+        self._subscribers.tell(m.Failed(replace(report, attempt=number)))
+        limit = self.spec.max_restarts
+        if self._stop_signal or number == limit or self._job.membership.lost:
+            return RunPhase.OVER
+        self.id = replace(self.id, attempt=number + 1)
+        self._subscribers.tell(m.Notice(NoticeCode.RESTART, {"number": number + 1, "limit": limit}))
+        return RunPhase.AWAITING_HOSTS
+
+    def _release(self, error: Error | None = None) -> RunPhase:
+        membership = self._job.membership
+        self._error = self._error or error
+        self._request = membership.ask(membership.nodes, lambda _: m.Finish(), RELEASE_SECONDS)
+        return RunPhase.RELEASING
+
+
+def _too_few(wanted: int | None, hosts: int) -> BadUsage | None:
+    if wanted is None or wanted <= hosts:
+        return None
+    return BadUsage(
+        f"--nnodes {wanted} is more than the {hosts} host(s) of this job; lower it, or reserve more"
+    )
+
+
+def _master_address(spec: RunSpec, nodes: Sequence[Node], prepared: m.Prepared) -> str:
+    """An address of the first host that is known to work, since its name may not resolve."""
+    if spec.master_addr or len(nodes) == 1:
+        return spec.master_addr or LOOPBACK
+    if prepared.address:
+        return prepared.address
+    first = nodes[0]
+    if first.address and first.address != first.hub_address:
+        return first.address
+    # The hub is on the first host, so the others have just reached that host.
+    reached = (node.hub_address for node in nodes[1:] if node.address != node.hub_address)
+    return next(reached, first.address or first.name)

@@ -1,0 +1,187 @@
+"""A job's start: wait for each host's agent, configure it, and say why if one does not come."""
+
+import math
+import re
+import sys
+from collections.abc import Sequence
+
+from torchcrew import __version__
+from torchcrew.hub.state import events
+from torchcrew.hub.state.events import Context
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
+from torchcrew.hub.state.subscribers import Subscribers
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import Error, Failure, StartFailure
+from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.spec import HubConfig, SetupChanges
+from torchcrew.schedulers.mpi import TASK_FAILED
+from torchcrew.text import some
+
+QUIET_SECONDS = 15
+JOIN_SECONDS = 120
+SETUP_SECONDS = 600  # Setup lines may install things.
+_LAST_OUTPUT_SECONDS = 0.5
+_OUTPUT_IN_FLIGHT = 1 << 20
+_LEAST_WINDOW = 1 << 14
+_MOST_KEPT = 1 << 15
+_MOST_QUOTED = 8
+# After any of these, srun or mpiexec would go on waiting for the other hosts.
+_TASK_FAILURES = (
+    r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed"
+    r"|ssh: (Could not|connect to)|Permission denied \(|Host key verification failed"
+    f"|{re.escape(TASK_FAILED)}"
+)
+_HINTS = {
+    r"No module named '?torchcrew": f"Install torchcrew there, for {sys.executable}",
+    re.escape(sys.executable) + r".*(No such file|not found)|execve\(\)": (
+        f"Every host needs this Python, at {sys.executable}"
+    ),
+    r"Permission denied \(|Too many authentication": (
+        "ssh must work without a password prompt: set up a key with ssh-copy-id"
+    ),
+    r"Host key verification failed": "Connect once with ssh, and accept the host's key",
+    r"Could not resolve|Connection (refused|timed out)|No route to|is unreachable": (
+        "Check the host's name, and that ssh reaches it"
+    ),
+}
+
+
+class Startup:
+    """It is over when every agent has been configured, or with an `error`."""
+
+    def __init__(
+        self,
+        context: Context,
+        config: HubConfig,
+        setup: SetupChanges,
+        membership: Membership,
+        subscribers: Subscribers,
+    ) -> None:
+        self.ended_at: float | None = None
+        self.error: Error | None = None
+        self._context, self._config, self._setup = context, config, setup
+        self._membership, self._subscribers = membership, subscribers
+        self._output: dict[str, str] = {}  # Each starter's, by its first host.
+        self._notice_at = self._progress_at = context.now + QUIET_SECONDS
+        self._failed_task: Sequence[str] = ()  # The hosts of its starter.
+        self._fail_at = math.inf
+        self._configuring: Request | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended_at is not None
+
+    def on_join(self, connection: events.Connection, join: m.Join) -> None:
+        node = self._membership.admit(connection, join)
+        self._progress_at = max(self._progress_at, self._context.now)
+        if node is None:
+            self._context.effects.append(events.Close(connection))
+            self._give_up("two agents claim the same host; check the host list and the starter")
+        elif join.version != __version__:
+            self._give_up(
+                f"{node.name} has torchcrew {join.version}, and this host has {__version__}; "
+                "install the same version on all hosts"
+            )
+
+    def on_lost(self, node: Node) -> None:
+        self._give_up(f"{node.name} was lost while the others were starting: {node.loss}")
+
+    def on_starter(self, event: events.StarterEvent) -> None:
+        match event:
+            case events.StarterOutput():
+                self._keep_output(event.hosts, event.text)
+            case events.StarterFailed():
+                self._blame(event.hosts, event.reason)
+            case events.NoStarter():
+                self._give_up(event.message)
+
+    def fail(self, error: Error) -> None:
+        if not self.is_over:
+            self.error, self.ended_at = error, self._context.now
+
+    def advance(self) -> None:
+        if self.is_over:
+            return
+        if self._membership.joining:
+            self._keep_deadlines()
+            return
+        if self._configuring is None:
+            self._context.effects.append(events.RevokeToken())
+            self._configuring = self._membership.ask(self._membership.nodes, self._configuration)
+        if self._configuring.is_settled():
+            self._finish(self._configuring)
+
+    def _keep_deadlines(self) -> None:
+        timeout = SETUP_SECONDS if self._config.setup else JOIN_SECONDS
+        if self._context.reached(self._notice_at):
+            self._notice_at = math.inf
+            absent = some(self._absent(self._hosts()))
+            self._subscribers.tell(m.Notice(NoticeCode.HOSTS_AWAITED, {"hosts": absent}))
+        if self._context.reached(self._fail_at):
+            self._blame(self._failed_task, "a task failed")
+        # A thousand hosts that read Python from one file system are slow, but keep arriving.
+        if self._context.reached(self._progress_at + timeout):
+            self._blame(self._hosts(), f"no answer in {timeout} s")
+
+    def _configuration(self, node: Node) -> m.Configure:
+        config = self._config
+        name = f"{config.name}-{node.index}" if config.starter else config.name
+        window = max(_LEAST_WINDOW, _OUTPUT_IN_FLIGHT // len(self._membership.nodes))
+        return m.Configure(node.name, name, window, config.project, self._setup)
+
+    def _finish(self, configuring: Request) -> None:
+        for node, answer in configuring.answers.items():
+            node.mirrored = isinstance(answer, m.Configured) and answer.mirrored
+        if error := configuring.error():
+            self.fail(Failure(str(error.exception())))
+        self.ended_at = self._context.now
+
+    def _is_waiting(self) -> bool:
+        """False once all have joined. From then on, a lost agent speaks for itself."""
+        return not self.is_over and self._configuring is None
+
+    def _give_up(self, message: str) -> None:
+        if self._is_waiting():
+            self.fail(Failure(message))
+
+    def _keep_output(self, hosts: Sequence[str], text: str) -> None:
+        output = self._output.get(hosts[0], "")
+        if not self._is_waiting() or len(output) >= _MOST_KEPT:
+            return
+        output = self._output[hosts[0]] = output + text
+        if len(hosts) > 1 and not self._failed_task and re.search(_TASK_FAILURES, output):
+            self._failed_task, self._fail_at = hosts, self._context.now + _LAST_OUTPUT_SECONDS
+
+    def _blame(self, hosts: Sequence[str], reason: str) -> None:
+        if not self._is_waiting():
+            return
+        suspects = self._absent(hosts) or hosts
+        output = self._output.get(suspects[0]) or self._output.get(hosts[0], "")
+        if self._config.starter == "pbs_tmrsh" and not output:
+            reason += "; PBS puts the reason in the job's own output file"
+        self.fail(_start_failure(suspects, output, reason))
+
+    def _hosts(self) -> list[str]:
+        return [node.host.name for node in self._membership.nodes]
+
+    def _absent(self, hosts: Sequence[str]) -> list[str]:
+        nodes = self._membership.nodes
+        joining = {node.host.name for node in nodes if node.state is NodeState.JOINING}
+        return [host for host in hosts if host in joining]
+
+
+def _start_failure(suspects: Sequence[str], output: str, reason: str) -> StartFailure:
+    lines, hint = _telling_lines(output)
+    # The other absent hosts may merely be slower.
+    words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(lines))}
+    blamed = [host for host in suspects if host.partition(".")[0] in words] or suspects
+    return StartFailure(tuple(blamed), tuple(lines[:_MOST_QUOTED]), hint, reason)
+
+
+def _telling_lines(output: str) -> tuple[list[str], str]:
+    """The lines that show the cause, which mpiexec buries under pages of advice, and a hint."""
+    lines = [line for line in dict.fromkeys(output.splitlines()) if line.strip(" -")]
+    for pattern, hint in _HINTS.items():
+        if any(re.search(pattern, line) for line in lines):
+            return [line for line in lines if re.search(f"{pattern}|{_TASK_FAILURES}", line)], hint
+    return lines[-_MOST_QUOTED:], ""
