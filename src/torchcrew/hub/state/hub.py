@@ -242,7 +242,7 @@ class HubState:
     def _end_run(self, run: RunState) -> None:
         outcome = run.outcome
         status = outcome.status if isinstance(outcome, m.Ended) else 1
-        self._subscribers.end_run(outcome, status)
+        self._subscribers.end_run(outcome, status, self._queued.keys())
         self.run, self._last_used = None, self._context.now
         self._last_status = None if run.warm_only else status
 

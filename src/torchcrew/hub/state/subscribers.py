@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Set
 
 from msgspec.structs import replace
 
@@ -61,14 +62,14 @@ class Subscribers:
     def begin_run(self, client: Connection) -> None:
         self.client, self._log, self._told = client, _RecentLog(), set()
 
-    def end_run(self, outcome: m.Ended | m.Refusal, status: int) -> None:
-        context = self._context
-        context.broadcast(list(self._followers), m.Done())
-        context.broadcast(
-            [each for each in self._debuggers if each != self.client], m.Ended(status)
-        )
-        context.send(self.client, outcome)
-        self.client, self._followers, self._debuggers = None, set(), set()
+    def end_run(self, outcome: m.Ended | m.Refusal, status: int, queued: Set[Connection]) -> None:
+        """The debuggers of `queued` clients have attached to runs that are yet to begin."""
+        others = self._debuggers - queued - {self.client}
+        self._context.broadcast(list(self._followers), m.Done())
+        self._context.broadcast(list(others), m.Ended(status))
+        self._context.send(self.client, outcome)
+        self.client, self._followers = None, set()
+        self._debuggers &= queued
 
     def tell(self, message: Logged) -> None:
         client = [] if self.client is None else [self.client]
