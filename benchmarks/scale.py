@@ -29,7 +29,7 @@ from torchcrew import __version__
 from torchcrew.client.hub import OwnHub, new_name, request
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
-from torchcrew.diagnosis.observations import Ending, Frame, Raised
+from torchcrew.diagnosis.observations import Frame, Raised, RankExit
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.keys import make_keys, tls_context
 from torchcrew.protocol.link import Link
@@ -70,7 +70,7 @@ class SimulatedAgent:
         start = self._start
         for rank in range(start.first_rank, start.first_rank + start.count):
             raised = Raised("ValueError", "bad batch") if rank == start.world_size - 1 else LOST
-            ending = Ending(
+            ending = RankExit(
                 rank=rank, host=self._host, time=time(), status=1, raised=raised, stack=STACK
             )
             for gone in (False, True):

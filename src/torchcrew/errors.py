@@ -21,6 +21,10 @@ class UsageError(TorchcrewError, ValueError):
 class PeerLost(TorchcrewError, RuntimeError):
     """Another rank died or did not answer in time. The rank that raises this is a victim."""
 
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
 
 class RunFailed(TorchcrewError):
     """A run failed. The text is the root-cause report.

@@ -5,9 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrew.diagnosis.blame import explain
-from torchcrew.diagnosis.observations import Ending, Frame, Raised
+from torchcrew.diagnosis.observations import Category, Frame, Raised, RankExit
 
-RESET = Raised("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+RESET = Raised(
+    "RuntimeError",
+    "[gloo/transport/tcp/pair.cc:547] Connection closed by peer",
+    category=Category.CONNECTION_LOST,
+)
 WAYS = {
     "lost": {"lost": "its host is silent"},
     "killed": {"status": -signal.SIGKILL},
@@ -21,7 +25,12 @@ WAYS = {
     "victim": {"status": 1, "raised": RESET},
     "wrapped victim": {
         "status": 1,
-        "raised": Raised("TrainingError", "step failed", (f"RuntimeError: {RESET.message}",)),
+        "raised": Raised(
+            "TrainingError",
+            "step failed",
+            (f"RuntimeError: {RESET.message}",),
+            category=RESET.category,
+        ),
     },
     "watchdog": {
         "status": -signal.SIGABRT,
@@ -33,7 +42,7 @@ INNOCENT = ("victim", "wrapped victim", "watchdog", "stopped")
 
 
 def ending(rank, way, time=0.0, **more):
-    return Ending(rank=rank, host=f"node{rank // 4}", time=time, **{**WAYS[way], **more})
+    return RankExit(rank=rank, host=f"node{rank // 4}", time=time, **{**WAYS[way], **more})
 
 
 @pytest.mark.parametrize(

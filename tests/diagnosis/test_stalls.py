@@ -6,8 +6,8 @@ from torchcrew.diagnosis.observations import Call, Snapshot
 from torchcrew.diagnosis.stalls import diagnose
 
 
-def waiting(operation="all_reduce", number=412, tensors="float[4]", group="0", members=()):
-    return {"calls": (Call(group, operation, number, members, tensors, waited=20.0),)}
+def waiting(operation="all_reduce", number=412, tensors="float[4]", group="0", members=(), **more):
+    return {"calls": (Call(group, operation, number, members, tensors, waited=20.0, **more),)}
 
 
 BEHIND = {"calls": (Call("0", "all_reduce", 411, (), "float[4]"),)}
@@ -39,7 +39,10 @@ def snapshots(states):
             "1 on node2 called all_reduce #412 of half[4] where ranks 0, 2 called",
         ),
         ([waiting(), waiting("broadcast")], "0 on node2 (likely) called all_reduce #412"),
-        ([waiting(), waiting()], "0 on node2 (likely) has waited in all_reduce #412 for 20 s, al"),
+        (
+            [waiting(started=True), waiting(), waiting(started=True)],
+            "1 on node2 has queued all_reduce #412, but its device has been busy with earlier work",
+        ),
         ([waiting(), {"state": "exited"}], "1 on node2 exited with status 0, and other ranks"),
         # Rank 1 may have done its part, so the run is not to be ended for it.
         ([waiting("gather"), {"state": "exited"}, BEHIND], "2 on node2 has not entered gather"),
@@ -61,6 +64,23 @@ def test_verdicts(states, headline):
 )
 def test_what_is_no_stall(states):
     assert diagnose(snapshots(states), 20) is None
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_no_rank_is_blamed_for_a_call_that_all_have_entered(started):
+    report = diagnose(snapshots([waiting(started=started)] * 3), 20).report
+    assert (report.rank, report.host, report.status) == (None, None, 124)
+    assert report.headline == (
+        "Root cause: unknown: all_reduce #412 has not finished for 20 s, "
+        "although every rank has entered it"
+    )
+
+
+def test_a_rank_that_holds_the_gil_waits_if_its_recorder_says_so():
+    report = diagnose(snapshots([{**waiting(), "state": "busy"}, BEHIND]), 20).report
+    assert report.rank == 1
+    assert "Rank 0 waits in all_reduce #412 of float[4] with the GIL held." in report.details
+    assert diagnose(snapshots([{**BEHIND, "state": "busy"}] * 2), 20) is None
 
 
 STATES = [BEHIND, waiting(), waiting("barrier"), waiting(**PAIR), {"state": "stopped"}]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.faults.test_reports import FAULTY, HOST, WAYS, report, script
-from torchcrew.rank import torch_internals
 
 # Before 2.8, torch's flight recorder does not cover Gloo, and reports come from stacks alone.
 RECORDED = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
@@ -86,27 +85,6 @@ def test_a_rank_that_hangs_in_its_clean_up_shows_what_it_raised(warm):
         """
     lines = stalled(warm, script(warm, body), ranks=2)
     assert "  While handling AssertionError: bad batch" in lines
-
-
-def test_the_parts_of_a_finished_nccl_batch_are_no_wait(monkeypatch):
-    def entry(name, number, retired=False):
-        return {
-            "profiling_name": f"nccl:{name}", "process_group": ("0", ""), "pg_id": 0,
-            "is_p2p": True, "p2p_seq_id": number, "time_created_ns": 0,
-            "retired": retired, "state": "completed" if retired else "scheduled",
-        }  # fmt: skip
-
-    def waits(*entries):
-        monkeypatch.setattr(torch_internals, "_traces", lambda **_: [{"entries": entries}])
-        calls = torch_internals.recorded_calls()
-        return [call.operation for call in calls if call.waited is not None]
-
-    monkeypatch.setattr(torch_internals, "_members_by_name", lambda: {"0": [0, 1]})
-    parts = entry("send 0->1", 1), entry("recv 0<-1", 1)
-    assert waits(*parts, entry("coalesced", 1)) == ["batch_isend_irecv"]
-    finished = *parts, entry("coalesced", 1, retired=True)
-    assert waits(*finished) == []
-    assert waits(*finished, entry("recv 0<-1", 2)) == ["recv from rank 1"]
 
 
 def test_a_rank_that_never_reaches_ddp(warm):

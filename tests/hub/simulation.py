@@ -6,7 +6,7 @@ from collections import defaultdict
 from torchcrew import __version__
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
-from torchcrew.diagnosis.observations import Call, Ending, Raised, Snapshot
+from torchcrew.diagnosis.observations import Category, Call, Raised, RankExit, Snapshot
 from torchcrew.hub.state import events
 from torchcrew.hub.state.hub import HubState
 from torchcrew.protocol import messages as m
@@ -14,7 +14,9 @@ from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec
 
 BAD_BATCH = Raised("ValueError", "bad batch")
-PEER_LOST = Raised("RuntimeError", "Connection closed by peer [10.0.0.1]:4242")
+PEER_LOST = Raised(
+    "RuntimeError", "Connection closed by peer [10.0.0.1]:4242", category=Category.CONNECTION_LOST
+)
 
 
 class Peer:
@@ -91,7 +93,7 @@ class Agent(Peer):
 
     def ending(self, status=0, raised=None, **more):
         now = self.job.now
-        return Ending(
+        return RankExit(
             rank=self.index, host=self.host, time=now, status=status, raised=raised, **more
         )
 

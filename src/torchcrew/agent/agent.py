@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import socket
+import time
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any
@@ -24,8 +25,10 @@ from torchcrew.system.folders import make_folder, remove_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
 from torchcrew.system.resources import usable_cpus
+from torchcrew.torch_private.forking import COMPILER
 
-_ALWAYS_PRELOADED = ("torch", "torch._dynamo")  # The first optimizer imports the second.
+_ALWAYS_PRELOADED = ("torch", COMPILER)
+_SLOW_EXIT_SECONDS = 60.0
 
 
 class Agent:
@@ -37,6 +40,7 @@ class Agent:
         self._mirror: Mirror | None = None
         self._template: Template | None = None
         self._attempt: Attempt | None = None
+        self._has_run = False
         self._prepared: tuple[RunSpec, dict[str, str]] | None = None
         self._listener: socket.socket | None = None
         self._payload: list[m.Payload] = []
@@ -121,13 +125,23 @@ class Agent:
         if request.first:
             self._listener = network.bind_store(spec, request.alone)
             answer.port = self._listener.getsockname()[1]
+        await self._await_earlier_ranks()
         template = await self._template_for(spec, env)
         needs_count = spec.layout.per_host != "cpu" and not isinstance(spec.layout.per_host, int)
         if needs_count and not (request.alone and spec.layout.total):
-            devices = await self._count_devices(template, env)
+            devices = await self._count_devices(template, env | spec.device_masks)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
         self._prepared = spec, env
         return answer
+
+    async def _await_earlier_ranks(self) -> None:
+        """A killed rank holds its device's memory until it has exited, which can take a while."""
+        if self._template and self._template.lingering:
+            host, limit = self._adoption.host, _SLOW_EXIT_SECONDS
+            self._report(m.Notice(NoticeCode.SLOW_EXIT, {"host": host, "limit": limit}))
+            deadline = time.monotonic() + limit
+            while self._template.lingering and time.monotonic() < deadline:
+                await self._template.kill_all()
 
     async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> Template:
         # The thread count that we choose is applied after the fork, so any count can share it.
@@ -163,7 +177,9 @@ class Agent:
         assert self._prepared and self._template
         spec, env = self._prepared
         adoption = self._adoption
-        self._attempt = Attempt(spec, self._template, adoption.window, self._report)
+        window = adoption.window
+        self._attempt = Attempt(spec, self._template, window, self._report, repeated=self._has_run)
+        self._has_run = True
         try:
             folder = make_folder(adoption.name)
             self._attempt.start(start, env, adoption.host, folder, self._listener, self._payload)

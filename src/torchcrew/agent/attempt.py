@@ -11,6 +11,7 @@ from torchcrew.agent import network
 from torchcrew.agent.output import Flow
 from torchcrew.agent.rank import Rank
 from torchcrew.agent.rank_env import torchrun_variables
+from torchcrew.agent.silence import SilenceWatch
 from torchcrew.agent.stdin import Feeder
 from torchcrew.agent.template import Template
 from torchcrew.protocol import messages as m
@@ -23,7 +24,13 @@ from torchcrew.text import signal_name
 
 class Attempt:
     def __init__(
-        self, spec: RunSpec, template: Template, window: int, send: Callable[[m.Message], None]
+        self,
+        spec: RunSpec,
+        template: Template,
+        window: int,
+        send: Callable[[m.Message], None],
+        *,
+        repeated: bool,
     ) -> None:
         self.ranks: dict[int, Rank] = {}
         self.flow = Flow(send, window)
@@ -31,6 +38,7 @@ class Attempt:
         self._spec, self._template, self._send = spec, template, send
         self._oom_kills = oom_kills()
         self._finishing = False
+        self._repeated = repeated
         template.on_message, template.on_death = self._on_template, self._on_template_death
 
     def start(
@@ -68,8 +76,14 @@ class Attempt:
                 report_after=spec.report_after,
                 post_mortem=spec.post_mortem,
                 import_path=spec.import_path,
+                recorder=os.path.join(folder, f"r{number}"),
+                exit_timeout=spec.shutdown_timeout,
+                repeated=self._repeated,
             )
-            rank = Rank(number, local_rank, host, spec, logs, self.flow, self._send, payload)
+            silence = SilenceWatch(number, order.recorder, self._send)
+            rank = Rank(
+                number, local_rank, host, spec, logs, self.flow, self._send, payload, silence
+            )
             self.ranks[number] = rank
             self._spawn(rank, order)
 
@@ -114,7 +128,7 @@ class Attempt:
         self._finishing = True
         for rank in self.ranks.values():
             rank.signal(signal.SIGKILL, stop=True)
-        await self._template.ask(m.KillAll())
+        await self._template.kill_all()
         for rank in self.ranks.values():
             rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
             rank.close()

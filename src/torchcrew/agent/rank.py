@@ -11,8 +11,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchcrew.agent.output import Flow, Stream
+from torchcrew.agent.silence import SilenceWatch
 from torchcrew.diagnosis.blame import lost_a_worker
-from torchcrew.diagnosis.observations import Ending, Snapshot
+from torchcrew.diagnosis.observations import RankExit, Snapshot
 from torchcrew.diagnosis.sources import parse_dump, parse_traceback
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import ProtocolError
@@ -35,17 +36,19 @@ class Rank:
         flow: Flow,
         send: Callable[[m.Message], None],
         payload: Sequence[m.Payload],
+        silence: SilenceWatch,
     ) -> None:
         self.rank = rank
         self.pid = 0
         self.gone = False
         self._spec, self._send, self._payload = spec, send, payload
-        self._ending = Ending(rank=rank, host=host)
+        self._ending = RankExit(rank=rank, host=host)
         self._has_left = self._armed = self._told_to_stop = False
         self._early_signals: list[int] = []
         self._answers: dict[int, asyncio.Future[Snapshot]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._sending = asyncio.Lock()
+        self._silence = silence
         self._parser = FrameParser(m.RankToAgent)
         self.streams = _open_streams(rank, local_rank, spec, log_folder, flow)
         self._dumps = Stream(rank, 0, None)
@@ -123,7 +126,9 @@ class Rank:
         if answer.done():
             return answer.result()
         stack = parse_dump(self._dumps.tail.decode(errors="replace"), self._spec.cwd, crashed=False)
-        return Snapshot(rank=self.rank, state="busy", stack=stack)
+        return Snapshot(
+            rank=self.rank, state="busy", stack=stack, calls=await self._silence.calls()
+        )
 
     def exited(self, status: int | None, *, lost: str = "", memory_ran_out: bool = False) -> None:
         """`memory_ran_out` says that the kernel has killed some process for it in this attempt."""
@@ -132,6 +137,7 @@ class Rank:
         while self._read_probe():
             pass
         self.gone = True
+        self._silence.close()
         self._dumps.drain()
         ending = replace(self._with_stderr(), status=status, lost=lost)
         if not self._has_left:
@@ -165,7 +171,7 @@ class Rank:
         for stream in (*self.streams, self._dumps):
             stream.close()
 
-    def _with_stderr(self) -> Ending:
+    def _with_stderr(self) -> RankExit:
         for stream in self.streams:
             stream.drain()
         stderr = self.streams[-1]
@@ -187,9 +193,12 @@ class Rank:
         return bool(data)
 
     def _on_message(self, message: m.Message) -> None:
+        self._silence.hear(message)
         match message:
             case m.Armed():
                 self._armed = True
+            case m.Heartbeat():
+                pass
             case m.GetCall():
                 self.tell(*self._payload)
             case m.Snapshots():

@@ -22,6 +22,7 @@ class Template:
         self.on_death: Callable[[str], None] = lambda reason: None
         self.summary = m.TemplateReady()
         self.death = ""
+        self.lingering = False  # Processes that it has killed have yet to exit.
         self._env = env
         self._descendants = Descendants()
         self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
@@ -82,6 +83,11 @@ class Template:
         """None if it has died."""
         self._link.send(question)
         return None if self.death else await asyncio.shield(self._replies.get())
+
+    async def kill_all(self) -> None:
+        """Kill its descendants, and wait a few seconds for them to exit."""
+        reply = await self.ask(m.KillAll())
+        self.lingering = isinstance(reply, m.AllKilled) and reply.lingering
 
     def spawn(self, order: m.Spawn | m.SpawnStore, descriptors: list[int]) -> None:
         with suppress(OSError):  # It has died, and we are about to hear of that.

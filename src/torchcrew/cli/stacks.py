@@ -3,7 +3,7 @@
 from torchcrew.client.hub import request
 from torchcrew.client.jobs.live import add_run_choice, chosen_run
 from torchcrew.client.options.parser import Parser
-from torchcrew.diagnosis.stalls import describe
+from torchcrew.diagnosis.report import describe
 from torchcrew.protocol import messages as m
 from torchcrew.text import counted
 

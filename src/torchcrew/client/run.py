@@ -14,7 +14,7 @@ from torchcrew.client.terminal import keyboard
 from torchcrew.client.terminal.debugger import Debugger
 from torchcrew.client.terminal.display import Display, describe_streams
 from torchcrew.client.terminal.signals import Alarm
-from torchcrew.diagnosis.observations import Report
+from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed, HubChannel, readable
@@ -153,7 +153,7 @@ class Run:
             case m.Notice():
                 self._on_notice(message)
             case m.Stalled():
-                self._stacks_shown = message.report.text.partition("\n")[2]
+                self._stacks_shown = message.report.details
                 self._display.show(message.report.text + "\n")
             case m.Failed():
                 self._on_failure(message.report)
@@ -167,16 +167,14 @@ class Run:
     def _on_failure(self, report: Report) -> None:
         self._report = report
         if self._as_command or self._stopped_by or report.attempt < self._spec.max_restarts:
-            headline, _, stacks = report.text.partition("\n")
-            brief = f"{headline}\nThe ranks had not moved since the report above, and were stopped."
-            repeated = stacks == self._stacks_shown
-            self._display.show(msgspec.structs.replace(report, text=brief) if repeated else report)
+            repeated = report.details == self._stacks_shown
+            self._display.show(msgspec.structs.replace(report, repeated=repeated))
         if self._spec.logs.directory:
             folder = os.path.join(self._spec.logs.directory, f"attempt_{report.attempt}")
             with suppress(OSError):
                 os.makedirs(folder, exist_ok=True)
                 with open(os.path.join(folder, "report.json"), "wb") as file:
-                    file.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+                    file.write(report.to_json())
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH:

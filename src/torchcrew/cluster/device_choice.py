@@ -8,6 +8,10 @@ from torchcrew.errors import UsageError
 
 DEVICES = ("cpu", "cuda", "xpu", "mps")
 BACKENDS = ("gloo", "nccl", "xccl", "mpi", "ucc")
+MASKS = {  # The variables that hide devices from a process.
+    "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+}
 NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}  # torch's ROCm builds call RCCL nccl.
 
 
@@ -29,6 +33,7 @@ class VisibleDevices:
     devices: Sequence[str] = ()  # An id for each visible one, equal between ranks that share it.
     backends: Sequence[str] = ("gloo",)  # Those that its torch was built with.
     request: Request = Request()
+    own_mask: str = ""  # Such as "CUDA_VISIBLE_DEVICES=0,1", if the script has set it.
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,11 @@ def choose(views: Sequence[VisibleDevices]) -> Choice:
         backend = _backend_for(kind, request.backend, views)
         return Choice(_assign(kind, views, share), backend)
     except _Shortage as shortage:
+        if mask := next((view.own_mask for view in views if view.own_mask), None):
+            raise UsageError(
+                f"the script sets {mask}, so {shortage}",
+                "export the variable instead, or give -n one rank for each accelerator",
+            ) from None
         if demanded:
             raise UsageError(
                 f"cannot run on {kind} as asked: {shortage}. Start one rank for each "

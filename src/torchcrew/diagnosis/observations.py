@@ -1,13 +1,17 @@
-"""What agents and probes see of a rank. Blame and stall verdicts are drawn from these alone."""
+"""What agents and monitors see of a rank. Blame and stall verdicts are drawn from these alone.
 
+The fields of these types are stored in report.json, so none may be renamed or removed.
+"""
+
+from enum import Enum
 from typing import Literal
 
 from msgspec import Struct
 
-MOST_DETAILED = 32  # The ranks whose endings or snapshots a report keeps.
-
 
 class Frame(Struct, frozen=True):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
@@ -18,14 +22,34 @@ class Frame(Struct, frozen=True):
 Stack = tuple[Frame, ...]  # Outermost first.
 
 
+class Category(Enum):
+    """What an error says about its cause."""
+
+    OWN = "own"  # Nothing: it is the rank's own error.
+    CONNECTION_LOST = "connection_lost"  # To another rank.
+    TIMEOUT = "timeout"  # In a wait for another rank.
+    SIZE_MISMATCH = "size_mismatch"  # Of the ranks' tensors.
+    WORKER_KILLED = "worker_killed"  # One of a DataLoader's.
+    NO_SUCH_DEVICE = "no_such_device"
+
+    @property
+    def is_communication(self) -> bool:
+        """Whether another rank may have caused the error."""
+        return self in (Category.CONNECTION_LOST, Category.TIMEOUT)
+
+
 class Raised(Struct, frozen=True):
+    """An exception that a rank's script did not recover from."""
+
     type: str
     message: str
     causes: tuple[str, ...] = ()  # One line for each exception that it was raised from.
     text: str = ""  # As Python would have printed it.
+    category: Category = Category.OWN
+    handling: str = ""  # The script's own exception, if communication failed in its handler.
 
 
-class Ending(Struct, frozen=True, kw_only=True):
+class RankExit(Struct, frozen=True, kw_only=True):
     """How a rank ended, or has said that it is ending."""
 
     rank: int
@@ -44,20 +68,27 @@ class Ending(Struct, frozen=True, kw_only=True):
     thread_error: str = ""
     preempted: bool = False
 
+    @property
+    def error(self) -> Raised | None:
+        return self.raised or self.caught
+
 
 class Call(Struct, frozen=True):
     """One communication call of one rank."""
 
-    group: str
+    group: str  # Empty unless the call has a number.
     operation: str
-    number: int = 0  # Its place in the group's sequence. 0 when read off a stack.
-    members: tuple[int, ...] = ()  # Global ranks. Empty for the whole world.
+    number: int = 0  # Its place in the group's sequence. 0 when that is not known.
+    members: tuple[int, ...] = ()  # The global ranks that it needs. Empty for the whole world.
     tensors: str = ""  # Shapes and dtypes, for operations in which they must agree.
     waited: float | None = None  # Seconds so far. None once it has completed.
+    kind: Literal["collective", "send", "recv", "unknown"] = "collective"
+    peer: int | None = None  # The other end of a send or a recv.
+    started: bool = False  # The device is known to have reached it.
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
-    """A live rank at one moment."""
+    """A live rank at one moment. A "busy" one holds the GIL."""
 
     rank: int
     host: str = ""
@@ -71,17 +102,3 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     @property
     def wait(self) -> Call | None:
         return next((call for call in self.calls if call.waited is not None), None)
-
-
-class Report(Struct, frozen=True, kw_only=True):
-    """A verdict. With --log-dir it is also written as JSON, so its format has a version."""
-
-    version: int = 1
-    text: str
-    status: int
-    rank: int | None = None
-    host: str | None = None
-    likely: bool = False
-    attempt: int = 0
-    endings: tuple[Ending, ...] = ()
-    snapshots: tuple[Snapshot, ...] = ()

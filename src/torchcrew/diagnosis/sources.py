@@ -4,16 +4,21 @@ import linecache
 import os
 import re
 
-from torchcrew.diagnosis.observations import Frame, Raised, Stack
+from torchcrew.diagnosis.observations import Category, Frame, Raised, Stack
+from torchcrew.diagnosis.torch_output import categorize
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_LAUNCHER = tuple(os.path.join(_OURS, folder, "") for folder in ("template", "rank"))
+_LAUNCHER = tuple(
+    os.path.join(_OURS, part) for part in ("template/", "rank/", "torch_private/c10d_hooks.py")
+)
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _LIBRARY_ROOTS = (_STANDARD, os.path.join(_OURS, ""))
 _SITE = re.compile(r".*/(?:site|dist)-packages/")
 _FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _EXCEPTION = re.compile(r"^([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
+_RAISE = re.compile(r"\n.*\braise ")
+_TORCH_RAISERS = re.compile(r".*/torch/(distributed|utils/data)/")
 
 
 def is_installed(path: str) -> bool:
@@ -56,14 +61,22 @@ def parse_dump(text: str, cwd: str, *, crashed: bool) -> Stack:
 
 
 def parse_traceback(stderr: str, cwd: str) -> tuple[Raised, Stack] | None:
-    """The last traceback that a rank without our probe printed."""
+    """The last traceback that a rank without our monitor printed."""
     heading = "Traceback (most recent call last):\n"
     _, found, text = _RANK_PREFIX.sub("", stderr).rpartition(heading)
     last = _EXCEPTION.search(text)
     if not found or not last:
         return None
     linecache.clearcache()
-    return Raised(last[1], last[2] or "", text=heading + text), to_stack(_places(text), cwd)
+    innermost = text[: last.start()].rpartition('  File "')[2]
+    if last[1] == "torchcrew.errors.PeerLost":
+        category = Category.CONNECTION_LOST
+    elif _RAISE.search(innermost) and not _TORCH_RAISERS.match(innermost):
+        category = Category.OWN
+    else:
+        category = categorize(last[1], text[last.end(1) :].removeprefix(": "))
+    raised = Raised(last[1], last[2] or "", text=heading + text, category=category)
+    return raised, to_stack(_places(text), cwd)
 
 
 def place(stack: Stack) -> Frame | None:

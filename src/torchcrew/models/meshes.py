@@ -76,6 +76,8 @@ def copy_from_first(tensors: Iterable[torch.Tensor], mesh: DeviceMesh | None) ->
 
 def _broadcast(tensors: list[torch.Tensor], mesh: DeviceMesh | None) -> None:
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    if mesh is not None:  # A script's own NCCL group cannot carry a model that is still on the CPU.
+        flat = flat.to(mesh.device_type)
     for group in groups_of(mesh):
         first = 0 if group is None else dist.get_global_rank(group, 0)
         dist.broadcast(flat.view(torch.uint8), first, group)  # Bytes suit every backend.

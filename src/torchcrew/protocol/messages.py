@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchcrew.diagnosis.observations import Ending, Raised, Report, Snapshot, Stack
+from torchcrew.diagnosis.observations import Raised, RankExit, Snapshot, Stack
+from torchcrew.diagnosis.report import Report
 from torchcrew.protocol.errors import Error
 from torchcrew.protocol.notices import SENTENCES, NoticeCode
 from torchcrew.protocol.spec import Command, Project, RunSpec, SetupChanges
@@ -308,7 +309,7 @@ class InputTaken(Message):
 class RankEnded(Message):
     """How a rank has ended."""
 
-    ending: Ending
+    ending: RankExit
     gone: bool = True  # False while it is still on its way out.
 
 
@@ -367,6 +368,14 @@ class Waiting(Message):
     rank: int
     seconds: float
     timeout: float | None = None  # The groups' own, where it was lifted for the debugger.
+
+
+class Heartbeat(Message):
+    """A sign that the rank's monitor runs, with what its agent needs to stand in for it."""
+
+    groups: dict[str, tuple[int, ...]]  # Each group's members, by its name in the flight recorder.
+    report_after: float
+    timeout: float | None  # As in Waiting.
 
 
 class Moving(Message):
@@ -431,6 +440,9 @@ class Spawn(Message, kw_only=True):
     report_after: float = 0.0
     post_mortem: bool = False
     import_path: tuple[str, ...] = ()
+    recorder: str = ""  # The path of a socket at which it may serve its flight recorder.
+    exit_timeout: float = 0.0  # For the work that its devices still have queued at its end.
+    repeated: bool = False  # This agent has run the user's code before.
 
 
 class SpawnStore(Message):
@@ -456,7 +468,9 @@ class KillAll(Message):
 
 
 class AllKilled(Message):
-    """The template has no descendant left."""
+    """The template has killed its descendants."""
+
+    lingering: bool = False  # Some have yet to exit, as while a driver frees their device.
 
 
 # What each link carries in each direction. Anything else is refused as it is decoded.
@@ -477,4 +491,4 @@ AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | Signal
-RankToAgent = Armed | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent
+RankToAgent = Armed | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

@@ -11,6 +11,8 @@ class NoticeCode(Enum):
     FORK_OBSTACLE = auto()
     STARTED_OVER = auto()
     LATE_VARIABLE = auto()
+    DEVICE_WORK_DROPPED = auto()
+    SLOW_EXIT = auto()
     RESTART = auto()
     MOVING_AGAIN = auto()
     PAUSED = auto()
@@ -29,6 +31,14 @@ SENTENCES = {
     ),
     NoticeCode.STARTED_OVER: "{cause}, so ranks start over without fork. Export it to avoid that",
     NoticeCode.LATE_VARIABLE: "{cause}: too late in a forked rank. Export it, or use --no-fork",
+    NoticeCode.DEVICE_WORK_DROPPED: (
+        "rank {rank} has ended, and its device has not finished its queued work in {limit:g} s. "
+        "The work is dropped; a larger --shutdown-timeout waits longer"
+    ),
+    NoticeCode.SLOW_EXIT: (
+        "processes that were killed on {host} have yet to exit, and may hold its devices; "
+        "waiting up to {limit:g} s for them"
+    ),
     NoticeCode.RESTART: "restart {number} of {limit}",
     NoticeCode.MOVING_AGAIN: "the run is moving again, after {seconds:.0f} s",
     NoticeCode.PAUSED: "{ranks} {reason} at {place}. To attach, run: torchcrew debug",

@@ -80,6 +80,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     preload: tuple[str, ...] = ()
     fork: bool = True
     early_variables: dict[str, str | None] = {}  # What the script's top level puts in os.environ.
+    device_masks: dict[str, str] = {}  # Those that it always sets, like CUDA_VISIBLE_DEVICES.
     import_path: tuple[str, ...] = ()  # The caller's sys.path, for a "call".
     max_restarts: int = 0
     shutdown_timeout: float = 30.0

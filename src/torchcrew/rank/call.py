@@ -15,18 +15,20 @@ import msgspec
 from torchcrew.errors import UsageError
 from torchcrew.protocol import calls
 from torchcrew.protocol import messages as m
-from torchcrew.rank import entry
-from torchcrew.rank.monitor import Probe
+from torchcrew.rank import script
+from torchcrew.rank.monitor import Monitor
+from torchcrew.runtime import activity
 
 
-def run(spawn: m.Spawn, probe: Probe) -> None:
-    payload = _fetch(probe)
+def run(spawn: m.Spawn, monitor: Monitor) -> None:
+    payload = _fetch(monitor)
     preamble = msgspec.msgpack.decode(pickle.load(payload), type=calls.Preamble)
     sys.path[:] = spawn.import_path
     sys.argv = list(spawn.command.args)
     for name, lines in preamble.sources.items():
         linecache.cache[name] = (0, None, lines, name)
-    probe.may_pause |= preamble.may_pause
+    assert activity.launch
+    activity.launch.may_pause |= preamble.may_pause
     _import_main(spawn.command.target, preamble.main_module)
     if preamble.home:  # Before the group starts, as in a script. Its breakpoints then count too.
         importlib.import_module(preamble.home)
@@ -36,7 +38,7 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
     unpickler = pickle.Unpickler(payload)
     function, args, kwargs = unpickler.load()
     received = unpickler.load()
-    _settle_in(received)
+    _make_picklable(received)
     try:
         result = function(*args, **kwargs)
     except NameError as error:
@@ -49,21 +51,21 @@ def run(spawn: m.Spawn, probe: Probe) -> None:
     if spawn.rank == 0 or preamble.all_results:
         data = _pickled(result, received)
         for at in range(0, len(data), m.CHUNK):
-            probe.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
+            monitor.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
     lifecycle.cleanup()
 
 
-def _fetch(probe: Probe) -> io.BytesIO:
+def _fetch(monitor: Monitor) -> io.BytesIO:
     payload = io.BytesIO()
-    probe.send(m.GetCall())
-    while isinstance(piece := probe.inbox.get(), m.Payload) and piece.data:
+    monitor.send(m.GetCall())
+    while isinstance(piece := monitor.inbox.get(), m.Payload) and piece.data:
         payload.write(piece.data)
     payload.seek(0)
     return payload
 
 
 def _import_main(path: str, module_name: str | None) -> None:
-    module = entry.new_main(calls.RANK_MAIN if path else "__main__")
+    module = script.new_main(calls.RANK_MAIN if path else "__main__")
     if not path:
         return
     if module_name:  # python -m: its relative imports need their package.
@@ -71,23 +73,24 @@ def _import_main(path: str, module_name: str | None) -> None:
         module.__package__ = module_name.rpartition(".")[0]
     calls.importing_main = True
     try:
-        entry.run_file(os.path.abspath(path), module)
+        script.run_file(os.path.abspath(path), module)
     finally:
         calls.importing_main = False
 
 
-def _settle_in(received: list[Any]) -> None:
+def _make_picklable(received: list[Any]) -> None:
     """Let what came by value be pickled again: by torch.save, and for DataLoader workers."""
     main = sys.modules["__main__"]
     for each in received:
         if each.__module__ == "__main__" and each.__qualname__.isidentifier():
             vars(main).setdefault(each.__qualname__, each)
     identities = set(map(id, received))
+    earlier = getattr(ForkingPickler, "reducer_override", lambda *_: NotImplemented)
 
-    def by_value(_: object, value: object) -> object:
+    def by_value(pickler: object, value: object) -> object:
         if id(value) in identities:
             return cloudpickle.loads, (cloudpickle.dumps(value),)
-        return NotImplemented
+        return earlier(pickler, value)
 
     if received:
         ForkingPickler.reducer_override = by_value  # type: ignore[assignment,method-assign]

@@ -1,4 +1,4 @@
-"""pdb inside a rank, with the probe's channel in place of a terminal."""
+"""pdb inside a rank, with the monitor's channel in place of a terminal."""
 
 import io
 import os
@@ -11,10 +11,10 @@ from typing import Any
 from torchcrew.diagnosis.sources import is_installed, printable
 from torchcrew.protocol import messages as m
 from torchcrew.rank import stacks
-from torchcrew.rank.monitor import Probe
+from torchcrew.rank.monitor import Monitor
 
 _MOST_OUTPUT = 1 << 20
-_CALLERS = ("torchcrew.rank.entry", "torchcrew.rank.call")
+_CALLERS = ("torchcrew.rank.entry", "torchcrew.rank.script", "torchcrew.rank.call")
 _one_at_a_time = threading.RLock()
 
 _Stack = list[tuple[FrameType, int]]
@@ -38,10 +38,12 @@ class _Console(io.StringIO):
 
 
 class _RankPdb(pdb.Pdb):
-    def __init__(self, probe: Probe, kind: m.PauseKind, reason: str) -> None:
+    """A pdb that sends its prompts to the hub, and hides the frames that started the rank."""
+
+    def __init__(self, monitor: Monitor, kind: m.PauseKind, reason: str) -> None:
         self._console = _Console(self._ask)
         super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
-        self._probe = probe
+        self._monitor = monitor
         self._kind, self._reason = kind, reason
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
@@ -50,12 +52,12 @@ class _RankPdb(pdb.Pdb):
             return
         _unmark(frame)
         with _one_at_a_time:
-            self._probe.paused = True
+            self._monitor.paused = True
             try:
                 super().interaction(frame, traceback)
             finally:
-                self._probe.paused = False
-                self._probe.send(m.Resumed(self._probe.spawn.rank, self._console.take()))
+                self._monitor.paused = False
+                self._monitor.send(m.Resumed(self._monitor.spawn.rank, self._console.take()))
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[_Stack, int]:
         """Without the frames that started the rank. After an error, it opens in the user's code."""
@@ -76,14 +78,14 @@ class _RankPdb(pdb.Pdb):
         newline = "\n" if output[-1:] not in ("", "\n") else ""
         assert self.curframe is not None
         code, line = self.curframe.f_code, self.stack[self.curindex][1]
-        file = code.co_filename.removeprefix(os.path.join(self._probe.spawn.cwd, ""))
+        file = code.co_filename.removeprefix(os.path.join(self._monitor.spawn.cwd, ""))
         place = printable(f"{file}:{line} in {code.co_name}")
         reason, self._reason = self._reason, ""
-        self._probe.send(
-            m.Prompt(self._probe.spawn.rank, place, output + newline, prompt, reason, self._kind)
+        self._monitor.send(
+            m.Prompt(self._monitor.spawn.rank, place, output + newline, prompt, reason, self._kind)
         )
         try:
-            answer = self._probe.inbox.get()
+            answer = self._monitor.inbox.get()
         except KeyboardInterrupt:  # pdb would swallow it, but it means that the run is ending.
             os._exit(130)
         assert isinstance(answer, m.DebugLine)
@@ -105,12 +107,12 @@ def _unmark(frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
-def pause(frame: FrameType, probe: Probe) -> None:
+def pause(frame: FrameType, monitor: Monitor) -> None:
     _unmark(frame)
-    _RankPdb(probe, "breakpoint", "reached a breakpoint").set_trace(frame)
+    _RankPdb(monitor, "breakpoint", "reached a breakpoint").set_trace(frame)
 
 
-def post_mortem(error: BaseException, probe: Probe) -> None:
-    debugger = _RankPdb(probe, "post_mortem", f"raised {stacks.one_line(error)}")
+def post_mortem(error: BaseException, monitor: Monitor) -> None:
+    debugger = _RankPdb(monitor, "post_mortem", f"raised {stacks.one_line(error)}")
     debugger.reset()
     debugger.interaction(None, error.__traceback__)

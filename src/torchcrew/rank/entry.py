@@ -1,92 +1,66 @@
-"""Run the user's command as `python` would, and tell the agent how it ended."""
+"""A rank from start to end: watch it, run the user's command, and tell the agent how it ended."""
 
-import builtins
+import functools
 import os
-import runpy
 import sys
 import time
 import traceback
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
 from typing import NoReturn
 
 import msgspec
 
-from torchcrew.diagnosis.blame import Kind, kind_of
-from torchcrew.diagnosis.observations import Ending
 from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.spec import Command
-from torchcrew.rank import bytecode, shutdown, stacks, torch_internals
-from torchcrew.rank.monitor import Probe
+from torchcrew.rank import script, shutdown, stacks
+from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
-
-_template_main = sys.modules["__main__"]  # Its frames are still running, beneath the script's.
+from torchcrew.text import say
+from torchcrew.torch_private import c10d_hooks
 
 
 def main() -> NoReturn:
     """Where a rank that was not forked begins."""
     channel, dumps, order = sys.argv[1:]
     spawn = msgspec.json.decode(order, type=m.Spawn)
-    run(spawn, Probe(spawn, int(channel), int(dumps)), forked=False)
+    run(spawn, Monitor(spawn, int(channel), int(dumps)), forked=False)
 
 
-def run(spawn: m.Spawn, probe: Probe, *, forked: bool) -> NoReturn:
-    bytecode.distrust_recent_caches()
-    torch_internals.adjust_when_imported(probe)
-    probe.start()
+def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
+    if spawn.repeated:
+        script.distrust_recent_caches()
+    activity.launch = activity.Launch(dict(os.environ), frozenset(sys.modules), spawn.post_mortem)
+    c10d_hooks.install(activity.lift_timeout, monitor.on_group)
+    sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
+    monitor.start()
     failure: BaseException | None = None
     try:
-        _execute(spawn, probe)
+        if spawn.command.kind == "call":
+            from torchcrew.rank import call
+
+            call.run(spawn, monitor)
+        else:
+            script.run(spawn.command)
     except BaseException as error:  # noqa: BLE001 - This is the edge of the process.
         failure = error
-    status = _report(failure, spawn, probe)
-    shutdown.leave(status, probe, quickly=forked)
+    status = _report(failure, spawn, monitor)
+    shutdown.end_process(status, monitor, quickly=forked)
 
 
-def first_import_folder(command: Command) -> str:
-    if command.kind == "script":
-        return os.path.dirname(os.path.realpath(command.target))
-    return os.getcwd() if command.kind == "module" else ""
+def _on_breakpoint(monitor: Monitor, /, *args: object, **options: object) -> None:
+    if os.environ.get("PYTHONBREAKPOINT"):
+        sys.__breakpointhook__(*args, **options)
+    elif monitor.is_ours():
+        from torchcrew.rank.debugger import pause
 
-
-def new_main(name: str = "__main__") -> ModuleType:
-    """A real, permanent __main__, which pickle and multiprocessing can find later."""
-    module = ModuleType(name)
-    vars(module).update(__builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = module
-    if "__mp_main__" in sys.modules or name != "__main__":
-        sys.modules["__mp_main__"] = module
-    return module
-
-
-def run_file(path: str, module: ModuleType) -> None:
-    loader = SourceFileLoader(module.__name__, path)
-    vars(module).update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
-
-
-def _execute(spawn: m.Spawn, probe: Probe) -> None:
-    command = spawn.command
-    if command.kind == "call":
-        from torchcrew.rank import call
-
-        call.run(spawn, probe)
-        return
-    module = new_main()
-    sys.argv = [*(command.switch() or [command.target]), *command.args]
-    sys.orig_argv = command.words()
-    if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
-        sys.path.insert(0, first_import_folder(command))
-    if command.kind == "script":
-        run_file(os.path.join(os.getcwd(), command.target), module)
-    elif command.kind == "module":
-        runpy._run_module_as_main(command.target)  # type: ignore[attr-defined]  # As python -m does.
+        pause(sys._getframe(1), monitor)
     else:
-        exec(compile(command.target, "<string>", "exec", dont_inherit=True), vars(module))
+        say(
+            "breakpoint() is skipped in a rank's child process; "
+            "to debug a dataset, set num_workers=0"
+        )
 
 
-def _report(failure: BaseException | None, spawn: m.Spawn, probe: Probe) -> int:
+def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> int:
     """Returns the exit status, or minus the signal to die of."""
     news = m.Exiting(time.time(), 0, preempted=bool(activity.stop_signal))
     if failure is not None:
@@ -101,24 +75,24 @@ def _report(failure: BaseException | None, spawn: m.Spawn, probe: Probe) -> int:
     elif failure is not None:
         news.status = -2 if isinstance(failure, KeyboardInterrupt) else 1
         news.raised = stacks.describe(failure, spawn.cwd)
-    if not probe.is_ours():  # A child that the script forked has run to the script's end.
+    if not monitor.is_ours():  # A child that the script forked has run to the script's end.
         if news.raised or news.exit_message:
             print(news.raised.text if news.raised else news.exit_message, file=sys.stderr)
         return news.status
     if failure is not None and news.raised:
         _call_own_excepthook(failure)
-        guilty = kind_of(Ending(rank=0, host="", raised=news.raised)) is Kind.FAILED
-        if spawn.post_mortem and guilty and isinstance(failure, Exception):
+        own = not news.raised.category.is_communication
+        if spawn.post_mortem and own and isinstance(failure, Exception):
             from torchcrew.rank.debugger import post_mortem
 
-            post_mortem(failure, probe)
-    probe.send(news)
+            post_mortem(failure, monitor)
+    monitor.send(news)
     return news.status
 
 
 def _call_own_excepthook(error: BaseException) -> None:
     """The report shows the traceback once for all ranks, so Python's own hook is left out."""
-    if torch_internals.beneath_rank_prefix(sys.excepthook) is not sys.__excepthook__:
+    if c10d_hooks.beneath_rank_prefix(sys.excepthook) is not sys.__excepthook__:
         try:
             sys.excepthook(type(error), error, error.__traceback__)
         except BaseException:  # noqa: BLE001 - As the interpreter does.

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
@@ -16,22 +17,24 @@ from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed, RankChannel
 from torchcrew.rank import stacks
-from torchcrew.rank.waits import WaitWatch, current_calls
+from torchcrew.rank.waits import WaitWatch, current_calls, group_members, unless_world
 from torchcrew.runtime import activity
 from torchcrew.system.processes import DUMP_SIGNAL
+from torchcrew.torch_private import recorder
 
-_INTERRUPT_PATIENCE = 1.0
+_INTERRUPT_SECONDS = 1.0
+_SPARE_THREADS = 256  # On one host, for the recorders' servers of ranks on the CPU.
 
 
-class Probe:
+class Monitor:
+    """The rank's end of its channel. Its thread reports waits and takes snapshots."""
+
     def __init__(self, spawn: m.Spawn, channel: int, dumps: int) -> None:
         for descriptor in (channel, dumps):
             os.set_inheritable(descriptor, False)
         self.spawn = spawn
         self.inbox: queue.SimpleQueue[m.Message] = queue.SimpleQueue()  # For the script's threads.
         self.paused = False
-        self.may_pause = spawn.post_mortem
-        self.lifted_timeout: float | None = None
         self._channel = RankChannel(socket.socket(fileno=channel))
         self._dumps = dumps
         self._pid = os.getpid()
@@ -39,22 +42,39 @@ class Probe:
         self._interrupted = 0.0  # When Ctrl-C came.
         self._working = threading.Lock()
         self._watch = WaitWatch(spawn.report_after)
+        self._serving = False  # The agent can read its flight recorder.
 
     def start(self) -> None:
         faulthandler.enable(self._dumps)
         signal.signal(DUMP_SIGNAL, signal.SIG_IGN)  # Python restores this as it shuts down.
         faulthandler.register(DUMP_SIGNAL, self._dumps)
-        sys.breakpointhook = self._on_breakpoint
         self._print_thread_error = threading.excepthook
         threading.excepthook = self._on_thread_error
         # Not a threading.Thread, which a script that joins all threads would wait for.
         _thread.start_new_thread(self._listen, ())
         self.send(m.Armed())
 
-    def keep_time(self, seconds: float) -> None:
-        """Have the hub enforce a timeout that was lifted, even with stall reports turned off."""
-        self.lifted_timeout = max(self.lifted_timeout or 0, seconds)
-        self._watch.patience = self._watch.patience or seconds
+    def on_group(self, name: str, ranks: Sequence[int], backend: str) -> None:
+        """From the first process group on, let the agent see this rank's waits without the GIL.
+
+        Some calls wait for the device while they hold it, such as torch.save of a CUDA tensor.
+        """
+        if not (self.is_ours() and self._report_after()):
+            return
+        # The server has a thread for each CPU, which many ranks on the CPU cannot afford.
+        threads = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (os.cpu_count() or 1)
+        if not self._serving and ("nccl" in backend or threads <= _SPARE_THREADS):
+            self._serving = recorder.serve(self.spawn.recorder)
+        self._beat({name: unless_world(ranks)})
+
+    def _report_after(self) -> float:
+        """The hub enforces a timeout that was lifted, even with stall reports turned off."""
+        return self.spawn.report_after or activity.lifted_timeout or 0.0
+
+    def _beat(self, new_groups: dict[str, tuple[int, ...]]) -> None:
+        if self._serving:
+            groups = group_members() | new_groups
+            self.send(m.Heartbeat(groups, self._report_after(), activity.lifted_timeout))
 
     def is_ours(self) -> bool:
         """False in the script's own forks, such as DataLoader workers."""
@@ -88,13 +108,15 @@ class Probe:
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
+        self._watch.report_after = self._report_after()
+        self._beat({})
         waited = self._watch.tick(self._frame())
         if isinstance(message, m.Signal):
             self._interrupted = time.monotonic()
         elif self._interrupted:
             self._leave_if_deaf(time.monotonic() - self._interrupted)
         if waited:
-            self.send(m.Waiting(self.spawn.rank, waited, self.lifted_timeout))
+            self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))
         elif waited is not None:
             self.send(m.Moving(self.spawn.rank))
 
@@ -117,7 +139,7 @@ class Probe:
     def _leave_if_deaf(self, since_ctrl_c: float) -> None:
         """Python runs no handler while the main thread waits in a collective."""
         unmoved = self._watch.unmoved_for()
-        if _INTERRUPT_PATIENCE < since_ctrl_c <= unmoved and any(
+        if _INTERRUPT_SECONDS < since_ctrl_c <= unmoved and any(
             call.waited is not None for call in current_calls(self._frame(), unmoved)
         ):
             os._exit(128 + signal.SIGINT)
@@ -127,17 +149,3 @@ class Probe:
             name = args.thread.name if args.thread else "a thread"
             self.send(m.ThreadFailed(f"its thread {name} raised {stacks.one_line(args.exc_value)}"))
         self._print_thread_error(args)
-
-    def _on_breakpoint(self, *args: object, **options: object) -> None:
-        if os.environ.get("PYTHONBREAKPOINT"):
-            sys.__breakpointhook__(*args, **options)
-        elif self.is_ours():
-            from torchcrew.rank.debugger import pause
-
-            pause(sys._getframe(1), self)
-        else:
-            print(
-                "torchcrew: breakpoint() is skipped in a rank's child process; "
-                "to debug a dataset, set num_workers=0",
-                file=sys.stderr,
-            )

@@ -1,12 +1,20 @@
 """Live frames and exceptions, as data for a report."""
 
+import dis
 import traceback
+from collections.abc import Iterator
+from itertools import islice
 from types import FrameType
 
-from torchcrew.diagnosis.observations import Raised, Stack
-from torchcrew.diagnosis.sources import place, printable, to_stack
+from torchcrew.diagnosis.observations import Category, Raised, Stack
+from torchcrew.diagnosis.sources import is_installed, place, printable, to_stack
+from torchcrew.diagnosis.torch_output import categorize
+from torchcrew.errors import PeerLost
 
 _MOST_TEXT = 32_000
+_MOST_CAUSES = 8
+# Elsewhere, torch raises errors in the script's own words, as for a DataLoader worker.
+_TORCH_RAISERS = ("torch.distributed.", "torch.utils.data.")
 
 
 def of_frame(frame: FrameType | None, cwd: str) -> Stack:
@@ -37,20 +45,65 @@ def _place(frame: FrameType, line: int | None) -> tuple[str, int, str]:
 
 
 def describe(error: BaseException, cwd: str) -> Raised:
-    causes: list[str] = []
-    cause = _cause(error)
-    while cause is not None and len(causes) < 8:
+    chain = list(islice(_chain(error), _MOST_CAUSES + 1))
+    causes = []
+    for cause in chain[1:]:
         frame = place(of_traceback(cause, cwd))
         where = f" ({frame.file}, line {frame.line})" if frame and frame.user else ""
         causes.append(one_line(cause) + where)
-        cause = _cause(cause)
     more = [*getattr(error, "__notes__", ()), *map(one_line, _members(error))]
     start = error.__traceback__
     while start and start.tb_frame.f_globals.get("__package__") == __package__:
         start = start.tb_next
     text = "".join(traceback.format_exception(type(error), error, start))
     message = "\n".join([_message(error), *map(str, more)])
-    return Raised(_type(error), _clipped(message), tuple(causes), _clipped(text))
+    return Raised(_type(error), _clipped(message), tuple(causes), _clipped(text), *_origin(chain))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = _cause(error)
+
+
+def _origin(chain: list[BaseException]) -> tuple[Category, str]:
+    """The category of a chain of exceptions, and the script's own one that it began with, if any.
+
+    A script may wrap a failed collective in an error of its own, even with `from None`. It may
+    also make a collective while it handles an error of its own, as in a `finally` block.
+    """
+    hidden = chain[-1].__context__
+    links = [*chain, hidden] if hidden else chain
+    categories = [_category(each) for each in links]
+    failed = [at for at, category in enumerate(categories) if category.is_communication]
+    if not failed:
+        return categories[0], ""
+    own = (each for each in chain[failed[-1] + 1 :] if _passed_through_script(each))
+    return categories[failed[-1]], next(map(one_line, own), "")
+
+
+def _category(error: BaseException) -> Category:
+    """By its type and by what raised it. Only torch's own errors are then told by their text."""
+    if isinstance(error, PeerLost):
+        return Category.TIMEOUT if error.timed_out else Category.CONNECTION_LOST
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None:
+        return Category.OWN
+    frame = last.tb_frame
+    by_statement = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if by_statement and not str(frame.f_globals.get("__name__")).startswith(_TORCH_RAISERS):
+        return Category.OWN
+    kind = type(error)
+    return categorize(
+        f"{kind.__module__}.{kind.__name__}".removeprefix("builtins."), _message(error)
+    )
+
+
+def _passed_through_script(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(not is_installed(frame.f_code.co_filename) for frame, _ in frames)
 
 
 def one_line(error: BaseException) -> str:

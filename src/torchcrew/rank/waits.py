@@ -1,34 +1,43 @@
 """What communication this rank is waiting in, found without wrapping any of it."""
 
-import linecache
+import dis
+import functools
+import os
 import re
+import sys
 import time
-from collections.abc import Hashable
-from types import FrameType
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any, Literal
 
 from torchcrew.diagnosis.observations import Call
-from torchcrew.rank import torch_internals
+from torchcrew.diagnosis.torch_output import longest_first, recorded_calls
 from torchcrew.runtime import activity
+from torchcrew.torch_private import recorder
 
-_JOINING = {"init_process_group", "setup"}
-_PEER_ARGUMENTS = {"recv": ("from", "src"), "send": ("to", "dst")}
+_JOINING = {(recorder.C10D, "init_process_group"), ("torchcrew.runtime.lifecycle", "setup")}
 _COLLECTIVE = re.compile(
     r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_barrier|new_group)\w*"
 )
-_RUNTIME = "torchcrew.runtime.lifecycle"
+_SUSPENDED = 3.0  # After a gap of this long between ticks, the rank was not running, or computed.
 
 
 class WaitWatch:
-    """Cheap counters are read on every tick. The costly look is taken once one has stood still."""
+    """The clock of a rank's waits.
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
-        self.interval = min(patience / 4, 1.0) or 1.0
+    Cheap counters are read on every tick. The costly look is taken once one has stood still.
+    """
+
+    def __init__(self, report_after: float) -> None:
+        self.report_after = report_after
+        self.interval = min(report_after / 4, 1.0) or 1.0
         self._since: dict[Hashable, float] = {}  # When each mark was first seen.
         self._looked: set[Hashable] = set()
         self._waiting = False
         self._spot: Hashable = None
         self._frames = 0
+        self._ticked = self._awoke = time.monotonic()
 
     def unmoved_for(self) -> float:
         """How long the main thread has been at one instruction of one call."""
@@ -37,100 +46,138 @@ class WaitWatch:
     def tick(self, frame: FrameType | None) -> float | None:
         """Seconds waited if the rank has begun to stall, 0 if it moves again, else None."""
         now = time.monotonic()
-        self._spot = self._locate(frame)
-        marks = [self._spot, *torch_internals.progress_marks()]
+        if now - self._ticked > _SUSPENDED:
+            self._since, self._awoke = {}, now
+        self._ticked = now
+        marks = recorder.progress_marks()
         marks += [(each.name, each.started, each.finished) for each in _exchanges()]
-        self._since = {mark: self._since.get(mark, now) for mark in marks}
-        if not self.patience or activity.expected_waits:
+        self._spot = frame and self._locate(frame, tuple(marks))
+        self._since = {mark: self._since.get(mark, now) for mark in (self._spot, *marks)}
+        if not self.report_after or activity.expected_waits:
             return None
-        still = {mark for mark, since in self._since.items() if now - since >= self.patience}
+        still = {mark for mark, since in self._since.items() if now - since >= self.report_after}
         unchanged, self._looked = still == self._looked, still
         if unchanged or not (still or self._waiting):
             return None
-        waited = max(
-            (each.waited or 0 for each in current_calls(frame, self.unmoved_for())), default=0
-        )
-        was_waiting, self._waiting = self._waiting, waited >= self.patience
+        longest = current_calls(frame, self.unmoved_for())[:1]
+        waited = min(longest[0].waited or 0, now - self._awoke) if longest else 0
+        was_waiting, self._waiting = self._waiting, waited >= self.report_after
         if self._waiting:
             return waited
         return 0.0 if was_waiting else None
 
-    def _locate(self, frame: FrameType | None) -> Hashable:
-        if frame is None:
-            return None
-        while _joining(frame.f_back):  # setup() polls, so its inner frames come and go.
-            assert frame.f_back is not None
-            frame = frame.f_back
-        # Ids are reused, and keeping the frame would keep its tensors. So it is marked instead,
-        # with a flag that does nothing unless a debugger is tracing it.
+    def _locate(self, frame: FrameType, progress: Hashable) -> Hashable:
+        """A value that stays the same for as long as the main thread stays in one call."""
+        frame = _joining(frame) or frame  # setup() polls, so its inner frames come and go.
+        if frame.f_globals.get("__name__") != recorder.C10D and not _calls_wait(frame):
+            return progress, id(frame), frame.f_lasti
+        # No counter sees Gloo's send and recv. A frame's id is reused by the next call, and keeping
+        # the frame would keep its tensors. So it is marked, with a flag that only debuggers heed.
         if not frame.f_trace_opcodes and frame.f_trace is None:
             frame.f_trace_opcodes = True
             self._frames += 1
         return self._frames, id(frame), frame.f_lasti
 
 
-def _exchanges() -> list[activity.Exchange]:
-    while True:
-        try:
-            return list(activity.exchanges)
-        except RuntimeError:  # The script has just added one.
-            continue
-
-
-def _joining(frame: FrameType | None) -> bool:
-    """Whether this frame, or one of its callers, is starting the default group."""
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
-        if frame.f_code.co_name in _JOINING and module in (torch_internals.C10D, _RUNTIME):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def current_calls(frame: FrameType | None, unmoved_for: float) -> tuple[Call, ...]:
     """Pending calls, oldest first, and then each group's latest."""
-    calls = torch_internals.recorded_calls()
+    calls = recorded_calls(recorder.entries(), group_members(), time.time())
     for each in _exchanges():
         waited = unmoved_for if each.started > each.finished else None
-        members = torch_internals.unless_world(each.ranks)
+        members = unless_world(each.ranks)
         calls.append(Call(each.name, each.operation, each.started, members, waited=waited))
     if frame is not None and all(call.waited is None for call in calls):
         calls += _calls_on_stack(frame, unmoved_for)
-    return tuple(sorted(calls, key=lambda call: -1 if call.waited is None else call.waited)[::-1])
+    return tuple(longest_first(calls))
+
+
+def group_members() -> dict[str, tuple[int, ...]]:
+    return {name: unless_world(ranks) for name, ranks in recorder.group_ranks().items()}
+
+
+def unless_world(ranks: Sequence[int]) -> tuple[int, ...]:
+    return () if str(len(ranks)) == os.environ.get("WORLD_SIZE") else tuple(ranks)
+
+
+def _exchanges() -> list[activity.Exchange]:
+    while True:
+        with suppress(RuntimeError):  # The script has just added one.
+            return list(activity.exchanges)
+
+
+def _joining(frame: FrameType | None) -> FrameType | None:
+    """The outermost of this frame and its callers that is starting the default group."""
+    found = None
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _JOINING:
+            found = frame
+        frame = frame.f_back
+    return found
 
 
 def _calls_on_stack(frame: FrameType, waited: float) -> list[Call]:
-    """For what the flight recorder lacks: joining, Gloo's send and recv, and older versions."""
+    """The waits that the recorder lacks: joining, Gloo's send and recv, and older versions'."""
     if _joining(frame):
-        return [Call("join", "init_process_group", waited=waited)]
-    if frame.f_code.co_name == "_verify_param_shape_across_processes":
-        # Often a script's first collective, in which NCCL connects before it records anything.
-        members = torch_internals.members_of(frame.f_locals.get("process_group"))
-        return [Call("stack", "DistributedDataParallel()", members=members, waited=waited)]
-    if frame.f_globals.get("__name__") != torch_internals.C10D:
-        return [Call("unknown", "wait()", waited=waited)] if _waits_for_work(frame) else []
+        return [Call("", "init_process_group", waited=waited)]
+    if frame.f_code.co_name == recorder.DDP_START:
+        members = _members(frame.f_locals.get("process_group"))
+        return [Call("", "DistributedDataParallel()", members=members, waited=waited)]
+    if frame.f_globals.get("__name__") != recorder.C10D:
+        return [Call("", "wait()", waited=waited, kind="unknown")] if _awaits_work(frame) else []
     while frame.f_back and frame.f_back.f_code.co_name.lstrip("_").startswith("new_group"):
         frame = frame.f_back
     name, arguments = frame.f_code.co_name, frame.f_locals
-    if name in _PEER_ARGUMENTS:
-        word, argument = _PEER_ARGUMENTS[name]
-        peer = torch_internals.peer_of(arguments, argument)
-        if peer is None:
-            return [Call("unknown", name, waited=waited)]
-        return [Call("peer", f"{name} {word} rank {peer}", members=(peer,), waited=waited)]
+    if name in ("send", "recv"):
+        return [_transfer("send" if name == "send" else "recv", arguments, waited)]
     if _COLLECTIVE.fullmatch(name):
-        members = torch_internals.members_of(arguments.get("ranks") or arguments.get("group"))
-        return [Call("stack", name, members=members, waited=waited)]
+        members = _members(arguments.get("ranks") or arguments.get("group"))
+        return [Call("", name, members=members, waited=waited)]
     return []
 
 
-def _waits_for_work(frame: FrameType) -> bool:
-    """Whether it stands at `work.wait()`, as after irecv or batch_isend_irecv."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-    if ".wait(" not in line:
+def _members(group: Any) -> tuple[int, ...]:
+    """The members of a process group, a list of ranks, or None for the world."""
+    with suppress(*recorder.CHANGED):
+        if not isinstance(group, list | tuple | range):
+            group = sys.modules[recorder.C10D].get_process_group_ranks(group)
+        return unless_world(group)
+    return ()
+
+
+def _transfer(kind: Literal["send", "recv"], arguments: Mapping[str, Any], waited: float) -> Call:
+    """A send or a recv, which names its peer by the global rank or by that in the group."""
+    end = "dst" if kind == "send" else "src"
+    with suppress(*recorder.CHANGED, IndexError):
+        if (peer := arguments[end]) is None:
+            members, index = _members(arguments["group"]), arguments[f"group_{end}"]
+            peer = members[index] if members else index
+        return Call("", kind, members=(int(peer),), waited=waited, kind=kind, peer=int(peer))
+    return Call("", kind, waited=waited, kind="unknown")
+
+
+def _awaits_work(frame: FrameType) -> bool:
+    """Whether the frame stands at `work.wait()`, as after irecv or batch_isend_irecv."""
+    if not _calls_wait(frame):
         return False
     values = list(frame.f_locals.values())
     values += [value[0] for value in values if type(value) in (list, tuple) and value]
-    return bool(re.search("i(send|recv)", line)) or any(
-        type(value).__name__ == "Work" for value in values
-    )
+    unnamed = not {"isend", "irecv", "batch_isend_irecv"}.isdisjoint(frame.f_code.co_names)
+    return unnamed or any(type(value).__name__ == "Work" for value in values)
+
+
+def _calls_wait(frame: FrameType) -> bool:
+    return "wait" in frame.f_code.co_names and _last_method(frame.f_code, frame.f_lasti) == "wait"
+
+
+@functools.lru_cache(maxsize=64)
+def _last_method(code: CodeType, offset: int) -> str:
+    """The method that the instruction at `offset` calls with simple arguments, or else ""."""
+    name = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset:
+            break
+        if instruction.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            name = instruction.argval
+        elif instruction.opname.startswith(("POP_", "STORE_")):
+            name = ""
+    return name

@@ -1,18 +1,36 @@
-"""What the training code in this process tells the launcher's monitor, if there is one.
+"""What the training code in this process and the launcher's monitor, if any, tell each other.
 
 These are plain attributes, so they cost nothing when nobody reads them.
 """
 
+import re
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 
+from torchcrew.diagnosis.sources import is_installed
+
+_FOR_THE_DEBUGGER = timedelta(days=20)
+_BREAKPOINT = re.compile(rb"^[^#\n]*\bbreakpoint\(", re.MULTILINE)
+
+
+@dataclass
+class Launch:
+    """What torchcrew's launcher tells a rank that it has started."""
+
+    environment: dict[str, str]  # Before the script changed it.
+    modules: frozenset[str]  # Those that were imported before the script.
+    may_pause: bool  # It may enter the debugger, whatever its files hold.
+
+
+launch: Launch | None = None
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
 stop_signal = 0  # The signal for which should_stop() has returned True.
-# Where a rank may pause for the debugger, the probe lengthens a timeout, and the hub enforces it.
-lift_timeout: Callable[[timedelta], timedelta] = lambda timeout: timeout  # noqa: E731
+lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 
 
 class Exchange:
@@ -40,3 +58,27 @@ def expected_wait() -> Iterator[None]:
         yield
     finally:
         expected_waits -= 1
+
+
+def lift_timeout(timeout: timedelta) -> timedelta:
+    """The timeout to give torch: none in effect if a rank may pause, and the hub enforces it.
+
+    A wait that has begun cannot be extended, so this is decided before any pause.
+    """
+    global lifted_timeout
+    if launch and timeout < _FOR_THE_DEBUGGER and (launch.may_pause or _has_breakpoint(launch)):
+        lifted_timeout = max(lifted_timeout or 0, timeout.total_seconds())
+        return _FOR_THE_DEBUGGER
+    return timeout
+
+
+def _has_breakpoint(launch: Launch) -> bool:
+    for name, module in list(sys.modules.items()):
+        if name == "__main__" or name not in launch.modules:
+            with suppress(OSError, TypeError, KeyError):
+                path = vars(module)["__file__"]
+                if isinstance(path, str) and path.endswith(".py") and not is_installed(path):
+                    with open(path, "rb") as source:
+                        if _BREAKPOINT.search(source.read()):
+                            return True
+    return False

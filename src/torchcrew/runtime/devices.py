@@ -6,14 +6,17 @@ import socket
 import torch
 import torch.distributed as dist
 
-from torchcrew.cluster.device_choice import BACKENDS, Request, VisibleDevices, choose, read_request
+from torchcrew.cluster.device_choice import (
+    BACKENDS,
+    MASKS,
+    Request,
+    VisibleDevices,
+    choose,
+    read_request,
+)
 from torchcrew.errors import UsageError
+from torchcrew.runtime import activity
 from torchcrew.runtime.identity import get_local_rank, get_local_world_size, is_distributed
-
-_MASKS = {
-    "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
-}
 
 _bound: torch.device | None = None
 
@@ -44,7 +47,7 @@ def synchronize(device: torch.device | str | int | None = None) -> None:
 def bind(device: torch.device) -> None:
     """Make `device` this rank's, and the one that "cuda" or "xpu" alone means."""
     global _bound
-    if device.type in _MASKS:
+    if device.type in MASKS:
         torch.get_device_module(device).set_device(device)
     _bound = device
 
@@ -55,7 +58,7 @@ def is_bound() -> bool:
 
 def set_by_script() -> str | None:
     """The accelerator that the script has made current. Number 0 is current unasked, so is none."""
-    for kind in _MASKS:
+    for kind in MASKS:
         module = torch.get_device_module(kind)
         if module.is_initialized() and module.current_device():
             return f"{kind}:{module.current_device()}"
@@ -71,9 +74,9 @@ def _forecast(request: Request) -> torch.device:
     count = len(seat.devices) if kind == seat.accelerator else 0
     if request.device and (":" in request.device or not count):
         return torch.device(request.device)
-    masked = any(os.environ.get(name) for name in _MASKS.get(kind, ()))
+    masked = any(os.environ.get(name) for name in MASKS.get(kind, ()))
     enough = count >= get_local_world_size() or (count == 1 and masked) or request.device
-    if kind in _MASKS and enough:
+    if kind in MASKS and enough:
         return torch.device(kind, seat.local_rank % count)
     return torch.device("cpu")
 
@@ -85,11 +88,19 @@ def visible_devices(request: Request) -> VisibleDevices:
     devices = _device_ids(kind, count) if kind else []
     if nccl_host := os.environ.get("NCCL_HOSTID"):  # NCCL lets different "hosts" share a GPU.
         devices = [f"{nccl_host}/{device}" for device in devices]
-    return VisibleDevices(socket.gethostname(), get_local_rank(), kind, devices, backends, request)
+    host, mask = socket.gethostname(), _own_mask(kind)
+    return VisibleDevices(host, get_local_rank(), kind, devices, backends, request, mask)
+
+
+def _own_mask(kind: str | None) -> str:
+    """A mask that the script has set since the launcher counted the devices."""
+    launched = activity.launch.environment if activity.launch else os.environ
+    names = (name for name in MASKS.get(kind or "", ()) if name in os.environ)
+    return next((f"{n}={os.environ[n]}" for n in names if os.environ[n] != launched.get(n)), "")
 
 
 def _accelerators() -> tuple[str | None, int]:
-    for kind in _MASKS:
+    for kind in MASKS:
         if count := torch.get_device_module(kind).device_count():
             return kind, count
     return ("mps", 1) if torch.backends.mps.is_available() else (None, 0)
@@ -97,7 +108,7 @@ def _accelerators() -> tuple[str | None, int]:
 
 def _device_ids(kind: str, count: int) -> list[str]:
     """Ids that tell ranks bound to one GPU each from ranks that all see the same one."""
-    mask = "/".join(os.environ.get(name, "") for name in _MASKS.get(kind, ()))
+    mask = "/".join(os.environ.get(name, "") for name in MASKS.get(kind, ()))
     by_mask = [f"{mask}#{index}" for index in range(count)]
     # The slices of a MIG card and the tiles of an Intel card may report their card's UUID.
     if kind != "cuda" or "MIG-" in mask or not is_distributed():

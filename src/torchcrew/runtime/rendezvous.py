@@ -70,7 +70,11 @@ def rendezvous(
     )
     if isinstance(answer, _Failure):
         _leave_together(store, prefix, rank, report.world_size)
-        raise (PeerLost if answer.timed_out else UsageError)(answer.message)
+        raise (
+            PeerLost(answer.message, timed_out=True)
+            if answer.timed_out
+            else UsageError(answer.message)
+        )
     return dist.PrefixStore(prefix, store), answer
 
 
@@ -135,7 +139,7 @@ def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
     try:
         waiting = polls(timeout, lambda: f"setup() is still waiting for {absent()}")
         if not any(store.check(keys) for _ in waiting):
-            raise PeerLost(_absence(absent(), timeout))
+            raise PeerLost(_absence(absent(), timeout), timed_out=True)
         texts = store.multi_get(keys)
         answers = assign([msgspec.json.decode(text, type=RankReport) for text in texts])
     except (UsageError, PeerLost) as error:
@@ -158,7 +162,9 @@ def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) 
         if offered and offered != joined:
             store.set(f"{offered}/report/{rank}", msgspec.json.encode(report).decode())
             joined = offered
-    raise PeerLost(_absence(_names([] if joined else [0], report.world_size), timeout))
+    raise PeerLost(
+        _absence(_names([] if joined else [0], report.world_size), timeout), timed_out=True
+    )
 
 
 def _leave_together(store: dist.Store, prefix: str, rank: int, size: int) -> None:

@@ -119,7 +119,8 @@ def _find(search: Search, timeout: timedelta) -> tuple[str, int]:
             return found
     raise PeerLost(
         f"rank 0 did not answer on {where} within {timeout.total_seconds():g} s: check that it is "
-        f"alive and calls setup(), or {remedy}"
+        f"alive and calls setup(), or {remedy}",
+        timed_out=True,
     )
 
 
@@ -167,7 +168,8 @@ def _await_listener(host: str, port: int, timeout: timedelta) -> None:
             return
     raise PeerLost(
         f"rank 0 did not answer at {where} within {timeout.total_seconds():g} s: check that it "
-        "is alive and calls setup(), and that the address is its host's"
+        "is alive and calls setup(), and that the address is its host's",
+        timed_out=True,
     )
 
 

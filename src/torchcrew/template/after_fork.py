@@ -13,11 +13,12 @@ import msgspec
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
-from torchcrew.rank import entry, torch_internals
-from torchcrew.rank.monitor import Probe
+from torchcrew.rank import entry, script
+from torchcrew.rank.monitor import Monitor
 from torchcrew.system import processes
 from torchcrew.template.late_variables import LateVariables
 from torchcrew.template.preload import Loaded
+from torchcrew.torch_private import forking
 
 
 def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
@@ -38,20 +39,20 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     os.environ.update({**loaded.exported, **unpack(spawn.env)})
     _refresh_interpreter()
     _refresh_libraries(spawn.threads, loaded)
-    probe = Probe(spawn, channel, dumps)
+    monitor = Monitor(spawn, channel, dumps)
 
     def start_over(notice: m.Notice) -> NoReturn:
-        probe.fall_silent(notice)
+        monitor.fall_silent(notice)
         os.chdir(spawn.cwd)
         _exec_python(spawn, channel, dumps)
 
-    LateVariables(loaded, start_over, probe.send).install()
-    entry.run(spawn, probe, forked=True)
+    LateVariables(loaded, start_over, monitor.send).install()
+    entry.run(spawn, monitor, forked=True)
 
 
 def _shadows_a_preload(spawn: m.Spawn, loaded: Loaded) -> bool:
     """Whether the script has a module of its own by a name that the template has taken."""
-    folder = entry.first_import_folder(spawn.command)
+    folder = script.first_import_folder(spawn.command)
     try:
         names = os.listdir(folder or ".")
     except OSError:
@@ -85,7 +86,7 @@ def _refresh_libraries(threads: int, loaded: Loaded) -> None:
     if threads > 1:  # The template imported everything for one thread.
         torch.set_num_threads(threads)
         loaded.thread_pools.limit(limits=threads)
-    torch_internals.forget_template_folder()
+    forking.forget_template_folder()
 
 
 def _exec_python(spawn: m.Spawn, channel: int, dumps: int) -> NoReturn:

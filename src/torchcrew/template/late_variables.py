@@ -15,12 +15,14 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.system.import_env import matters_in_script
 from torchcrew.template.preload import Loaded
+from torchcrew.torch_private.forking import COMPILER, COMPILER_BACKEND
 
-_COMPILER = "torch._dynamo"
 _COMPILER_VARIABLES = ("TORCH", "INDUCTOR", "AOT")
 
 
 class LateVariables:
+    """The hooks that watch os.environ until the script has imported the preloaded packages."""
+
     def __init__(
         self,
         loaded: Loaded,
@@ -40,7 +42,7 @@ class LateVariables:
 
     def _on_import(self, name: str, *args: Any, **options: Any) -> Any:
         if self._unseen:
-            module = name.replace("torch._inductor", _COMPILER) + "."
+            module = name.replace(COMPILER_BACKEND, COMPILER) + "."
             self._unseen -= {each for each in self._unseen if module.startswith(each + ".")}
         if not self._unseen and builtins.__import__ == self._on_import:
             builtins.__import__ = self._import
@@ -63,7 +65,7 @@ class LateVariables:
             return
         if "torch" not in self._unseen and _set_by_a_library():
             return
-        if reader == _COMPILER and not name.startswith(_COMPILER_VARIABLES):
+        if reader == COMPILER and not name.startswith(_COMPILER_VARIABLES):
             return
         cause = f"the script sets {name}, which {reader} reads as it is imported"
         distributed = sys.modules["torch.distributed"]

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -22,7 +23,7 @@ from torchcrew.system.processes import (
     reap,
     remove_openmp_file,
 )
-from torchcrew.template import after_fork, preload, store
+from torchcrew.template import after_fork, preload
 
 STORE = -1
 # A scheduler signals every process of a job. The agent decides what that means.
@@ -30,6 +31,8 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 
 
 class Template:
+    """The template's loop, which forks on its agent's orders and reports each child's exit."""
+
     def __init__(self, channel: TemplateChannel, courier: socket.socket) -> None:
         self.channel = channel
         self.courier = courier
@@ -67,12 +70,12 @@ class Template:
                 )
                 self.channel.send(m.Spawned(message.rank, pid))
             case m.SpawnStore():
-                self.fork(STORE, lambda fds: store.host(fds[0]))
+                self.fork(STORE, lambda fds: _host_store(fds[0]))
             case m.CountDevices():
                 self.channel.send(preload.count_devices(message.env))
             case m.KillAll():
-                self.sweep()
-                self.channel.send(m.AllKilled())
+                self.kill_all()
+                self.channel.send(m.AllKilled(lingering=reap(self.on_exit)))
 
     def fork(self, rank: int, body: Callable[[list[int]], NoReturn]) -> int:
         _, descriptors, _, _ = socket.recv_fds(self.courier, 1, 8)
@@ -110,7 +113,7 @@ class Template:
             with suppress(Closed):
                 self.channel.send(m.Exited(self.ranks.pop(pid), status))
 
-    def sweep(self) -> None:
+    def kill_all(self) -> None:
         if not self.descendants.adopts:
             self.descendants.remember()
         for pid in self.ranks:
@@ -121,6 +124,33 @@ class Template:
             os.read(self.wakeup, 4096)
             reap(self.on_exit)
         self.descendants.end(self.on_exit)
+        self.ranks.clear()  # An exit that comes later would be taken for one of the next attempt.
+
+
+def _host_store(listener: int) -> NoReturn:
+    """Become the process that hosts torch's store for one attempt, on a socket that is bound."""
+    name_process("torchcrew-store")
+    gc.disable()
+    try:
+        import torch
+        from torch.distributed import TCPStore
+    except Exception:
+        readable([listener], None)  # A run that never dials the store needs no working torch.
+        raise
+
+    sock = socket.socket(fileno=listener)
+    port = sock.getsockname()[1]
+    address = "::1" if sock.getsockname()[0] == "::1" else "127.0.0.1"
+    _store = TCPStore(
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=sock.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # Before that, it refuses a bound socket.
+    )
+    while True:  # Until the template kills it.
+        time.sleep(3600)
 
 
 def main() -> None:
@@ -134,7 +164,7 @@ def main() -> None:
     )
     with suppress(Closed):
         template.serve(packages)
-    template.sweep()
+    template.kill_all()
     remove_folder(folder)
     remove_openmp_file(os.getpid())
     os._exit(0)

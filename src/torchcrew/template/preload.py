@@ -14,12 +14,12 @@ from typing import Any
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
-from torchcrew.rank import torch_internals
+from torchcrew.torch_private import forking
 
 _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
-# What nearly every run imports sooner or later.
+# What nearly every run imports sooner or later. A rank that needs one that fails sees its error.
 _EXTRAS = (
-    "torch.profiler._cupti_monitor",
+    *forking.LAZY_MODULES,
     "torchcrew.rank.call",
     "torchcrew.models.ddp",
     "torchcrew.runtime.rank_zero",
@@ -30,6 +30,8 @@ _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 
 
 class Loaded:
+    """What the template has imported, and what its imports did."""
+
     def __init__(self) -> None:
         self.summary = m.TemplateReady()
         self.readers: dict[str, str] = {}  # The package that read each variable at its import.
@@ -49,15 +51,15 @@ def load(packages: list[str]) -> Loaded:
     before = dict(os.environ)
     for package in packages:
         with _recording(loaded.readers, package):
-            if error := _import(package):
+            if (error := _import(package)) and package != forking.COMPILER:
                 loaded.summary = m.TemplateReady(error=error)
                 return loaded
     loaded.exported = {name: value for name, value in os.environ.items() if name not in before}
     loaded.exported.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it again when it needs it.
     for extra in _EXTRAS:
-        with suppress(ImportError):
+        with suppress(Exception, SystemExit):
             importlib.import_module(extra)
-    torch_internals.keep_operators_at_exit()
+    forking.keep_operators_at_exit()
     from threadpoolctl import ThreadpoolController
 
     loaded.thread_pools = ThreadpoolController()

@@ -26,6 +26,31 @@ class Feature(Enum):
         "torch.distributed.checkpoint.filesystem:_StorageInfo(relative_path)",
         "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
     )
+    FLIGHT_RECORDER = (
+        "stall reports come from stacks alone, and miss waits in backward and on a device",
+        " | ".join(
+            f"torch._C._distributed_c10d:_dump_{name}_trace" for name in ("fr", "nccl", "xccl")
+        ),
+        "torch.distributed.distributed_c10d:_world.pg_names",
+        "torch.distributed.distributed_c10d:_world.pg_group_ranks",
+    )
+    RECORDER_SERVER = (
+        "a rank that holds the GIL while it waits is not seen to wait",
+        "torch._C._distributed_c10d:_WorkerServer",
+    )
+    GROUP_HOOK = (
+        "a script's own groups time out during a pause in the debugger, and can hang at its exit",
+        "torch.distributed.distributed_c10d:_new_process_group_helper"
+        "(global_ranks_in_group, store, group_name, timeout)",
+    )
+    OWN_PORT = (
+        "a script that sets its own MASTER_PORT waits for a store that nobody hosts",
+        "torch.distributed.rendezvous:_create_c10d_store(hostname, port)",
+    )
+    COMPILER_PRELOAD = (
+        "each rank's first optimizer takes longer to build",
+        "torch._dynamo.config:debug_dir_root",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
 from torchcrew.client.options.launch import LaunchOptions
-from torchcrew.client.options.script import early_variables, read_source
+from torchcrew.client.options.script import device_masks, early_variables, read_source
 from torchcrew.cluster.device_choice import check_overrides
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
 from torchcrew.cluster.layout import Layout
@@ -36,6 +36,7 @@ def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
         umask=umask,
         fork=sys.platform == "linux",  # macOS's system libraries do not survive a fork.
         early_variables=early_variables(tree, env) if tree else {},
+        device_masks=device_masks(tree, env) if tree else {},
     )
 
 

@@ -4,9 +4,10 @@ import ast
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from importlib.machinery import PathFinder
 
+from torchcrew.cluster.device_choice import MASKS
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 
@@ -66,15 +67,31 @@ def early_variables(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str |
             case ast.ImportFrom(str(name)):
                 if name.partition(".")[0] == "torch":
                     return found
-            case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], value):
-                if _is_environ(owner):
-                    found[name] = _text(value)
-            case ast.Expr(
-                ast.Call(ast.Attribute(owner, "setdefault"), [ast.Constant(str(name)), value])
-            ):
-                if _is_environ(owner) and name not in env:
-                    found[name] = _text(value)
+        found |= _variable_set(node, env)
     return found
+
+
+def device_masks(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str]:
+    """The masks, such as CUDA_VISIBLE_DEVICES, that the top level always sets to a fixed value."""
+    found: dict[str, str | None] = {}
+    for node in tree.body:
+        for statement in node.body if isinstance(node, ast.If) and _is_guard(node) else [node]:
+            found |= _variable_set(statement, {**env, **found})
+    names = [name for masks in MASKS.values() for name in masks]
+    return {name: value for name in names if (value := found.get(name)) is not None}
+
+
+def _variable_set(node: ast.AST, already_set: Container[str]) -> dict[str, str | None]:
+    match node:
+        case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], value):
+            if _is_environ(owner):
+                return {name: _text(value)}
+        case ast.Expr(
+            ast.Call(ast.Attribute(owner, "setdefault"), [ast.Constant(str(name)), value])
+        ):
+            if _is_environ(owner) and name not in already_set:
+                return {name: _text(value)}
+    return {}
 
 
 def _is_environ(node: ast.expr) -> bool:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from torchcrew.client.terminal.console import Console, Source
-from torchcrew.diagnosis.observations import Report
+from torchcrew.diagnosis.report import Report
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import STDERR, STDOUT, Streams
 

@@ -7,7 +7,8 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from torchcrew.diagnosis.blame import Kind, explain, kind_of, root_cause, timed_out
-from torchcrew.diagnosis.observations import Ending, Report, Snapshot
+from torchcrew.diagnosis.observations import RankExit, Snapshot
+from torchcrew.diagnosis.report import Report
 from torchcrew.hub.state.events import Context
 from torchcrew.hub.state.membership import Node, Request
 from torchcrew.hub.state.placement import Placement
@@ -49,7 +50,7 @@ class AttemptState:
         self._watch = StallWatch(context, spec, placement, subscribers)
         self._deadline = math.inf  # The phase's.
         self._request: Request | None = None  # The phase's.
-        self._exits: dict[int, Ending] = {}
+        self._exits: dict[int, RankExit] = {}
         self._kinds: set[Kind] = set()  # Of the exits.
         self._gone: set[int] = set()
         self._survivors: list[Snapshot] = []
@@ -90,7 +91,7 @@ class AttemptState:
         stopped = bool(self._stop_signal)
         for rank in self.placement.ranks_of(node):
             if rank not in self._gone:
-                lost = Ending(
+                lost = RankExit(
                     rank=rank, host=node.name, time=node.lost_at, lost=why, stopped=stopped
                 )
                 self._record(self._exits.get(rank, lost), gone=True)
@@ -192,7 +193,7 @@ class AttemptState:
         full = self._spec.env.get("TORCHCREW_FULL_TRACEBACK", b"0") not in (b"0", b"")
         return explain(exits, self._survivors, logs=self._spec.logs.directory, full=full)
 
-    def _record(self, ending: Ending, *, gone: bool) -> None:
+    def _record(self, ending: RankExit, *, gone: bool) -> None:
         self._exits[ending.rank] = ending
         self._kinds.add(kind_of(ending))
         if gone:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from msgspec import Struct
 
-from torchcrew.diagnosis.observations import Report
+from torchcrew.diagnosis.report import Report
 from torchcrew.diagnosis.stalls import diagnose
 from torchcrew.hub.state.events import Context
 from torchcrew.hub.state.membership import Request

@@ -1,0 +1,113 @@
+"""The hooks that a rank puts in torch.distributed, for scripts that start their own groups.
+
+Nothing here imports torch: a rank that was not forked does so when its script does.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from torchcrew.torch_private import recorder
+from torchcrew.torch_private.features import Feature, available
+from torchcrew.torch_private.groups import keep
+
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+
+ChooseTimeout = Callable[[timedelta], timedelta]
+OnGroup = Callable[[str, Sequence[int], str], None]  # Its name, global ranks if not all, backend.
+
+
+def install(choose_timeout: ChooseTimeout, on_group: OnGroup) -> None:
+    """Hook into torch.distributed now, or as soon as the script has imported it."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    def hook() -> None:
+        recorder.turn_on()
+        if available(Feature.OWN_PORT):
+            _follow_own_port(sys.modules["torch.distributed.rendezvous"], address, port)
+        if available(Feature.GROUP_HOOK):
+            _watch_new_groups(sys.modules[recorder.C10D], choose_timeout, on_group)
+
+    if recorder.C10D in sys.modules:
+        hook()
+    else:
+        sys.meta_path.insert(0, _AfterImport(recorder.C10D, hook))
+
+
+class _AfterImport:
+    """An import hook that calls a function once a module has been imported."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                sys.meta_path.remove(self)
+                self._then()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _follow_own_port(rendezvous: Any, our_address: str, our_port: int) -> None:
+    """A script that picks its own port, as tutorials do, must host its own store there."""
+    create = rendezvous._create_c10d_store
+
+    @functools.wraps(create)
+    def create_store(*args: Any, **options: Any) -> object:
+        call = inspect.signature(create).bind(*args, **options)
+        if call.arguments["port"] == our_port:
+            call.arguments["hostname"] = our_address
+            return create(*call.args, **call.kwargs)
+        flag = os.environ.pop(_AGENT_STORE, None)
+        try:
+            return create(*args, **options)
+        finally:
+            if flag is not None and os.environ.get("MASTER_PORT") == str(our_port):
+                os.environ[_AGENT_STORE] = flag
+
+    rendezvous._create_c10d_store = create_store
+
+
+def _watch_new_groups(c10d: Any, choose_timeout: ChooseTimeout, on_group: OnGroup) -> None:
+    create = c10d._new_process_group_helper
+
+    @functools.wraps(create)
+    def create_group(*args: Any, **options: Any) -> Any:
+        call = inspect.signature(create).bind(*args, **options)
+        given = call.arguments
+        if (timeout := given.get("timeout")) and (chosen := choose_timeout(timeout)) != timeout:
+            given["timeout"] = chosen
+            with suppress(*recorder.CHANGED):
+                given["store"].set_timeout(chosen)
+        result = create(*call.args, **call.kwargs)
+        with suppress(*recorder.CHANGED):
+            if isinstance(group := result[0], c10d.ProcessGroup):  # Not on a rank outside it.
+                keep(group)
+                backend = c10d.get_backend_config(group)
+                on_group(given["group_name"], given["global_ranks_in_group"], backend)
+        return result
+
+    c10d._new_process_group_helper = create_group
+
+
+def beneath_rank_prefix(hook: Any) -> Any:
+    """The hook that init_process_group has wrapped, in order to put the rank before each line."""
+    with suppress(*recorder.CHANGED):
+        while hook.__name__ == "_distributed_excepthook":
+            hook = inspect.getclosurevars(hook).nonlocals["old_hook"]
+    return hook

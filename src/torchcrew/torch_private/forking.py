@@ -1,0 +1,28 @@
+"""What the template must know of torch's insides to fork quickly. None of it is essential."""
+
+import os
+import sys
+import weakref
+from contextlib import suppress
+from typing import Any
+
+COMPILER = "torch._dynamo"  # The first optimizer imports it, which takes as long as torch itself.
+COMPILER_BACKEND = "torch._inductor"
+LAZY_MODULES = ("torch.profiler._cupti_monitor",)  # The first optimizer step imports these.
+
+
+def keep_operators_at_exit() -> None:
+    """Stop torch from unregistering its own operators at exit, which is a third of a warm run."""
+    with suppress(AttributeError):
+        pending: Any = weakref.finalize
+        for finalizer, entry in pending._registry.items():
+            if getattr(entry.func, "__module__", None) == "torch.library":
+                finalizer.atexit = False
+
+
+def forget_template_folder() -> None:
+    """Move the compiler's debug folder, which it chose at its import, to the working directory."""
+    with suppress(AttributeError, KeyError):
+        if "TORCH_COMPILE_DEBUG_DIR" not in os.environ:
+            config: Any = sys.modules[f"{COMPILER}.config"]
+            config.debug_dir_root = os.path.join(os.getcwd(), "torch_compile_debug")
