@@ -1,10 +1,10 @@
-"""Start a hub on this host, and ask a hub something."""
+"""Start a hub on this host, ask a hub something, and find the process of one."""
 
 import os
 import socket
 import subprocess
 from contextlib import closing, suppress
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 import msgspec
 
@@ -15,15 +15,24 @@ from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root, remove_folder
 from torchcrew.system.processes import our_python
 
+if TYPE_CHECKING:
+    import psutil
+
 SILENCE = 20.0  # A hub on another host pings. After this long without one, it is lost.
 Reply = TypeVar("Reply", bound=m.Message)
 
 
 class HubLost(TorchcrewError):
+    """The connection to a hub has closed, or the hub has stopped answering."""
+
     def __init__(self, reason: str, host: str = "") -> None:
         lost = f"the job's hub was lost{host and f' on {host}'}"
         super().__init__(f"{lost}, and its ranks end with it: {reason}")
         self.reason = reason
+
+
+class HubSilent(HubLost):
+    """The connection is open, but the hub has not answered in time."""
 
 
 def new_name() -> str:
@@ -96,7 +105,7 @@ def request(
                 return message
     except Closed as error:
         raise HubLost(str(error)) from None
-    raise HubLost(f"it has not answered for {timeout:.0f} s")
+    raise HubSilent(f"it has not answered for {timeout:.0f} s")
 
 
 def dial_socket(path: str) -> HubChannel | None:
@@ -108,3 +117,19 @@ def dial_socket(path: str) -> HubChannel | None:
         sock.close()
         return None
     return HubChannel(sock)
+
+
+def hub_process(name: str) -> "psutil.Process | None":
+    """This user's process that holds the socket of the hub `name`, even if its file is gone.
+
+    A stored pid could have passed to another program. The socket is the hub's in every version.
+    """
+    import psutil
+
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.uids().real == os.getuid():
+                paths = (str(each.laddr) for each in process.net_connections("unix"))
+                if any(path.endswith(f"/{name}/hub") for path in paths):
+                    return process
+    return None

@@ -17,7 +17,7 @@ from torchcrew.hub.server import CREATOR, Server
 from torchcrew.hub.state.events import Signalled
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
-from torchcrew.protocol.spec import HubConfig, Keys
+from torchcrew.protocol.spec import HubConfig, JobEnd, Keys
 from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.folders import make_folder, remove_folder, socket_path
 from torchcrew.system.network import listen
@@ -37,7 +37,8 @@ def main() -> None:
     except TorchcrewError as error:
         sys.exit(f"torchcrew: {error}")
     if config.served:
-        print(f"torchcrew: the job ended because {reason}", file=sys.stderr, flush=True)
+        end = msgspec.json.encode(JobEnd(job=config.name, reason=reason))
+        print(end.decode(), file=sys.stderr, flush=True)
     os._exit(0)
 
 

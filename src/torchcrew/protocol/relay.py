@@ -9,6 +9,7 @@ from contextlib import suppress
 from torchcrew.system.folders import socket_path
 
 READY = b"\xc1relay\n"  # Whatever comes before it is a login script's.
+NO_HUB = os.EX_UNAVAILABLE  # An exit status, which ssh and srun pass on and do not use themselves.
 
 
 def copy(source: int, target: int) -> None:
@@ -24,7 +25,8 @@ def main() -> None:
     try:
         hub.connect(socket_path(*sys.argv[1:]))
     except OSError as error:
-        sys.exit(f"no hub listens on {socket.gethostname()}: {error.strerror}")
+        print(f"no hub listens on {socket.gethostname()}: {error.strerror}", file=sys.stderr)
+        sys.exit(NO_HUB)
     os.write(1, READY)
 
     def upstream() -> None:

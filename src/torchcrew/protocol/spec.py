@@ -132,6 +132,14 @@ class JoinToken(Struct, frozen=True):
     hosts: tuple[str, ...]
 
 
+class JobEnd(Struct, frozen=True, kw_only=True):
+    """Why a served job ended. Its hub writes this to the job's log, as a last line of JSON."""
+
+    version: int = 1
+    job: str  # Its name, since a log that the user has named may hold earlier jobs too.
+    reason: str
+
+
 def pack(env: Mapping[str, str]) -> dict[str, bytes]:
     return {name: os.fsencode(value) for name, value in env.items()}
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from torchcrew.client.hub import HubLost, request
 from torchcrew.client.jobs import job_file
-from torchcrew.client.jobs.job_file import Record, StrPath
-from torchcrew.client.jobs.routes import Dialer
+from torchcrew.client.jobs.job_file import JobRecord, StrPath
+from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions
@@ -16,7 +17,7 @@ from torchcrew.client.run import Run, RunResult
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.calls import refuse_while_importing
-from torchcrew.protocol.channel import Closed, HubChannel
+from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.spec import Command, RunSpec
 from torchcrew.text import say
 
@@ -27,7 +28,10 @@ class JobEnded(TorchcrewError):
 
 @dataclass(frozen=True)
 class JobStatus:
-    """`state` is "queued", "starting", "ready", "running", "unreachable" or "ended"."""
+    """What a served job is doing.
+
+    `state` is "queued", "starting", "ready", "running", "unreachable" or "ended".
+    """
 
     state: str
     name: str
@@ -48,7 +52,7 @@ class Job:
     As a context manager, it stops at the end of the block. Otherwise it outlives this process.
     """
 
-    def __init__(self, path: str, record: Record) -> None:
+    def __init__(self, path: str, record: JobRecord) -> None:
         self._path, self._record = path, record
 
     def __repr__(self) -> str:
@@ -80,31 +84,24 @@ class Job:
     def status(self) -> JobStatus:
         """What the job is doing now."""
         record = self._record
-        known = {
-            "name": record.name,
-            "scheduler": record.scheduler,
-            "job_id": record.job_id or None,
-        }
-        dialer = Dialer(record)
-        if channel := dialer.connect():
-            with closing(channel), suppress(HubLost):
-                live = request(channel, m.GetStatus(), m.Status)
-                return JobStatus(
-                    live.state,
-                    **known,  # type: ignore[arg-type]
-                    hosts=tuple(live.hosts),
-                    runs=live.runs,
-                    command=live.command or None,
-                    world_size=live.world_size,
-                    paused=tuple(live.paused),
-                    last_status=live.last_status,
-                )
-        if channel and (channel := dialer.connect()):  # It has not just ended, so it must be kept.
-            channel.close()
-            state, detail = "unreachable", f"its hub on {record.host} listens, but does not answer"
-        else:
-            state, detail = without_hub(record, dialer)
-        return JobStatus(state, **known, detail=detail)  # type: ignore[arg-type]
+        known = partial(
+            JobStatus, name=record.name, scheduler=record.scheduler, job_id=record.job_id or None
+        )
+        try:
+            channel, live = connect(record)
+        except DialError as error:
+            state, detail = without_hub(record, error)
+            return known(state, detail=detail)
+        channel.close()
+        return known(
+            live.state,
+            hosts=tuple(live.hosts),
+            runs=live.runs,
+            command=live.command or None,
+            world_size=live.world_size,
+            paused=tuple(live.paused),
+            last_status=live.last_status,
+        )
 
     def sync(self) -> int:
         """Copy changed files to the hosts that do not share the folder, and return their number.
@@ -112,25 +109,22 @@ class Job:
         Each run does this by itself.
         """
         with connection(self) as channel:
-            return _sync(self._record, channel)
+            mirrored = request(channel, m.GetStatus(), m.Status).mirrored
+            return _sync(self._record, channel) if mirrored else 0
 
     def stop(self) -> None:
-        """End any run and release the hosts. It does nothing to a job that has ended."""
-        refuse_while_importing("stop")
-        record = self._record
-        dialer = Dialer(record)
-        if channel := dialer.connect():
-            with closing(channel), suppress(Closed):
-                channel.send(m.Shutdown())
-                while True:  # Until the hub has gone. Ranks have their time to save.
-                    channel.receive()
-        elif not record.job_id and (found := without_hub(record, dialer))[0] != "ended":
-            raise TorchcrewError(f"cannot stop the job: {found[1]}")
-        if record.job_id:
-            from torchcrew.schedulers import batch
+        """End any run and release the hosts. It does nothing to a job that has ended.
 
-            batch.cancel(record.scheduler, record.job_id)
-        job_file.remove(self._path, record)
+        Raises TorchcrewError, and keeps the job file, if the job may still be running.
+        """
+        from torchcrew.client.jobs.stop import stop
+
+        refuse_while_importing("stop")
+        try:
+            stop(self._record)
+        except TorchcrewError as error:
+            raise TorchcrewError(f"cannot stop the job of {self._path}: {error}") from None
+        job_file.remove(self._path, self._record)
 
 
 def _checked(env: Mapping[str, str]) -> Mapping[str, str]:
@@ -189,57 +183,46 @@ def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def connection(job: Job, *, sync: bool = False) -> Iterator[HubChannel]:
-    dialer = Dialer(job._record)
-    channel = dialer.connect()
-    if channel is None:
-        state, detail = without_hub(job._record, dialer)
+    try:
+        channel, status = connect(job._record)
+    except DialError as error:
+        state, detail = without_hub(job._record, error)
         if state == "ended":
-            raise _ended(job, detail)
-        raise TorchcrewError(f"the job of {job._path} is {state}: {detail}")
+            raise _ended(job, detail) from None
+        raise TorchcrewError(f"the job of {job._path} is {state}: {detail}") from None
     try:
         with closing(channel):
-            if sync:
+            if sync and status.mirrored:
                 _sync(job._record, channel)
             yield channel
     except HubLost as lost:
         raise HubLost(lost.reason, job._record.host) from None
 
 
-def _sync(record: Record, channel: HubChannel) -> int:
-    if record.project is None or not request(channel, m.GetStatus(), m.Status).mirrored:
-        return 0
+def _sync(record: JobRecord, channel: HubChannel) -> int:
     from torchcrew.client.jobs.sync import push
 
-    return push(channel, record.project.root, record.sync_limit_mb)
+    return push(channel, record.project.root, record.sync_limit_mb) if record.project else 0
 
 
-def without_hub(record: Record, dialer: Dialer) -> tuple[str, str]:
-    """The state of a job whose hub does not answer, and the reason."""
-    tried = "; ".join(f"{way}: {why}" for way, why in dialer.complaints.items())
-    unreachable = f"its hub on {record.host} does not answer" + (f" ({tried})" if tried else "")
+def without_hub(record: JobRecord, error: DialError) -> tuple[str, str]:
+    """The state of a job whose hub cannot be used, and the reason."""
+    if error.failure in (DialFailure.SILENT, DialFailure.OTHER_VERSION):
+        return "unreachable", str(error)
     if not record.job_id:
-        gone = not tried or "no hub listens" in tried
-        return ("ended", last_words(record)) if gone else ("starting", unreachable)
+        gone = error.failure is DialFailure.NO_HUB
+        return ("ended", job_file.log_tail(record)) if gone else ("unreachable", str(error))
     from torchcrew.schedulers import batch
 
+    if end := job_file.job_end(record):
+        return "ended", f"the job ended because {end.reason}"
     state = batch.SCHEDULERS[record.scheduler].poll(record.job_id)
-    words = last_words(record)
-    if (
-        state.phase == "ended"
-        or "the job ended because" in words
-        or (state.phase == "waiting" and record.host)
-    ):
-        return "ended", words or f"{record.scheduler} says {state}"
-    return ("queued", str(state)) if state.phase == "waiting" else ("starting", unreachable)
-
-
-def last_words(record: Record, lines: int = 1) -> str:
-    with suppress(OSError), open(record.log, errors="replace") as log:
-        return "\n".join(log.read().strip().splitlines()[-lines:]).removeprefix("torchcrew: ")
-    return ""
+    if state.phase == "ended" or (state.phase == "waiting" and record.host):
+        return "ended", job_file.log_tail(record) or f"{record.scheduler} says {state}"
+    return ("queued", str(state)) if state.phase == "waiting" else ("starting", str(error))
 
 
 def _ended(job: Job, detail: str) -> JobEnded:
-    why = detail.removeprefix("the job ended")
-    why = why if why != detail else f" ({detail})" if detail else ""
+    end = job_file.job_end(job._record)
+    why = f" because {end.reason}" if end else f" ({detail})" if detail else ""
     return JobEnded(f"the job of {job._path} has ended{why}; start another with torchcrew serve")

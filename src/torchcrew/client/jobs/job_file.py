@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.protocol.spec import Keys, Project
+from torchcrew.protocol.spec import JobEnd, Keys, Project
 from torchcrew.system.folders import checked_root
 
 VERSION = 1
@@ -20,7 +20,9 @@ _START_ANOTHER = "start one with torchcrew serve"
 StrPath = str | os.PathLike[str]
 
 
-class Record(msgspec.Struct, kw_only=True):
+class JobRecord(msgspec.Struct, kw_only=True):
+    """The content of a job file."""
+
     version: int = VERSION
     name: str
     scheduler: str
@@ -39,6 +41,8 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class _Header(msgspec.Struct):
+    """What every version of the job file has."""
+
     version: Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -46,7 +50,7 @@ def absolute(path: StrPath | None) -> str:
     return os.path.abspath(os.path.expanduser(DEFAULT_PATH if path is None else path))
 
 
-def read(path: str) -> Record:
+def read(path: str) -> JobRecord:
     try:
         with open(path, "rb") as file:
             owner, data = os.fstat(file.fileno()).st_uid, file.read(1 << 22)
@@ -66,7 +70,7 @@ def read(path: str) -> Record:
                 f"the job file {path} has format {version}, and this torchcrew reads up to "
                 f"{VERSION}; upgrade torchcrew"
             )
-        return msgspec.json.decode(data, type=Record)
+        return msgspec.json.decode(data, type=JobRecord)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{path} is damaged, or is no job file ({error}). Remove it, and {_START_ANOTHER}. "
@@ -74,7 +78,7 @@ def read(path: str) -> Record:
         ) from None
 
 
-def write(path: str, record: Record) -> None:
+def write(path: str, record: JobRecord) -> None:
     draft = f"{path}.{os.getpid()}.draft"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -88,7 +92,7 @@ def write(path: str, record: Record) -> None:
         raise TorchcrewError(f"cannot write the job file {path}: {error.strerror}") from None
 
 
-def remove(path: str, record: Record) -> None:
+def remove(path: str, record: JobRecord) -> None:
     """Remove what a job has left, but not the file of a later job at the same path."""
     with suppress(TorchcrewError, OSError):
         if read(path).name == record.name:
@@ -99,6 +103,33 @@ def remove(path: str, record: Record) -> None:
     if record.name in os.path.basename(record.log):  # Otherwise the user has named it.
         with suppress(OSError):
             os.unlink(record.log)
+
+
+def log_tail(record: JobRecord, lines: int = 1) -> str:
+    """The last lines of the hub's log, as text for the user."""
+    shown = [
+        f"the job ended because {end.reason}" if (end := _job_end(line)) else line
+        for line in _log_lines(record)[-lines:]
+    ]
+    return "\n".join(shown).removeprefix("torchcrew: ")
+
+
+def job_end(record: JobRecord) -> JobEnd | None:
+    """None unless the job's hub has ended in good order, and has stored why."""
+    ends = filter(None, map(_job_end, _log_lines(record)))
+    return next((end for end in ends if end.job == record.name), None)
+
+
+def _log_lines(record: JobRecord) -> list[str]:
+    with suppress(OSError), open(record.log, errors="replace") as log:
+        return log.read().strip().splitlines()[-100:]  # A scheduler may add lines after ours.
+    return []
+
+
+def _job_end(line: str) -> JobEnd | None:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(line, type=JobEnd)
+    return None
 
 
 def make_ignored_folder(folder: str) -> None:

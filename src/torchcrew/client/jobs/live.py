@@ -12,6 +12,7 @@ from torchcrew.client.options.parser import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
+from torchcrew.protocol.errors import VersionMismatch
 from torchcrew.system.folders import checked_root, socket_path
 from torchcrew.text import counted, some
 
@@ -34,7 +35,7 @@ def chosen_run(
     with ExitStack() as stack:
         found: dict[str, _Live] = {}
         for channel in _channels(stack, job_path):
-            with suppress(HubLost):
+            with suppress(HubLost, VersionMismatch):
                 status = request(channel, m.GetStatus(), m.Status, timeout=5)
                 if status.state == "running":
                     found.setdefault(status.name, (status, channel))

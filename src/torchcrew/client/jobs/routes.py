@@ -2,51 +2,101 @@
 
 import os
 import socket
+import subprocess
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing, suppress
+from enum import Enum, auto
 
-from torchcrew.client.hub import dial_socket
-from torchcrew.client.jobs.job_file import Record
+from torchcrew.client.hub import HubLost, HubSilent, dial_socket, hub_process, request
+from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.cluster.hosts import is_this_host
+from torchcrew.errors import TorchcrewError
+from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel, readable
+from torchcrew.protocol.errors import VersionMismatch
+from torchcrew.protocol.relay import NO_HUB, READY
+from torchcrew.protocol.spec import Keys
 from torchcrew.system.folders import socket_path
-
-if TYPE_CHECKING:
-    import subprocess
-
-    from torchcrew.protocol.spec import Keys
+from torchcrew.system.processes import our_python
 
 _DIAL_SECONDS = 3.0
 _RELAY_SECONDS = 30.0
 
 
-class Dialer:
-    """Remembers in the record which way worked, and tries that first."""
+class DialFailure(Enum):
+    """Why a job's hub cannot be used."""
 
-    def __init__(self, record: Record) -> None:
+    NO_HUB = auto()  # Its host was reached, and no hub listens there.
+    NO_ROUTE = auto()  # Its host was not reached, or the job has none yet.
+    SILENT = auto()  # It runs, but does not answer.
+    OTHER_VERSION = auto()  # It runs, and speaks another protocol.
+
+
+class DialError(TorchcrewError):
+    """A job's hub cannot be used. The text says what was tried."""
+
+    def __init__(self, failure: DialFailure, detail: str) -> None:
+        super().__init__(detail)
+        self.failure = failure
+
+
+def connect(record: JobRecord) -> tuple[HubChannel, m.Status]:
+    """A channel to the job's hub, and the status with which the hub has shown that it works."""
+    # A hub of another version may just hang up. So does one that is ending, but only once.
+    for _ in range(2):
+        with ExitStack() as unless_answered:
+            channel = unless_answered.enter_context(closing(_Dialer(record).dial()))
+            try:
+                status = request(channel, m.GetStatus(), m.Status)
+            except HubSilent:
+                detail = f"its hub on {record.host} listens, but does not answer"
+                raise DialError(DialFailure.SILENT, detail) from None
+            except (HubLost, VersionMismatch):
+                continue
+            unless_answered.pop_all()
+            return channel, status
+    raise DialError(
+        DialFailure.OTHER_VERSION,
+        "it was served by another version of torchcrew, and this one can only stop it",
+    )
+
+
+class _Dialer:
+    """One try of each way to a hub. It notes in the record which way works, to try that first."""
+
+    def __init__(self, record: JobRecord) -> None:
         self._record = record
-        self.complaints: dict[str, str] = {}  # Why each way failed.
+        self._errors: dict[str, str] = {}  # Why each way failed.
+        self._failure = DialFailure.NO_ROUTE
 
-    def connect(self) -> HubChannel | None:
+    def dial(self) -> HubChannel:
         record = self._record
         if record.job_id and not record.host:  # Whoever served it may have left during the wait.
             from torchcrew.schedulers import batch
 
             record.host = batch.SCHEDULERS[record.scheduler].poll(record.job_id).host or ""
         if not record.host:
-            return None
+            raise DialError(DialFailure.NO_ROUTE, "it has no host yet")
         if is_this_host(record.host):
-            return dial_socket(socket_path(record.name, record.sockets))
+            return self._on_this_host()
         for route in sorted(("tls", "ssh", "srun"), key=lambda route: route != record.route):
             channel = self._over_tls(record.keys) if route == "tls" else self._relayed(route)
             if channel:
                 record.route = route
                 return channel
-        return None
+        tried = "; ".join(f"{way}: {why}" for way, why in self._errors.items())
+        raise DialError(self._failure, f"its hub on {record.host} does not answer ({tried})")
 
-    def _over_tls(self, keys: "Keys | None") -> HubChannel | None:
+    def _on_this_host(self) -> HubChannel:
+        path = socket_path(self._record.name, self._record.sockets)
+        if channel := dial_socket(path):
+            return channel
+        if hub_process(self._record.name):  # Some systems clear old files out of /tmp.
+            raise DialError(DialFailure.SILENT, f"its hub runs, but the socket {path} is gone")
+        raise DialError(DialFailure.NO_HUB, f"no hub listens at {path}")
+
+    def _over_tls(self, keys: Keys | None) -> HubChannel | None:
         if keys is None or not self._record.job_id:
             return None
         import ssl
@@ -58,7 +108,7 @@ class Dialer:
             try:
                 sock = socket.create_connection((self._record.host, port), _DIAL_SECONDS)
             except OSError as error:
-                self.complaints["tls"] = f"port {port}: {error.strerror or error}"
+                self._errors["tls"] = f"port {port}: {error.strerror or error}"
                 if isinstance(error, ConnectionRefusedError):
                     continue
                 return None
@@ -68,10 +118,7 @@ class Dialer:
         return None
 
     def _relayed(self, program: str) -> HubChannel | None:
-        import subprocess
-
         from torchcrew.schedulers import batch
-        from torchcrew.system.processes import our_python
 
         record = self._record
         relay = our_python("protocol.relay", record.name, record.sockets)
@@ -89,33 +136,35 @@ class Dialer:
                     start_new_session=True,
                 )
         except OSError as error:
-            self.complaints[program] = str(error.strerror)
+            self._errors[program] = str(error.strerror)
             ours.close()
             return None
         channel = _Relayed(ours, process)
-        if not _await_relay(ours):
-            self.complaints[program] = channel.last_words() or "no answer"
-            channel.close()
-            return None
-        return channel
+        if _await_relay(ours):
+            return channel
+        with suppress(subprocess.TimeoutExpired):
+            if process.wait(1) == NO_HUB:
+                self._failure = DialFailure.NO_HUB
+        self._errors[program] = channel.error_line() or "no answer"
+        channel.close()
+        return None
 
 
 class _Relayed(HubChannel):
+    """A channel through the standard streams of an ssh or srun process."""
+
     def __init__(self, sock: socket.socket, process: "subprocess.Popen[bytes]") -> None:
         super().__init__(sock)
         assert process.stderr
         self._process, self._stderr = process, process.stderr
 
-    def last_words(self) -> str:
+    def error_line(self) -> str:
         ready = readable([self._stderr.fileno()], 1.0)
         said = os.read(self._stderr.fileno(), 4096) if ready else b""
         return said.decode(errors="replace").strip().partition("\n")[0]
 
     def close(self) -> None:
-        import subprocess
-        import threading
-
-        def see_out() -> None:
+        def reap() -> None:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
             self._process.kill()
@@ -123,24 +172,14 @@ class _Relayed(HubChannel):
             self._stderr.close()
 
         super().close()  # The relay ends when its input does.
-        threading.Thread(target=see_out, daemon=True).start()
+        threading.Thread(target=reap, daemon=True).start()
 
 
 def _await_relay(sock: socket.socket) -> bool:
-    from torchcrew.protocol.relay import READY
-
     deadline, seen = time.monotonic() + _RELAY_SECONDS, b""
-    for byte in _bytes(sock, deadline):
-        seen = (seen + byte)[-len(READY) :]
-        if seen == READY:
-            return True
-    return False
-
-
-def _bytes(sock: socket.socket, deadline: float) -> Iterator[bytes]:
-    """One at a time, so that no frame is taken from the channel."""
     with suppress(OSError):
-        while readable([sock.fileno()], max(0, deadline - time.monotonic())):
-            if not (byte := sock.recv(1)):
-                return
-            yield byte
+        while seen != READY and readable([sock.fileno()], max(0, deadline - time.monotonic())):
+            if not (byte := sock.recv(1)):  # One at a time, so that no frame is taken.
+                break
+            seen = (seen + byte)[-len(READY) :]
+    return seen == READY

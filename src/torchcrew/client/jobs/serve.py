@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.jobs import job_file, sync
-from torchcrew.client.jobs.job import Job, connection, environment, last_words, load, without_hub
-from torchcrew.client.jobs.job_file import Record, StrPath
-from torchcrew.client.jobs.routes import Dialer
+from torchcrew.client.jobs.job import Job, connection, environment, load, without_hub
+from torchcrew.client.jobs.job_file import JobRecord, StrPath
+from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app as apps
 from torchcrew.client.options import plan
 from torchcrew.client.options.command import parse_command
@@ -36,6 +36,7 @@ SCHEDULERS = ("local", "local_cwd", "ssh", "slurm", "pbs")
 _BATCH = ("slurm", "pbs")
 _OUR_KEYS = ("setup", "hosts", "hostfile", "starter", "sync_dir", "sync_limit_mb")
 _HUB_SECONDS = 600  # Setup lines may install things.
+_ROUTE_SECONDS = 120
 
 
 def serve(
@@ -73,7 +74,8 @@ def serve(
 def _replace_only_ended(path: str) -> None:
     if os.path.lexists(path):
         earlier = load(path)
-        if (state := earlier.status().state) != "ended":
+        if (status := earlier.status()).state != "ended":
+            state = f"{status.state}: {status.detail}" if status.detail else status.state
             raise UsageError(
                 f"{path} belongs to a job that is {state}. Use that job, end it with "
                 "torchcrew stop, or give this one another path"
@@ -111,7 +113,7 @@ class JobRequest:
         )
         self._setup = (f"cd {shlex.quote(cwd)} 2>/dev/null || true", *lines) if lines else ()
         self._sync_dir = cfg.get("sync_dir")
-        self.record = Record(
+        self.record = JobRecord(
             name=name,
             scheduler=scheduler.removesuffix("_cwd"),
             cwd=cwd,
@@ -149,6 +151,8 @@ class JobRequest:
                 self._start(path)
                 with connection(job) as channel:
                     Run(channel, self._warming_spec(job), warm_only=True).result()
+                if not os.path.exists(path):  # A stop came before the hub listened, and found none.
+                    raise TorchcrewError("the job was stopped while it started")
             except BaseException:
                 with suppress(TorchcrewError):
                     job.stop()
@@ -169,7 +173,7 @@ class JobRequest:
         with open(os.open(record.log, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log:
             hub = OwnHub(replace(self.config, setup=self._setup), log=log)
         if not hub.detach():
-            raise TorchcrewError(f"the job's hub did not start: {last_words(record, 10)}")
+            raise TorchcrewError(f"the job's hub did not start: {job_file.log_tail(record, 10)}")
 
     def _request(self, config: str) -> "BatchRequest":
         from torchcrew.schedulers.request import BatchRequest
@@ -205,30 +209,27 @@ class JobRequest:
             record.host = batch.wait_until_running(record.scheduler, queued.id, say).host or ""
             _await_hub(record)
         except TorchcrewError as error:
-            raise TorchcrewError(f"{error}\n{last_words(record, 10)}".strip()) from None
+            raise TorchcrewError(f"{error}\n{job_file.log_tail(record, 10)}".strip()) from None
         job_file.write(path, record)
 
 
-def _await_hub(record: Record) -> None:
+def _await_hub(record: JobRecord) -> None:
     from torchcrew.schedulers import batch
 
     began, pauses = time.monotonic(), batch.pauses()
     while True:
-        dialer = Dialer(record)
-        if channel := dialer.connect():
-            channel.close()
-            if record.route != "tls":  # The hub may have come up between the two tries.
+        try:
+            connect(record)[0].close()
+            if record.route != "tls":  # The hub may have come up after TLS was tried.
                 record.route = ""
-                if again := dialer.connect():
-                    again.close()
+                connect(record)[0].close()
             return
-        state, detail = without_hub(record, dialer)
-        waited = time.monotonic() - began
-        # A relay that finds no hub has at least reached the host.
-        reachable = any("no hub listens" in why for why in dialer.complaints.values())
+        except DialError as error:
+            state, detail = without_hub(record, error)
+            limit = _HUB_SECONDS if error.failure is DialFailure.NO_HUB else _ROUTE_SECONDS
         if state == "ended":
             raise TorchcrewError(f"job {record.job_id} ended before it could be used")
-        if waited > (_HUB_SECONDS if reachable else 120):
+        if time.monotonic() - began > limit:
             raise TorchcrewError(f"job {record.job_id} is running, but {detail}")
         time.sleep(min(2.0, next(pauses)))
 
@@ -249,7 +250,7 @@ def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig
     return config
 
 
-def _mark_project(record: Record, parent: object) -> Project:
+def _mark_project(record: JobRecord, parent: object) -> Project:
     root = sync.project_root(record.cwd)
     marker = os.path.join(".torchcrew", f"{record.name}.shared")
     try:
