@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import torchcrew as tc
-from torchcrew.client.jobs import job_file
+from torchcrew.client.jobs import job, job_file
+from torchcrew.client.options.launch import LaunchOptions
 
-VERSION_1 = Path(__file__).parent / "fixtures/job-version1.json"
+VERSION_1 = Path(__file__).parent / "fixtures/job-version1.json"  # By hand, with every field.
+RELEASED = VERSION_1.with_name("job-release-0.1.0.json")  # By that release's serve.
 
 
 @pytest.fixture
@@ -24,6 +26,21 @@ def test_a_stored_file_of_version_1_is_read_and_written_unchanged(path):
     job_file.write(str(path), record)
     assert json.loads(path.read_text()) == json.loads(VERSION_1.read_text())
     assert (path.stat().st_mode & 0o777, os.listdir(path.parent)) == (0o600, ["job.json"])
+
+
+def test_a_file_that_the_release_wrote_opens_whole_and_plans_the_same_run(path):
+    path.write_text(RELEASED.read_text().replace("/tmp/project", str(path.parent)))
+    stored = json.loads(path.read_text())
+    job_file.write(str(path), job_file.read(str(path)))
+    assert json.loads(path.read_text()) == stored
+
+    (path.parent / "train.py").touch()
+    _, spec = job.plan_run(job.load(path), LaunchOptions(dry_run=True), {})
+    assert (spec.command.target, spec.command.args) == ("train.py", ("--lr", "0.1"))
+    assert (spec.cwd, spec.env["NCCL_DEBUG"]) == (str(path.parent), b"INFO")
+    assert (spec.layout.hosts, spec.layout.per_host, spec.max_restarts) == (1, 2, 2)
+    assert (spec.preload, spec.fork, spec.logs.tee) == (("numpy",), False, {-1: 3})
+    assert (spec.role, spec.run_id) == ("", stored["name"])
 
 
 def test_fields_that_a_later_release_adds_are_ignored(path):
