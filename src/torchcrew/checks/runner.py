@@ -14,7 +14,7 @@ from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import LaunchOptions
-from torchcrew.client.run import Run
+from torchcrew.client.run import RunClient
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.messages import Notice
@@ -91,7 +91,7 @@ class CheckRunner:
     def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
         self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
-            result = Run(self._hub.channel, spec, on_notice=self.notices.append).result()
+            result = RunClient(self._hub.channel, spec, on_notice=self.notices.append).result()
         found = facts.received(out.getvalue(), kind)
         if len(found) != result.world_size:
             raise TorchcrewError(

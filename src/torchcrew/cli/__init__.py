@@ -1,1 +1,1 @@
-"""The torchcrew command: one file for each subcommand."""
+"""The torchcrew command and its subcommands."""

@@ -44,10 +44,10 @@ def main(argv: list[str]) -> int:
     inherit = config.starter is None
     hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
     try:
-        from torchcrew.client.run import Run
+        from torchcrew.client.run import RunClient
 
         spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
-        run = Run(
+        run = RunClient(
             hub.channel, spec, as_command=True, stopping=options.signals_to_handle or STOPPING
         )
         status = run.execute()

@@ -20,7 +20,11 @@ COMMANDS = {
     "doctor": "check the set-up of each host, and suggest remedies",
     "report": "print and redraw the metrics that a History recorded",
 }
-_SHARED_MODULES = {"doctor": "checks", "test": "checks"}  # There, it is the function NAME.
+_SHARED_MODULES = {  # There, it is the function NAME.
+    **dict.fromkeys(("run", "status", "logs", "stop"), "job"),
+    **dict.fromkeys(("stacks", "debug"), "live"),
+    **dict.fromkeys(("doctor", "test"), "checks"),
+}
 
 
 def _usage() -> str:

@@ -1,8 +1,8 @@
 """torchcrew serve: reserve hosts and keep torch loaded on them."""
 
+from torchcrew.cli.job import add_job_option
 from torchcrew.cli.submit import add_batch_options, scheduler_options
 from torchcrew.client.hub import new_name
-from torchcrew.client.jobs.live import add_job_option
 from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
 from torchcrew.client.options.app import App, served_options
 from torchcrew.client.options.launch import launch_parser, parse_launch, seconds

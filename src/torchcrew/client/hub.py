@@ -89,10 +89,6 @@ class OwnHub:
         remove_folder(self._folder)
 
 
-def refusal(message: m.Refusal) -> TorchcrewError:
-    return message.error.exception()
-
-
 def request(
     channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = SILENCE
 ) -> Reply:
@@ -100,7 +96,7 @@ def request(
         channel.send(question)
         while message := channel.receive(timeout):
             if isinstance(message, m.Refusal):
-                raise refusal(message)
+                raise message.error.exception()
             if isinstance(message, kind):
                 return message
     except Closed as error:

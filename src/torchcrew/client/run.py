@@ -1,4 +1,4 @@
-"""See one run through from the client's side: its output, signals, input and outcome."""
+"""Start a run on a hub, and handle its output, signals, input and outcome."""
 
 import os
 import signal
@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from torchcrew.client.hub import SILENCE, HubLost, refusal
-from torchcrew.client.terminal import keyboard
+from torchcrew.client.hub import SILENCE, HubLost
 from torchcrew.client.terminal.debugger import Debugger
 from torchcrew.client.terminal.display import Display, describe_streams
-from torchcrew.client.terminal.signals import Alarm
+from torchcrew.client.terminal.inputs import SignalPipe, is_foreground, may_read_stdin, read_stdin
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
@@ -37,8 +36,11 @@ class RunResult:
     restarts: int
 
 
-class Run:
-    """A command prints its failure report. A library call raises it, and reads no stdin."""
+class RunClient:
+    """The client's side of one run, on a channel to its hub.
+
+    With `as_command` it prints a failure's report. Otherwise `result` raises the report.
+    """
 
     def __init__(
         self,
@@ -67,26 +69,26 @@ class Run:
         self._began = time.monotonic()
 
     def execute(self) -> int:
-        """Returns the exit status."""
-        self._alarm = Alarm({*self._stopping, *FORWARDED, signal.SIGWINCH})
+        """Execute the run, and return its exit status."""
+        self._signals = SignalPipe({*self._stopping, *FORWARDED, signal.SIGWINCH})
         template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
-        self._display = Display(self._alarm.wake, template)
+        self._display = Display(self._signals.wake, template)
         try:
             self._launch()
             while self.ended is None:
-                self._turn()
+                self._poll()
             if self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
         except Closed as error:
             raise HubLost(str(error)) from None
         finally:
             self._drain()
-            self._alarm.close()
+            self._signals.close()
         unwritten = self._display.status
         return unwritten if unwritten and self.ended.status in _FOR_OUTPUT else self.ended.status
 
     def result(self) -> RunResult:
-        """Run it for a caller in Python."""
+        """Execute the run for a caller in Python."""
         status = self.execute()
         if self._stopped_by in self._stopping:
             signal.raise_signal(self._stopped_by)  # It was meant for the caller as well.
@@ -110,29 +112,29 @@ class Run:
         streams = msgspec.structs.replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = msgspec.structs.replace(self._spec, streams=streams)
         self._channel.send(m.Launch(spec, self._warm_only))
-        if keyboard.is_foreground() and STDERR in streams.terminals and not self._warm_only:
+        if is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
             self._channel.send(m.Attach())
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         paused = bool(self._debugger and self._debugger.wants_input)
-        reading = (paused or self._input_wanted) and keyboard.may_read()
-        descriptors = [self._channel.fileno(), self._alarm.reader, *([0] if reading else [])]
+        reading = (paused or self._input_wanted) and may_read_stdin()
+        descriptors = [self._channel.fileno(), self._signals.reader, *([0] if reading else [])]
         ready = readable(descriptors, 0.25)
         for _ in range(1000):  # A flood of output must not keep a Ctrl-C waiting.
             if self.ended or (message := self._channel.receive(0)) is None:
                 break
             self._on_message(message)
         else:
-            self._alarm.wake()
+            self._signals.wake()
         if self.ended:
             return
-        for number in self._alarm.take():
+        for number in self._signals.take():
             self._on_signal(number)
         for rank, size in self._display.take_written().items():
             self._channel.send(m.Written(rank, size))
         if 0 in ready:
-            self._on_input(keyboard.read(), paused)
+            self._on_input(read_stdin(), paused)
         self._on_time()
 
     def _on_message(self, message: m.Message) -> None:
@@ -160,7 +162,7 @@ class Run:
             case m.Prompt() | m.Resumed() if self._debugger:
                 self._debugger.on_event(message)
             case m.Refusal():
-                raise refusal(message)
+                raise message.error.exception()
             case m.Ended():
                 self.ended = message
 
@@ -211,7 +213,7 @@ class Run:
     def _drain(self) -> None:
         """Wait for a slow reader, unless the user wants out."""
         while not self._display.close(_LAST_WRITE_SECONDS):
-            signalled = set(self._alarm.take()) & set(self._stopping)
+            signalled = set(self._signals.take()) & set(self._stopping)
             if signalled or self._stopped_by in self._stopping:
                 return
 

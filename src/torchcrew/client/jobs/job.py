@@ -13,7 +13,7 @@ from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions
-from torchcrew.client.run import Run, RunResult
+from torchcrew.client.run import RunClient, RunResult
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.calls import refuse_while_importing
@@ -79,7 +79,7 @@ class Job:
         options = LaunchOptions() if command is None else app.read_command(command)
         _, spec = plan_run(self, options, _checked(env or {}))
         with connection(self, sync=True) as channel:
-            return Run(channel, spec).result()
+            return RunClient(channel, spec).result()
 
     def status(self) -> JobStatus:
         """What the job is doing now."""

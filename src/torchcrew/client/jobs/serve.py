@@ -21,7 +21,7 @@ from torchcrew.client.options import app as apps
 from torchcrew.client.options import plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_options
-from torchcrew.client.run import Run
+from torchcrew.client.run import RunClient
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.calls import refuse_while_importing
@@ -150,7 +150,7 @@ class JobRequest:
             try:
                 self._start(path)
                 with connection(job) as channel:
-                    Run(channel, self._warming_spec(job), warm_only=True).result()
+                    RunClient(channel, self._warming_spec(job), warm_only=True).result()
                 if not os.path.exists(path):  # A stop came before the hub listened, and found none.
                     raise TorchcrewError("the job was stopped while it started")
             except BaseException:

@@ -46,7 +46,7 @@ class Console:
 
     def interject(self) -> bytes:
         """Before a line of our own."""
-        return self._make_way(None)
+        return self._interrupt(None)
 
     def finish(self) -> bytes:
         """Every unfinished line. The last is left as the rank left it."""
@@ -60,7 +60,7 @@ class Console:
         return out + (self._end_line() if self._terminal else b"")
 
     def _show(self, source: Source) -> bytes:
-        out = self._make_way(source)
+        out = self._interrupt(source)
         tail, shown = self._tails[source], self._shown
         text = bytes(tail)
         if prefix := self._prefix(source):
@@ -71,7 +71,7 @@ class Console:
         self._open, self._shown = source, len(tail)
         return out
 
-    def _make_way(self, source: Source | None) -> bytes:
+    def _interrupt(self, source: Source | None) -> bytes:
         if self._open in (None, source):
             return b""
         if self._terminal and self._open in self._tails:

@@ -21,7 +21,7 @@ _GATHER_SECONDS = 0.3
 
 
 class Debugger:
-    """In the `foreground` it shares the launch's terminal, and attaches by itself."""
+    """A session. In the `foreground` it shares the launch's terminal, and attaches by itself."""
 
     def __init__(
         self, send: Callable[[m.Message], None], write: Callable[[str], None], *, foreground: bool
@@ -45,7 +45,7 @@ class Debugger:
         self._arrivals, self._deadline = [], None
         self._list()
         self._write("Type help for the commands.\n")
-        self._carry_on()
+        self._take_lines()
 
     def on_event(self, event: m.Prompt | m.Resumed) -> None:
         rank = event.rank
@@ -76,9 +76,9 @@ class Debugger:
         self._typed += data or (b"\n" if unfinished else b"")
         self._ended_input = not data
         if self._deadline is None:
-            self._carry_on(prompted=True)
+            self._take_lines(prompted=True)
 
-    def _carry_on(self, *, prompted: bool = False) -> None:
+    def _take_lines(self, *, prompted: bool = False) -> None:
         """Take the lines that were typed ahead, until one must be waited for."""
         while self._deadline is None and not self.finished:
             if not prompted and (self._paused or not self._foreground):
@@ -89,7 +89,7 @@ class Debugger:
                     self._leave()
                 return
             self._typed, prompted = rest, False
-            self._obey(line.decode(errors="replace").rstrip())
+            self._execute(line.decode(errors="replace").rstrip())
 
     def _leave(self) -> None:
         self._write("\n")
@@ -106,7 +106,7 @@ class Debugger:
             return "(torchcrew) "
         return f"[rank {self._attached}] {self._paused[self._attached].prompt}"
 
-    def _obey(self, line: str) -> None:
+    def _execute(self, line: str) -> None:
         word, _, rest = line.strip().partition(" ")
         attached = self._attached if self._attached in self._paused else None
         if word in _QUIT and not rest:
@@ -187,7 +187,7 @@ class Debugger:
             self._write(text)
         self._write(remark)
         self._announce()
-        self._carry_on()
+        self._take_lines()
 
     def _announce(self) -> None:
         arrivals = sorted(

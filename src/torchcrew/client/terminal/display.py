@@ -66,6 +66,8 @@ def _sink(stream: TextIO | None) -> Callable[[bytes], None]:
 
 
 class Display:
+    """The writer of the ranks' output and our own messages to stdout and stderr."""
+
     def __init__(
         self, wake: Callable[[], None], template: str | None = None, most_pending: int = 0
     ) -> None:

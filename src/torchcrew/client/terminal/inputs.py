@@ -1,4 +1,4 @@
-"""Signals that arrive while the client waits for a run."""
+"""What the user sends to a waiting client: standard input and signals."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 
-class Alarm:
+class SignalPipe:
     """A descriptor that turns readable when a signal has come, or another thread has news."""
 
     def __init__(self, numbers: Iterable[int] = ()) -> None:
@@ -45,3 +45,22 @@ class Alarm:
         self._closing.acquire()  # For good: a late wake must not write to a reused descriptor.
         os.close(self.reader)
         os.close(self._writer)
+
+
+def is_foreground() -> bool:
+    """Whether stdin is a terminal that this process may read without being suspended."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def may_read_stdin() -> bool:
+    return not os.isatty(0) or is_foreground()
+
+
+def read_stdin() -> bytes:
+    try:
+        return os.read(0, 1 << 16)
+    except OSError:
+        return b""

@@ -1,17 +1,20 @@
-"""Find this user's live runs, for the commands that look at one from another terminal."""
+"""torchcrew stacks and debug: the commands that look into a live run from another terminal."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from torchcrew.cli.job import add_job_option
 from torchcrew.client.hub import HubLost, dial_socket, request
-from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load
 from torchcrew.client.options.parser import Parser
+from torchcrew.client.terminal.debugger import HELP, Debugger
+from torchcrew.client.terminal.inputs import read_stdin
+from torchcrew.diagnosis.report import describe
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import HubChannel
+from torchcrew.protocol.channel import Closed, HubChannel, readable
 from torchcrew.protocol.errors import VersionMismatch
 from torchcrew.system.folders import checked_root, socket_path
 from torchcrew.text import counted, some
@@ -19,17 +22,62 @@ from torchcrew.text import counted, some
 _Live = tuple[m.Status, HubChannel]
 
 
-def add_job_option(parser: Parser) -> None:
-    parser.add_argument("--job", metavar="FILE", help=f"the job file ({job_file.DEFAULT_PATH})")
+def stacks(argv: list[str]) -> int:
+    parser = Parser("stacks", "Show each rank's Python stack, with identical ones grouped.")
+    _add_run_choice(parser)
+    args = parser.parse_args(argv)
+    with _chosen_run(args.run, args.job) as (status, channel):
+        snapshots = request(channel, m.GetStacks(), m.Stacks).snapshots
+    print(f"{status.command}: {counted(status.world_size, 'rank')} on {', '.join(status.hosts)}")
+    print("\n".join(describe(snapshots)) or "The run has just ended.")
+    return 0
 
 
-def add_run_choice(parser: Parser) -> None:
+def debug(argv: list[str]) -> int:
+    parser = Parser(
+        "debug", "Attach to ranks that are paused at breakpoint(), or by --post-mortem."
+    )
+    parser.add_verbatim_epilog(f"at its prompt:\n{HELP}")
+    _add_run_choice(parser)
+    args = parser.parse_args(argv)
+    with _chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(Closed):
+        _debug_session(channel)
+        return 0
+    _write("\nThe run has ended.\n")
+    return 0
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def _debug_session(channel: HubChannel) -> None:
+    debugger, greeted = Debugger(channel.send, _write, foreground=False), False
+    channel.send(m.Attach())
+    while not debugger.finished:
+        while message := channel.receive(0):
+            if isinstance(message, m.Prompt | m.Resumed):
+                debugger.on_event(message)
+            elif isinstance(message, m.Done) and not greeted:  # All paused ranks have been told.
+                greeted = True
+                debugger.greet()
+            elif isinstance(message, m.Ended):
+                raise Closed("the run has ended")
+        if greeted:
+            debugger.on_time()
+        typing = [0] if greeted and debugger.wants_input else []
+        if not debugger.finished and 0 in readable([channel.fileno(), *typing], 0.1):
+            debugger.on_input(read_stdin())
+
+
+def _add_run_choice(parser: Parser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run's name, if several are live")
     add_job_option(parser)
 
 
 @contextmanager
-def chosen_run(
+def _chosen_run(
     name: str | None, job_path: str | None, *, paused_first: bool = False
 ) -> Iterator[_Live]:
     with ExitStack() as stack:

@@ -1,0 +1,107 @@
+"""torchcrew run, status, logs and stop: the commands that use a served job."""
+
+import dataclasses
+import json
+import shlex
+
+from msgspec.structs import replace
+
+from torchcrew.client.hub import HubLost
+from torchcrew.client.jobs import job_file
+from torchcrew.client.jobs.job import connection, load, plan_run
+from torchcrew.client.options.app import served_options
+from torchcrew.client.options.launch import launch_parser, parse_launch
+from torchcrew.client.options.parser import Parser
+from torchcrew.client.run import RunClient
+from torchcrew.client.terminal.display import Display
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.channel import Closed, HubChannel
+from torchcrew.protocol.spec import Streams
+from torchcrew.system.processes import STOPPING
+from torchcrew.text import rank_list, say
+
+
+def add_job_option(parser: Parser) -> None:
+    parser.add_argument("--job", metavar="FILE", help=f"the job file ({job_file.DEFAULT_PATH})")
+
+
+def run(argv: list[str]) -> int:
+    parser = launch_parser(
+        "run",
+        "Run on the hosts that torchcrew serve has reserved, with the code and the environment "
+        "as they are now. COMMAND and the options default to those given to serve.",
+        "torchcrew run [options] [COMMAND...]",
+    )
+    add_job_option(parser)
+    args = parse_launch(parser, argv)
+    job = load(args.job)
+    options, spec = plan_run(job, served_options(args), {})
+    if options.dry_run:
+        print(f"folder: {spec.cwd}\nrun:    {shlex.join(spec.command.words())}")
+        return 0
+    spec = replace(spec, streams=Streams(stdin="forward"))
+    with connection(job, sync=True) as channel:
+        stopping = options.signals_to_handle or STOPPING
+        return RunClient(channel, spec, as_command=True, stopping=stopping).execute()
+
+
+def status(argv: list[str]) -> int:
+    parser = Parser("status", "Show the served job. The exit status is 1 if it has ended.")
+    add_job_option(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+    found = load(args.job).status()
+    rows = {
+        "job": f"{found.job_id or found.name} ({found.scheduler})",
+        "state": found.state + (f": {found.detail}" if found.detail else ""),
+        "hosts": ", ".join(found.hosts),
+        "run": found.command and f"{found.command} on {found.world_size} ranks",
+        "paused": found.paused and f"{rank_list(found.paused)}; attach with torchcrew debug",
+        "runs": found.runs,
+        "last": found.last_status is not None and f"exit status {found.last_status}",
+    }
+    text = "\n".join(f"{name + ':':8}{value}" for name, value in rows.items() if value)
+    print(json.dumps(dataclasses.asdict(found), indent=2) if args.json else text)
+    return 1 if found.state == "ended" else 0
+
+
+def logs(argv: list[str]) -> int:
+    parser = Parser("logs", "Show the last 2 MB of output of the served job's latest run.")
+    add_job_option(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    args = parser.parse_args(argv)
+    with connection(load(args.job)) as channel:
+        display = Display(lambda: None, most_pending=64)
+        try:
+            channel.send(m.GetLogs(args.follow))
+            _show(channel, display)
+        except Closed as error:
+            raise HubLost(str(error)) from None
+        finally:
+            display.close(None)
+    return display.status
+
+
+def _show(channel: HubChannel, display: Display) -> None:
+    while not display.failure:
+        match message := channel.receive(0.5):
+            case m.Output() | m.Started():
+                display.show(message)
+            case m.Failed():
+                display.show(message.report)
+            case m.Stalled():
+                display.show(message.report.text + "\n")
+            case m.Notice():
+                display.show(f"torchcrew: {message.text}\n")
+            case m.Refusal():
+                raise message.error.exception()
+            case m.Done():
+                return
+
+
+def stop(argv: list[str]) -> int:
+    parser = Parser("stop", "End the served job and any run on it, and release its hosts.")
+    add_job_option(parser)
+    load(parser.parse_args(argv).job).stop()
+    say("the job has ended")
+    return 0
