@@ -1,9 +1,8 @@
 import pytest
 
 from torchcrew.cluster.device_choice import (
-    Request,
+    DeviceRequest,
     VisibleDevices,
-    check_overrides,
     choose,
     read_request,
 )
@@ -15,7 +14,7 @@ NCCL, XCCL = "cpu:gloo,cuda:nccl", "cpu:gloo,xpu:xccl"
 
 def host(kind, *views, name="a", device=None, backend=None, built=None):
     """One rank for each view, which has a letter for each device that the rank sees."""
-    request = Request(device, backend)
+    request = DeviceRequest(device, backend)
     return [
         VisibleDevices(name, rank, kind, list(view), built or BUILDS[kind], request)
         for rank, view in enumerate(views)
@@ -105,12 +104,12 @@ def test_a_request_that_cannot_be_met_is_refused(reason):
 
 def test_the_environment_overrides_the_arguments():
     env = {"TORCHCREW_DEVICE": "CPU", "TORCHCREW_BACKEND": "gloo"}
-    assert read_request(env, "cuda", "nccl") == Request("cpu", "gloo")
-    assert read_request({"TORCHCREW_DEVICE": ""}, "cuda:1", "auto") == Request("cuda:1", None)
+    assert read_request(env, "cuda", "nccl") == DeviceRequest("cpu", "gloo")
+    assert read_request({"TORCHCREW_DEVICE": ""}, "cuda:1", "auto") == DeviceRequest("cuda:1", None)
 
 
 @pytest.mark.parametrize("value", ["gpu", "cuda:x", "cuda:-1", "cpu:glue"])
 @pytest.mark.parametrize("name", ["TORCHCREW_DEVICE", "TORCHCREW_BACKEND"])
 def test_unknown_overrides_are_named(name, value):
     with pytest.raises(UsageError, match=f'{name}="{value}" is not a'):
-        check_overrides({name: value})
+        read_request({name: value})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchcrew.checks.check import Finding
 from torchcrew.checks.facts import HostFacts
-from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, read_request
+from torchcrew.cluster.device_choice import NATIVE_BACKENDS, DeviceRequest, read_request
 from torchcrew.errors import UsageError
 from torchcrew.text import some
 from torchcrew.torch_private.features import Feature
@@ -163,11 +163,11 @@ def trackers(host: HostFacts, env: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding("skip", "none is installed, and History needs none", remedy)
 
 
-def _request(env: Mapping[str, str]) -> Request:
+def _request(env: Mapping[str, str]) -> DeviceRequest:
     try:
         return read_request(env)
     except UsageError:  # The check of the settings reports it.
-        return Request()
+        return DeviceRequest()
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -16,8 +16,8 @@ NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}  # torch's ROCm builds call RC
 
 
 @dataclass(frozen=True)
-class Request:
-    """What the user asked for. None leaves the choice to us."""
+class DeviceRequest:
+    """The device and backend that the user asked for. None leaves the choice to us."""
 
     device: str | None = None
     backend: str | None = None
@@ -32,12 +32,12 @@ class VisibleDevices:
     accelerator: str | None = None  # torch's device type; AMD GPUs are "cuda" too.
     devices: Sequence[str] = ()  # An id for each visible one, equal between ranks that share it.
     backends: Sequence[str] = ("gloo",)  # Those that its torch was built with.
-    request: Request = Request()
+    request: DeviceRequest = DeviceRequest()
     own_mask: str = ""  # Such as "CUDA_VISIBLE_DEVICES=0,1", if the script has set it.
 
 
 @dataclass(frozen=True)
-class Choice:
+class DeviceChoice:
     """Each rank's device, and the backend that joins them."""
 
     devices: Sequence[str]
@@ -45,22 +45,17 @@ class Choice:
     notice: str | None = None  # Why accelerators go unused, if they do.
 
 
-def check_overrides(env: Mapping[str, str]) -> None:
-    """Raise UsageError if TORCHCREW_DEVICE or TORCHCREW_BACKEND names something unknown."""
-    read_request(env)
-
-
 def read_request(
     env: Mapping[str, str], device: str | None = None, backend: str | None = None
-) -> Request:
-    """Check the arguments of `setup`, and let the environment override them."""
+) -> DeviceRequest:
+    """The arguments of `setup`, overridden by the environment. Unknown names raise UsageError."""
     device, backend = _device(device, "device"), _backend(backend, "backend")
     device = _device(env.get("TORCHCREW_DEVICE"), "TORCHCREW_DEVICE") or device
     backend = _backend(env.get("TORCHCREW_BACKEND"), "TORCHCREW_BACKEND") or backend
-    return Request(device, backend)
+    return DeviceRequest(device, backend)
 
 
-def choose(views: Sequence[VisibleDevices]) -> Choice:
+def choose(views: Sequence[VisibleDevices]) -> DeviceChoice:
     """Give every rank an accelerator of its own, or else give them all the CPU."""
     request = _common_request(views)
     demanded = _kind(request.device) or _kind_for(request.backend, len(views))
@@ -72,7 +67,7 @@ def choose(views: Sequence[VisibleDevices]) -> Choice:
     try:
         _check_all_see(kind, views)
         backend = _backend_for(kind, request.backend, views)
-        return Choice(_assign(kind, views, share), backend)
+        return DeviceChoice(_assign(kind, views, share), backend)
     except _Shortage as shortage:
         if mask := next((view.own_mask for view in views if view.own_mask), None):
             raise UsageError(
@@ -125,7 +120,7 @@ def _kind_for(backend: str | None, ranks: int) -> str | None:
     return next(kinds, None)
 
 
-def _common_request(views: Sequence[VisibleDevices]) -> Request:
+def _common_request(views: Sequence[VisibleDevices]) -> DeviceRequest:
     first = views[0].request
     for rank, view in enumerate(views):
         own = view.request
@@ -138,8 +133,10 @@ def _common_request(views: Sequence[VisibleDevices]) -> Request:
     return first
 
 
-def _on_cpu(views: Sequence[VisibleDevices], request: Request, notice: str | None = None) -> Choice:
-    return Choice(["cpu"] * len(views), _backend_for("cpu", request.backend, views), notice)
+def _on_cpu(
+    views: Sequence[VisibleDevices], request: DeviceRequest, notice: str | None = None
+) -> DeviceChoice:
+    return DeviceChoice(["cpu"] * len(views), _backend_for("cpu", request.backend, views), notice)
 
 
 def _backend_for(kind: str, asked: str | None, views: Sequence[VisibleDevices]) -> str:

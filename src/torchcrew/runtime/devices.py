@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torchcrew.cluster.device_choice import (
     BACKENDS,
     MASKS,
-    Request,
+    DeviceRequest,
     VisibleDevices,
     choose,
     read_request,
@@ -65,7 +65,7 @@ def set_by_script() -> str | None:
     return None
 
 
-def _forecast(request: Request) -> torch.device:
+def _forecast(request: DeviceRequest) -> torch.device:
     """The choice for this rank, if its neighbours see what it sees."""
     seat = visible_devices(request)
     if not is_distributed():
@@ -81,7 +81,7 @@ def _forecast(request: Request) -> torch.device:
     return torch.device("cpu")
 
 
-def visible_devices(request: Request) -> VisibleDevices:
+def visible_devices(request: DeviceRequest) -> VisibleDevices:
     """What this rank sees. A rank that asks for the CPU leaves the accelerators untouched."""
     kind, count = (None, 0) if request.device == "cpu" else _accelerators()
     backends = [name for name in BACKENDS if getattr(dist, f"is_{name}_available", bool)()]

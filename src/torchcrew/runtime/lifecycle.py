@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from torchcrew.cluster.device_choice import NATIVE_BACKENDS, Request, choose, read_request
+from torchcrew.cluster.device_choice import NATIVE_BACKENDS, DeviceRequest, choose, read_request
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.errors import UsageError
@@ -74,7 +74,7 @@ def cleanup() -> None:
         groups.end_groups()
 
 
-def _run_alone(request: Request) -> None:
+def _run_alone(request: DeviceRequest) -> None:
     if request.device or not devices.is_bound():
         devices.bind(torch.device(choose([devices.visible_devices(request)]).devices[0]))
     if tasks := idle_tasks(os.environ):
@@ -84,7 +84,7 @@ def _run_alone(request: Request) -> None:
         )
 
 
-def _start_group(identity: Identity, request: Request, timeout: timedelta) -> None:
+def _start_group(identity: Identity, request: DeviceRequest, timeout: timedelta) -> None:
     global _ready
     check_gloo_interfaces(os.environ, f"of {socket.gethostname()}")
     if identity.rank == 0 and size_is_guessed(os.environ):
@@ -117,7 +117,7 @@ def _start_group(identity: Identity, request: Request, timeout: timedelta) -> No
     barrier()
 
 
-def _adopt_group(identity: Identity, request: Request) -> None:
+def _adopt_group(identity: Identity, request: DeviceRequest) -> None:
     """Fit in with a group that the script started: its backend stands, and so does its device."""
     config = groups.backends()
     native = [kind for kind, name in NATIVE_BACKENDS.items() if config.get(kind) == name]
@@ -126,13 +126,13 @@ def _adopt_group(identity: Identity, request: Request) -> None:
     if "cpu" not in config:
         kinds += native
     device = request.device or own or next(iter(kinds), None)
-    request = Request(device, None if native else "gloo")
+    request = DeviceRequest(device, None if native else "gloo")
     reports = all_gather(_report(identity, request, None))
     _apply_assignment(identity, assign(reports)[identity.rank])
     _mark_ready()
 
 
-def _report(identity: Identity, request: Request, store_address: str | None) -> RankReport:
+def _report(identity: Identity, request: DeviceRequest, store_address: str | None) -> RankReport:
     told = identity.launcher is not None  # If not, the ranks' host names tell the rest.
     return RankReport(
         visible=devices.visible_devices(request),
@@ -181,7 +181,7 @@ def _export_addresses(
         os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
-def _check_same_device(request: Request) -> None:
+def _check_same_device(request: DeviceRequest) -> None:
     current = devices.get_device()
     if request.device not in (None, current.type, str(current)):
         raise UsageError(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torchcrew.cluster.environment import DEVICE_MASKS, JOIN_TOKEN, portable
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import UsageError
-from torchcrew.schedulers.shell import shielded
+from torchcrew.schedulers.shell import hide_from_starter
 
 RANK_VARIABLES = {
     "pals": ("PALS_RANKID", "PMI_RANK"),
@@ -21,7 +21,7 @@ _VERSIONS = {
     "pals": r"(?m)^(mpiexec|mpirun) version \d|\bPALS\b",
 }
 # Wrong on another host, and not needed by mpiexec itself as the scheduler's variables are.
-_STAYS_BEHIND = {*DEVICE_MASKS, "HOSTNAME", "SLURMD_NODENAME", "TMPDIR", "XDG_RUNTIME_DIR"}
+_LOCAL_ONLY = {*DEVICE_MASKS, "HOSTNAME", "SLURMD_NODENAME", "TMPDIR", "XDG_RUNTIME_DIR"}
 
 # Open MPI ends every task when one fails. Its own switch against that differs by release, and
 # in 4.1 hangs on a missing program. Hydra, once told to go on, does not say that one has failed.
@@ -102,9 +102,9 @@ def _mpiexec(
     else:
         placement = _hydra(hosts, cwd) if kind == "hydra" else _pals(hosts, cwd)
         # These two send all that they have. Hydra's -genvlist would cut a long list short.
-        env = {k: v for k, v in env.items() if len(hosts) == 1 or k not in _STAYS_BEHIND}
+        env = {k: v for k, v in env.items() if len(hosts) == 1 or k not in _LOCAL_ONLY}
     total = sum(host.slots or 1 for host in hosts)
-    return [program(env), "-n", str(total), *placement, *options, *shielded(command)], env
+    return [program(env), "-n", str(total), *placement, *options, *hide_from_starter(command)], env
 
 
 def _open_mpi(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:

@@ -36,11 +36,10 @@ def setup_preamble(setup: Sequence[str]) -> str:
     """
     if not setup:
         return ""
-    lines = [setup] if isinstance(setup, str) else setup
     return (
         f"exec 9< <(env -0)\nexport {SETUP_FD}=9\n"
         + _FIND_MODULE
-        + "".join(_RUN_LINE.format(line=quote(_unix_newlines(line))) for line in lines)
+        + "".join(_RUN_LINE.format(line=quote(_unix_newlines(line))) for line in setup)
     )
 
 
@@ -53,7 +52,7 @@ def join(words: Sequence[str]) -> str:
     return " ".join(map(quote, words))
 
 
-def shielded(command: list[str]) -> list[str]:
+def hide_from_starter(command: list[str]) -> list[str]:
     """Hide the words that srun or mpiexec would act on, even among a program's own arguments."""
     if any(re.fullmatch(r":|--?(\w*mca|am|tune)", word) for word in command):
         return ["bash", "-c", f"exec {join(command)}"]

@@ -174,5 +174,9 @@ def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
         *(["env", *(f"-u{name}" for name in stale)] if stale else []),
         *("srun", *cluster, f"--jobid={number}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
         *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL"),
-        *("--quiet", "--unbuffered", *shell.shielded(command)),  # Or output waits for a newline.
+        *(
+            "--quiet",
+            "--unbuffered",
+            *shell.hide_from_starter(command),
+        ),  # Or output waits for a newline.
     ]

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from torchcrew.cluster.environment import DEVICE_MASKS, host_specific
 from torchcrew.cluster.hosts import Host, expand_counts, expand_hostlist
 from torchcrew.schedulers.allocation import in_slurm_step
-from torchcrew.schedulers.shell import shielded
+from torchcrew.schedulers.shell import hide_from_starter
 
 # srun reads these as options. They describe the job's tasks, or an outer step's.
 _LAYOUT = re.compile(
     r"SLURM_(NTASKS\w*|NPROCS|NNODES|JOB_NUM_NODES|TASKS_PER_NODE|DISTRIBUTION|HOSTFILE)"
     r"|SLURM_(LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|PTY_\w+)"
 )
+# These would limit a step to one task's share of its host.
 _SHARE = re.compile(
     r"S(LURM|RUN)_(CPUS_PER_\w+|TRES_\w+|GPUS|GPUS_PER_\w+|MEM_PER_\w+|\w+_BIND\w*|EXACT|HINT)"
 )
@@ -27,7 +28,7 @@ def agent_command(
     independent = ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]
     argv = [*_srun([Host(name) for name in names], env, "/"), *everything, *independent]
     step_env = {k: v for k, v in _step_environment(env).items() if not _SHARE.fullmatch(k)}
-    return [*argv, *shielded(command)], step_env
+    return [*argv, *hide_from_starter(command)], step_env
 
 
 def _all_gpus(names: list[str], env: Mapping[str, str]) -> list[str]:
@@ -54,7 +55,7 @@ def direct_command(
         step_env = {k: v for k, v in step_env.items() if not k.endswith("_PER_TASK")}
     elif cpus := env.get("SRUN_CPUS_PER_TASK") or env.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 to 23.02 do not inherit it.
-    return [*_srun(hosts, env, cwd), *options, *shielded(command)], step_env
+    return [*_srun(hosts, env, cwd), *options, *hide_from_starter(command)], step_env
 
 
 def _srun(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:

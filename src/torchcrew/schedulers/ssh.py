@@ -1,4 +1,4 @@
-"""Commands over the system's ssh."""
+"""ssh commands that start our processes on other hosts."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -24,16 +24,14 @@ def ssh_program(env: Mapping[str, str]) -> list[str]:
         raise UsageError(f"TORCHCREW_SSH={env['TORCHCREW_SSH']} is no command: {error}") from None
 
 
-def ssh_command(host: str, script: str, env: Mapping[str, str]) -> list[str]:
-    """Run bash text on `host`, with stdin and stdout as a binary pipe, and never a prompt."""
-    options = [f"-o{option}" for option in _OPTIONS]
-    return [*ssh_program(env), "-T", "-x", *options, host, shell.through_login_shell(script)]
-
-
 def remote_command(
     host: str, command: list[str], env: Mapping[str, str], setup: Sequence[str] = ()
 ) -> list[str]:
-    """Run one of our processes on `host`, with the variables that it needs in order to start."""
+    """Run one of our processes on `host`, with the variables that it needs in order to start.
+
+    Its stdin and stdout are a binary pipe, and ssh never prompts.
+    """
     variables = shell.exports(bootstrap_variables(env)).splitlines()
     before = "".join(f"{line}; " for line in variables) + shell.setup_preamble(setup)
-    return ssh_command(host, f"{before}exec {shell.join(command)}", env)
+    script = shell.through_login_shell(f"{before}exec {shell.join(command)}")
+    return [*ssh_program(env), "-T", "-x", *(f"-o{option}" for option in _OPTIONS), host, script]

@@ -7,14 +7,10 @@ from contextlib import suppress
 from torchcrew.errors import TorchcrewError
 
 
-def runtime_root() -> str:
-    # Not TMPDIR: it differs between a job and a terminal, and can be too long for a socket's path.
-    return os.environ.get("TORCHCREW_RUNTIME_DIR") or f"/tmp/torchcrew-{os.getuid()}"
-
-
 def checked_root() -> str:
-    """The root, made if need be, and certain to be closed to other users."""
-    root = runtime_root()
+    """The folder's path. It is made if need be, and refused unless it is closed to other users."""
+    # Not TMPDIR: it differs between a job and a terminal, and can be too long for a socket's path.
+    root = os.environ.get("TORCHCREW_RUNTIME_DIR") or f"/tmp/torchcrew-{os.getuid()}"
     try:
         os.makedirs(root, mode=0o700, exist_ok=True)
         found = os.lstat(root)
@@ -40,7 +36,7 @@ def make_folder(name: str) -> str:
 
 
 def socket_path(name: str, root: str = "") -> str:
-    """`root` is a job's own, which counts unless it has gone, or has become another user's."""
+    """The path of a hub's socket: under a job's own `root`, unless that is gone or not ours."""
     with suppress(OSError):
         if os.lstat(root).st_uid == os.getuid():
             return os.path.join(root, name, "hub")

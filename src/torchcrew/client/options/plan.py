@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torchcrew.client.hub import new_name
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.options.script import device_masks, early_variables, read_source
-from torchcrew.cluster.device_choice import check_overrides
+from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import UsageError
@@ -21,7 +21,7 @@ _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", 
 
 def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
     """A run with default options. It raises for what would fail on every rank."""
-    check_overrides(env)
+    read_request(env)  # A wrong device or backend is bad usage.
     env = {name: value for name, value in env.items() if name != "TORCHCREW_REQUEUE"}
     if env.get("PBS_JOBID") and env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
         env.pop("OMP_NUM_THREADS", None)  # PBS's own value, which gives each rank every CPU.
