@@ -15,6 +15,7 @@ import pytest
 import torchcrew
 from tests.checks.reports import Report
 from tests.support.commands import TORCHCREW, wait_for
+from torchcrew.torch_private.features import missing
 
 NAMES = """
     scheduler mpi rank-variables hosts python torch accelerators backends names interfaces settings
@@ -52,7 +53,7 @@ def test_a_healthy_machine_passes_every_check_and_keeps_nothing(work):
     assert (report["version"], report["passed"]) == (1, True)
     assert list(report.checks) == NAMES.split()
     assert set(report["checks"][0]) == {"name", "status", "message", "remedy", "hosts"}
-    report.expect("torch", "ok", "built for")
+    assert [*report["hosts"][0]["torch"]["missing_features"]] == [f.name for f in missing()]
     report.expect("all-reduce", "ok", "2 ranks on 1 host agree, on cpu with gloo")
     report.expect("fork", "ok" if sys.platform == "linux" else "skip", "fork")
     assert "ranks 0-1 on CPU" in report.checks["cpus"]["message"]
@@ -218,7 +219,7 @@ def test_a_private_name_that_torch_lacks_is_listed_with_what_is_lost(work):
         """,
     )
     report = doctor(work, env={"PYTHONPATH": "site", "TORCHCREW_DEVICE": "cpu"})
-    report.expect("torch", "warn", "no group list, so process groups keep their sockets", "Upgrade")
+    report.expect("torch", "warn", "no group list, so process groups keep their sockets", "upgrade")
     report.expect("torch", "warn", "lacks torch.distributed.distributed_c10d:_world.pg_map")
     report.expect("all-reduce", "ok", "agree")
 

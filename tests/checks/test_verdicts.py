@@ -86,7 +86,7 @@ def test_sound_hosts_and_settings_raise_no_alarm(env):
         ({"python": "3.12.9"}, "python", "warn", "the same Python"),
         ({"torch": replace(TORCH, version="2.12.0+cu130")}, "torch", "fail", "same build"),
         ({"torch": replace(TORCH, version="2.5.1")}, "torch", "fail", "torch>=2.6"),
-        ({"torch": replace(TORCH, missing_features=NO_GROUP_LIST)}, "torch", "warn", "Upgrade"),
+        ({"torch": replace(TORCH, missing_features=NO_GROUP_LIST)}, "torch", "warn", "upgrade"),
         ({"torch": CPU_ONLY}, "accelerators", "fail", "torch for CUDA"),
         ({"torch": BLIND, "gpu_vendors": ["AMD"]}, "accelerators", "fail", "torch for ROCm"),
         ({"torch": CPU_ONLY, "gpu_vendors": ["Intel"]}, "accelerators", "warn", "torch for XPU"),

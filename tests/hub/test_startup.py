@@ -1,6 +1,7 @@
 """A job's start, and what is said of the hosts that do not come."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -76,6 +77,56 @@ def test_a_starter_that_fails_gives_its_output_and_a_hint_as_values(job, output,
     assert error.hint.startswith(hint)
     first = "cannot start on node1: ssh exited with status 255"
     assert str(error) == f"{first}\n  {output}\n{error.hint}"
+
+
+# As printed by OpenSSH 9, Slurm 22.05, Open MPI 4.1 and MPICH 4.0, with our names put in.
+RECORDED = {
+    "ssh, no server": (
+        "ssh: connect to host node1 port 1: Connection refused\r\n",
+        "Check the host's name",
+    ),
+    "ssh, no key": ("root@node1: Permission denied (publickey).\r\n", "ssh must work without"),
+    "ssh, an unknown host key": (
+        "No ED25519 host key is known for node1 and you have requested strict checking.\r\n"
+        "Host key verification failed.\r\n",
+        "Connect once with ssh",
+    ),
+    "ssh, no Python": (
+        f"bash: line 1: {sys.executable}: No such file or directory\n",
+        "Every host needs this Python",
+    ),
+    "srun, no Python": (
+        f"slurmstepd-node1: error: execve(): {sys.executable}: No such file or directory\n"
+        "srun: error: node1: task 1: Exited with exit code 2\n",
+        "Every host needs this Python",
+    ),
+    "srun, no torchcrew": (
+        "Traceback (most recent call last):\n"
+        "srun: error: node1: task 1: Exited with exit code 1\n"
+        '  File "<string>", line 1, in <module>\n'
+        "ModuleNotFoundError: No module named 'torchcrew'\n",
+        "Install torchcrew there",
+    ),
+    "MPICH, no Python": (f"sh: 1: {sys.executable}: not found\n", "Every host needs this Python"),
+    "Open MPI, no ssh server": (
+        "ssh: connect to host node1 port 1: Connection refused\r\n"
+        f"{'-' * 74}\n"
+        "ORTE was unable to reliably start one or more daemons.\n"
+        "This usually is caused by:\n\n"
+        "* not finding the required libraries and/or binaries on\n",
+        "Check the host's name",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_what_the_real_starters_print_gives_its_hint_and_no_advice_of_theirs(job, case):
+    output, hint = RECORDED[case]
+    job.step(events.StarterOutput(BOTH, output))
+    job.step(events.StarterFailed(BOTH, "it exited"))
+    error = refusal(job)
+    assert error.hosts == ("node1",) and error.hint.startswith(hint)
+    assert 1 <= len(error.output) <= 2 and set(error.output) <= set(output.splitlines())
 
 
 def test_a_failed_task_ends_the_wait_for_an_srun_that_goes_on(job):

@@ -21,7 +21,7 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.accelerators import may_have_accelerators
 from torchcrew.system.event_loop import background
-from torchcrew.system.folders import make_folder, remove_folder
+from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
 from torchcrew.system.resources import usable_cpus
@@ -54,7 +54,7 @@ class Agent:
         if self._mirror:
             self._mirror.remove()
         if self._folder:
-            remove_folder(self._folder)
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _on_message(self, message: m.Message) -> None:
         match message:

@@ -55,7 +55,7 @@ def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
             yield Finding(
                 "warn",
                 f"no {feature.title}, so {feature.loss} ({reason})",
-                "Upgrade torchcrew, or install a torch that the README's support table lists",
+                "If you need that, upgrade torch if it is old, or torchcrew if torch is new",
             )
 
 

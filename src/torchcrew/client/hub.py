@@ -1,6 +1,7 @@
 """Start a hub on this host, ask a hub something, and find the process of one."""
 
 import os
+import shutil
 import socket
 import subprocess
 from contextlib import closing, suppress
@@ -12,7 +13,7 @@ from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed, HubChannel
 from torchcrew.protocol.spec import HubConfig
-from torchcrew.system.folders import checked_root, remove_folder
+from torchcrew.system.folders import checked_root
 from torchcrew.system.processes import our_python
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class OwnHub:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        remove_folder(self._folder)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def request(

@@ -17,7 +17,7 @@ from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.spec import HubConfig, JoinToken
-from torchcrew.schedulers.starters import Start, agent_starts
+from torchcrew.schedulers.starters import StarterCommand, agent_starts
 from torchcrew.system.event_loop import background
 from torchcrew.system.network import resolve
 from torchcrew.system.processes import our_python
@@ -63,7 +63,7 @@ class AgentLauncher:
         with suppress(FileNotFoundError):
             os.unlink(self._token_file)
 
-    def _starts(self) -> list[Start]:
+    def _starts(self) -> list[StarterCommand]:
         config, env = self._config, dict(os.environ)
         assert config.starter
         names = [host.name for host in config.hosts]
@@ -84,7 +84,7 @@ class AgentLauncher:
         command = our_python("agent.main", "file", self._token_file)
         return agent_starts(config.starter, names, command, env)
 
-    async def _watch(self, start: Start) -> None:
+    async def _watch(self, start: StarterCommand) -> None:
         spawn = self._spawn_ssh if self._config.starter == "ssh" else self._spawn
         try:
             process = await spawn(start)
@@ -98,7 +98,7 @@ class AgentLauncher:
         status = await process.wait()
         self._fail(start, f"{os.path.basename(start.argv[0])} exited with status {status}")
 
-    async def _spawn(self, start: Start, channel: socket.socket | None = None) -> Process:
+    async def _spawn(self, start: StarterCommand, channel: socket.socket | None = None) -> Process:
         process = await asyncio.create_subprocess_exec(
             *start.argv,
             env=start.env,
@@ -110,7 +110,7 @@ class AgentLauncher:
         self._processes.append(process)
         return process
 
-    async def _spawn_ssh(self, start: Start) -> Process:
+    async def _spawn_ssh(self, start: StarterCommand) -> Process:
         """Over ssh, the link is the agent's own stdin and stdout."""
         await self._dialing.acquire()  # A jump host drops a crowd of new connections.
         ours, theirs = socket.socketpair()
@@ -129,7 +129,7 @@ class AgentLauncher:
         with theirs:
             return await self._spawn(start, theirs)
 
-    def _fail(self, start: Start, reason: str) -> None:
+    def _fail(self, start: StarterCommand, reason: str) -> None:
         self._server.post(events.StarterFailed(start.hosts, reason))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -19,7 +20,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, JobEnd, Keys
 from torchcrew.system.event_loop import on_unexpected
-from torchcrew.system.folders import make_folder, remove_folder, socket_path
+from torchcrew.system.folders import make_folder, socket_path
 from torchcrew.system.network import listen
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
@@ -52,7 +53,7 @@ async def _serve(config: HubConfig, creator: list[int]) -> str:
         loop.add_signal_handler(number, server.post, Signalled(number, number in STOPPING))
     async with AsyncExitStack() as stack:
         stack.push_async_callback(server.flush)
-        stack.callback(remove_folder, make_folder(config.name))
+        stack.callback(shutil.rmtree, make_folder(config.name), ignore_errors=True)
         await loop.create_unix_server(lambda: server.accept(remote=False), socket_path(config.name))
         port = await _listen(server, config.keys, findable=config.batch) if config.keys else 0
         for descriptor in creator:

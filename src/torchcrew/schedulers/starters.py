@@ -16,7 +16,7 @@ _NEEDS_JOB = {"srun": "slurm", "pbs_tmrsh": "pbs"}
 
 
 @dataclass(frozen=True)
-class Start:
+class StarterCommand:
     """A command that starts processes, its whole environment, and the hosts that it reaches."""
 
     argv: list[str]
@@ -62,11 +62,11 @@ def agent_starts(
     env: Mapping[str, str],
     *,
     setup: Sequence[str] = (),
-) -> list[Start]:
+) -> list[StarterCommand]:
     """Run `command` once on each host, after the `setup` lines, with all that the job has there.
 
-    srun and mpiexec give one Start, which carries TORCHCREW_JOIN_TOKEN; see `task_index`. ssh and
-    pbs_tmrsh give one for each host, carry no ticket, and append the host's index to `command`.
+    srun and mpiexec give one command, which carries TORCHCREW_JOIN_TOKEN; see `task_index`. ssh and
+    pbs_tmrsh give one for each host, carry no token, and append the host's index to `command`.
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """
     env = {name: value for name, value in env.items() if name != SETUP_FD}  # Only ours.
@@ -78,21 +78,25 @@ def agent_starts(
         # It runs no shell, and passes on nothing that the job's script exported.
         variables = [f"{name}={value}" for name, value in bootstrap_variables(env).items()]
         return [
-            Start(["pbs_tmrsh", host, "/usr/bin/env", *variables, *command, str(i)], env, [host])
+            StarterCommand(
+                ["pbs_tmrsh", host, "/usr/bin/env", *variables, *command, str(i)], env, [host]
+            )
             for i, host in enumerate(hosts)
         ]
     if starter == "srun":
-        return [Start(*srun.agent_command(hosts, command, env), hosts)]
-    return [Start(*mpi.agent_command(starter, hosts, command, env), hosts)]
+        return [StarterCommand(*srun.agent_command(hosts, command, env), hosts)]
+    return [StarterCommand(*mpi.agent_command(starter, hosts, command, env), hosts)]
 
 
-def _over_ssh(host: str, command: list[str], env: dict[str, str], setup: Sequence[str]) -> Start:
+def _over_ssh(
+    host: str, command: list[str], env: dict[str, str], setup: Sequence[str]
+) -> StarterCommand:
     if not is_this_host(host, env):
-        return Start(ssh.remote_command(host, command, env, setup), env, [host])
+        return StarterCommand(ssh.remote_command(host, command, env, setup), env, [host])
     # This host may have no ssh server. The agent must not take the user's own login for ours.
     own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
     script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"
-    return Start(["bash", "-c", script] if setup else command, own, [host])
+    return StarterCommand(["bash", "-c", script] if setup else command, own, [host])
 
 
 def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
@@ -114,7 +118,7 @@ def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
 
 def direct_start(
     starter: str, hosts: list[Host], command: list[str], env: Mapping[str, str], cwd: str
-) -> Start:
+) -> StarterCommand:
     """One task for each slot, bound as the site binds them. One that fails ends them all."""
     if starter in ("ssh", "pbs_tmrsh"):
         raise UsageError(
@@ -128,5 +132,5 @@ def direct_start(
         "TORCHCREW_HOSTS": ",".join(names),
     }
     if starter == "srun":
-        return Start(*srun.direct_command(hosts, command, env, str(cwd)), names)
-    return Start(*mpi.direct_command(starter, hosts, command, env, str(cwd)), names)
+        return StarterCommand(*srun.direct_command(hosts, command, env, str(cwd)), names)
+    return StarterCommand(*mpi.direct_command(starter, hosts, command, env, str(cwd)), names)

@@ -41,12 +41,3 @@ def socket_path(name: str, root: str = "") -> str:
         if os.lstat(root).st_uid == os.getuid():
             return os.path.join(root, name, "hub")
     return os.path.join(checked_root(), name, "hub")
-
-
-def remove_folder(folder: str) -> None:
-    # It holds plain files only, and shutil would be one more import on the way out.
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))
-        os.rmdir(folder)

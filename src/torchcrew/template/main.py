@@ -5,6 +5,7 @@ It does no tensor work and has no threads or event loop, since none of those sur
 
 import gc
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -15,7 +16,6 @@ from typing import NoReturn
 
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed, TemplateChannel, readable
-from torchcrew.system.folders import remove_folder
 from torchcrew.system.processes import (
     Descendants,
     die_with_parent,
@@ -165,6 +165,6 @@ def main() -> None:
     with suppress(Closed):
         template.serve(packages)
     template.kill_all()
-    remove_folder(folder)
+    shutil.rmtree(folder, ignore_errors=True)
     remove_openmp_file(os.getpid())
     os._exit(0)
