@@ -16,7 +16,7 @@ COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "
 RETURNED = {
     "shard()": "data.loader.ShardedLoader",
     "Job.status()": "client.jobs.job.JobStatus",
-    "check_gradient_consistency()": "models.ddp.consistency.GradientConsistency",
+    "check_gradient_consistency()": "models.ddp.agreement.GradientConsistency",
     "modules.module_info()": "models.modules.ModuleInfo",
     "modules.diagnose()[0]": "models.modules.Finding",
     "modules.check_training_readiness()": "models.modules.Readiness",

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from torchcrew.errors import RunFailed, TorchcrewError
     from torchcrew.metrics.history import History
     from torchcrew.models import modules
-    from torchcrew.models.ddp import (
+    from torchcrew.models.ddp.config import (
         BucketConfig,
         BucketInfo,
-        DistributedDataParallel,
         GradientSyncStats,
         OverlapConfig,
     )
+    from torchcrew.models.ddp.parallel import DistributedDataParallel
     from torchcrew.models.wrap import wrap_model
     from torchcrew.models.wrapped import clip_grad_norm, full_state_dict, no_sync, unwrap
     from torchcrew.runtime.collectives import all_gather, all_reduce, barrier, broadcast
@@ -51,7 +51,8 @@ _HOMES = {
     "checkpoint.checkpointer": "Checkpointer",
     "runtime.collectives": "all_gather all_reduce barrier broadcast",
     "data.loader": "shard",
-    "models.ddp": "BucketConfig BucketInfo DistributedDataParallel GradientSyncStats OverlapConfig",
+    "models.ddp.config": "BucketConfig BucketInfo GradientSyncStats OverlapConfig",
+    "models.ddp.parallel": "DistributedDataParallel",
     "runtime.devices": "get_device synchronize",
     "runtime.identity": "get_local_rank get_local_world_size get_node_rank get_rank "
     "get_world_size is_distributed is_main",

@@ -344,7 +344,7 @@ def test_a_parallelized_function_prompts_in_its_callers_terminal(warm, terminal)
 def test_timeouts_are_lifted_only_for_a_parallelized_function_that_may_pause(warm):
     template = """
         import torch.distributed as dist
-        from torchcrew.models.ddp.groups import timeout_of
+        from torchcrew.torch_private.groups import timeout_of
 
         def {}():
             if dist.get_rank() > 1:

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 import torchcrew as tc
-from tests.support.models import assert_same
+from tests.support.models import assert_same, make_loader
 from tests.support.ranks import on_ranks
+from torchcrew.models import batchnorm, weighting
 
 
 class WithActivation(nn.BatchNorm2d):
@@ -19,6 +20,7 @@ LAYERS = {
     "3d": (lambda: nn.BatchNorm3d(3, affine=False), (3, 2, 2, 2)),
     "untracked": (lambda: nn.BatchNorm1d(3, track_running_stats=False), (3,)),
     "subclass": (lambda: WithActivation(3), (3, 2, 2)),
+    "torch's 2d": (lambda: nn.SyncBatchNorm(3), (3, 2, 4)),
     "torch's": (lambda: nn.SyncBatchNorm(3), (3, 2)),
 }
 
@@ -63,6 +65,23 @@ def test_outputs_gradients_and_statistics_are_those_of_the_joined_batch(sizes):
 def test_a_large_mean_does_not_swamp_the_variance():
     ranks = on_ranks(2, two_steps, "2d", (3, 5), torch.float32, 1000.0)
     check(ranks, two_steps("2d", [8], torch.float32, 1000.0), 2e-3)
+
+
+def _pad_beside_torchs_layer():
+    # As on an accelerator, where the layers are torch's own until a step is padded.
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)).double()
+    if tc.get_world_size() > 1:
+        batchnorm.synchronise(net[1], batchnorm.Groups([None]), "cuda")
+        assert type(net[1]) is nn.SyncBatchNorm and "forward" not in vars(net[1])
+        weighting.weigh_by_hooks(net)
+    for x, _ in make_loader(2):
+        net(x)
+    return net[1].running_var
+
+
+def test_torchs_layer_is_left_alone_until_a_rank_holds_only_padding():
+    assert_same(on_ranks(3, _pad_beside_torchs_layer), [_pad_beside_torchs_layer()] * 3)
 
 
 def _one_value():

@@ -202,18 +202,20 @@ def test_dtype_is_the_compute_precision_at_every_world_size():
 
 
 def _copies():
-    model = tc.unwrap(tc.wrap_model(make_net().float(), dtype=torch.bfloat16)).eval()
+    wrapped = tc.wrap_model(make_net().float(), dtype=torch.bfloat16).eval()
+    model = tc.unwrap(wrapped)
     assert list(inspect.signature(model.forward).parameters) == ["x"]
-    torch.save(model, stored := io.BytesIO())
-    copies = [copy.deepcopy(model), torch.load(io.BytesIO(stored.getvalue()), weights_only=False)]
+    copies = [copy.deepcopy(model), tc.unwrap(copy.deepcopy(wrapped))]
+    torch.save(wrapped, stored := io.BytesIO())
+    copies.append(tc.unwrap(torch.load(io.BytesIO(stored.getvalue()), weights_only=False)))
     x = torch.ones(2, 5)
     before = model(x)
     model.blocks[0].norm.running_mean += 1
     return [torch.equal(other(x), before) for other in [model, *copies]]
 
 
-def test_the_bare_model_can_be_copied_and_pickled_after_wrapping():
-    assert on_ranks(2, _copies)[0] == [False, True, True]
+def test_copies_and_pickled_wrappers_keep_the_precision():
+    assert on_ranks(2, _copies)[0] == [False, True, True, True]
 
 
 def _chained(strategy):

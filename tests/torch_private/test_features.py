@@ -2,12 +2,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from torchcrew.torch_private import features
 
 
 def test_this_torch_has_every_feature():
-    assert {f: features.lacking(f) for f in features.missing()} == {}
+    missing = {feature: features.lacking(feature) for feature in features.missing()}
+    if torch.__version__ < "2.7":  # Its CPU builds cannot count a storage's users.
+        missing.pop(features.Feature.STORAGE_USERS, None)
+    assert missing == {}
 
 
 def test_the_table_loads_no_torch():
@@ -21,6 +25,8 @@ def test_the_table_loads_no_torch():
         ("torch.nn:Linear.forward", True),
         ("torch.nn:Linear.forward(self, input)", True),
         ("torch.nn:Linear.forward(self, x)", False),
+        ("torch.nn:Linear.forward[weight, bias]", True),
+        ("torch.nn:Linear.forward[weight, offset]", False),
         ("torch.nn:Linear.backward", False),
         ("torch.nowhere:Linear", False),
         ("torch.nowhere:Linear | torch.nn:Linear(bias)", True),

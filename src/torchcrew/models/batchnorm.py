@@ -1,6 +1,5 @@
 """BatchNorm over the batches of all ranks."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,75 +7,86 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from torchcrew.models.forwards import is_replaced, replace_forward
 from torchcrew.runtime.shares import current_share
+from torchcrew.torch_private.autograd import untraced
 
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-class BatchNorm(_BatchNorm):
-    """Stands in for torch's SyncBatchNorm on CPU, where DDP refuses it."""
+class CpuSyncBatchNorm(nn.BatchNorm1d):
+    """The class of a SyncBatchNorm on CPU, where DDP refuses torch's. It is pickled as torch's."""
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.flatten(2) if input.dim() > 3 else input).reshape_as(input)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return object.__new__, (nn.SyncBatchNorm,), self.__getstate__()
 
 
 @dataclass
-class _Peers:
+class Groups:
     """The groups to sum over, one after another. None is the default group."""
 
     groups: Sequence[dist.ProcessGroup | None]
 
-    def __deepcopy__(self, memo: object) -> "_Peers":
+    def __deepcopy__(self, memo: object) -> "Groups":
         return self  # A process group cannot be copied.
 
 
-def batchnorm_layers(model: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
-
-
 def is_synchronised(layer: nn.Module) -> bool:
-    return getattr(vars(layer).get("forward"), "func", None) is _forward
+    return isinstance(layer, nn.SyncBatchNorm) or is_replaced(layer, joined_forward)
 
 
-def synchronise(
-    layer: _BatchNorm, groups: Sequence[dist.ProcessGroup | None], device_type: str
-) -> None:
-    """Make `layer` train on the joined batch of `groups`, in place.
+def synchronise(layer: Any, peers: Groups, device_type: str) -> None:
+    """Make `layer` train on the joined batch of `peers`, in place.
 
     Its parameters, hooks and state-dict keys stay, and so does a subclass's own forward.
     """
     if isinstance(layer, nn.SyncBatchNorm) and layer.process_group is not None:
-        groups = [layer.process_group]
+        peers = Groups([layer.process_group])
     if type(layer) in (*_STOCK, nn.SyncBatchNorm):
-        if device_type != "cpu" and len(groups) == 1:
+        if device_type != "cpu" and len(peers.groups) == 1:
             layer.__class__ = nn.SyncBatchNorm
-            vars(layer)["process_group"] = groups[0]
-        elif type(layer) is nn.SyncBatchNorm:
-            layer.__class__ = BatchNorm  # type: ignore[assignment]
-    layer.forward = functools.partial(_forward, layer, _Peers(groups))  # type: ignore[method-assign]
+            layer.process_group = peers.groups[0]
+            return
+        if type(layer) is nn.SyncBatchNorm:
+            layer.__class__ = CpuSyncBatchNorm
+    _join(layer, peers)
 
 
-@torch.compiler.disable
-def _forward(layer: _BatchNorm, peers: _Peers, /, *args: Any, **kwargs: Any) -> Any:
+def prepare_for_padding(model: nn.Module) -> None:
+    """Take over from torch's SyncBatchNorm, whose kernels cannot leave a rank's repeats out."""
+    for layer in model.modules():
+        if type(layer) is nn.SyncBatchNorm and layer.training:
+            _join(layer, Groups([layer.process_group]))
+
+
+def _join(layer: nn.Module, peers: Groups) -> None:
+    if not is_replaced(layer, joined_forward):
+        replace_forward(layer, joined_forward, layer, peers)
+
+
+@untraced
+def joined_forward(layer: Any, peers: Groups, /, *args: Any, **kwargs: Any) -> Any:
     forward: Callable[..., Any] = type(layer).forward
     if not (layer.training and dist.is_initialized()):
         return forward(layer, *args, **kwargs)
     if type(layer) is nn.SyncBatchNorm:
-        if not current_share().padded:
-            return forward(layer, *args, **kwargs)
-        forward = _BatchNorm.forward  # torch's kernels cannot leave a rank's repeats out.
+        (input,) = *args, *kwargs.values()
+        if not (current_share().padded or input.is_cpu):
+            return forward(layer, input)
+        forward = nn.BatchNorm1d.forward  # It leaves the check of dimensions to the layer.
     with _Joined(peers):
         return forward(layer, *args, **kwargs)
 
 
 class _Joined(TorchFunctionMode):
-    """Replaces the one call that needs the other ranks, and leaves the rest to the layer."""
+    """A mode that replaces the one call that needs the other ranks, and leaves the rest alone."""
 
-    def __init__(self, peers: _Peers) -> None:
+    def __init__(self, peers: Groups) -> None:
         self.peers = peers
 
     def __torch_function__(
@@ -91,7 +101,7 @@ class _Sum(torch.autograd.Function):
     """A sum over ranks. Its gradient is the same sum, so it can be differentiated twice."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, peers: _Peers) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, peers: Groups) -> Tensor:
         ctx.peers = peers
         total = tensor.clone(memory_format=torch.contiguous_format)
         for group in peers.groups:
@@ -104,7 +114,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _normalise(
-    peers: _Peers,
+    peers: Groups,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -139,7 +149,7 @@ def _normalise(
     return (output if bias is None else output.add_(by_channel(bias))).to(input.dtype)
 
 
-def _joined_moments(values: Tensor, peers: _Peers) -> tuple[int, Tensor, Tensor]:
+def _joined_moments(values: Tensor, peers: Groups) -> tuple[int, Tensor, Tensor]:
     """The count, mean and variance of each channel over all ranks, in one collective."""
     channels = values.shape[1]
     others = [0, *range(2, values.dim())]

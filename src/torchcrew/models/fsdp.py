@@ -12,12 +12,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from torchcrew.errors import UsageError
-from torchcrew.models import old_fsdp
-from torchcrew.models.batchnorm import batchnorm_layers, is_synchronised
+from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.meshes import copy_from_first
 from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime.groups import backends
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.runtime.nested import map_leaves
+from torchcrew.torch_private import old_fsdp
+from torchcrew.torch_private.autograd import may_be_view
+from torchcrew.torch_private.layers import batchnorm_layers, unsaved_buffers
 
 
 def check_shardable(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -63,10 +66,12 @@ def shard_model(
         # BatchNorm refuses weights of another type than its running statistics.
         norms = {layer: MixedPrecisionPolicy() for layer in batchnorm_layers(model) if layer.affine}
         policies = norms | {unit: policies[unit] for unit in policies if unit not in norms}
+    over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
     for unit, unit_policy in policies.items():
         unit.register_forward_hook(_copy_views)
         fully_shard(unit, mesh=mesh, mp_policy=unit_policy, **options)
-        old_fsdp.average_by_summing(unit, mesh)
+        if over_gloo:
+            old_fsdp.average_by_summing(unit)
     model.register_forward_hook(_reshard_after_evaluation)
     if broadcast_buffers:
         _keep_buffers_alike(model, mesh)
@@ -114,7 +119,7 @@ def _keep_buffers_alike(model: nn.Module, mesh: DeviceMesh) -> None:
         (module, name)
         for module in model.modules()
         for name, _ in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set and not is_synchronised(module)
+        if name not in unsaved_buffers(module) and not is_synchronised(module)
     ]
 
     @torch.compiler.disable
@@ -142,7 +147,7 @@ def _copy_views(unit: nn.Module, args: Any, output: Any) -> Any:
     # An in-place operation on a view, such as ReLU(inplace=True) after a Linear, drops the hook
     # with which FSDP gathers the weights for backward.
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor.requires_grad and tensor._base is not None else tensor
+        return tensor.clone() if tensor.requires_grad and may_be_view(tensor) else tensor
 
     return map_leaves(copy, output)
 

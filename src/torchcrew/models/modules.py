@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
+from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.wrapped import (
     bare_name,
     is_dtensor,
@@ -42,7 +43,7 @@ Pattern = str | re.Pattern[str]
 
 @dataclass(frozen=True)
 class ModuleInfo:
-    """Counts are of elements, with tied weights counted once and sharded ones in full."""
+    """A module's sizes. Counts are of elements: tied weights once, and sharded ones in full."""
 
     name: str
     mode: str  # "train" or "eval"
@@ -68,7 +69,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Readiness:
-    """True if there are no `problems`. Each is a sentence with its remedy."""
+    """A verdict that is true without `problems`. Each is a sentence with its remedy."""
 
     problems: list[str]
 
@@ -217,8 +218,6 @@ def _set_trainable(
 
 def _require_changeable(module: nn.Module, changed: list[nn.Parameter], caller: str) -> None:
     """FSDP and torch's DDP go on with the parameters that were trainable at the start."""
-    from torchcrew.models.ddp import DistributedDataParallel
-
     identities = set(map(id, changed))
     for wrapper in module.modules():
         if is_sharded(wrapper):

@@ -1,35 +1,41 @@
-"""Weigh each rank's gradient by its samples, in a step that does not divide evenly."""
+"""Weigh each rank's gradient by its samples, in a step that does not divide evenly.
+
+The mean of the ranks' mean-loss gradients then equals the mean over all their samples. The weight
+goes on the gradient of the output, not of the parameters, because synchronised BatchNorm mixes
+the ranks' gradients on the way between the two.
+"""
 
 from typing import Any
 
 import torch
 from torch import nn
 
+from torchcrew.models.batchnorm import prepare_for_padding
 from torchcrew.runtime.nested import map_leaves
 from torchcrew.runtime.shares import current_share
+from torchcrew.torch_private.autograd import untraced
 
 
-def weigh_by_samples(model: nn.Module) -> None:
-    """Make the mean of the ranks' mean-loss gradients equal the mean over all their samples.
-
-    The weight goes on the gradient of the output, not of the parameters, because synchronised
-    BatchNorm mixes the ranks' gradients on the way between the two.
-    """
-    model.register_forward_pre_hook(_unweigh_inputs, with_kwargs=True, prepend=True)
-    model.register_forward_hook(_weigh_outputs)
+def weigh_by_hooks(model: nn.Module) -> None:
+    """For FSDP and torch's DDP. Our DDP calls the two functions itself, and needs no hook."""
+    model.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
+    model.register_forward_hook(after_forward)
 
 
-@torch.compiler.disable
-def _weigh_outputs(model: nn.Module, args: Any, output: Any) -> Any:
+@untraced
+def before_forward(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """The arguments to use in place of these, or None."""
+    share = current_share()
+    if share.padded:
+        prepare_for_padding(model)
+    # The inputs may come from another wrapped model, which applies the weight itself.
+    return None if share.weight in (0, 1) else _scale_gradients((args, kwargs), 1 / share.weight)
+
+
+@untraced
+def after_forward(model: nn.Module, args: Any, output: Any) -> Any:
     weight = current_share().weight
     return output if weight == 1 else _scale_gradients(output, weight)
-
-
-@torch.compiler.disable
-def _unweigh_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    # The inputs may come from another wrapped model, which applies the weight itself.
-    weight = current_share().weight
-    return None if weight in (0, 1) else _scale_gradients((args, kwargs), 1 / weight)
 
 
 def _scale_gradients(value: Any, factor: float) -> Any:

@@ -1,7 +1,9 @@
 """Prepare a model to train on all ranks."""
 
+import functools
 import inspect
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +13,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
+from torchcrew.models.batchnorm import Groups, synchronise
 from torchcrew.models.blocks import Layers, find_blocks
-from torchcrew.models.ddp import DistributedDataParallel
+from torchcrew.models.ddp.agreement import gather, torch_shortfall
+from torchcrew.models.ddp.config import group_of
+from torchcrew.models.ddp.parallel import DistributedDataParallel
+from torchcrew.models.forwards import compute_in, lower_precision
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
-from torchcrew.models.precision import compute_in, lower_precision
+from torchcrew.models.weighting import weigh_by_hooks
 from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.runtime.shares import set_data_split
+from torchcrew.text import say
+from torchcrew.torch_private.groups import keep
+from torchcrew.torch_private.layers import batchnorm_layers
 
 _STRATEGIES = ("ddp", "fsdp", "hsdp")
+_OUR_OPTIONS = ("bucket_config", "overlap_config", "shared_memory")
 # One process leaves no wrapper to recognise, but should refuse what several would.
 _wrapped: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -69,66 +79,104 @@ def wrap_model(
         _check_ready(model, strategy)
         if strategy != "ddp" and mesh is None:
             mesh = default_mesh(strategy, device.type)
+        kind = mesh.device_type if mesh is not None and strategy != "ddp" else device.type
+        changes = _Changes(bare, Groups(groups_of(mesh)), kind, sync_batchnorm, compute_dtype)
         if strategy == "ddp":
-            _prepare(bare, mesh, device, sync_batchnorm, compute_dtype)
-            model = _replicate(model, mesh, device, options)
+            model = _replicate(model, mesh, device, changes, options)
         else:
-            _shard(bare, blocks, mesh, sync_batchnorm, compute_dtype, options)
+            _shard(bare, blocks, mesh, changes, options)
         set_data_split(*place_in(mesh))
     _wrapped.add(bare)
     return model
 
 
-# The modules imported inside these functions load torch._dynamo or FSDP, which takes seconds
-# that a single process need not spend.
+@dataclass
+class _Changes:
+    """What wrap_model changes in the model itself.
 
+    The model's own pickle leaves these out. A wrapper's holds this, which makes them again.
+    """
 
-def _prepare(
-    model: nn.Module,
-    mesh: DeviceMesh | None,
-    device: torch.device,
-    sync_batchnorm: bool,
-    dtype: torch.dtype | None,
-) -> None:
-    from torchcrew.models.batchnorm import batchnorm_layers, synchronise
+    model: nn.Module
+    peers: Groups
+    device_type: str
+    sync_batchnorm: bool
+    dtype: torch.dtype | None
 
-    for layer in batchnorm_layers(model):
-        if sync_batchnorm or isinstance(layer, nn.SyncBatchNorm):
-            synchronise(layer, groups_of(mesh), device.type)
-    if dtype:
-        compute_in(model, dtype, device.type)
+    def apply(self) -> None:
+        for layer in batchnorm_layers(self.model):
+            if self.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm):
+                synchronise(layer, self.peers, self.device_type)
+        if self.dtype:
+            compute_in(self.model, self.dtype, self.device_type)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.apply()
 
 
 def _replicate(
-    model: nn.Module, mesh: DeviceMesh | None, device: torch.device, options: dict[str, Any]
+    model: nn.Module,
+    mesh: DeviceMesh | None,
+    device: torch.device,
+    changes: _Changes,
+    options: dict[str, Any],
 ) -> nn.Module:
-    from torchcrew.models.weighting import weigh_by_samples
-
     if mesh is not None:
         options = {"process_group": mesh.get_group(), **options}
     if device.type != "cpu" and len({p.device for p in model.parameters()}) == 1:
         options = {"device_ids": [device], **options}
-    replica = DistributedDataParallel(model, **options)
-    weigh_by_samples(replica)
+    group = group_of(options)
+    assert group is not None
+    shortfall = next(filter(None, gather(group, torch_shortfall()).values()), None)
+    changes.apply()
+    replica: nn.Module
+    if shortfall:
+        replica = _replicate_by_torch(model, group, options, shortfall)
+    else:
+        replica = DistributedDataParallel(model, **options)
+        replica._weighs_samples = True
+    vars(replica)["_changes"] = changes
     return replica
+
+
+def _replicate_by_torch(
+    model: nn.Module, group: dist.ProcessGroup, options: dict[str, Any], shortfall: str
+) -> nn.Module:
+    if asked := [name for name in _OUR_OPTIONS if options.get(name)]:
+        raise UsageError(
+            f"{shortfall}, which {asked[0]} needs. Leave that option out, or upgrade torchcrew"
+        )
+    if group.rank() == 0:
+        _say_once(
+            f"{shortfall}, so wrap_model uses torch's own DistributedDataParallel. "
+            "`torchcrew doctor` says what is lost"
+        )
+    keep(group)
+    options = {name: value for name, value in options.items() if name not in _OUR_OPTIONS}
+    replica = nn.parallel.DistributedDataParallel(model, **options)
+    weigh_by_hooks(replica)
+    return replica
+
+
+_say_once = functools.cache(say)
 
 
 def _shard(
     model: nn.Module,
     blocks: list[nn.Module],
     mesh: DeviceMesh | None,
-    sync_batchnorm: bool,
-    dtype: torch.dtype | None,
+    changes: _Changes,
     options: dict[str, Any],
 ) -> None:
+    # Importing FSDP takes seconds, which other runs need not spend.
     from torchcrew.models.fsdp import check_shardable, shard_model
-    from torchcrew.models.weighting import weigh_by_samples
 
     assert mesh is not None
     check_shardable(model, mesh)
-    _prepare(model, mesh, torch.device(mesh.device_type), sync_batchnorm, dtype)
-    shard_model(model, blocks, mesh, dtype, **options)
-    weigh_by_samples(model)
+    changes.apply()
+    shard_model(model, blocks, mesh, changes.dtype, **options)
+    weigh_by_hooks(model)
 
 
 def _device_of(model: nn.Module) -> torch.device:

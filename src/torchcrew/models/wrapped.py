@@ -12,18 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchcrew.errors import UsageError
+from torchcrew.torch_private.layers import wrapped_child
 
-# Where each wrapper class lives, and the child under which it keeps the model.
-_WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-)
 _unsynced: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -34,7 +24,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     needs every rank.
     """
     require_module(model, "unwrap")
-    while child := _wrapped_child(model):
+    while child := wrapped_child(model):
         model = model.get_submodule(child)
     return model
 
@@ -105,13 +95,13 @@ def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
 def bare_name(model: nn.Module, key: str) -> str:
     """`key` without the parts that wrappers added. A real child named "module" stays."""
     kept = []
-    module: nn.Module | None = model
+    holder: object = model
     for part in key.split("."):
-        if module is not None and part == _wrapped_child(module):
-            module = module._modules[part]
+        if isinstance(holder, nn.Module) and part == wrapped_child(holder):
+            holder = getattr(holder, part)
         else:
             kept.append(part)
-            module = None if module is None else unwrap(module)._modules.get(part)
+            holder = getattr(unwrap(holder), part, None) if isinstance(holder, nn.Module) else None
     return ".".join(kept)
 
 
@@ -144,12 +134,6 @@ def require_module(model: object, caller: str) -> None:
 def _is_instance(value: object, home: str, name: str) -> bool:
     # These packages take seconds to import, and until they are imported there is no instance.
     return isinstance(value, getattr(sys.modules.get(home), name, ()))
-
-
-def _wrapped_child(module: nn.Module) -> str | None:
-    return next(
-        (child for home, name, child in _WRAPPERS if _is_instance(module, home, name)), None
-    )
 
 
 def _norm_of(gradients: list[Any]) -> Tensor:

@@ -21,7 +21,6 @@ _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 _EXTRAS = (
     *forking.LAZY_MODULES,
     "torchcrew.rank.call",
-    "torchcrew.models.ddp",
     "torchcrew.runtime.rank_zero",
     "torchcrew.runtime.lifecycle",
     "torchcrew.models.wrap",

@@ -6,14 +6,19 @@ Importing this loads no torch. Asking about a feature imports the modules that i
 import functools
 import inspect
 import pkgutil
+import re
 from enum import Enum
+
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+_OWN_DDP = "wrap_model returns torch's own DistributedDataParallel, without shared memory or timing"
 
 
 class Feature(Enum):
     """A feature: what the user loses without it, and then the names that it needs.
 
     A name is written "module:attribute.attribute". A function's may end in "(a, b)", the
-    parameters that we pass or read by name. In "x | y", either will do.
+    parameters that we pass or read by name, or in "[a, b]", attributes that its code must use,
+    which is how those of instances are checked. In "x | y", either will do.
     """
 
     GROUP_LIST = (
@@ -51,6 +56,58 @@ class Feature(Enum):
         "each rank's first optimizer takes longer to build",
         "torch._dynamo.config:debug_dir_root",
     )
+    GROUP_TIMEOUT = (
+        "CPU ranks of one host reduce gradients over Gloo, not through shared memory",
+        "torch.distributed:ProcessGroup._get_backend",
+        "torch.distributed:ProcessGroupGloo.Options._timeout"
+        " | torch.distributed:ProcessGroupGloo._Options._timeout",
+    )
+    REDUCER_CONTROL = (
+        f"{_OWN_DDP}, and a resumed run's first step may round differently",
+        f"{_DDP}.__init__[_module_parameters, _has_rebuilt_buckets, _use_python_reducer]",
+        f"{_DDP}.__init__[_delay_all_reduce_params, _ddp_params_and_buffers_to_ignore]",
+        f"{_DDP}.forward[_pre_forward, _post_forward, _delay_all_reduce_all_params]",
+        f"{_DDP}._pre_forward[_join_config]",
+        f"{_DDP}._post_forward[_static_graph_delay_allreduce_enqueued]",
+        f"{_DDP}._ddp_init_helper"
+        "(parameters, expect_sparse_gradient, param_to_name_mapping, static_graph)",
+        f"{_DDP}._build_params_for_reducer",
+        f"{_DDP}._build_debug_param_to_name_mapping(parameters)",
+        f"{_DDP}._check_comm_hook(hook)",
+        "torch.distributed:_register_comm_hook",
+        "torch.distributed:Reducer._check_reducer_finalized",
+        "torch.distributed:Reducer._get_zeros_like_grad_buckets",
+        "torch.distributed:Reducer._rebuild_buckets",
+        "torch.distributed:Reducer._remove_autograd_hooks",
+        "torch.distributed:Reducer._set_optimizer_in_backward",
+        "torch.distributed:Reducer._set_static_graph",
+        "torch.distributed:Reducer.get_backward_stats",
+    )
+    BACKWARD_CALLBACK = (
+        _OWN_DDP,
+        "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch:_C._current_autograd_node",
+    )
+    VIEW_BASE = (f"{_OWN_DDP}, and FSDP copies the output of each block", "torch:Tensor._base")
+    STORAGE_USERS = (
+        "a bucket that is reduced through shared memory during backward costs an extra copy",
+        "torch:_C._storage_Use_Count",
+        "torch:UntypedStorage._cdata",
+    )
+    MODEL_WRAPPERS = (
+        "names and checkpoint keys keep the prefixes of torch.compile and checkpoint_wrapper",
+        "torch._dynamo.eval_frame:OptimizedModule.__init__[_orig_mod]",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:"
+        "ActivationWrapper.__init__[_checkpoint_wrapped_module]",
+    )
+    BATCHNORM_BASE = (
+        "only torch's four BatchNorm classes and their subclasses are synchronised",
+        "torch.nn.modules.batchnorm:_BatchNorm",
+    )
+    UNSAVED_BUFFERS = (
+        "under FSDP, buffers with persistent=False are broadcast at each forward too",
+        "torch.nn:Module.register_buffer[_non_persistent_buffers_set]",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss
@@ -79,9 +136,11 @@ def missing() -> list[Feature]:
 
 
 def _exists(need: str) -> bool:
-    name, _, parameters = need.removesuffix(")").partition("(")
+    name, *listed = re.split(r"[(\[]|, ", need.rstrip(")]"))
     try:
         found = pkgutil.resolve_name(name)
-        return not parameters or {*parameters.split(", ")} <= {*inspect.signature(found).parameters}
+        if need.endswith("]"):
+            return {*listed} <= {*inspect.unwrap(found).__code__.co_names}
+        return not listed or {*listed} <= {*inspect.signature(found).parameters}
     except Exception:  # noqa: BLE001 (a module of a changed torch may raise anything on import)
         return False

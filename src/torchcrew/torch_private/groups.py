@@ -1,4 +1,4 @@
-"""The one list that keeps process groups alive.
+"""The one list that keeps process groups alive, and what else torch keeps private about them.
 
 Whoever drops the last reference to a Gloo group joins its threads while holding the GIL, which a
 thread that has just finished a collective needs. That deadlocks, most often in DDP's reducer.
@@ -30,6 +30,13 @@ def release_ended(spare: int = 0) -> None:
         ended = [group for group in _kept if group not in running]
         for group in ended[: max(len(ended) - spare, 0)]:
             _kept.remove(group)
+
+
+def timeout_of(group: Any) -> float:
+    """The present timeout of the group's Gloo backend in seconds. Needs Feature.GROUP_TIMEOUT."""
+    backend = group._get_backend(sys.modules["torch"].device("cpu"))
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    return float(backend.options._timeout.total_seconds())
 
 
 def _running() -> list[object] | None:

@@ -83,5 +83,5 @@ def wrap(module, shared, **options):
 def reductions_so_far(model):
     """All collectives of the transport that the model uses."""
     if model._transport() == "shared memory":
-        return model._choices.link._exchange.started
+        return model._shm._exchange.started
     return dist.group.WORLD._get_sequence_number_for_group()

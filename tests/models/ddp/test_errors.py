@@ -147,6 +147,22 @@ def test_unused_parameters_raise_in_their_own_backward(shared):
     on_ranks(2, leave_out_everywhere, shared)
 
 
+def leave_out_late():
+    checked = wrap(Branches(), False, overlap_config=tc.OverlapConfig())
+    default = wrap(Branches(), False)
+    for model in (checked, default) * 2:
+        assert_training_is_right(model)
+    with pytest.raises(RuntimeError, match=UNUSED):
+        checked(batch(), "a").sum().backward()
+    default(batch(), "a").sum().backward()
+    with pytest.raises(RuntimeError, match="find_unused_parameters=True"):
+        default(batch())
+
+
+def test_after_the_first_steps_backward_raises_with_overlap_config_and_else_the_next_forward():
+    on_ranks(2, leave_out_late)
+
+
 def leave_out_on_one_rank(shared):
     def loss(model, rank):
         return model(batch(rank), "b" if rank == 1 else "ab").sum()

@@ -19,7 +19,7 @@ from tests.models.ddp.models import (
     wrap,
 )
 from tests.support.ranks import on_ranks
-from torchcrew.models.ddp import tuning
+from torchcrew.models.ddp import chunks
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -32,7 +32,7 @@ def random_case(seed, shared):
     choose = random.Random(seed)
     torch.manual_seed(seed)
     # Small chunks, so that small layers are split and packed in every way.
-    tuning.PAIR_CHUNK_BYTES = tuning.CROWD_CHUNK_BYTES = choose.choice([64, 192, 1024, 65536])
+    chunks.PAIR_CHUNK_BYTES = chunks.GROUP_CHUNK_BYTES = choose.choice([64, 192, 1024, 65536])
     dtype = choose.choice(list(TOLERANCES))
     widths = [choose.choice([1, 2, 3, 7, 16, 33]) for _ in range(choose.randint(2, 6))]
     layers = []
@@ -94,7 +94,7 @@ class Oddities(nn.Module):
 
 
 def train_oddities():
-    tuning.PAIR_CHUNK_BYTES = tuning.CROWD_CHUNK_BYTES = 256
+    chunks.PAIR_CHUNK_BYTES = chunks.GROUP_CHUNK_BYTES = 256
     model = wrap(Oddities(), True, bucket_config=TINY_BUCKETS)
     assert_training_is_right(model, lambda model, rank: model(batch(rank, shape=(2, 6, 4, 4))))
     # A gradient that is laid out unlike its parameter, on one rank only.
@@ -147,8 +147,8 @@ def train_aliasing():
     model = wrap(Aliasing(), True, bucket_config=tc.BucketConfig(enabled=False))
 
     def let_the_reduction_finish(_):
-        if flight := model._choices.link._latest:
-            flight.wait()
+        if work := model._shm._latest:
+            work.wait()
             waited.append(True)
 
     waited = []
@@ -164,7 +164,7 @@ def test_reducing_during_backward_leaves_what_backward_still_reads_alone():
 def train_beyond_the_buffer(threads):
     torch.set_num_threads(threads)
     model = wrap(mlp(width=700), True)
-    assert sum(p.nbytes for p in model.parameters()) > model._choices.link._board.memory.nbytes
+    assert sum(p.nbytes for p in model.parameters()) > model._shm._buffer.memory.nbytes
     assert_step_is_right(model, lambda model, rank: model(batch(rank, shape=(2, 700))).sum())
     assert model.check_gradient_consistency()
     assert torch.get_num_threads() == threads  # The reduction thread's limit is its own.

@@ -1,5 +1,6 @@
 """The methods and settings that torch's class does not have."""
 
+import sys
 import time
 
 import pytest
@@ -205,7 +206,7 @@ def register_by_hand(shared):
         pending.append(model.get_overlap_stats()["pending_syncs"])
     assert pending == [1, 2, 2, 2]
     for each in model._sync.registered.under_way:
-        assert each.flight.landed.wait(100)  # With no further call to drive it.
+        assert each.work.completed.wait(100)  # With no further call to drive it.
     model.sync_gradients()
     torch.testing.assert_close(gradients_of(model), expected_gradients(model))
 
@@ -311,3 +312,33 @@ def freeze_and_thaw(shared):
 @both_transports
 def test_freezing_and_unfreezing_keep_training_right(shared):
     on_ranks(2, freeze_and_thaw, shared)
+
+
+def hooks_in_each_step():
+    """For each step, whether any code of the wrapper ran during backward."""
+    model = tc.wrap_model(mlp(), shared_memory=False)
+    assert not (model._forward_hooks or model._forward_pre_hooks)
+    seen = []
+
+    def note(frame, event, argument):
+        seen[-1] |= frame.f_globals["__name__"].startswith("torchcrew.models")
+
+    for step in range(8):
+        expected = expected_gradients(model)
+        model.zero_grad()
+        loss = loss_of(model)
+        seen.append(False)
+        sys.setprofile(note)
+        loss.backward()
+        sys.setprofile(None)
+        torch.testing.assert_close(gradients_of(model), expected)
+        if step == 6:
+            stats = model.get_overlap_stats()
+            assert (stats["iteration"], stats["used_parameters"]) == (7, 6)
+            assert stats["backward_ms"] is None
+    assert model.get_overlap_stats()["backward_ms"] > 0
+    return seen
+
+
+def test_a_default_step_has_no_hook_after_the_first_five_until_times_are_asked_for():
+    assert on_ranks(2, hooks_in_each_step)[0] == [True] * 5 + [False, False, True]

@@ -1,6 +1,9 @@
-"""Check that every rank brings the same, usable model, and fail on all of them if not."""
+"""Checks that the ranks agree: on their models at the start, and on their gradients."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,19 +12,54 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
-from torchcrew.models.ddp import groups
-from torchcrew.models.ddp.choices import Choices
-from torchcrew.models.ddp.unused import name_some
+from torchcrew.models.ddp.config import Choices
+from torchcrew.models.ddp.watcher import name_some
 from torchcrew.models.wrapped import bare_name, require_module
 from torchcrew.runtime.groups import backends
+from torchcrew.runtime.objects import gather_objects
 from torchcrew.text import rank_list
+from torchcrew.torch_private.features import Feature, lacking
+from torchcrew.torch_private.layers import ignored_by_ddp
 
 Facts = dict[str, str]
+
+_NAN = "nan"
+_FEATURES = (Feature.REDUCER_CONTROL, Feature.BACKWARD_CALLBACK, Feature.VIEW_BASE)
+
+
+def gather(group: dist.ProcessGroup, value: Any) -> dict[int, Any]:
+    """Every member's `value`, by global rank."""
+    values = [None] * group.size()
+    if "cpu" in backends(group):
+        values = gather_objects(value, group)
+    else:
+        dist.all_gather_object(values, value, group=group)
+    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
+
+
+def gather_unless_equal(group: dist.ProcessGroup, value: Any) -> dict[int, Any] | None:
+    """None if all members have one `value`, in which case only its digest travels."""
+    digest = hashlib.sha256(repr(value).encode()).digest()
+    return None if set(gather(group, digest).values()) == {digest} else gather(group, value)
+
+
+def torch_shortfall() -> str | None:
+    """Why this rank's torch cannot carry our DistributedDataParallel, or None if it can."""
+    names = [name for feature in _FEATURES for name in lacking(feature)]
+    return f"torch {torch.__version__} lacks {names[0]}" if names else None
+
+
+def check_torch() -> None:
+    if shortfall := torch_shortfall():
+        raise UsageError(
+            f"{shortfall}, which torchcrew's DistributedDataParallel needs. Use wrap_model, which "
+            "then takes torch's own class, or upgrade torchcrew"
+        )
 
 
 def managed_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """All but those that the module asks DDP to ignore. Frozen ones are among them."""
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = ignored_by_ddp(module)
     return {name: value for name, value in module.named_parameters() if name not in ignored}
 
 
@@ -29,6 +67,7 @@ def check_module(
     module: nn.Module, options: Mapping[str, Any], group: dist.ProcessGroup | None
 ) -> None:
     """Raise for what this rank can see by itself."""
+    check_torch()
     require_module(module, "DistributedDataParallel")
     kind, parameters = type(module).__name__, managed_parameters(module)
     if lazy := [name for name, parameter in parameters.items() if is_lazy(parameter)]:
@@ -90,7 +129,7 @@ def facts_about(module: nn.Module, options: Mapping[str, Any], choices: Choices)
         frozen = "" if parameter.requires_grad else "frozen "
         facts[f"parameter {bare_name(module, name)}"] = frozen + _describe(parameter)
     if options.get("broadcast_buffers") is not False:
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = ignored_by_ddp(module)
         for name, buffer in module.named_buffers():
             if name not in ignored and not is_lazy(buffer):
                 facts[f"buffer {bare_name(module, name)}"] = _describe(buffer)
@@ -106,7 +145,7 @@ def _describe(tensor: Tensor) -> str:
 def agree(group: dist.ProcessGroup | None, ours: Facts | UsageError) -> None:
     """Collective. Raise on every rank if any has an error, or if their facts differ."""
     plain = str(ours) if isinstance(ours, UsageError) else ours
-    everyone = None if group is None else groups.gather_unless_equal(group, plain)
+    everyone = None if group is None else gather_unless_equal(group, plain)
     if everyone is None:
         if isinstance(ours, UsageError):
             raise ours
@@ -137,3 +176,59 @@ def _by_rank(values: dict[int, str]) -> str:
     for rank, value in values.items():
         ranks_of.setdefault(value, []).append(rank)
     return ", but ".join(f"{value} on {rank_list(r)}" for value, r in ranks_of.items())
+
+
+@dataclass(frozen=True)
+class GradientConsistency:
+    """A verdict that is true if all ranks hold the same gradients, and none holds a NaN.
+
+    `mismatches` maps each other parameter to the ranks at fault: those with a NaN, or else those
+    that differ from the majority, or from the first rank in a tie. `str()` says it in words.
+    """
+
+    mismatches: dict[str, list[int]]
+    _with_nan: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return not self.mismatches
+
+    def __repr__(self) -> str:
+        faults = (
+            f"{name} {'has a NaN' if name in self._with_nan else 'differs'} on {rank_list(ranks)}"
+            for name, ranks in self.mismatches.items()
+        )
+        return "The gradients agree" if self else f"The gradients disagree: {'; '.join(faults)}"
+
+
+def compare_gradients(
+    parameters: Mapping[str, Tensor], group: dist.ProcessGroup | None
+) -> GradientConsistency:
+    """Collective. Only digests travel, so the cost does not grow with the number of ranks."""
+    ours = {name: _digest(parameter.grad) for name, parameter in parameters.items()}
+    everyone = {0: ours} if group is None else gather(group, ours)
+    mismatches, with_nan = {}, set()
+    for name in dict.fromkeys(name for digests in everyone.values() for name in digests):
+        values = {rank: digests.get(name) for rank, digests in everyone.items()}
+        usual = Counter(values.values()).most_common(1)[0][0]
+        if ranks := [rank for rank, value in values.items() if value == _NAN]:
+            with_nan.add(name)
+        if ranks := ranks or [rank for rank, value in values.items() if value != usual]:
+            mismatches[name] = ranks
+    return GradientConsistency(mismatches, frozenset(with_nan))
+
+
+def _digest(gradient: Tensor | None) -> str | None:
+    if gradient is None:
+        return None
+    gradient = gradient.detach()
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+    parts = [gradient.values(), gradient.indices()] if gradient.is_sparse else [gradient]
+    if parts[0].isnan().any():
+        return _NAN
+    digest = hashlib.sha256()
+    for part in parts:
+        flat = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
+        flat.view(part.shape).copy_(part)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

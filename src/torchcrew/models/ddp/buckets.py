@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Bucket = tuple[int, ...]  # Indices into a roster.
+Bucket = tuple[int, ...]  # Indices into a table.
 
 
 @dataclass(frozen=True)
-class Roster:
+class ParameterTable:
     """The parameters whose gradients are reduced, in the order of torch's reducer."""
 
     names: list[str]
@@ -48,15 +48,15 @@ class Roster:
         return gradients
 
 
-def assign(roster: Roster, limits: Sequence[int]) -> list[Bucket]:
+def assign(table: ParameterTable, limits: Sequence[int]) -> list[Bucket]:
     """Fill buckets by torch's rule, from the last parameter: backward usually begins there.
 
     `limits` are the bytes at which successive buckets close. The last holds for all the rest.
     """
     buckets: list[list[int]] = []
     filling: dict[object, tuple[list[int], int, int]] = {}
-    for index, parameter in reversed(list(enumerate(roster.parameters))):
-        if roster.sparse[index]:
+    for index, parameter in reversed(list(enumerate(table.parameters))):
+        if table.sparse[index]:
             buckets.append([index])
             continue
         kind = (parameter.dtype, parameter.device)
@@ -73,5 +73,6 @@ def assign(roster: Roster, limits: Sequence[int]) -> list[Bucket]:
 def bytes_of(tensor: Tensor) -> int:
     """The size of a tensor's values, and of its indices too if it is sparse."""
     if tensor.is_sparse:
-        return bytes_of(tensor._values()) + bytes_of(tensor._indices())
+        merged = tensor.coalesce()
+        return bytes_of(merged.values()) + bytes_of(merged.indices())
     return tensor.numel() * tensor.element_size()

@@ -11,16 +11,19 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from torchcrew.models.ddp import tuning
+# The bytes that a rank hands over between two signals, a multiple of 64. Smaller chunks stay in
+# the processor's cache, and larger ones cost fewer signals. Results do not depend on them.
+PAIR_CHUNK_BYTES = 512 << 10
+GROUP_CHUNK_BYTES = 1 << 20
 
 _CACHE_LINE_BYTES = 64
 _NOTE_BYTES = 4096
 
-Meet = Callable[[], object]  # Returns once every rank has called it.
+Barrier = Callable[[], object]  # Returns once every rank has called it.
 Place = tuple[int, tuple[int, ...], tuple[int, ...]]  # A piece's offset, shape and strides.
 
 
-class Cut:
+class ChunkLayout:
     """How tensors like `templates`, which have one dtype, are cut into pieces that fill chunks."""
 
     def __init__(self, templates: Sequence[Tensor], chunk_bytes: int) -> None:
@@ -81,83 +84,87 @@ class Cut:
             ordered.copy_(dense)
 
 
-class Board:
+class ShmBuffer:
     """The shared buffer as one rank sees it: equal slots, of one chunk each."""
 
     def __init__(self, position: int, size: int) -> None:
         self.position = position
         self.size = size
-        self.chunk_bytes = tuning.PAIR_CHUNK_BYTES if size == 2 else tuning.CROWD_CHUNK_BYTES
+        self.chunk_bytes = PAIR_CHUNK_BYTES if size == 2 else GROUP_CHUNK_BYTES
         self.total_bytes = self.chunk_bytes * (4 if size == 2 else size + 1)
         self.memory = torch.empty(0, dtype=torch.uint8)
         self.turn = 0
 
-    def plan(self, templates: Sequence[Tensor]) -> "PairPlan | CrowdPlan":
+    def plan(self, templates: Sequence[Tensor]) -> "PairPlan | GroupPlan":
         """Make every view that averaging such tensors needs, once."""
         dtype = templates[0].dtype
         slots = self.memory.view(-1, self.chunk_bytes).view(dtype).unbind()
         # A Python number would be converted anew by each call.
         scale = torch.tensor(1 / self.size, dtype=_wide(dtype), device="cpu")
-        kind = PairPlan if self.size == 2 else CrowdPlan
-        return kind(self, Cut(templates, self.chunk_bytes), slots, scale)
+        kind = PairPlan if self.size == 2 else GroupPlan
+        return kind(self, ChunkLayout(templates, self.chunk_bytes), slots, scale)
 
-    def swap_notes(self, note: str, meet: Meet) -> list[str]:
+    def swap_notes(self, note: str, barrier: Barrier) -> list[str]:
         """Every rank's short `note`. No rank may still be reading a chunk."""
         slots = self.memory.view(-1, self.chunk_bytes)[: self.size, :_NOTE_BYTES]
         text = note.encode()[: slots.size(1)].ljust(slots.size(1))
         slots[self.position] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        meet()
+        barrier()
         notes = [bytes(slot).decode(errors="ignore").rstrip() for slot in slots.tolist()]
-        meet()
+        barrier()
         return notes
 
 
 class PairPlan:
-    """Two ranks: each adds up the whole chunk, which moves no more memory than sharing the work.
+    """The plan for two ranks: each adds up the whole chunk, and moves no more memory by that.
 
     They alternate between two pairs of slots. A rank cannot be two signals ahead of its peer,
     so one signal per chunk is enough.
     """
 
-    def __init__(self, board: Board, cut: Cut, slots: Sequence[Tensor], scale: Tensor) -> None:
-        self._board, self._cut, self._scale = board, cut, scale
-        views = [cut.views(slot) for slot in slots]
+    def __init__(
+        self, buffer: ShmBuffer, layout: ChunkLayout, slots: Sequence[Tensor], scale: Tensor
+    ) -> None:
+        self._buffer, self._layout, self._scale = buffer, layout, scale
+        views = [layout.views(slot) for slot in slots]
         self._turns = (views[:2], views[2:])
 
-    def run(self, tensors: Sequence[Tensor], meet: Meet) -> None:
-        board, scale = self._board, self._scale
-        for index, pieces in enumerate(self._cut.pieces(tensors)):
-            slots = self._turns[board.turn]
-            board.turn ^= 1
-            for piece, ours in zip(pieces, slots[board.position][index], strict=True):
+    def run(self, tensors: Sequence[Tensor], barrier: Barrier) -> None:
+        buffer, scale = self._buffer, self._scale
+        for index, pieces in enumerate(self._layout.pieces(tensors)):
+            slots = self._turns[buffer.turn]
+            buffer.turn ^= 1
+            for piece, ours in zip(pieces, slots[buffer.position][index], strict=True):
                 torch.mul(piece, scale, out=ours)
-            meet()
+            barrier()
             for piece, first, second in zip(pieces, slots[0][index], slots[1][index], strict=True):
                 torch.add(first, second, out=piece)
 
 
-class CrowdPlan:
-    """More ranks: each adds up its share of the chunk in the last slot, and all copy that."""
+class GroupPlan:
+    """The plan for more ranks: each adds up its share in the last slot, and all copy that slot."""
 
-    def __init__(self, board: Board, cut: Cut, slots: Sequence[Tensor], scale: Tensor) -> None:
-        self._cut, self._scale = cut, scale
-        self._ours = cut.views(slots[board.position])
-        self._means = cut.views(slots[-1])
+    def __init__(
+        self, buffer: ShmBuffer, layout: ChunkLayout, slots: Sequence[Tensor], scale: Tensor
+    ) -> None:
+        self._layout, self._scale = layout, scale
+        self._ours = layout.views(slots[buffer.position])
+        self._means = layout.views(slots[-1])
         line = _CACHE_LINE_BYTES // slots[0].element_size()
         self._shares = {}
-        for length in set(cut.lengths):
-            step = _round_up(-(-length // board.size), line)
-            start = step * board.position
+        for length in set(layout.lengths):
+            step = _round_up(-(-length // buffer.size), line)
+            start = step * buffer.position
             self._shares[length] = [slot[start : min(start + step, length)] for slot in slots]
 
-    def run(self, tensors: Sequence[Tensor], meet: Meet) -> None:
-        for index, pieces in enumerate(self._cut.pieces(tensors)):
+    def run(self, tensors: Sequence[Tensor], barrier: Barrier) -> None:
+        for index, pieces in enumerate(self._layout.pieces(tensors)):
             for piece, ours in zip(pieces, self._ours[index], strict=True):
                 torch.mul(piece, self._scale, out=ours)
-            meet()
-            *terms, mean = self._shares[self._cut.lengths[index]]
+            barrier()
+            *terms, mean = self._shares[self._layout.lengths[index]]
             _add_up(terms, mean, self._scale.dtype)
-            meet()
+            barrier()
             for piece, result in zip(pieces, self._means[index], strict=True):
                 piece.copy_(result)
 

@@ -1,4 +1,4 @@
-"""The public face of DistributedDataParallel."""
+"""DistributedDataParallel's constructor and public methods."""
 
 import difflib
 from collections.abc import Callable
@@ -10,16 +10,24 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 
 from torchcrew.errors import UsageError
-from torchcrew.models.ddp import agreement, consistency
-from torchcrew.models.ddp.base import Base, connect
+from torchcrew.models.ddp import agreement
+from torchcrew.models.ddp.base import Base
 from torchcrew.models.ddp.buckets import assign, bytes_of
-from torchcrew.models.ddp.choices import choose, group_of, torch_options
-from torchcrew.models.ddp.comm_hook import UserHook
-from torchcrew.models.ddp.config import MIB, BucketConfig, OverlapConfig
-from torchcrew.models.ddp.reports import BucketInfo, GradientSyncStats
-from torchcrew.models.ddp.watcher import untraced
+from torchcrew.models.ddp.config import (
+    MIB,
+    BucketConfig,
+    BucketInfo,
+    GradientSyncStats,
+    OverlapConfig,
+    choose,
+    group_of,
+    torch_options,
+)
+from torchcrew.models.ddp.routes import UserHook
+from torchcrew.models.ddp.shm import connect
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.groups import backends
+from torchcrew.torch_private.autograd import in_backward, untraced
 
 
 class DistributedDataParallel(Base):
@@ -56,7 +64,7 @@ class DistributedDataParallel(Base):
             facts = error
         agreement.agree(group, facts)
         if choices.wants_shared_memory and group is not None and group.size() > 1:
-            choices.link = connect(module, options, group, asked=shared_memory is True)
+            self._shm = connect(module, options, group, asked=shared_memory is True)
         self._start(module, options, choices, group)
 
     @untraced
@@ -104,9 +112,9 @@ class DistributedDataParallel(Base):
 
     def check_unused_parameters(self) -> list[str]:
         """The trainable parameters that this rank's backward has not reached in this iteration."""
-        roster = self._sync.roster
+        table = self._sync.table
         unused = self._sync.watcher.unused()
-        return [roster.names[i] for i in unused if roster.parameters[i].requires_grad]
+        return [table.names[i] for i in unused if table.parameters[i].requires_grad]
 
     def has_gradients(self) -> bool:
         """Whether any parameter holds a gradient on this rank."""
@@ -148,7 +156,7 @@ class DistributedDataParallel(Base):
             **asdict(self._choices.overlap),
             "transport": self._transport(),
             "iteration": sync.watcher.iteration,
-            "used_parameters": len(sync.roster.names) - len(sync.watcher.unused()),
+            "used_parameters": len(sync.table.names) - len(sync.watcher.unused()),
             "total_parameters": total,
             "pending_syncs": len(sync.registered.under_way),
             **times,
@@ -161,16 +169,16 @@ class DistributedDataParallel(Base):
         backward. Without a `bucket_config`, it has a single bucket until then.
         """
         if self._is_out_of_date():
-            roster = self._roster(*self._build_params_for_reducer())
-            buckets = assign(roster, self._choices.limits)
+            table = self._table(*self._reducible())
+            buckets = assign(table, self._choices.limits)
         else:
-            roster, buckets = self._sync.roster, self._buckets_in_use()
+            table, buckets = self._sync.table, self._buckets_in_use()
         return [
             BucketInfo(
                 index=index,
-                size_mb=sum(bytes_of(roster.parameters[member]) for member in bucket) / MIB,
+                size_mb=sum(bytes_of(table.parameters[member]) for member in bucket) / MIB,
                 num_parameters=len(bucket),
-                parameter_names=[roster.names[member] for member in bucket],
+                parameter_names=[table.names[member] for member in bucket],
             )
             for index, bucket in enumerate(buckets)
         ]
@@ -184,25 +192,25 @@ class DistributedDataParallel(Base):
             self._choices.bucketing = enabled
             self._stale = True
 
-    def check_gradient_consistency(self) -> consistency.GradientConsistency:
+    def check_gradient_consistency(self) -> agreement.GradientConsistency:
         """Compare the gradients of all ranks bit for bit. Call it on every rank.
 
         The result is falsy if any differs or holds a NaN. Its `mismatches` maps those
         parameters' names to the ranks at fault, and it prints as a sentence.
         """
-        return consistency.compare(self._trainable_by_name(), self.process_group)
+        return agreement.compare_gradients(self._trainable_by_name(), self.process_group)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As torch's. The hook does the reducing, so shared memory is no longer used.
 
         torch's bf16 hooks and PowerSGD work over Gloo too.
         """
-        if self._use_python_reducer:
+        if self._is_traceable:
             super().register_comm_hook(state, hook)
             return
         # torch refuses these by name unless it was built with NCCL, though Gloo can add bfloat16.
         if not (self.device_type == "cpu" and getattr(hook, "__name__", "").startswith("bf16_")):
-            self._check_comm_hook(hook)
+            self._validate_hook(hook)
         self._sync.chain(UserHook(hook, state))
         if self._sync.has_miscounted_reducer:
             self._stale = True
@@ -228,7 +236,7 @@ class DistributedDataParallel(Base):
     def _catch_up(self) -> None:
         """Outside forward, a rebuild must not drop anything that is under way."""
         sync = self._sync
-        is_busy = sync.registered or sync.watcher.route or sync.watcher.running
+        is_busy = sync.registered or sync.watcher.route or sync.watcher.running or in_backward()
         if not is_busy and self._is_out_of_date():
             self._rebuild()
 
@@ -244,15 +252,15 @@ class DistributedDataParallel(Base):
         return {bare_name(self.module, name): p for name, p in parameters if p.requires_grad}
 
     def _index_of(self, name: str) -> int:
-        roster = self._sync.roster
-        if name in roster.names:
-            return roster.names.index(name)
+        table = self._sync.table
+        if name in table.names:
+            return table.names.index(name)
         # A tied weight has several names, and the wrapper's own begin with "module.".
         for long_name, parameter in self.named_parameters(remove_duplicate=False):
             if name in (long_name, bare_name(self, long_name)):
-                for index, member in enumerate(roster.parameters):
+                for index, member in enumerate(table.parameters):
                     if member is parameter:
                         return index
                 raise UsageError(f"{name} is frozen or ignored, so it has no gradient to reduce")
-        close = difflib.get_close_matches(str(name), roster.names) or roster.names[:3]
+        close = difflib.get_close_matches(str(name), table.names) or table.names[:3]
         raise UsageError(f"The model has no parameter {name!r}. It has {', '.join(close)}, ...")

@@ -1,21 +1,25 @@
 """The ways in which backward reduces gradients: in shared memory, or by torch's reducer."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import Variable
+from torch.futures import Future
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.averager import Averager, Pending
-from torchcrew.models.ddp.comm_hook import CommHook
 from torchcrew.models.ddp.config import OverlapConfig
-from torchcrew.models.ddp.timeline import Stamp
-from torchcrew.models.ddp.unused import UnusedParameters, unused_error
-from torchcrew.models.ddp.watcher import Watcher, untraced
+from torchcrew.models.ddp.watcher import Stamp, UnusedParameters, Watcher, Work, stamp, unused_error
+from torchcrew.runtime.groups import backends
+from torchcrew.torch_private.autograd import after_backward, may_share_memory, untraced
+from torchcrew.torch_private.reducer import is_finalized
 
 
 class HeldRoute:
-    """After backward, average whichever gradients exist. For graphs that leave some out."""
+    """The route for graphs that leave parameters out: it averages what exists after backward."""
 
     def __init__(self, watcher: Watcher, averager: Averager) -> None:
         self._watcher = watcher
@@ -47,7 +51,7 @@ class HeldRoute:
 
 
 class SharedRoute:
-    """Average each bucket in shared memory: on another thread while backward runs, then here."""
+    """The route through shared memory: on another thread while backward runs, then on this one."""
 
     def __init__(self, watcher: Watcher, averager: Averager, config: OverlapConfig) -> None:
         self._watcher = watcher
@@ -67,7 +71,7 @@ class SharedRoute:
         if index in self._ready:
             if number < len(self._started):
                 raise UsageError(
-                    f"{self._averager.roster.names[index]} got a second gradient while its first "
+                    f"{self._averager.table.names[index]} got a second gradient while its first "
                     "was being reduced. Pass use_reentrant=False to checkpoint(), or "
                     "static_graph=True to DistributedDataParallel"
                 )
@@ -81,12 +85,12 @@ class SharedRoute:
 
     def _start_next(self) -> bool:
         bucket = self._buckets[len(self._started)]
-        if self._averager.roster.sparse[bucket[0]]:
+        if self._averager.table.sparse[bucket[0]]:
             return False
-        gradients = self._averager.roster.gradients(bucket)
+        gradients = self._averager.table.gradients(bucket)
         # A gradient can be a view of one that backward has yet to read.
-        safe = [g.detach().clone() if _may_share_memory(g) else g for g in gradients]
-        previous = self._started[-1].flight if self._started else None
+        safe = [g.detach().clone() if may_share_memory(g) else g for g in gradients]
+        previous = self._started[-1].work if self._started else None
         pending = self._averager.start(bucket, safe, after=previous)
         pending.deliveries = [(g, s) for g, s in zip(gradients, safe, strict=True) if g is not s]
         self._started.append(pending)
@@ -102,29 +106,29 @@ class SharedRoute:
             self._finish()
 
     def _finish(self) -> None:
-        watcher, link = self._watcher, self._averager.link
-        assert link is not None
+        watcher, shm = self._watcher, self._averager.shm
+        assert shm is not None
         since = watcher.now()
         ready, self._ready = self._ready, set()
         started, self._started = self._started, []
         watcher.route, watcher.iteration_open = None, False
-        watcher.timeline.flights = [pending.finish() for pending in started]
+        watcher.timeline.works = [pending.finish() for pending in started]
         if any(self._missing):
-            unused = [name for i, name in enumerate(watcher.roster.names) if i not in ready]
-            link.give_up(unused, self._averager.timeout)
+            unused = [name for i, name in enumerate(watcher.table.names) if i not in ready]
+            shm.give_up(unused, self._averager.timeout)
         for bucket in self._buckets[len(started) :]:
             self._averager.average(bucket)
         watcher.reduced(since)
 
 
 class ReducerRoute:
-    """Leave the work to torch's reducer, and check after backward that it has finished."""
+    """The route through torch's reducer. It checks after backward that the reducer finished."""
 
     def __init__(self, watcher: Watcher, reducer: dist.Reducer, config: OverlapConfig) -> None:
         self._watcher = watcher
         self._reducer = reducer
         self._config = config
-        self._everything = set(range(len(watcher.roster.names)))
+        self._everything = set(range(len(watcher.table.names)))
         self._marks: list[int] = []
         self._since: Stamp = None
         self.hook: CommHook | None = None
@@ -141,11 +145,11 @@ class ReducerRoute:
         watcher = self._watcher
         self._since = watcher.now()
         if self.hook is None or not watcher.measuring:
-            watcher.timeline.flights = None
+            watcher.timeline.works = None
         if self.hook is not None:
             self.hook.finish()
         if final:  # Queued from here, it runs after the reducer's own callback.
-            Variable._execution_engine.queue_callback(self._after_reducer)
+            after_backward(self._after_reducer)
 
     @untraced
     def _after_reducer(self) -> None:
@@ -156,11 +160,9 @@ class ReducerRoute:
 
     def _check(self, since: Stamp, strict: bool) -> None:
         watcher = self._watcher
-        try:
-            self._reducer._check_reducer_finalized()
-        except RuntimeError:
+        if not is_finalized(self._reducer):
             if strict:
-                raise self._unused() from None
+                raise self._unused()
             watcher.used = self._everything - set(self._unmarked())
             return
         # The first step of a static graph leaves no marks.
@@ -179,31 +181,117 @@ class ReducerRoute:
         if not self.tolerant:
             self._complete(unmarked)
         watcher.used = self._everything - set(unmarked)
-        unused = {dist.get_rank(): [watcher.roster.names[index] for index in unmarked]}
+        unused = {dist.get_rank(): [watcher.table.names[index] for index in unmarked]}
         return unused_error(unused, self.tolerant)
 
     def _complete(self, unmarked: list[int]) -> None:
         """Give the reducer zeros, so that no peer is left waiting and the model stays usable."""
-        roster, timeline = self._watcher.roster, self._watcher.timeline
-        unmarked = [index for index in unmarked if roster.parameters[index].requires_grad]
-        parameters = [roster.parameters[index] for index in unmarked]
+        table, timeline = self._watcher.table, self._watcher.timeline
+        unmarked = [index for index in unmarked if table.parameters[index].requires_grad]
+        parameters = [table.parameters[index] for index in unmarked]
         absent = [parameter for parameter in parameters if parameter.grad is None]
         if parameters:
-            torch.autograd.backward(parameters, [roster.zeros(index) for index in unmarked])
+            torch.autograd.backward(parameters, [table.zeros(index) for index in unmarked])
         for parameter in absent:
             parameter.grad = None
         self._watcher.timeline = timeline
 
 
-def _may_share_memory(tensor: Tensor) -> bool:
-    return _ONE_USER is None or _users_of(tensor) > _ONE_USER
+@dataclass(frozen=True)
+class UserHook:
+    """The arguments of register_comm_hook()."""
+
+    function: Callable[[Any, dist.GradBucket], "Future[Tensor]"]
+    state: Any
 
 
-def _users_of(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+class CommHook:
+    """The one comm hook that torch's reducer takes, with the user's chained behind it.
+
+    It times reductions, bounds them, and holds them back until backward has finished. A Python
+    hook slows every step, so it is only installed for whoever needs one of these.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, config: OverlapConfig, watcher: Watcher) -> None:
+        self._group = group
+        self._config = config
+        self._watcher = watcher
+        self._held: list[tuple[dist.GradBucket, Future[Tensor]]] = []
+        self._works: list[Work] = []
+        self._must_wait = False
+        self._user: UserHook | None = None
+        self.joining = False
+
+    def chain(self, user: UserHook, device: torch.device) -> None:
+        """Have the user's hook do the reducing."""
+        self._user = user
+        # PowerSGD starts collectives from callbacks, and on Gloo those of two buckets interleave.
+        is_power_sgd = any(kind.__name__ == "PowerSGDState" for kind in type(user.state).__mro__)
+        self._must_wait = is_power_sgd and backends(self._group).get(device.type) == "gloo"
+
+    def __call__(self, state: None, bucket: dist.GradBucket) -> "Future[Tensor]":
+        if not self._watcher.running:
+            # A joined rank, or the first step of a static graph: the caller waits next.
+            future = self._launch(bucket)
+            if self._config.sync_timeout_secs is not None or bucket.is_last():
+                self.finish()
+            return future
+        if bucket.is_last():
+            # This runs just before the reducer's own wait, which may be in a nested backward.
+            after_backward(self.finish)
+        # Joined ranks reduce the buckets before the map of used parameters, which follows the last.
+        if self._config.enabled or (self.joining and bucket.is_last()):
+            self._release()
+            return self._launch(bucket)
+        device = bucket.buffer().device
+        promise: Future[Tensor] = Future(devices=None if device.type == "cpu" else [device])
+        self._held.append((bucket, promise))
+        return promise
+
+    def finish(self) -> None:
+        """Start what was held back, and wait for all of it."""
+        self._release()
+        works, self._works = self._works, []
+        for work in works:
+            work.wait(self._config.sync_timeout_secs)
+        if (spans := self._watcher.timeline.works) is not None:
+            spans += [work.span for work in works]
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for bucket, promise in held:
+            _forward(self._launch(bucket), promise)
+
+    def _launch(self, bucket: dist.GradBucket) -> "Future[Tensor]":
+        buffer = bucket.buffer()
+        work = Work(buffer.device) if self._is_watched() else None
+        if self._user is None:
+            # The same arithmetic as torch's, since other ranks may be running without this hook.
+            buffer.mul_(1 / self._group.size())
+            handle = dist.all_reduce(buffer, group=self._group, async_op=True)
+            future = handle.get_future().then(lambda done: done.value()[0])
+        else:
+            future = self._user.function(self._user.state, bucket)
+        if work is not None:
+            work.follow(future)
+            self._works.append(work)
+        if self._must_wait and work is not None:
+            work.wait(self._config.sync_timeout_secs)
+        elif self._must_wait:
+            future.wait()
+        if work is not None and self._watcher.running:
+            self._watcher.timeline.pauses.append((work.span[0], stamp(buffer.device)))
+        return future  # type: ignore[no-any-return]
+
+    def _is_watched(self) -> bool:
+        return self._watcher.measuring or self._config.sync_timeout_secs is not None
 
 
-# The CPU builds of torch 2.6 cannot count a storage's users.
-_ONE_USER = (
-    _users_of(torch.empty(1, device="cpu")) if hasattr(torch._C, "_storage_Use_Count") else None
-)
+def _forward(source: "Future[Tensor]", promise: "Future[Tensor]") -> None:
+    def fulfil(done: "Future[Tensor]") -> None:
+        try:
+            promise.set_result(done.value())
+        except RuntimeError as error:
+            promise.set_exception(error)  # type: ignore[arg-type]
+
+    source.add_done_callback(fulfil)

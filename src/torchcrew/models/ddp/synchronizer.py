@@ -6,39 +6,40 @@ from typing import Any
 import torch.distributed as dist
 
 from torchcrew.errors import UsageError
-from torchcrew.models.ddp.averager import Averager
-from torchcrew.models.ddp.buckets import Roster, assign
-from torchcrew.models.ddp.choices import Choices
-from torchcrew.models.ddp.comm_hook import CommHook, UserHook
-from torchcrew.models.ddp.registered import Registered
-from torchcrew.models.ddp.routes import HeldRoute, ReducerRoute, SharedRoute
-from torchcrew.models.ddp.timeline import Timeline
-from torchcrew.models.ddp.watcher import Route, Watcher
+from torchcrew.models.ddp.averager import Averager, Registered
+from torchcrew.models.ddp.buckets import ParameterTable, assign
+from torchcrew.models.ddp.config import Choices
+from torchcrew.models.ddp.routes import CommHook, HeldRoute, ReducerRoute, SharedRoute, UserHook
+from torchcrew.models.ddp.shm import ShmCommunicator
+from torchcrew.models.ddp.watcher import Route, Timeline, Watcher
+from torchcrew.torch_private.reducer import install_hook
+
+# A parameter that is never used shows in the first step. After these, torch's reducer runs alone.
+_CHECKED_STEPS = 5
 
 
 class Synchronizer:
-    """Picks the route of each backward pass. Without a group there is no reducer either."""
+    """The chooser of each backward pass's route. Without a group there is no reducer either."""
 
     def __init__(
         self,
-        roster: Roster,
+        table: ParameterTable,
         choices: Choices,
         group: dist.ProcessGroup | None,
         reducer: dist.Reducer | None,
+        shm: ShmCommunicator | None,
     ) -> None:
         overlap = choices.overlap
-        self.roster = roster
+        self.table = table
         self.group = group
-        self.buckets = assign(roster, choices.limits)
-        self.watcher = watcher = Watcher(roster)
+        self.buckets = assign(table, choices.limits)
+        self.watcher = watcher = Watcher(table)
         self.user_hook: UserHook | None = None
         self.has_builtin_hook = False
         self.is_attached = True
         self._choices = choices
         self._reducer = reducer
-        self._averager = Averager(
-            roster, self.buckets, group, choices.link, overlap.sync_timeout_secs
-        )
+        self._averager = Averager(table, self.buckets, group, shm, overlap.sync_timeout_secs)
         self.registered = Registered(self._averager, overlap.max_pending_syncs)
         self._held = HeldRoute(watcher, self._averager)
         self._shared = SharedRoute(watcher, self._averager, overlap)
@@ -79,12 +80,9 @@ class Synchronizer:
         if route.hook is None:
             assert self.group is not None and self._reducer is not None
             route.hook = CommHook(self.group, self._choices.overlap, self.watcher)
-            dist._register_comm_hook(self._reducer, None, route.hook)
+            install_hook(self._reducer, route.hook)
         hook: CommHook = route.hook
         return hook
-
-    def can_bypass_reducer(self) -> bool:
-        return self._choices.link is not None and not (self.user_hook or self.has_builtin_hook)
 
     def settle(self) -> None:
         """Before forward: raise if the last backward pass was left half reduced."""
@@ -99,6 +97,10 @@ class Synchronizer:
         if not self.is_attached:
             return
         watcher = self.watcher
+        is_asked = self._choices.has_overlap_config or watcher.measuring or self.user_hook
+        if not (bypass or tolerant or is_asked) and watcher.reduced_steps >= _CHECKED_STEPS:
+            watcher.skip_backward(reduce)
+            return
         if bypass or tolerant:
             watcher.watch_gradients()
         watcher.watch_output(output)
@@ -125,9 +127,9 @@ class Synchronizer:
     def sync_gradients(self) -> None:
         watcher = self.watcher
         since = watcher.now()
-        done, flights = self.registered.collect()
+        done, works = self.registered.collect()
         self._averager.average_held(skip=done)
         backward, watcher.timeline = watcher.timeline.backward, Timeline()
         watcher.timeline.backward = backward
-        watcher.timeline.flights = flights
+        watcher.timeline.works = works
         watcher.reduced(since, disarm=False)

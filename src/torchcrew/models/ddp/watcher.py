@@ -1,22 +1,152 @@
-"""Hooks that tell when backward begins and ends, and which gradients it produces."""
+"""Following a backward pass: when it runs, what it leaves out, and where its time goes."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from torchcrew.models.ddp.buckets import Roster
-from torchcrew.models.ddp.timeline import Stamp, Timeline, stamp
+from torchcrew.errors import PeerLost, TorchcrewError
+from torchcrew.models.ddp.buckets import ParameterTable
+from torchcrew.text import rank_list, some
+from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, untraced
 
-# torch.compile must not trace our bookkeeping. Unlike torch.compiler.disable, this decorator
-# does not import the compiler until the function is first called.
-untraced = torch._disable_dynamo
+Stamp = Any  # Seconds on the CPU, and an event of the current stream on an accelerator.
+Span = tuple[Stamp, Stamp]
+
+_POLL_SECONDS = 0.0005
+_NAMES_SHOWN = 20
+_REMEDY = (
+    "Pass find_unused_parameters=True, freeze them, or use them in the loss. If another "
+    "backward() is to reach them before the next forward, pass "
+    "overlap_config=OverlapConfig(detect_unused_parameters=False)"
+)
+_REMEDY_IF_TOLERANT = (
+    "With static_graph=True, every step must use the same parameters. With "
+    "find_unused_parameters=True, compute the loss from tensors that forward returns, alone or "
+    "in lists, tuples, dicts or dataclasses"
+)
+
+
+def stamp(device: torch.device) -> Stamp:
+    """The moment at which `device` finishes the work that has been queued so far."""
+    if device.type == "cpu":
+        return time.perf_counter()
+    event = torch.get_device_module(device).Event(enable_timing=True)
+    event.record()
+    return event
+
+
+class Timeline:
+    """The spans of time of one backward pass and its reductions, which are added up on demand."""
+
+    def __init__(self) -> None:
+        self.backward: Span | None = None
+        self.pauses: list[Span] = []  # Backward stood still for a comm hook.
+        self.waits: list[Span] = []  # The training loop waited, after backward.
+        self.works: list[Span] | None = []  # None where they could not be seen.
+
+    def summary(self) -> dict[str, float | None]:
+        """Milliseconds, and the share of the communication that backward hid."""
+        backward = communication = exposed = ratio = None
+        if self.backward:
+            backward = _covered([self.backward, *self.pauses]) - _covered(self.pauses)
+        if self.waits:
+            exposed = _covered(self.pauses + self.waits)
+            if self.works is not None:
+                communication = _covered(self.pauses + self.waits + self.works)
+                ratio = max(0.0, 1 - exposed / communication) if communication else None
+        return {
+            "backward_ms": backward,
+            "communication_ms": communication,
+            "exposed_communication_ms": exposed,
+            "overlap_ratio": ratio,
+        }
+
+
+def _covered(spans: list[Span]) -> float:
+    """The milliseconds that lie in at least one of `spans`."""
+    if not spans:
+        return 0.0
+    origin = spans[0][0]
+    return _union((_since(origin, start), _since(origin, end)) for start, end in spans)
+
+
+def _since(origin: Stamp, moment: Stamp) -> float:
+    if isinstance(moment, float):
+        return float(moment - origin) * 1000
+    origin.synchronize()
+    moment.synchronize()
+    return float(origin.elapsed_time(moment))
+
+
+def _union(spans: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+class Work:
+    """Handle for an asynchronous all-reduce."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._future: torch.futures.Future[Any] | None = None
+        self._start = self._end = stamp(device)
+        self.error: Exception | None = None
+        self.completed = threading.Event()
+        self.is_awaited = False
+
+    @property
+    def span(self) -> Span:
+        return self._start, self._end
+
+    def begin(self) -> None:
+        """Start its clock now, so that time spent in a queue does not count."""
+        self._start = stamp(self._device)
+
+    def complete(self, error: Exception | None = None) -> None:
+        self._end = stamp(self._device)
+        self.error = error
+        self.completed.set()
+
+    def follow(self, future: "torch.futures.Future[Any]") -> None:
+        """Complete together with a process group's `future`."""
+        self._future = future
+        future.add_done_callback(lambda _: self.complete())
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raise what it raised. Without a `timeout`, an accelerator waits and the CPU does not."""
+        self.is_awaited = True
+        if timeout is not None and not self._arrives_within(timeout):
+            raise PeerLost(
+                f"Reducing gradients timed out after {timeout:g} s, the sync_timeout_secs of "
+                "OverlapConfig: another rank is slow, or is not reducing the same gradients"
+            )
+        if self._future is not None:
+            self._future.wait()
+        self.completed.wait()
+        if self.error is not None:
+            raise self.error
+
+    def _arrives_within(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        if not self.completed.wait(timeout):
+            return False
+        # An accelerator's future is done as soon as its kernel is queued.
+        while self._device.type != "cpu" and not self._end.query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
 
 class Route(Protocol):
@@ -36,19 +166,20 @@ class Route(Protocol):
 
 
 class Watcher:
-    """Follows the backward passes of an iteration, and drives the route that is armed."""
+    """The hooks that follow an iteration's backward passes, and drive the route that is armed."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
-        self.device = roster.parameters[0].device
+    def __init__(self, table: ParameterTable) -> None:
+        self.table = table
+        self.device = table.parameters[0].device
         self.route: Route | None = None
         self.running = False
         self.measuring = False
         self.iteration = 0
+        self.reduced_steps = 0  # The backward passes that it has seen reduced.
         self.iteration_open = False
         self.timeline = Timeline()
         self.used: set[int] | None = None  # None while only the gradients themselves can tell.
-        self.accumulators = [accumulator_of(parameter) for parameter in roster.parameters]
+        self.accumulators = [accumulator_of(parameter) for parameter in table.parameters]
         self._handles: list[RemovableHandle] = []
         self._from_output = False
         self._began: Stamp = None
@@ -66,16 +197,27 @@ class Watcher:
         self.iteration_open = True
         self.used = set() if self._handles else None
 
+    def skip_backward(self, reduces: bool) -> None:
+        """Count a step whose backward pass no hook will follow, and forget the earlier one."""
+        self.iteration += not self.iteration_open
+        self.iteration_open = not reduces
+        self.route = self.used = None
+        if self._handles:
+            self.close()
+        if self.timeline.backward or self.timeline.waits:
+            self.timeline = Timeline()
+
     def reduced(self, waiting_since: Stamp, *, disarm: bool = True) -> None:
         """The iteration's gradients are averaged."""
         if disarm:
             self.route = None
+            self.reduced_steps += 1
         self.iteration_open = False
         if waiting_since is not None:
             self.timeline.waits.append((waiting_since, stamp(self.device)))
 
     def unused(self) -> list[int]:
-        parameters = enumerate(self.roster.parameters)
+        parameters = enumerate(self.table.parameters)
         if self.used is None:
             return [index for index, parameter in parameters if parameter.grad is None]
         return [index for index, _ in parameters if index not in self.used]
@@ -93,7 +235,7 @@ class Watcher:
         found = False
         for tensor in _tensors_in(output):
             # A view loses its own node when it is changed in place, and its base does not.
-            base = tensor._base
+            base = base_of(tensor)
             node = (base is not None and base.grad_fn) or tensor.grad_fn
             if node is not None:
                 node.register_prehook(self._on_output)
@@ -127,7 +269,7 @@ class Watcher:
         self._from_output = False
         self.timeline = Timeline()
         self._began = self.now()
-        Variable._execution_engine.queue_callback(self._end)
+        after_backward(self._end)
 
     @untraced
     def _end(self) -> None:
@@ -138,9 +280,7 @@ class Watcher:
             self.timeline.backward = (self._began, stamp(self.device))
         if self.route is not None:
             # A reentrant checkpoint runs a backward pass of its own within a node of the real one.
-            self.route.backward_ended(
-                self._from_output or torch._C._current_autograd_node() is None
-            )
+            self.route.backward_ended(self._from_output or not in_backward())
 
 
 def accumulator_of(parameter: Tensor) -> Node:
@@ -160,3 +300,22 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from _tensors_in(item)
+
+
+class UnusedParameters(TorchcrewError, RuntimeError):
+    """A backward pass left parameters out. torch raises its RuntimeError a step later."""
+
+
+def unused_error(unused: Mapping[int, Sequence[str]], tolerant: bool = False) -> UnusedParameters:
+    """Name each rank's `unused` parameters. A `tolerant` model already expects some."""
+    ranks_of: dict[str, list[int]] = {}
+    for rank, names in unused.items():
+        if names:
+            ranks_of.setdefault(name_some(names), []).append(rank)
+    lists = "; ".join(f"{names} on {rank_list(ranks)}" for names, ranks in ranks_of.items())
+    remedy = _REMEDY_IF_TOLERANT if tolerant else _REMEDY
+    return UnusedParameters(f"Unused parameters got no gradient in backward: {lists}. {remedy}")
+
+
+def name_some(names: Sequence[str]) -> str:
+    return some(names, _NAMES_SHOWN)

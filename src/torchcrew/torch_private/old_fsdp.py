@@ -1,4 +1,7 @@
-"""What FSDP2 lacks on CPU, or gets wrong over Gloo, before torch 2.9."""
+"""What FSDP2 lacks on CPU, or gets wrong over Gloo, before torch 2.9. This module imports torch.
+
+Those releases no longer change, so their version tells which names they have.
+"""
 
 import functools
 import math
@@ -6,9 +9,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-
-from torchcrew.runtime.groups import backends
 
 
 @functools.cache
@@ -30,11 +30,9 @@ def enable_on_cpu() -> None:
         _hide_gathers_from_autograd()
 
 
-def average_by_summing(unit: Any, mesh: DeviceMesh) -> None:
+def average_by_summing(unit: Any) -> None:
     """Asked for a mean, the reduce-scatter of torch 2.8's Gloo returns the sum, without a word."""
-    if not torch.__version__.startswith("2.8."):
-        return
-    if backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo":
+    if torch.__version__.startswith("2.8."):
         unit.set_force_sum_reduction_for_comms(True)
 
 

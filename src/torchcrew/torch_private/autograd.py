@@ -1,0 +1,55 @@
+"""What autograd and the compiler know and do not tell publicly. This module imports torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchcrew.torch_private.features import Feature, available
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Keep torch.compile out of `function`.
+
+    The public decorator imports the compiler at once, which takes seconds. The private one waits
+    for the function's first call.
+    """
+    disable: Callable[[_Function], _Function]
+    disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+    return disable(function)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends. It needs Feature.BACKWARD_CALLBACK."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    """Whether this thread is inside a node of a backward pass. It needs the same feature."""
+    return torch._C._current_autograd_node() is not None
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view, if any. It needs Feature.VIEW_BASE."""
+    return tensor._base
+
+
+def may_be_view(tensor: Tensor) -> bool:
+    return not available(Feature.VIEW_BASE) or base_of(tensor) is not None
+
+
+def may_share_memory(tensor: Tensor) -> bool:
+    return not available(Feature.STORAGE_USERS) or _users_of(tensor) > _one_user()
+
+
+def _users_of(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+@functools.cache
+def _one_user() -> int:
+    return _users_of(torch.empty(1, device="cpu"))

@@ -1,0 +1,28 @@
+"""The paths under which release 0.1.0 pickled parts of a model. Only unpickling imports this."""
+
+import sys
+from types import ModuleType
+
+from torchcrew.models import batchnorm, forwards, weighting
+from torchcrew.models.ddp import config, parallel
+
+_STORED: dict[str, dict[str, object]] = {
+    "batchnorm": {
+        "BatchNorm": batchnorm.CpuSyncBatchNorm,
+        "_Peers": batchnorm.Groups,
+        "_forward": batchnorm.joined_forward,
+    },
+    "precision": {"_autocast": forwards.autocast_forward},
+    "weighting": {
+        "_unweigh_inputs": weighting.before_forward,
+        "_weigh_outputs": weighting.after_forward,
+    },
+    "ddp": {},
+    "ddp.choices": {"Choices": config.Choices},
+    "ddp.config": {"OverlapConfig": config.OverlapConfig},
+    "ddp.parallel": {"DistributedDataParallel": parallel.DistributedDataParallel},
+}
+
+for _path, _names in _STORED.items():
+    _module = sys.modules[f"{__name__}.{_path}"] = ModuleType(f"{__name__}.{_path}")
+    vars(_module).update(_names)
