@@ -11,6 +11,8 @@ from torchcrew.cluster.device_choice import MASKS
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
 
 def read_source(command: Command, cwd: str) -> ast.Module | None:
     """None if it is not to be found from here. A missing script or a syntax error raises."""
@@ -57,16 +59,14 @@ def _parse(source: str | bytes, name: str) -> ast.Module:
 
 
 def early_variables(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str | None]:
-    """What the top level puts in os.environ above `import torch`. None is an unknown value."""
+    """What the top level always sets in os.environ above `import torch`. None is any value.
+
+    It is a hint: a rank notices for itself a variable that is set in any other way.
+    """
     found: dict[str, str | None] = {}
-    for node in _executed(tree):
-        match node:
-            case ast.Import(names):
-                if any(each.name.partition(".")[0] == "torch" for each in names):
-                    return found
-            case ast.ImportFrom(str(name)):
-                if name.partition(".")[0] == "torch":
-                    return found
+    for node in _unconditional(tree.body):
+        if any(map(_imports_torch, (node, *_statements(node)))):
+            break
         found |= _variable_set(node, env)
     return found
 
@@ -74,11 +74,28 @@ def early_variables(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str |
 def device_masks(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str]:
     """The masks, such as CUDA_VISIBLE_DEVICES, that the top level always sets to a fixed value."""
     found: dict[str, str | None] = {}
-    for node in tree.body:
-        for statement in node.body if isinstance(node, ast.If) and _is_guard(node) else [node]:
-            found |= _variable_set(statement, {**env, **found})
+    for node in _unconditional(tree.body):
+        found |= _variable_set(node, {**env, **found})
     names = [name for masks in MASKS.values() for name in masks]
     return {name: value for name in names if (value := found.get(name)) is not None}
+
+
+def _unconditional(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements that a run of the script always comes to, in their order."""
+    for node in body:
+        if isinstance(node, ast.With) or (isinstance(node, ast.If) and _is_main_test(node.test)):
+            yield from _unconditional(node.body)
+        else:
+            yield node
+
+
+def _imports_torch(node: ast.AST) -> bool:
+    match node:
+        case ast.Import(names):
+            return any(each.name.partition(".")[0] == "torch" for each in names)
+        case ast.ImportFrom(str(name)):
+            return name.partition(".")[0] == "torch"
+    return False
 
 
 def _variable_set(node: ast.AST, already_set: Container[str]) -> dict[str, str | None]:
@@ -104,27 +121,34 @@ def _text(node: ast.expr) -> str | None:
 
 def importable_names(tree: ast.Module) -> set[str]:
     """The functions and classes that importing the script defines, outside its __main__ guard."""
-    definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
     imported = {
-        node.name for node in _executed(tree, guarded=False) if isinstance(node, definitions)
+        node.name for node in _statements(tree, guarded=False) if isinstance(node, _DEFINITIONS)
     }
-    guards = [node for node in tree.body if _is_guard(node)]
-    guarded = [node for guard in guards for node in _executed(guard)]
+    guarded = [node for guard in tree.body if _is_guard(guard) for node in _statements(guard)]
     assigned = (each for node in guarded if isinstance(node, ast.Assign) for each in node.targets)
     return imported - {
-        *(node.name for node in guarded if isinstance(node, definitions)),
+        *(node.name for node in guarded if isinstance(node, _DEFINITIONS)),
         *(target.id for target in assigned if isinstance(target, ast.Name)),
     }
 
 
+def _is_main_test(test: ast.expr) -> bool:
+    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
 def _is_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+    """Whether it is an `if` whose body an import of the script skips."""
+    match node:
+        case ast.If(ast.BoolOp(ast.And(), tests)):
+            return any(map(_is_main_test, tests))
+    return isinstance(node, ast.If) and _is_main_test(node.test)
 
 
-def _executed(parent: ast.AST, *, guarded: bool = True) -> Iterator[ast.AST]:
-    """Statements in their order, without the bodies of functions and classes."""
+def _statements(parent: ast.AST, *, guarded: bool = True) -> Iterator[ast.AST]:
+    """The statements inside `parent` in their order, without those in functions and classes."""
+    if isinstance(parent, _DEFINITIONS):
+        return
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.stmt | ast.ExceptHandler) and (guarded or not _is_guard(node)):
             yield node
-            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                yield from _executed(node, guarded=guarded)
+            yield from _statements(node, guarded=guarded)

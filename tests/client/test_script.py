@@ -1,0 +1,44 @@
+"""What is read from a script's text before any rank starts."""
+
+import ast
+
+import pytest
+
+from torchcrew.client.options.script import early_variables, importable_names
+
+SET = 'os.environ["TORCH_LOGS"] = "graph"'
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        (f"{SET}\nimport torch", True),
+        (f"if __name__ == '__main__':\n {SET}\n import torch", True),
+        (f"def load():\n import torch\n{SET}", True),
+        (f"from torch import nn\n{SET}", False),
+        (f"try:\n import torch.nn\nexcept ImportError:\n pass\n{SET}", False),
+        (f"if False:\n {SET}\nimport torch", False),
+        (f"if __name__ != '__main__':\n {SET}\nimport torch", False),
+        (f"if __name__ == '__main__' and DEBUG:\n {SET}\nimport torch", False),
+        (f"if __name__ == '__main__':\n pass\nelse:\n {SET}\nimport torch", False),
+        (f"for _ in ():\n {SET}\nimport torch", False),
+        (f"def debug():\n {SET}\nimport torch", False),
+    ],
+)
+def test_only_a_variable_that_is_always_set_above_torch_counts(source, counts):
+    assert early_variables(ast.parse(source), {}) == ({"TORCH_LOGS": "graph"} if counts else {})
+
+
+@pytest.mark.parametrize(
+    ("test", "is_guard"),
+    [
+        ('__name__ == "__main__"', True),
+        ('"__main__" == __name__', True),
+        ('__name__ == "__main__" and len(sys.argv) > 1', True),
+        ('__name__ != "__main__"', False),
+        ('Model.__name__ == "Net"', False),
+    ],
+)
+def test_only_the_comparison_with_main_hides_a_definition_from_an_import(test, is_guard):
+    names = importable_names(ast.parse(f"def outer(): ...\nif {test}:\n def inner(): ..."))
+    assert names == ({"outer"} if is_guard else {"outer", "inner"})
