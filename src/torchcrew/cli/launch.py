@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
     return status
 
 
-def _hand_over(command: list[str], env: dict[str, str], dry_run: bool) -> int:
+def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:
     if dry_run:
         print(shlex.join(command))
     else:

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torchcrew.client.options.parser import Parser
 from torchcrew.errors import UsageError
@@ -142,7 +142,7 @@ class LaunchOptions:
     nnodes: str | None = _place(
         "hosts to use (default: all of the job's)", "N", _nodes, in_torchrun=True
     )
-    nproc_per_node: int | str | None = _place(
+    nproc_per_node: int | Literal["auto", "cpu", "gpu", "xpu"] | None = _place(
         "ranks on each host, or auto, cpu, gpu, xpu", "N", _per_host, in_torchrun=True
     )
 
