@@ -74,17 +74,17 @@ class SimulatedAgent:
                 rank=rank, host=self._host, time=time(), status=1, raised=raised, stack=STACK
             )
             for gone in (False, True):
-                self._report(m.RankEnded(ending, gone))
+                self._report(m.RankExited(ending, gone))
 
 
 async def _simulate_agents():
     """In srun's place."""
-    ticket = msgspec.json.decode(os.environ["TORCHCREW_JOIN_TOKEN"], type=JoinToken)
-    context, loop = tls_context(ticket.keys, server=False), asyncio.get_running_loop()
+    token = msgspec.json.decode(os.environ["TORCHCREW_JOIN_TOKEN"], type=JoinToken)
+    context, loop = tls_context(token.keys, server=False), asyncio.get_running_loop()
 
     async def live(index, host):
         _, link = await loop.create_connection(
-            lambda: Link(m.HubToAgent), "127.0.0.1", ticket.port, ssl=context
+            lambda: Link(m.HubToAgent), "127.0.0.1", token.port, ssl=context
         )
         SimulatedAgent(link, host)
         closed = asyncio.Event()
@@ -93,7 +93,7 @@ async def _simulate_agents():
         link.keep_alive()
         await closed.wait()
 
-    await asyncio.gather(*(live(index, host) for index, host in enumerate(ticket.hosts)))
+    await asyncio.gather(*(live(index, host) for index, host in enumerate(token.hosts)))
 
 
 def _one_run(channel, spec, agents):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from torchcrew import __version__
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
-from torchcrew.diagnosis.observations import Category, Call, Raised, RankExit, Snapshot
+from torchcrew.diagnosis.observations import Call, Category, Raised, RankExit, Snapshot
 from torchcrew.hub.state import events
 from torchcrew.hub.state.hub import HubState
 from torchcrew.protocol import messages as m
@@ -98,7 +98,7 @@ class Agent(Peer):
         )
 
     def exit(self, *how, gone=True, **more):
-        self.report(m.RankEnded(self.ending(*how, **more), gone))
+        self.report(m.RankExited(self.ending(*how, **more), gone))
 
     def show(self, *, waiting=False, **more):
         """Answer the request for snapshots."""

@@ -77,7 +77,7 @@ class Chaos:
             rank, choose = agent.index, self.random.choice
             ending = agent.ending(*choose([(0,), (0,), (-9,), (1, BAD_BATCH), (1, PEER_LOST)]))
             happenings = [
-                *(m.RankEnded(ending, gone) for gone in (True, True, not ending.status)),
+                *(m.RankExited(ending, gone) for gone in (True, True, not ending.status)),
                 m.Output(rank, 1, repr(agent.attempt).encode()),
                 m.Waiting(rank, 20),
                 m.Moving(rank),

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from torchcrew.agent import network, rank_env
-from torchcrew.agent.attempt import Attempt, wants_fork
+from torchcrew.agent.attempt import LocalAttempt, Preparation, wants_fork
 from torchcrew.agent.mirror import Mirror
-from torchcrew.agent.template import Template
+from torchcrew.agent.streams import Send
+from torchcrew.agent.template import TemplateProcess
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import BadUsage, as_error
@@ -32,20 +33,22 @@ _SLOW_EXIT_SECONDS = 60.0
 
 
 class Agent:
+    """Answers the hub on `link`. A `remote` one is on another host than the user."""
+
     def __init__(self, link: Link, *, remote: bool, setup: SetupChanges) -> None:
-        """A remote agent is on another host than the user, and keeps that host's own variables."""
         self._link, self._remote, self._setup = link, remote, dict(setup)
-        self._adoption = m.Configure("", "", 0)
+        self._config = m.Configure("", "", 0)
         self._folder = ""
         self._mirror: Mirror | None = None
-        self._template: Template | None = None
-        self._attempt: Attempt | None = None
+        self._template: TemplateProcess | None = None
+        self._devices: dict[object, m.Devices] = {}  # As the template counted them, by masks.
         self._has_run = False
-        self._prepared: tuple[RunSpec, dict[str, str]] | None = None
-        self._listener: socket.socket | None = None
+        # These belong to one attempt, and Finish drops them.
         self._payload: list[m.Payload] = []
+        self._listener: socket.socket | None = None
         self._preparing: asyncio.Task[None] | None = None
-        self._devices: dict[object, m.Devices] = {}
+        self._prepared: Preparation | None = None
+        self._attempt: LocalAttempt | None = None
         link.on_message = self._on_message
 
     def close(self) -> None:
@@ -56,27 +59,28 @@ class Agent:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _on_message(self, message: m.Message) -> None:
+    def _on_message(self, message: m.HubToAgent) -> None:
         match message:
+            case m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize():
+                if self._attempt:
+                    self._attempt.control(message)
             case m.Configure():
-                self._answer(message, self._adopt(message))
+                self._answer(message, self._configure(message))
             case m.Payload():
                 self._payload.append(message)
             case m.Prepare():
-                self._report = partial(self._send_event, message.id)
                 self._preparing = self._answer(message, self._prepare(message))
             case m.Start():
                 self._start(message)
             case m.GetSnapshots():
-                self._answer(message, self._look(message.token))
+                self._answer(message, self._snapshots(message.token))
             case m.Finish():
-                self._answer(message, self._finish())
-            case m.FileChunk() if self._mirror:
-                self._mirror.write(message)
+                self._answer(message, _finish(self._release()))
+            case m.FileChunk():
+                if self._mirror:
+                    self._mirror.write(message)
             case m.Commit():
                 self._answer(message, self._commit(message))
-            case _ if self._attempt:
-                _tell_attempt(self._attempt, message)
 
     def _send_event(self, attempt: m.AttemptId, event: m.AttemptEvent) -> None:
         self._link.send(m.FromAttempt(attempt, event))
@@ -94,15 +98,17 @@ class Agent:
             answer.token = question.token
             self._link.send(answer)
 
-        return background(respond())
+        task = background(respond())
+        task.add_done_callback(lambda _: work.close())  # It may be cancelled before it begins.
+        return task
 
-    async def _adopt(self, adoption: m.Configure) -> m.Answer:
-        self._adoption = adoption
-        self._setup.update(adoption.setup)
-        self._folder = make_folder(adoption.name)
-        project = adoption.project
+    async def _configure(self, config: m.Configure) -> m.Answer:
+        self._config = config
+        self._setup.update(config.setup)
+        self._folder = make_folder(config.name)
+        project = config.project
         if project and not os.path.exists(os.path.join(project.root, project.marker)):
-            self._mirror = Mirror(project, adoption.name)
+            self._mirror = Mirror(project, config.name)
         return m.Configured(mirrored=self._mirror is not None)
 
     async def _commit(self, commit: m.Commit) -> m.Answer:
@@ -111,13 +117,8 @@ class Agent:
         return m.Done()
 
     async def _prepare(self, request: m.Prepare) -> m.Answer:
-        spec, env = request.spec, unpack(request.spec.env)
-        if self._remote:
-            env = rank_env.on_host(env, os.environ)
-        env = rank_env.after_setup(env, self._setup)
-        if self._mirror:
-            spec, env = self._mirror.relocate(spec, env)
-        env["PWD"] = spec.cwd if self._remote else env.get("PWD", spec.cwd)
+        send = partial(self._send_event, request.id)
+        spec, env = self._localize(request.spec)
         _check_paths(spec, env, programs=request.run)
         check_gloo_interfaces(env)
         answer = m.Prepared(cpus=usable_cpus())
@@ -125,25 +126,38 @@ class Agent:
         if request.first:
             self._listener = network.bind_store(spec, request.alone)
             answer.port = self._listener.getsockname()[1]
-        await self._await_earlier_ranks()
+        await self._await_earlier_ranks(send)
         template = await self._template_for(spec, env)
+        if output := template.take_output():
+            send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": output}))
         needs_count = spec.layout.per_host != "cpu" and not isinstance(spec.layout.per_host, int)
         if needs_count and not (request.alone and spec.layout.total):
             devices = await self._count_devices(template, env | spec.device_masks)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
-        self._prepared = spec, env
+        self._prepared = Preparation(spec, env, template, send, self._payload, self._listener)
         return answer
 
-    async def _await_earlier_ranks(self) -> None:
+    def _localize(self, spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
+        """The run and its environment as this host should see them."""
+        env = unpack(spec.env)
+        if self._remote:
+            env = rank_env.on_host(env, os.environ)
+        env = rank_env.after_setup(env, self._setup)
+        if self._mirror:
+            spec, env = self._mirror.relocate(spec, env)
+        env["PWD"] = spec.cwd if self._remote else env.get("PWD", spec.cwd)
+        return spec, env
+
+    async def _await_earlier_ranks(self, send: Send) -> None:
         """A killed rank holds its device's memory until it has exited, which can take a while."""
         if self._template and self._template.lingering:
-            host, limit = self._adoption.host, _SLOW_EXIT_SECONDS
-            self._report(m.Notice(NoticeCode.SLOW_EXIT, {"host": host, "limit": limit}))
+            host, limit = self._config.host, _SLOW_EXIT_SECONDS
+            send(m.Notice(NoticeCode.SLOW_EXIT, {"host": host, "limit": limit}))
             deadline = time.monotonic() + limit
             while self._template.lingering and time.monotonic() < deadline:
                 await self._template.kill_all()
 
-    async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> Template:
+    async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> TemplateProcess:
         # The thread count that we choose is applied after the fork, so any count can share it.
         ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1"}
         fork = wants_fork(spec, ours)
@@ -155,14 +169,12 @@ class Agent:
         if not template or template.death or (fork and not template.suits(packages, ours)):
             if template:
                 template.end()
-            template = self._template = Template(packages, ours, self._folder)
+            template = self._template = TemplateProcess(packages, ours, self._folder)
             self._devices.clear()
             await template.ready()
-        if said := template.take_output():
-            self._report(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": said}))
         return template
 
-    async def _count_devices(self, template: Template, env: dict[str, str]) -> m.Devices:
+    async def _count_devices(self, template: TemplateProcess, env: dict[str, str]) -> m.Devices:
         if env.get("TORCHCREW_DEVICE", "").lower() == "cpu":
             return m.Devices()
         if not may_have_accelerators():
@@ -174,51 +186,33 @@ class Agent:
         return self._devices[masks]
 
     def _start(self, start: m.Start) -> None:
-        assert self._prepared and self._template
-        spec, env = self._prepared
-        adoption = self._adoption
-        window = adoption.window
-        self._attempt = Attempt(spec, self._template, window, self._report, repeated=self._has_run)
-        self._has_run = True
+        assert self._prepared
+        self._attempt = LocalAttempt(self._config, self._prepared)
         try:
-            folder = make_folder(adoption.name)
-            self._attempt.start(start, env, adoption.host, folder, self._listener, self._payload)
-            if self._template.death:
-                raise TorchcrewError(self._template.death)
+            self._attempt.start(start, repeated=self._has_run)
         except (TorchcrewError, OSError) as error:
-            self._report(m.Refusal(BadUsage(f"cannot start ranks on {adoption.host}: {error}")))
+            cause = f"cannot start ranks on {self._config.host}: {error}"
+            self._prepared.send(m.Refusal(BadUsage(cause)))
+        self._has_run = True
 
-    async def _look(self, token: int) -> m.Answer:
-        ranks = self._attempt.ranks.values() if self._attempt else ()
-        return m.Snapshots(list(await asyncio.gather(*(rank.look(token) for rank in ranks))))
+    async def _snapshots(self, token: int) -> m.Answer:
+        return m.Snapshots(await self._attempt.snapshots(token) if self._attempt else [])
 
-    async def _finish(self) -> m.Answer:
+    def _release(self) -> LocalAttempt | None:
+        """Let go of an attempt at once, since the next one's messages may be close behind."""
         if self._preparing:
             self._preparing.cancel()
         if self._listener:  # Not before: macOS can shut a socket that is only in transit.
             self._listener.close()
-            self._listener = None
-        self._payload = []
-        attempt, self._attempt = self._attempt, None
-        if attempt:
-            await attempt.finish()
-        return m.Done()
+        attempt, self._payload = self._attempt, []
+        self._preparing = self._prepared = self._listener = self._attempt = None
+        return attempt
 
 
-def _tell_attempt(attempt: Attempt, message: m.Message) -> None:
-    match message:
-        case m.Signal():
-            attempt.signal(message.number, message.stop)
-        case m.Written():
-            attempt.flow.written(message.size)
-        case m.Input() if attempt.feeder:
-            attempt.feeder.feed(message.data)
-        case m.DebugLine() if message.rank in attempt.ranks:
-            attempt.ranks[message.rank].tell(message)
-        case m.Resize():
-            for stream in (stream for rank in attempt.ranks.values() for stream in rank.streams):
-                if stream.number in message.terminals:
-                    stream.resize(message.terminals[stream.number])
+async def _finish(attempt: LocalAttempt | None) -> m.Answer:
+    if attempt:
+        await attempt.finish()
+    return m.Done()
 
 
 def _check_paths(spec: RunSpec, env: dict[str, str], *, programs: bool) -> None:

@@ -1,72 +1,69 @@
 """One attempt's ranks on this host."""
 
+import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcrew.agent import network
-from torchcrew.agent.output import Flow
-from torchcrew.agent.rank import Rank
+from torchcrew.agent.rank import RankProcess
 from torchcrew.agent.rank_env import torchrun_variables
-from torchcrew.agent.silence import SilenceWatch
-from torchcrew.agent.stdin import Feeder
-from torchcrew.agent.template import Template
+from torchcrew.agent.streams import InputPipe, OutputCredit, Send, Stream, open_streams
+from torchcrew.agent.template import TemplateProcess
+from torchcrew.diagnosis.observations import Snapshot
+from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack
+from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import matters_in_script
 from torchcrew.system.resources import oom_kills, usable_cpus
 from torchcrew.text import signal_name
 
 
-class Attempt:
-    def __init__(
-        self,
-        spec: RunSpec,
-        template: Template,
-        window: int,
-        send: Callable[[m.Message], None],
-        *,
-        repeated: bool,
-    ) -> None:
-        self.ranks: dict[int, Rank] = {}
-        self.flow = Flow(send, window)
-        self.feeder: Feeder | None = None
-        self._spec, self._template, self._send = spec, template, send
+class Preparation(Struct):
+    """What an agent has made ready for an attempt. `spec` and `env` are as this host sees them."""
+
+    spec: RunSpec
+    env: dict[str, str]
+    template: TemplateProcess
+    send: Send
+    payload: Sequence[m.Payload]
+    listener: socket.socket | None  # The store's, on the first host.
+
+
+class LocalAttempt:
+    """Starts this host's ranks, passes the hub's orders to them, and kills them at the end."""
+
+    def __init__(self, config: m.Configure, prepared: Preparation) -> None:
+        self._config, self._prepared = config, prepared
+        self._spec, self._template, self._send = prepared.spec, prepared.template, prepared.send
+        self._ranks: dict[int, RankProcess] = {}
+        self._credit = OutputCredit(self._send, config.window)
+        self._input: InputPipe | None = None
         self._oom_kills = oom_kills()
         self._finishing = False
-        self._repeated = repeated
-        template.on_message, template.on_death = self._on_template, self._on_template_death
+        self._template.on_message = self._on_template
+        self._template.on_death = self._on_template_death
 
-    def start(
-        self,
-        start: m.Start,
-        env: Mapping[str, str],
-        host: str,
-        folder: str,
-        listener: socket.socket | None,
-        payload: Sequence[m.Payload],
-    ) -> None:
-        spec = self._spec
-        if listener:
+    def start(self, start: m.Start, *, repeated: bool) -> None:
+        """`repeated` says that this agent has run the user's code before."""
+        spec, folder = self._spec, make_folder(self._config.name)
+        if listener := self._prepared.listener:
             self._template.spawn(m.SpawnStore(), [listener.fileno()])
-        env = {**env, **network.interface_variables(spec, start.master_addr, env)}
-        threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
-        if threads:
-            env["OMP_NUM_THREADS"] = str(threads)
-        if spec.command.kind == "program":
-            env.setdefault("PYTHONUNBUFFERED", "1")
+        env, threads = self._environment(start)
         fork = self._may_fork(env)
         for local_rank in range(start.count):
-            number = start.first_rank + local_rank
-            logs = self._log_folder(start.attempt, number)
-            errors = os.path.join(logs or folder, "error.json" if logs else f"error{number}.json")
+            rank = start.first_rank + local_rank
+            logs = self._log_folder(start.attempt, rank)
+            errors = os.path.join(logs or folder, "error.json" if logs else f"error{rank}.json")
             args = tuple(a.replace("${local_rank}", str(local_rank)) for a in spec.command.args)
             order = m.Spawn(
-                rank=number,
+                rank=rank,
                 command=replace(spec.command, args=args),
                 cwd=spec.cwd,
                 env=pack({**env, **torchrun_variables(spec, start, local_rank, env, errors)}),
@@ -76,25 +73,68 @@ class Attempt:
                 report_after=spec.report_after,
                 post_mortem=spec.post_mortem,
                 import_path=spec.import_path,
-                recorder=os.path.join(folder, f"r{number}"),
+                recorder=os.path.join(folder, f"r{rank}"),
                 exit_timeout=spec.shutdown_timeout,
-                repeated=self._repeated,
+                repeated=repeated,
             )
-            silence = SilenceWatch(number, order.recorder, self._send)
-            rank = Rank(
-                number, local_rank, host, spec, logs, self.flow, self._send, payload, silence
-            )
-            self.ranks[number] = rank
-            self._spawn(rank, order)
+            self._spawn(order, open_streams(rank, local_rank, spec, logs, self._credit))
+        if self._template.death:
+            raise TorchcrewError(self._template.death)
 
-    def _spawn(self, rank: Rank, order: m.Spawn) -> None:
-        mode = self._spec.streams.stdin if rank.rank == 0 else "none"
-        with open(os.devnull) as nothing:
-            stdin = 0 if mode == "inherit" else nothing.fileno()
-            if mode == "forward":
-                self.feeder = Feeder(self._send)
-                stdin = self.feeder.reader
-            rank.hand_over(stdin, lambda descriptors: self._template.spawn(order, descriptors))
+    def control(self, message: m.Control) -> None:
+        match message:
+            case m.Signal():
+                self._signal(message.number, stop=message.stop)
+            case m.Written():
+                self._credit.written(message.size)
+            case m.Input():
+                if self._input:
+                    self._input.feed(message.data)
+            case m.DebugLine():
+                if rank := self._ranks.get(message.rank):
+                    rank.send_to_monitor(message)
+            case m.Resize():
+                for stream in (stream for rank in self._ranks.values() for stream in rank.streams):
+                    if stream.number in message.terminals:
+                        stream.resize(message.terminals[stream.number])
+
+    async def snapshots(self, token: int) -> list[Snapshot]:
+        return await asyncio.gather(*(rank.snapshot(token) for rank in self._ranks.values()))
+
+    async def finish(self) -> None:
+        """Kill every process of this attempt, and report the ranks that have not exited."""
+        self._finishing = True
+        for rank in self._ranks.values():
+            rank.signal(signal.SIGKILL, stop=True)
+        await self._template.kill_all()
+        for rank in self._ranks.values():
+            rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
+            rank.close()
+        self._ranks.clear()
+        if self._input:
+            self._input.close()
+
+    def _environment(self, start: m.Start) -> tuple[dict[str, str], int]:
+        """What this host's ranks share, and their thread count. That is 0 if the user chose it."""
+        env = self._prepared.env
+        env = {**env, **network.interface_variables(self._spec, start.master_addr, env)}
+        threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
+        if threads:
+            env["OMP_NUM_THREADS"] = str(threads)
+        if self._spec.command.kind == "program":
+            env.setdefault("PYTHONUNBUFFERED", "1")
+        return env, threads
+
+    def _spawn(self, order: m.Spawn, streams: list[Stream]) -> None:
+        rank = RankProcess(order, self._config.host, streams, self._prepared.payload, self._send)
+        self._ranks[order.rank] = rank
+        mode = self._spec.streams.stdin if order.rank == 0 else "none"
+        if mode == "forward":
+            self._input = InputPipe(self._send)
+            rank.spawn(self._template, self._input.reader)
+        else:
+            with open(os.devnull) as nothing:
+                rank.spawn(self._template, 0 if mode == "inherit" else nothing.fileno())
 
     def _log_folder(self, attempt: int, rank: int) -> str | None:
         if not self._spec.logs.directory:
@@ -118,42 +158,38 @@ class Attempt:
     def _say_slow(self, cause: str, remedy: str) -> None:
         self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause, "remedy": remedy}))
 
-    def signal(self, number: int, stop: bool) -> None:
-        for rank in self.ranks.values():
+    def _signal(self, number: int, *, stop: bool) -> None:
+        for rank in self._ranks.values():
             # A rank that has failed is left to finish its own clean-up.
             if not (stop and rank.is_failing):
                 rank.signal(number, stop=stop)
 
-    async def finish(self) -> None:
-        self._finishing = True
-        for rank in self.ranks.values():
-            rank.signal(signal.SIGKILL, stop=True)
-        await self._template.kill_all()
-        for rank in self.ranks.values():
-            rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
-            rank.close()
-        self.ranks.clear()
-        if self.feeder:
-            self.feeder.close()
+    def _on_template(self, message: m.Spawned | m.Exited) -> None:
+        rank = self._ranks.get(message.rank)
+        if isinstance(message, m.Spawned):
+            if rank:
+                rank.started(message.pid)
+        elif rank:
+            rank.exited(message.status, memory_ran_out=bool(message.status) and self._oom_killed())
+        elif not self._finishing:
+            status = message.status
+            how = signal_name(-status) if status < 0 else self._template.take_output()
+            self._lose_ranks(f"the process that hosts torch's store ended: {how}", status)
 
-    def _on_template(self, message: m.Message) -> None:
-        match message:
-            case m.Spawned(rank, pid) if rank in self.ranks:
-                self.ranks[rank].started(pid)
-            case m.Exited(rank, status) if rank in self.ranks:
-                self.ranks[rank].exited(status, memory_ran_out=bool(status) and self._oom_killed())
-            case m.Exited(status=status) if not self._finishing:
-                how = signal_name(-status) if status < 0 else self._template.take_output()
-                self._on_template_death(f"the process that hosts torch's store ended: {how}")
+    def _on_template_death(self, status: int | None) -> None:
+        if self._ranks and (output := self._template.take_output()):
+            self._send(m.Notice(NoticeCode.TEMPLATE_OUTPUT, {"output": output}))
+        self._lose_ranks(self._template.death, status)
+
+    def _lose_ranks(self, reason: str, status: int | None) -> None:
+        """`status` is that of the process that they cannot do without."""
+        if status == -signal.SIGKILL and self._oom_killed():
+            reason += ", out of memory"
+        for rank in self._ranks.values():
+            rank.exited(None, lost=reason)
 
     def _oom_killed(self) -> bool:
         return oom_kills() > self._oom_kills
-
-    def _on_template_death(self, reason: str) -> None:
-        if reason.endswith("SIGKILL") and self._oom_killed():
-            reason += ", out of memory"
-        for rank in self.ranks.values():
-            rank.exited(None, lost=reason)
 
 
 def _job_cpus(env: Mapping[str, str]) -> int:

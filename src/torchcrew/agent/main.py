@@ -17,7 +17,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import traceback_of
 from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.relay import copy
-from torchcrew.protocol.spec import JoinToken
+from torchcrew.protocol.spec import JoinToken, SetupChanges
 from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
@@ -29,18 +29,23 @@ def main() -> None:
     """Arguments: `stdio INDEX`, `file PATH INDEX`, or `variable`, for where the hub is found."""
     name_process("torchcrew-agent")
     try:
-        asyncio.run(_serve(sys.argv[1:]))
+        asyncio.run(_join_and_serve(sys.argv[1:]))
     except TorchcrewError as error:
         sys.exit(f"torchcrew: on {socket.gethostname()}: {error}")
     os._exit(0)
 
 
-async def _serve(arguments: list[str]) -> None:
+async def _join_and_serve(arguments: list[str]) -> None:
     setup = changes_by_setup()
     link, join = await (_over_stdio(arguments) if arguments[0] == "stdio" else _dial(arguments))
     # They count agents. A library in a rank would take them for the rank's own place.
     for name in list(filter(describes_mpi_task, os.environ)):
         del os.environ[name]
+    await serve(link, join, setup)
+
+
+async def serve(link: Link, join: m.Join, setup: SetupChanges) -> None:
+    """Be the agent of the hub on `link`, until that closes or falls silent."""
     agent = Agent(link, remote=True, setup=setup)
     loop = asyncio.get_running_loop()
     closed: asyncio.Future[CloseReason] = loop.create_future()
@@ -87,25 +92,25 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
     from torchcrew.protocol.keys import tls_context
     from torchcrew.schedulers.starters import task_index
 
-    ticket = _read_ticket(arguments)
+    token = _read_token(arguments)
     if arguments[0] == "file":
         index = int(arguments[-1])
     else:
-        index = task_index(ticket.starter, os.environ, list(ticket.hosts))
-    context = tls_context(ticket.keys, server=False)
+        index = task_index(token.starter, os.environ, list(token.hosts))
+    context = tls_context(token.keys, server=False)
 
     async def attempt(address: str, delay: float) -> Link:
         await asyncio.sleep(delay)
         loop = asyncio.get_running_loop()
         return (
             await loop.create_connection(
-                lambda: Link(m.HubToAgent), address, ticket.port, ssl=context
+                lambda: Link(m.HubToAgent), address, token.port, ssl=context
             )
         )[1]
 
     attempts = [
         asyncio.ensure_future(attempt(address, turn * _STAGGER))
-        for turn, address in enumerate(ticket.addresses)
+        for turn, address in enumerate(token.addresses)
     ]
     for finished in asyncio.as_completed(attempts, timeout=_DIAL_SECONDS):
         try:
@@ -117,12 +122,12 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
         own, hub = (link.transport.get_extra_info(end)[0] for end in ("sockname", "peername"))
         return link, m.Join(index, __version__, own, hub)
     raise TorchcrewError(
-        f"cannot reach the hub at {' or '.join(ticket.addresses)}, port {ticket.port}. If a "
+        f"cannot reach the hub at {' or '.join(token.addresses)}, port {token.port}. If a "
         "firewall is in between, launch from a compute host, or use --starter ssh"
     )
 
 
-def _read_ticket(arguments: list[str]) -> JoinToken:
+def _read_token(arguments: list[str]) -> JoinToken:
     from torchcrew.cluster.environment import JOIN_TOKEN
 
     try:

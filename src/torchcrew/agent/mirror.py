@@ -14,6 +14,8 @@ from torchcrew.protocol.spec import Project, RunSpec
 
 
 class Mirror:
+    """A temporary folder that stands in for the project's root."""
+
     def __init__(self, project: Project, name: str) -> None:
         parent = os.path.expandvars(project.parent or os.environ.get("SCRATCH", "")) or None
         try:

@@ -3,12 +3,13 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
+from torchcrew.agent.streams import Send
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.torch_output import recorded_calls
 from torchcrew.protocol import messages as m
+from torchcrew.system.event_loop import background
 from torchcrew.torch_private import recorder
 
 _TICK = 1.0
@@ -22,7 +23,7 @@ class SilenceWatch:
     recorder, which native threads serve at `path`, shows a call that does not finish.
     """
 
-    def __init__(self, rank: int, path: str, send: Callable[[m.Message], None]) -> None:
+    def __init__(self, rank: int, path: str, send: Send) -> None:
         self._rank, self._path, self._send = rank, path, send
         self._heartbeat: m.Heartbeat | None = None
         self._silence = 0.0
@@ -35,7 +36,7 @@ class SilenceWatch:
             self._monitor_reported = isinstance(message, m.Waiting)
         elif isinstance(message, m.Heartbeat):
             self._heartbeat, self._silence = message, 0.0
-            self._task = self._task or asyncio.ensure_future(self._watch())
+            self._task = self._task or background(self._watch())
             if self._reported:
                 self._reported = False
                 self._send(m.Moving(self._rank))

@@ -106,4 +106,5 @@ def on_hosts(error: Error, hosts: Sequence[str]) -> Error:
 
 
 def traceback_of(exception: BaseException) -> str:
-    return "".join(traceback.format_exception(exception))
+    """As text that a frame can hold, whatever file names are in it."""
+    return "".join(traceback.format_exception(exception)).encode(errors="backslashreplace").decode()

@@ -306,10 +306,10 @@ class InputTaken(Message):
     """Rank 0's pipe has taken the last Input, so the client may send another."""
 
 
-class RankEnded(Message):
+class RankExited(Message):
     """How a rank has ended."""
 
-    ending: RankExit
+    exit: RankExit
     gone: bool = True  # False while it is still on its way out.
 
 
@@ -477,7 +477,7 @@ class AllKilled(Message):
 
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
 RankEvent = Notice | Result | Waiting | Moving | Prompt | Resumed  # An agent passes these on.
-AttemptEvent = RankEvent | Output | InputTaken | RankEnded | Refusal
+AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
 _Query = GetStatus | GetStacks | GetLogs | Attach
 _Reply = Status | Stacks | Wanted | Done | Refusal
 _RunNews = Started | Output | InputTaken | Result | Notice | Stalled | Failed | Ended

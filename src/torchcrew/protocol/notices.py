@@ -8,6 +8,7 @@ class NoticeCode(Enum):
 
     HOSTS_AWAITED = auto()
     IMPORT_OUTPUT = auto()
+    TEMPLATE_OUTPUT = auto()
     FORK_OBSTACLE = auto()
     STARTED_OVER = auto()
     LATE_VARIABLE = auto()
@@ -26,6 +27,7 @@ class NoticeCode(Enum):
 SENTENCES = {
     NoticeCode.HOSTS_AWAITED: "still waiting for {hosts} to start",
     NoticeCode.IMPORT_OUTPUT: "importing torch printed:\n{output}",
+    NoticeCode.TEMPLATE_OUTPUT: "the template process printed:\n{output}",
     NoticeCode.FORK_OBSTACLE: (
         "{cause}, so each rank imports torch by itself. {remedy} for a faster start"
     ),

@@ -15,7 +15,7 @@ SetupChanges = dict[str, tuple[bytes | None, bytes]]  # Variables before and aft
 
 
 class Command(Struct, frozen=True):
-    """What each rank runs. All but a "program" run in our interpreter, under our probe."""
+    """What each rank runs. All but a "program" run in our interpreter, under our monitor."""
 
     kind: Literal["script", "module", "code", "call", "program"]
     target: str = ""

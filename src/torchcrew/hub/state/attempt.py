@@ -70,13 +70,13 @@ class AttemptState:
             self.placement.broadcast(m.Signal(passed, stop=True))
         self._at_once |= at_once
 
-    def on_rank(self, event: m.RankEnded | m.Waiting | m.Moving | m.Prompt | m.Resumed) -> None:
-        rank = event.ending.rank if isinstance(event, m.RankEnded) else event.rank
+    def on_rank(self, event: m.RankExited | m.Waiting | m.Moving | m.Prompt | m.Resumed) -> None:
+        rank = event.exit.rank if isinstance(event, m.RankExited) else event.rank
         if rank in self._gone:
             return
         match event:
-            case m.RankEnded():
-                self._record(event.ending, gone=event.gone)
+            case m.RankExited():
+                self._record(event.exit, gone=event.gone)
             case m.Waiting():
                 self._watch.on_waiting(event)
             case m.Moving():
@@ -193,13 +193,13 @@ class AttemptState:
         full = self._spec.env.get("TORCHCREW_FULL_TRACEBACK", b"0") not in (b"0", b"")
         return explain(exits, self._survivors, logs=self._spec.logs.directory, full=full)
 
-    def _record(self, ending: RankExit, *, gone: bool) -> None:
-        self._exits[ending.rank] = ending
-        self._kinds.add(kind_of(ending))
+    def _record(self, rank_exit: RankExit, *, gone: bool) -> None:
+        self._exits[rank_exit.rank] = rank_exit
+        self._kinds.add(kind_of(rank_exit))
         if gone:
-            self._gone.add(ending.rank)
-            if ending.rank in self._subscribers.prompts:
-                self._subscribers.on_resumed(m.Resumed(ending.rank))
+            self._gone.add(rank_exit.rank)
+            if rank_exit.rank in self._subscribers.prompts:
+                self._subscribers.on_resumed(m.Resumed(rank_exit.rank))
 
     def _has_waited_enough(self) -> bool:
         return bool(self._stop_signal) or self._all_gone() or self._context.reached(self._deadline)

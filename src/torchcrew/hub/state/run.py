@@ -125,7 +125,7 @@ class RunState:
                 self._context.send(self._subscribers.client, event)
             case m.Refusal():
                 self.abort(event.error)
-            case m.RankEnded() | m.Waiting() | m.Moving() | m.Prompt() | m.Resumed():
+            case m.RankExited() | m.Waiting() | m.Moving() | m.Prompt() | m.Resumed():
                 if self.attempt:
                     self.attempt.on_rank(event)
 
