@@ -19,7 +19,7 @@ from torchcrew.system.processes import our_python
 if TYPE_CHECKING:
     import psutil
 
-SILENCE = 20.0  # A hub on another host pings. After this long without one, it is lost.
+_ANSWER_SECONDS = 20.0
 Reply = TypeVar("Reply", bound=m.Message)
 
 
@@ -91,7 +91,7 @@ class OwnHub:
 
 
 def request(
-    channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = SILENCE
+    channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = _ANSWER_SECONDS
 ) -> Reply:
     try:
         channel.send(question)

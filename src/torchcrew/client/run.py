@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from torchcrew.client.hub import SILENCE, HubLost
+from torchcrew.client.hub import HubLost
 from torchcrew.client.terminal.debugger import Debugger
 from torchcrew.client.terminal.display import Display, describe_streams
 from torchcrew.client.terminal.inputs import SignalPipe, is_foreground, may_read_stdin, read_stdin
@@ -17,6 +17,7 @@ from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed, HubChannel, readable
+from torchcrew.protocol.frames import SILENCE
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
 from torchcrew.text import signal_name
