@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from torchcrew.client.options.script import early_variables, importable_names
+from torchcrew.client.options.script import device_masks, early_variables, importable_names
 
 SET = 'os.environ["TORCH_LOGS"] = "graph"'
 
@@ -42,3 +42,23 @@ def test_only_a_variable_that_is_always_set_above_torch_counts(source, counts):
 def test_only_the_comparison_with_main_hides_a_definition_from_an_import(test, is_guard):
     names = importable_names(ast.parse(f"def outer(): ...\nif {test}:\n def inner(): ..."))
     assert names == ({"outer"} if is_guard else {"outer", "inner"})
+
+
+SET = 'os.environ["CUDA_VISIBLE_DEVICES"] = '
+
+
+@pytest.mark.parametrize(
+    ("source", "exported", "mask"),
+    [
+        (f'{SET}"2,3"\nimport torch', "0", "2,3"),
+        (f'import torch\n{SET}"2,3"', None, "2,3"),
+        (f'if __name__ == "__main__":\n    {SET}""', None, ""),
+        ('os.environ.setdefault("CUDA_VISIBLE_DEVICES", "1")', None, "1"),
+        ('os.environ.setdefault("CUDA_VISIBLE_DEVICES", "1")', "0", None),
+        (f'if debug:\n    {SET}"0"', None, None),
+        (f'{SET}"0"\n{SET}os.environ["LOCAL_RANK"]', None, None),
+    ],
+)
+def test_a_mask_counts_only_if_it_is_always_set_to_one_value(source, exported, mask):
+    env = {"CUDA_VISIBLE_DEVICES": exported} if exported else {}
+    assert device_masks(ast.parse(source), env).get("CUDA_VISIBLE_DEVICES") == mask

@@ -1,11 +1,13 @@
 import signal
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrew.diagnosis.blame import explain
-from torchcrew.diagnosis.observations import Category, Frame, Raised, RankExit
+from torchcrew.diagnosis.observations import Category, Frame, Raised, RankExit, Snapshot
+from torchcrew.diagnosis.report import Report
 
 RESET = Raised(
     "RuntimeError",
@@ -62,6 +64,24 @@ def test_kind_outranks_time(ways, rank, status, said):
     report = explain([ending(rank, way, time=rank) for rank, way in enumerate(ways)])
     assert report.text.splitlines()[0] == f"Root cause: rank {rank} on node0 {said}"
     assert (report.rank, report.status) == (rank, status)
+
+
+def test_no_rank_is_blamed_when_the_watchdog_has_ended_them_all():
+    report = explain([ending(rank, "watchdog", time=-rank) for rank in range(3)])
+    assert (report.rank, report.host, report.status) == (None, None, 134)
+    assert report.headline.startswith("Root cause: unknown: a collective timed out")
+    asleep = Snapshot(rank=1, host="node0")
+    assert explain([ending(0, "watchdog"), ending(1, "stopped")], [asleep]).rank == 1
+
+
+def test_the_error_of_a_rank_that_needed_an_early_leaver_is_shown():
+    report = explain([ending(0, "exit 0"), ending(1, "victim")])
+    assert f"Rank 1 raised RuntimeError: {RESET.message}" in report.details.splitlines()
+
+
+def test_a_report_crosses_a_socket_as_a_value():
+    report = explain([ending(rank, way) for rank, way in enumerate(WAYS)], logs="logs")
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Report) == report
 
 
 def test_out_of_memory_is_said_only_on_evidence():

@@ -1,5 +1,6 @@
 """Signals, and what is left after them: nothing."""
 
+import ctypes
 import os
 import signal
 
@@ -172,3 +173,39 @@ def test_the_file_that_llvms_openmp_makes_for_a_rank_is_removed(warm):
 def test_a_run_that_succeeds_leaves_no_child_behind_either(work):
     work.run("launch", "-n", 2, "sh", "-c", "setsid sleep 600 &")
     work.assert_nothing_is_left()
+
+
+@pytest.mark.linux
+def test_a_rank_that_is_slow_to_die_delays_the_next_attempt_and_is_no_part_of_it(warm):
+    warm.write(
+        "job.py",
+        """
+        import ctypes, os, time
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            assert os.path.exists("released"), "the earlier rank still holds its device"
+            time.sleep(0.5)
+            print("finished")
+        elif os.environ["RANK"] == "0":
+            ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # Any may trace it.
+            print("pid", os.getpid())
+            time.sleep(600)
+        else:
+            while not os.path.exists("held"):
+                time.sleep(0.02)
+            raise ValueError("one passing fault")
+        """,
+    )
+    run = warm.start("run", "--max-restarts", 1, "--shutdown-timeout", 0.1, "job.py")
+    run.expect("pid")
+    pid = int(run.out.split()[1])
+    # Its parent cannot reap a traced process, just as one whose driver is still freeing a card.
+    assert ctypes.CDLL(None).ptrace(0x4206, pid, 0, 0) == 0  # PTRACE_SEIZE
+    try:
+        (warm.folder / "held").touch()
+        run.expect("have yet to exit")
+        (warm.folder / "released").touch()
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        while os.WIFSTOPPED(os.waitpid(pid, 0)[1]):
+            pass
+    assert (run.wait(), run.out.count("finished"), run.err.count("Root cause")) == (0, 2, 1)

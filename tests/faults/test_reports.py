@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 FAULTY = Path(__file__).with_name("faulty.py")
 HOST = socket.gethostname()
@@ -252,3 +253,33 @@ def test_a_users_own_pdb_module_is_not_taken_for_the_debugger(warm):
     lines = report(warm.run("run", "-n", 1, "pdb.py", status=1))
     assert lines[0].endswith("ValueError: bad atom")
     assert not any("breakpoint()" in line for line in lines)
+
+
+def assert_holds(written, released, path="report"):
+    """Every key of the released report is still there, with a value of the same type."""
+    assert type(written) is type(released), path
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert_holds(written[key], value, f"{path}.{key}")
+    elif isinstance(released, list) and released:
+        assert written, path
+        for ours, theirs in zip(written, released, strict=False):
+            assert_holds(ours, theirs, f"{path}[]")
+
+
+@pytest.mark.parametrize(("name", "fault"), [("failure", "{}['lr']"), ("stall", "time.sleep(600)")])
+def test_report_json_keeps_the_released_shape_and_version(warm, name, fault):
+    if name == "stall" and not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
+        pytest.skip("needs Gloo's flight recorder")
+    released = json.loads((FAULTY.parent / f"fixtures/report-0.1.0-{name}.json").read_text())
+    job = script(warm, f"if rank == 1: {fault}\nreduce()")
+    done = warm.run(
+        "run", "--stall-timeout", 2, "--log-dir", "logs", job, status=released["status"]
+    )
+    (path,) = warm.folder.glob("logs/*/attempt_0/report.json")
+    written = json.loads(path.read_text())
+    assert_holds(written, released)
+    assert written.keys() == released.keys()
+    for key in ("version", "status", "rank", "likely", "attempt"):
+        assert written[key] == released[key]
+    assert written["text"].splitlines() == report(done)

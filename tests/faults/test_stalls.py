@@ -1,6 +1,9 @@
 """Stall reports, and torchcrew stacks."""
 
+import os
 import re
+import signal
+import time
 
 import pytest
 import torch
@@ -205,3 +208,72 @@ def test_stacks_groups_the_ranks_and_takes_a_choice_of_run(warm):
 
 def test_stacks_without_a_run(work):
     assert "no run of yours is live" in work.run("stacks", status=1).stderr
+
+
+# PyDLL keeps the GIL during a call, as torch.save does while it waits for a GPU.
+HOLD_THE_GIL = "import ctypes; hold_the_gil = ctypes.PyDLL(None).sleep\n"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch to serve Gloo's recorder")
+def test_a_rank_that_holds_the_gil_while_it_waits_is_reported_and_timed_out(warm):
+    body = "time.sleep(600 * rank)\nreduce(async_op=True)\nhold_the_gil(600)"
+    lines = stalled(warm, script(warm, HOLD_THE_GIL + body), ranks=2)
+    assert lines[0].startswith(f"Root cause: rank 1 on {HOST} has not entered all_reduce #2")
+    waiting = lines.index("Rank 0 waits in all_reduce #2 of float[4] with the GIL held at:")
+    assert lines[waiting + 2].strip() == "hold_the_gil(600)"
+
+
+def test_ranks_that_only_hold_the_gil_are_no_stall(warm):
+    job = script(warm, HOLD_THE_GIL + "hold_the_gil(6)\nreduce()")
+    assert warm.run("run", "--stall-timeout", 2, job).stderr == ""
+
+
+def test_a_suspended_run_is_no_stall(warm):
+    body = """
+        print("pid", os.getpid())
+        while rank == 1 and not os.path.exists("resumed"):
+            time.sleep(0.05)
+        reduce()
+        """
+    run = warm.start("run", "--stall-timeout", 4, script(warm, body))
+    run.expect("pid", 2)
+    pids = [int(line.split()[1]) for line in run.out.splitlines()]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(6)
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+    time.sleep(1)
+    (warm.folder / "resumed").touch()
+    assert (run.wait(), run.err) == (0, "")
+
+
+def test_a_pending_call_is_no_stall_while_later_ones_complete(warm):
+    body = """
+        side = dist.new_group()
+        if rank == 0:
+            work = dist.all_reduce(torch.ones(1), group=side, async_op=True)
+        for _ in range(40):
+            reduce()
+            time.sleep(0.1)
+        if rank == 1:
+            work = dist.all_reduce(torch.ones(1), group=side, async_op=True)
+        work.wait()
+        """
+    assert warm.run("run", "--stall-timeout", 2, script(warm, body)).stderr == ""
+
+
+@pytest.mark.parametrize(
+    "wait", ["work = dist.irecv(x, 1); work.wait()", "dist.irecv(x, 1).wait()"]
+)
+def test_a_wait_for_an_irecv(warm, wait):
+    job = script(warm, f"x = torch.ones(1)\nif rank == 0: {wait}\ntime.sleep(600)")
+    assert stalled(warm, job, ranks=2)[0].startswith(f"Root cause: rank 1 on {HOST} has not")
+
+
+def test_a_line_that_only_mentions_a_wait_is_none(warm):
+    body = """
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        work.wait(); time.sleep(2.5)
+        """
+    assert warm.run("run", "--stall-timeout", 1, script(warm, body)).stderr == ""

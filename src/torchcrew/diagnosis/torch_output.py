@@ -21,7 +21,7 @@ _TEXTS = {
     ),
     r"(CUDA|HIP) error: invalid device ordinal": Category.NO_SUCH_DEVICE,
     r"Watchdog caught collective operation timeout|failed to pass monitoredBarrier"
-    r"|^Operation timed out!$": Category.TIMEOUT,
+    r"|^(Operation timed out!|Application timeout caused pair closure)$": Category.TIMEOUT,
     r"gloo/transport/|connectFullMesh|ncclRemoteError|NCCL communicator was aborted"
     r"|NCCL[\s\S]*Connection (closed|reset) by (remote )?peer|retrieving ncclUniqueId"
     r"|\bDist(Network|Store)Error\b": Category.CONNECTION_LOST,

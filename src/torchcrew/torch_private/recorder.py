@@ -4,12 +4,9 @@ Nothing here imports torch. A rank that was not forked does so when its script d
 never. If torch has changed, each function finds nothing.
 """
 
-import ctypes
 import os
-import pickle
 import socket
 import sys
-import tempfile
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -87,6 +84,8 @@ def turn_on() -> None:
 
 
 def _dumps(*, with_entries: bool) -> Iterator[Any]:
+    import pickle  # Not above: every process of a run imports this module, and few need it.
+
     for name in _DUMPS:
         with suppress(*CHANGED):
             if sys.modules[C10D].is_initialized():
@@ -125,6 +124,9 @@ def serve(path: str) -> bool:
 
     Returns whether torch can. The server is never shut down, since that would print warnings.
     """
+    import ctypes
+    import tempfile
+
     with suppress(*CHANGED, OSError), tempfile.TemporaryFile(dir=os.path.dirname(path)) as said:
         stderr = os.dup(2)
         os.dup2(said.fileno(), 2)  # It announces itself there, with a warning.

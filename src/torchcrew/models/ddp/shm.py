@@ -115,7 +115,8 @@ class Peers:
             if waited >= limit:
                 raise PeerLost(
                     f"Reducing gradients through shared memory timed out after {limit:g} s: "
-                    f"{rank_list(missing)} did not arrive"
+                    f"{rank_list(missing)} did not arrive",
+                    timed_out=True,
                 )
             nap = min(_NAP_SECONDS, limit - waited)
             if not wait(list(missing.values()), nap):

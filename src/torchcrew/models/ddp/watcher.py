@@ -129,7 +129,8 @@ class Work:
         if timeout is not None and not self._arrives_within(timeout):
             raise PeerLost(
                 f"Reducing gradients timed out after {timeout:g} s, the sync_timeout_secs of "
-                "OverlapConfig: another rank is slow, or is not reducing the same gradients"
+                "OverlapConfig: another rank is slow, or is not reducing the same gradients",
+                timed_out=True,
             )
         if self._future is not None:
             self._future.wait()

@@ -1,0 +1,77 @@
+"""A rank's exit, while its GPU still has work queued."""
+
+import pytest
+
+from tests.gpu.scripts import script
+
+LAST_STEP = """
+    weights = torch.ones(4).to(gpu)
+    dist.all_reduce(weights)
+    weights.tolist()
+    device.keep_busy(1 + rank)
+    dist.all_reduce(weights)
+    if rank == 0:
+        torch.save(weights, "weights.pt")
+        print(torch.load("weights.pt").tolist())
+    """
+
+
+@pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
+def test_rank_zero_saves_after_the_others_have_ended(warm, way):
+    done = warm.run("run", *way, "--stall-timeout", 30, script(warm, LAST_STEP))
+    assert done.stdout == "[4.0, 4.0, 4.0, 4.0]\n"
+    assert "torchcrew" not in done.stderr
+
+
+def test_work_that_does_not_finish_is_dropped_at_the_deadline(warm):
+    body = """
+        dist.all_reduce(x)
+        x.tolist()
+        if rank == 1:
+            dist.all_reduce(x)
+        else:
+            time.sleep(4)
+        """
+    done = warm.run("run", "--shutdown-timeout", 2, "--stall-after", 1, script(warm, body))
+    assert "rank 1 has ended, and its device has not finished its queued work in 2 s" in done.stderr
+    assert "Root cause" not in done.stderr
+
+
+def test_a_rank_that_has_failed_does_not_wait_for_its_device(warm):
+    body = """
+        class Finalized:
+            def __del__(self):
+                print("finalized")
+        dist.all_reduce(x)
+        x.tolist()
+        if rank == 1:
+            last = Finalized()
+            dist.all_reduce(x)
+            raise ValueError("bad batch")
+        time.sleep(600)
+        """
+    done = warm.run("run", "--shutdown-timeout", 600, script(warm, body), status=1)
+    assert done.stdout == "finalized\n"  # It reached the end of its exit before it was killed.
+    assert "raised ValueError: bad batch" in done.stderr
+
+
+@pytest.mark.parametrize("code", ["", "torch.cuda.init()", "torch.ones(1).to(f'cuda:{count - 1}')"])
+def test_the_exit_starts_no_device_that_the_script_has_not_used(warm, code):
+    warm.write(
+        "job.py",
+        f"""
+        import torch
+        def show_contexts():
+            gpus = range(count if torch.cuda.is_initialized() else 0)
+            print([gpu for gpu in gpus if torch._C._cuda_hasPrimaryContext(gpu)])
+        class Finalized:
+            def __del__(self):
+                show_contexts()
+        last, count = Finalized(), torch.cuda.device_count()
+        assert count
+        {code}
+        show_contexts()
+        """,
+    )
+    before, after = warm.run("run", "-n", 1, "job.py").stdout.splitlines()
+    assert after == before
