@@ -277,3 +277,17 @@ def test_a_line_that_only_mentions_a_wait_is_none(warm):
         work.wait(); time.sleep(2.5)
         """
     assert warm.run("run", "--stall-timeout", 1, script(warm, body)).stderr == ""
+
+
+def test_a_lifted_timeout_is_enforced_before_a_stall_report_is_due(warm):
+    warm.write(
+        "job.py",
+        """
+        import datetime, time, torch.distributed as dist
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3))
+        time.sleep(600 * dist.get_rank())
+        dist.barrier()
+        """,
+    )
+    done = warm.run("run", "--post-mortem", "--stall-after", 600, "job.py", status=124)
+    assert report(done)[0].startswith(f"Root cause: rank 1 on {HOST} has not entered barrier")

@@ -68,8 +68,8 @@ class Monitor:
         self._beat({name: unless_world(ranks)})
 
     def _report_after(self) -> float:
-        """The hub enforces a timeout that was lifted, even with stall reports turned off."""
-        return self.spawn.report_after or activity.lifted_timeout or 0.0
+        """The hub enforces a timeout that was lifted, so it must hear of a wait that long."""
+        return min(filter(None, (self.spawn.report_after, activity.lifted_timeout)), default=0.0)
 
     def _beat(self, new_groups: dict[str, tuple[int, ...]]) -> None:
         if self._serving:
