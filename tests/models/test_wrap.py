@@ -218,6 +218,19 @@ def test_copies_and_pickled_wrappers_keep_the_precision():
     assert on_ranks(2, _copies)[0] == [False, True, True, True]
 
 
+def _compiled_in_bfloat16():
+    net = make_net().float()
+    model = tc.wrap_model(net, dtype=torch.bfloat16)
+    x = make_data(4).tensors[0].float()
+    return torch.compile(model, backend="eager")(x), model(x)
+
+
+@pytest.mark.integration
+def test_torch_compile_keeps_the_precision_and_the_joined_batch():
+    for compiled, plain in [_compiled_in_bfloat16(), *on_ranks(2, _compiled_in_bfloat16)]:
+        assert_same(compiled, plain, 0)
+
+
 def _chained(strategy):
     torch.manual_seed(0)
     first = tc.wrap_model(nn.Linear(5, 5).double(), strategy=strategy)

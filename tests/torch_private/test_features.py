@@ -9,7 +9,9 @@ from torchcrew.torch_private import features
 
 def test_this_torch_has_every_feature():
     missing = {feature: features.lacking(feature) for feature in features.missing()}
-    if torch.__version__ < "2.7":  # Its CPU builds cannot count a storage's users.
+    if torch.__version__ < "2.8":  # Its CPU builds have no flight recorder.
+        missing.pop(features.Feature.FLIGHT_RECORDER, None)
+    if torch.__version__ < "2.7":  # Nor can they count a storage's users.
         missing.pop(features.Feature.STORAGE_USERS, None)
     if torch.__version__ < "2.8" and not torch.distributed.is_nccl_available():
         missing.pop(features.Feature.FLIGHT_RECORDER, None)  # Gloo had none.

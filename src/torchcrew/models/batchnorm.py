@@ -53,7 +53,7 @@ def synchronise(layer: Any, peers: Groups, device_type: str) -> None:
             layer.process_group = peers.groups[0]
             return
         if type(layer) is nn.SyncBatchNorm:
-            layer.__class__ = CpuSyncBatchNorm
+            layer.__class__ = CpuSyncBatchNorm  # type: ignore[assignment]
     _join(layer, peers)
 
 

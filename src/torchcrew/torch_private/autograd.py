@@ -18,9 +18,8 @@ def untraced(function: _Function) -> _Function:
     The public decorator imports the compiler at once, which takes seconds. The private one waits
     for the function's first call.
     """
-    disable: Callable[[_Function], _Function]
-    disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-    return disable(function)
+    disabled: _Function = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    return disabled
 
 
 def after_backward(callback: Callable[[], None]) -> None:

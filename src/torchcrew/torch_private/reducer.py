@@ -75,7 +75,7 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
 
     @property
     def _is_joining(self) -> bool:
-        return self._join_config.enable
+        return bool(self._join_config.enable)
 
     @property
     def _has_regrouped(self) -> bool:
