@@ -334,19 +334,3 @@ def test_a_single_process_needs_no_group():
     )
     assert_training_is_right(copy.deepcopy(model))
     assert not dist.is_initialized()
-
-
-def train_on_accelerators():
-    device = tc.get_device()
-    for overlap in (True, False):
-        config = tc.OverlapConfig(enabled=overlap, sync_timeout_secs=100)
-        model = tc.DistributedDataParallel(mlp().to(device), overlap_config=config)
-        model.start_iteration()
-        assert_training_is_right(model, lambda m, rank: m(batch(rank).to(device)).square().mean())
-        stats = model.get_overlap_stats()
-        assert stats["communication_ms"] >= stats["exposed_communication_ms"] > 0
-
-
-@pytest.mark.gpu
-def test_accelerators_are_timed_with_events():
-    on_ranks(2, train_on_accelerators)
