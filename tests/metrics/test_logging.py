@@ -76,6 +76,7 @@ def test_a_device_is_read_once_for_each_flush_and_never_by_an_update():
 @pytest.mark.gpu
 def test_tensors_and_timers_on_a_real_accelerator():
     history, matrix = tc.History(), torch.ones(512, 512, device=tc.get_device())
+    assert matrix.device.type != "cpu"
     with history.timer("product"):
         history.update({"x": (matrix @ matrix).mean()}, weight=matrix[0].sum())
     means = history.flush()
