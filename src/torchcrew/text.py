@@ -1,5 +1,6 @@
 """Our messages: how they write lists, ranks and signals, and how they are printed."""
 
+import functools
 import signal
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -77,3 +78,8 @@ def say(text: str) -> None:
     """Print one of torchcrew's own lines. It goes to stderr, so that stdout is the ranks' alone."""
     # One write, so that the lines of several ranks do not tear each other.
     print(f"torchcrew: {text}\n", end="", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)

@@ -11,7 +11,7 @@ import torchcrew as tc
 from tests.metrics.test_directory import log, saved
 from tests.support.ranks import on_ranks
 from torchcrew.errors import UsageError
-from torchcrew.metrics import feed
+from torchcrew.metrics import trackers as tracking
 
 
 class Recorder:
@@ -81,8 +81,8 @@ def test_a_blocked_tracker_holds_up_nothing_and_its_backlog_is_bounded(monkeypat
         def close(self):
             closed.set()
 
-    monkeypatch.setattr(feed, "BACKLOG", 3)
-    monkeypatch.setattr(feed, "CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(tracking, "BACKLOG", 3)
+    monkeypatch.setattr(tracking, "CLOSE_SECONDS", 0.05)
     stuck = Stuck()
     history = tc.History(trackers=stuck)
     for value in range(10):
@@ -116,7 +116,7 @@ def needs(name):
 def track(directory, name, then=None):
     """Two steps and a checkpoint, a step that is abandoned, and a resumption."""
     os.chdir(directory.parent)
-    feed.CLOSE_SECONDS = 150  # A first start is slow on a loaded machine.
+    tracking.CLOSE_SECONDS = 150  # A first start is slow on a loaded machine.
     config = {"model": {"width": 8}, "token": "s3cr3t"}
     history = tc.History(directory, trackers=[name], config=config)
     history.update({"val/acc (%)": 50, "bad": math.nan})

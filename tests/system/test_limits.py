@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torchcrew.system import threads
+from torchcrew.system import processes
 from torchcrew.system.resources import cgroup_folders, oom_kills, usable_cpus
 
 
@@ -45,9 +45,9 @@ def test_without_affinity_or_cgroups_every_cpu_counts(tmp_path, monkeypatch):
 
 def test_without_proc_gloos_threads_are_given_a_fixed_time(tmp_path, monkeypatch):
     naps = []
-    monkeypatch.setattr(threads, "_TASKS", str(tmp_path / "absent"))
-    monkeypatch.setattr(threads, "time", types.SimpleNamespace(sleep=naps.append))
-    threads.await_gloo_threads()
+    monkeypatch.setattr(processes, "_TASKS", str(tmp_path / "absent"))
+    monkeypatch.setattr(processes, "time", types.SimpleNamespace(sleep=naps.append))
+    processes.await_gloo_threads()
     assert len(naps) == 1 and naps[0] > 0
 
 

@@ -20,12 +20,11 @@ from torchcrew.protocol.errors import BadUsage, as_error
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
-from torchcrew.system.accelerators import may_have_accelerators
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces
-from torchcrew.system.resources import usable_cpus
+from torchcrew.system.resources import may_have_accelerators, usable_cpus
 from torchcrew.torch_private.forking import COMPILER
 
 _ALWAYS_PRELOADED = ("torch", COMPILER)

@@ -14,14 +14,13 @@ import torch
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats, provenance
-from torchcrew.metrics.feed import Feeds
 from torchcrew.metrics.formats import PAGE, AttemptInfo
 from torchcrew.metrics.journal import Journal
 from torchcrew.metrics.merge import RankMetrics, merge
 from torchcrew.metrics.run import LoggedRun, load
 from torchcrew.metrics.storage import Directory, Mark, Spool
 from torchcrew.metrics.text import Means
-from torchcrew.metrics.trackers import Tracker, TrackerContext, check
+from torchcrew.metrics.trackers import Feeds, Tracker, TrackerContext, check
 from torchcrew.runtime import activity
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize

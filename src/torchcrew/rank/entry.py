@@ -28,7 +28,9 @@ def main() -> NoReturn:
 def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
     if spawn.repeated:
         script.distrust_recent_caches()
-    activity.launch = activity.Launch(dict(os.environ), frozenset(sys.modules), spawn.post_mortem)
+    activity.launch = activity.LaunchInfo(
+        dict(os.environ), frozenset(sys.modules), spawn.post_mortem
+    )
     c10d_hooks.install(activity.lift_timeout, monitor.on_group)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
     monitor.start()

@@ -18,7 +18,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
-from torchcrew.system.threads import await_gloo_threads
+from torchcrew.system.processes import await_gloo_threads
 from torchcrew.torch_private import recorder
 from torchcrew.torch_private.used_devices import used_devices
 

@@ -18,7 +18,7 @@ _BREAKPOINT = re.compile(rb"^[^#\n]*\bbreakpoint\(", re.MULTILINE)
 
 
 @dataclass
-class Launch:
+class LaunchInfo:
     """What torchcrew's launcher tells a rank that it has started."""
 
     environment: dict[str, str]  # Before the script changed it.
@@ -26,7 +26,7 @@ class Launch:
     may_pause: bool  # It may enter the debugger, whatever its files hold.
 
 
-launch: Launch | None = None
+launch: LaunchInfo | None = None
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
 stop_signal = 0  # The signal for which should_stop() has returned True.
@@ -72,7 +72,7 @@ def lift_timeout(timeout: timedelta) -> timedelta:
     return timeout
 
 
-def _has_breakpoint(launch: Launch) -> bool:
+def _has_breakpoint(launch: LaunchInfo) -> bool:
     for name, module in list(sys.modules.items()):
         if name == "__main__" or name not in launch.modules:
             with suppress(OSError, TypeError, KeyError):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torchcrew.errors import UsageError
 from torchcrew.runtime import devices
 from torchcrew.runtime.identity import get_rank, get_world_size
-from torchcrew.system.threads import await_gloo_threads
+from torchcrew.system.processes import await_gloo_threads
 from torchcrew.torch_private.groups import keep, release_ended
 
 LONGEST_TIMEOUT = timedelta(days=24)  # The most milliseconds that fit a C int.

@@ -15,11 +15,18 @@ from torchcrew.errors import UsageError
 from torchcrew.runtime import activity, devices, groups, preemption
 from torchcrew.runtime.collectives import all_gather, barrier
 from torchcrew.runtime.identity import current_identity, get_rank
-from torchcrew.runtime.rendezvous import RankAssignment, RankReport, assign, rendezvous
+from torchcrew.runtime.rendezvous import (
+    RankAssignment,
+    RankReport,
+    StoreConnection,
+    assign,
+    connect_store,
+    rendezvous,
+)
 from torchcrew.runtime.seeds import check_seed, seed_everything
-from torchcrew.runtime.store import StoreConnection, connect_store, say_once
 from torchcrew.system.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
 from torchcrew.system.resources import affinity, usable_cpus
+from torchcrew.text import say_once
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.schedulers import pbs, slurm, ssh
+from torchcrew.schedulers import pbs, shell, slurm
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import run_tool
 
@@ -90,7 +90,7 @@ def requeue(scheduler: str, job_id: str) -> bool:
 
 def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) -> list[list[str]]:
     """Ways to run `command` on a host of the job with binary stdio, the best first."""
-    ways = [ssh.remote_command(host, command, os.environ)]
+    ways = [shell.ssh_command(host, command, os.environ)]
     if scheduler == "slurm":
         ways.append(slurm.step_command(job_id, host, command))
     return ways

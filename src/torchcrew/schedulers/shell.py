@@ -1,10 +1,11 @@
-"""Bash text for the hosts: the user's setup lines, and quoting that survives the trip."""
+"""Shell commands for other hosts: quoting, the user's setup lines, and ssh to carry them."""
 
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from torchcrew.cluster.environment import SETUP_FD
+from torchcrew.cluster.environment import SETUP_FD, bootstrap_variables
+from torchcrew.errors import UsageError
 
 # `module` is a function that only login shells are given.
 _FIND_MODULE = """\
@@ -26,6 +27,14 @@ eval {line} </dev/null >&2 9<&- || {{
 }}
 """
 _READ_ONLY = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
+# ssh takes the first value that it is given, so options in TORCHCREW_SSH win over these.
+_SSH_OPTIONS = (
+    "BatchMode=yes",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=6",
+    "LogLevel=ERROR",
+)
 
 
 def setup_preamble(setup: Sequence[str]) -> str:
@@ -36,11 +45,8 @@ def setup_preamble(setup: Sequence[str]) -> str:
     """
     if not setup:
         return ""
-    return (
-        f"exec 9< <(env -0)\nexport {SETUP_FD}=9\n"
-        + _FIND_MODULE
-        + "".join(_RUN_LINE.format(line=quote(_unix_newlines(line))) for line in setup)
-    )
+    lines = (_RUN_LINE.format(line=quote(re.sub(r"\r\n?", "\n", line))) for line in setup)
+    return f"exec 9< <(env -0)\nexport {SETUP_FD}=9\n{_FIND_MODULE}{''.join(lines)}"
 
 
 def quote(text: str) -> str:
@@ -68,16 +74,28 @@ def exports(env: Mapping[str, str]) -> str:
     )
 
 
-def through_login_shell(script: str) -> str:
-    """A command line that has bash run `script`, whether sh, csh or fish reads the line."""
-    if re.search(r"[\n!\\]", script):  # Each is special in csh or fish, even inside quotes.
+def ssh_program(env: Mapping[str, str]) -> list[str]:
+    try:
+        return shlex.split(env.get("TORCHCREW_SSH", "")) or ["ssh"]
+    except ValueError as error:
+        raise UsageError(f"TORCHCREW_SSH={env['TORCHCREW_SSH']} is no command: {error}") from None
+
+
+def ssh_command(
+    host: str, command: list[str], env: Mapping[str, str], setup: Sequence[str] = ()
+) -> list[str]:
+    """Run one of our processes on `host`, with the variables that it needs in order to start.
+
+    Its stdin and stdout are a binary pipe, and ssh never prompts.
+    """
+    variables = "".join(f"{line}; " for line in exports(bootstrap_variables(env)).splitlines())
+    script = f"{variables}{setup_preamble(setup)}exec {join(command)}"
+    # The login shell may be csh or fish, where each of these is special even inside quotes.
+    if re.search(r"[\n!\\]", script):
         script = f"eval {_escaped(script)}"
-    return f"exec bash -c {shlex.quote(script)}"
+    options = ["-T", "-x", *(f"-o{option}" for option in _SSH_OPTIONS)]
+    return [*ssh_program(env), *options, host, f"exec bash -c {shlex.quote(script)}"]
 
 
 def _escaped(text: str) -> str:
     return "$'" + re.sub(r"[\x00-\x1f'!\\]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
-
-
-def _unix_newlines(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torchcrew.cluster.environment import SETUP_FD, bootstrap_variables
 from torchcrew.cluster.hosts import Host, is_this_host, same_host
 from torchcrew.errors import UsageError
-from torchcrew.schedulers import mpi, shell, srun, ssh
+from torchcrew.schedulers import mpi, shell, srun
 from torchcrew.schedulers.allocation import Allocation
 
 STARTERS = ("srun", "mpiexec", "pbs_tmrsh", "ssh")
@@ -41,7 +41,7 @@ def choose_starter(
             f"{starter} works only inside a {_NEEDS_JOB[starter]} job, and this is not one; "
             "use torchcrew submit, or ssh"
         )
-    program = ssh.ssh_program(env)[0] if starter == "ssh" else starter
+    program = shell.ssh_program(env)[0] if starter == "ssh" else starter
     if not shutil.which(program, path=env.get("PATH")):
         raise UsageError(f"{program} is needed to reach the other hosts, but is not on PATH")
     return starter
@@ -92,7 +92,7 @@ def _over_ssh(
     host: str, command: list[str], env: dict[str, str], setup: Sequence[str]
 ) -> StarterCommand:
     if not is_this_host(host, env):
-        return StarterCommand(ssh.remote_command(host, command, env, setup), env, [host])
+        return StarterCommand(shell.ssh_command(host, command, env, setup), env, [host])
     # This host may have no ssh server. The agent must not take the user's own login for ours.
     own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
     script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"

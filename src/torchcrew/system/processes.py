@@ -1,4 +1,4 @@
-"""Starting, signalling and ending our own processes and their descendants."""
+"""Starting, signalling and ending our own processes, with their threads and descendants."""
 
 import os
 import signal
@@ -21,6 +21,8 @@ FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _GRACE = 0.5  # multiprocessing's resource tracker needs a moment to remove its semaphores.
 _UNKILLABLE = 4.0
+_TASKS = "/proc/self/task"
+_GLOO_SECONDS = 10.0
 
 
 def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
@@ -129,3 +131,26 @@ def reap(on_exit: Callable[[int, int], None]) -> bool:
             return True
         remove_openmp_file(pid)
         on_exit(pid, os.waitstatus_to_exitcode(status))
+
+
+def await_gloo_threads() -> None:
+    """Give up the GIL until none of Gloo's threads is ready to run. Only Linux can tell.
+
+    After a collective has returned, its thread still needs the GIL to free the tensors. If it
+    asks once the interpreter has begun to shut down, the process aborts. If a quick exit is
+    going through all objects by then, older versions of torch print a warning for each tensor.
+    """
+    if not os.path.isdir(_TASKS):
+        time.sleep(0.05)
+        return
+    deadline, quiet = time.monotonic() + _GLOO_SECONDS, 0
+    # Twice, since a thread that waits for the GIL seems idle while we hold it to look.
+    while quiet < 2 and time.monotonic() < deadline:
+        time.sleep(0.0005)
+        quiet = 0 if any(_runs(task) for task in os.listdir(_TASKS)) else quiet + 1
+
+
+def _runs(task: str) -> bool:
+    with suppress(OSError), open(f"{_TASKS}/{task}/stat", "rb") as stat:
+        return b"(pt_gloo_runloop) R " in stat.read()
+    return False

@@ -1,10 +1,13 @@
-"""The CPUs and memory of this process, as its affinity mask and its cgroups limit them."""
+"""The CPUs, memory and accelerators that this process can use, found without torch."""
 
+import glob
 import math
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+
+_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")
 
 
 def affinity() -> list[int]:
@@ -57,3 +60,17 @@ def oom_kills(root: Path = Path("/")) -> int:
             if found := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE):
                 return int(found[1])
     return 0
+
+
+def may_have_accelerators() -> bool:
+    """False only if torch would find none."""
+    if any(glob.glob(pattern) for pattern in _DEVICE_FILES):
+        return True
+    import ctypes
+
+    # On a host without a screen, NVIDIA's files may not exist until the driver's first use.
+    try:
+        ctypes.CDLL("libcuda.so.1")  # Loading it does not start it.
+    except OSError:
+        return False
+    return True

@@ -15,7 +15,7 @@ from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Closed
-from torchcrew.schedulers import batch, ssh
+from torchcrew.schedulers import batch, shell
 from torchcrew.schedulers.tool import run_tool
 from torchcrew.system.folders import socket_path
 from torchcrew.system.processes import our_python
@@ -38,7 +38,7 @@ def stop(record: JobRecord) -> None:
         _end_hub(record.name, record.sockets)
     elif record.host:
         command = our_python("client.jobs.stop", record.name, record.sockets)
-        run_tool(ssh.remote_command(record.host, command, os.environ)).or_raise(
+        run_tool(shell.ssh_command(record.host, command, os.environ)).or_raise(
             f"end the hub on {record.host}"
         )
 
