@@ -18,7 +18,10 @@ def paths():
     for file in SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             match node:
-                case ast.Call(ast.Name("our_python"), [ast.Constant(module), *_]):
+                case ast.Call(
+                    ast.Name("our_python") | ast.Attribute(_, "our_python"),
+                    [ast.Constant(module), *_],
+                ):
                     yield f"torchcrew.{module}.main"
                 case ast.Constant(str(text)) if PATH.fullmatch(text):
                     if not FILE_NAME.fullmatch(text):
