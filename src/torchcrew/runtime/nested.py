@@ -1,11 +1,21 @@
 """Reach the tensors inside a batch or a model's output."""
 
 import copy
-import dataclasses
+import enum
+import types
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
+
+# What a batch or an output may refer to, but does not consist of.
+_OPAQUE = (
+    *(str, int, float, types.NoneType, enum.Enum, torch.Tensor),
+    *(type, types.ModuleType, types.FunctionType, types.MethodType),
+    *(torch.nn.Module, torch.optim.Optimizer, Dataset),
+)
 
 
 def map_leaves(
@@ -13,28 +23,58 @@ def map_leaves(
     value: Any,
     is_leaf: Callable[[Any], bool] = torch.is_tensor,
 ) -> Any:
-    """Apply `function` to the leaves in sequences, mappings and dataclasses, keeping their types.
+    """Apply `function` to the leaves in sequences, mappings and attributes, keeping their types.
 
     A container in which nothing changes is returned as it is, and no container is modified.
     """
+    return function(value) if is_leaf(value) else _map(function, value, is_leaf, {})
+
+
+def leaves(value: Any) -> list[torch.Tensor]:
+    """The tensors that `map_leaves` reaches."""
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_leaves(note, value)
+    return found
+
+
+def _map(
+    function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool], seen: dict[int, Any]
+) -> Any:
     if is_leaf(value):
         return function(value)
+    if isinstance(value, _OPAQUE):
+        return value
+    # Objects may refer to each other in circles. An id would make torch.compile compile again.
+    identity = 0 if torch.compiler.is_compiling() else id(value)
+    if identity and identity in seen:
+        return seen[identity][1]
+    seen[identity] = value, value
     changed = {}
     for key, item in _contents(value):
-        mapped = map_leaves(function, item, is_leaf)
+        mapped = _map(function, item, is_leaf, seen)
         if mapped is not item:
             changed[key] = mapped
-    return _replace(value, changed) if changed else value
+    result = _replace(value, changed) if changed else value
+    seen[identity] = value, result
+    return result
 
 
 def _contents(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    return []
+    attributes = list(vars(value).items()) if hasattr(value, "__dict__") else []
+    for kind in type(value).__mro__ if hasattr(type(value), "__slots__") else ():
+        for name, slot in vars(kind).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                attributes.append((name, getattr(value, name, None)))
+    return attributes
 
 
 def _replace(value: Any, changed: dict[Any, Any]) -> Any:
@@ -45,8 +85,8 @@ def _replace(value: Any, changed: dict[Any, Any]) -> Any:
         return {**value, **changed}
     result = copy.copy(value)
     for key, item in changed.items():
-        if isinstance(result, MutableMapping | list):
+        if isinstance(result, MutableMapping | list | deque):
             result[key] = item
         else:
-            object.__setattr__(result, key, item)  # The dataclass may be frozen.
+            object.__setattr__(result, key, item)  # A dataclass may be frozen.
     return result
