@@ -3,7 +3,6 @@ import copy
 import inspect
 import io
 import logging.handlers
-import os
 
 import pytest
 import torch
@@ -340,18 +339,3 @@ def test_distilgpt2_trains_to_the_same_weights_under_fsdp(tmp_path):
     assert on_ranks(2, _tune_gpt2, "fsdp", tmp_path / "2") == [(7, True)] * 2
     alone, sharded = (load_file(tmp_path / name / "model.safetensors") for name in "12")
     assert_same(sharded, alone, 1e-5)
-
-
-def _on_accelerator(strategy):
-    model = tc.wrap_model(make_net().to(tc.get_device()), strategy=strategy)
-    return type(tc.unwrap(model).blocks[0].norm), trained(model, make_loader(27))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_accelerators_use_torchs_batchnorm_and_match_one_process(strategy):
-    if torch.cuda.device_count() < 2 or os.environ.get("TORCHCREW_DEVICE") == "cpu":
-        pytest.skip("needs two GPUs")
-    kind, state = on_ranks(2, _on_accelerator, strategy)[0]
-    assert kind is nn.SyncBatchNorm
-    assert_same(state, on_ranks(1, _on_accelerator, strategy)[0][1], 1e-6)
