@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchcrew.checkpoint.capture import State, models_in
 from torchcrew.checkpoint.directory import sync
@@ -14,19 +15,27 @@ from torchcrew.models.wrapped import gather_state
 from torchcrew.runtime.identity import is_main
 
 
-def export_weights(state: State, path: Path) -> None:
-    if path.suffix not in (".pt", ".pth", ".safetensors"):
+def export_weights(state: State, path: Path, name: str | None = None) -> None:
+    if path.suffix not in (".pt", ".pth", ".bin", ".safetensors"):
         raise UsageError(f"export cannot tell the format of {path}: end it in .pt or .safetensors")
-    models = models_in(state)
-    if len(models) != 1 and "model" not in models:
-        raise UsageError(
-            f"export writes one model, and this Checkpointer has {some(models) or 'none'}. "
-            "Pass the one to export as model=..."
-        )
-    weights = gather_state(models.get("model", next(iter(models.values()))), keep=is_main())
+    model = _choose(models_in(state), name)
+    weights = gather_state(model, keep=is_main())
     run_on_all_ranks(
         f"Could not export {path}", lambda: _write(weights, path) if is_main() else None
     )
+
+
+def _choose(models: dict[str, nn.Module], name: str | None) -> nn.Module:
+    if name is None and len(models) == 1:
+        (name,) = models
+    absent = "" if name is None else f", not {name!r}"
+    if (model := models.get("model" if name is None else name)) is None:
+        raise UsageError(
+            f"export writes one model, and this Checkpointer has {some(models) or 'none'}"
+            f"{absent}. Pass the one to export to Checkpointer "
+            "as model=..., or pick it with export(path, name=...)"
+        )
+    return model
 
 
 def _write(weights: dict[str, Any], path: Path) -> None:
