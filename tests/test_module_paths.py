@@ -12,6 +12,7 @@ SOURCE = Path(torchcrew.__file__).parent
 FOLDERS = "|".join(path.stem for path in SOURCE.iterdir() if not path.name.startswith("_"))
 PATH = re.compile(rf"(torchcrew\.)?({FOLDERS})(\.[A-Za-z_]\w*)+")
 FILE_NAME = re.compile(r".*\.(py|json|jsonl|log|html|css|png|svg|csv|txt|pt|typed)")
+MATPLOTLIB_SETTINGS = {"text.parse_math"}
 
 
 def paths():
@@ -24,7 +25,7 @@ def paths():
                 ):
                     yield f"torchcrew.{module}.main"
                 case ast.Constant(str(text)) if PATH.fullmatch(text):
-                    if not FILE_NAME.fullmatch(text):
+                    if not FILE_NAME.fullmatch(text) and text not in MATPLOTLIB_SETTINGS:
                         yield f"torchcrew.{text.removeprefix('torchcrew.')}"
 
 
