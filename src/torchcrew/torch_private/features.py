@@ -108,6 +108,18 @@ class Feature(Enum):
         "under FSDP, buffers with persistent=False are broadcast at each forward too",
         "torch.nn:Module.register_buffer[_non_persistent_buffers_set]",
     )
+    TENSOR_VERSION = (
+        "a checkpoint misses waiting gradients that were zeroed in place, not set to None",
+        "torch:Tensor._version",
+    )
+    FSDP_GRADIENTS = (
+        "under FSDP, a save between the batches of one update under no_sync is refused",
+        "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.__init__[_fsdp_param_group]"
+        " | torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.__init__[_fsdp_param_groups]",
+        "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed"
+        "[_unsharded_param, unsharded_accumulated_grad]",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss
