@@ -20,8 +20,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def rank_list(numbers: Iterable[int]) -> str:
-    """Such as "rank 3", or "ranks 0, 2-7"."""
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "CPU 3", or "CPUs 0, 2-7"."""
     ordered = sorted(set(numbers))
     runs: list[list[int]] = []
     for number in ordered:
@@ -32,13 +32,17 @@ def rank_list(numbers: Iterable[int]) -> str:
     parts = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
     if len(parts) > _MOST_RANGES:
         parts[_MOST_RANGES:] = [f"... ({len(ordered)} in all)"]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts)}"
+    return f"{noun}{'s' * (len(ordered) != 1)} {', '.join(parts)}"
+
+
+def rank_list(numbers: Iterable[int]) -> str:
+    return numbered("rank", numbers)
 
 
 def subject(numbers: Iterable[int], singular: str = "", plural: str = "") -> str:
     """The start of a sentence, with the verb that agrees: "Ranks 0, 2 wait"."""
-    text = rank_list(numbers)
-    return f"R{text[1:]} {plural if text.startswith('ranks') else singular}".rstrip()
+    ranks = set(numbers)
+    return f"{numbered('Rank', ranks)} {singular if len(ranks) == 1 else plural}".rstrip()
 
 
 def headline(rank: int, host: str, what: str, likely: bool = False) -> str:
@@ -64,14 +68,14 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def shortened(lines: Sequence[str], most: int, indent: str = "  ") -> list[str]:
+def shortened(lines: Sequence[str], most: int) -> list[str]:
     """At most `most` lines. The last ones say the most, so more of them are kept."""
     lines = [line if len(line) <= 1000 else f"{line[:1000]}..." for line in lines]
     if len(lines) <= most:
         return lines
     head = (most - 1) // 3
     tail = most - 1 - head
-    return [*lines[:head], f"{indent}... {len(lines) - head - tail} more lines", *lines[-tail:]]
+    return [*lines[:head], f"  ... {len(lines) - head - tail} more lines", *lines[-tail:]]
 
 
 def say(text: str) -> None:

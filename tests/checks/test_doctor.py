@@ -231,7 +231,7 @@ def test_an_all_reduce_that_cannot_connect(work):
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("words", "error"),
     [
         (["doctor", "-n", "1"], "2 or more"),
         (["doctor", "--hostfile", "absent"], "cannot read the host file"),
@@ -240,6 +240,6 @@ def test_an_all_reduce_that_cannot_connect(work):
         (["test", "train.py"], "unrecognized"),
     ],
 )
-def test_bad_usage_is_one_line_and_no_finding(work, words, complaint):
+def test_bad_usage_is_one_line_and_no_finding(work, words, error):
     done = work.run(*words, status=2)
-    assert complaint in done.stderr and done.stderr.count("\n") == 1 and not done.stdout
+    assert error in done.stderr and done.stderr.count("\n") == 1 and not done.stdout

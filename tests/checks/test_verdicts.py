@@ -211,5 +211,5 @@ def test_nan_passes_for_neither_a_fallen_loss_nor_equal_weights():
 
 def test_a_host_without_dev_shm_or_forks_as_on_macos_has_no_fault():
     mac = replace(HEALTHY, shared_memory=None, forked=False)
-    findings = [*limits.shared_memory(mac), *software.fork(mac, "", "", supported=False)]
-    assert [finding.status for finding in findings] == ["skip", "skip"]
+    verdicts = [*limits.shared_memory(mac), *software.fork(mac, "", "", supported=False)]
+    assert [verdict.status for verdict in verdicts] == ["skip", "skip"]

@@ -70,7 +70,7 @@ def test_an_impossible_starter_is_refused(stub, requested, allocation, env, caus
         ("hydra", "-bind-to none"),
     ],
 )
-def test_agents_are_unbound_and_get_the_ticket_outside_argv(starter, unbound):
+def test_agents_are_unbound_and_get_the_join_token_outside_argv(starter, unbound):
     env = {"TORCHCREW_JOIN_TOKEN": "s3cret"}
     [start] = agent_starts(starter, ["a", "b"], ["agent"], env)
     assert unbound in " ".join(start.argv)

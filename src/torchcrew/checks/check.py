@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -17,8 +18,8 @@ _COLOURS = {"ok": 32, "skip": 2, "warn": 33, "fail": 31}
 _MOST_LINES = 8
 
 
-class Finding(Struct, frozen=True):
-    """One observation, about a host or, without one, about the whole."""
+class Verdict(Struct, frozen=True):
+    """One judgement of the facts: about a host or, without one, about the whole."""
 
     status: Status
     message: str
@@ -26,8 +27,14 @@ class Finding(Struct, frozen=True):
     host: str = ""
 
 
+ok = partial(Verdict, "ok")
+skip = partial(Verdict, "skip")
+warn = partial(Verdict, "warn")
+fail = partial(Verdict, "fail")
+
+
 class Check(Struct, frozen=True):
-    """One row of the output: the findings under one name, combined."""
+    """One row of the output: the verdicts under one name, combined."""
 
     name: str
     status: Status
@@ -36,22 +43,22 @@ class Check(Struct, frozen=True):
     hosts: tuple[str, ...] = ()  # Those that a warning or a failure is about.
 
 
-def combine(name: str, findings: Iterable[Finding], *, name_hosts: bool = False) -> Check:
+def combine(name: str, verdicts: Iterable[Verdict], *, name_hosts: bool = False) -> Check:
     """The worst status, and each distinct problem once, with the hosts that have it."""
-    ordered = sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
+    ordered = sorted(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.status))
     if not ordered:
         return Check(name, "skip", "an earlier failure leaves nothing to check")
-    problems = [finding for finding in ordered if finding.status in ("fail", "warn")]
-    groups = grouped(problems or ordered, lambda finding: finding.message)
+    problems = [verdict for verdict in ordered if verdict.status in ("fail", "warn")]
+    groups = grouped(problems or ordered, lambda verdict: verdict.message)
     lines = []
     for group in groups[:_MOST_LINES]:
-        hosts = [finding.host for finding in group if finding.host]
+        hosts = [verdict.host for verdict in group if verdict.host]
         named = name_hosts and hosts and (problems or len(groups) > 1)
         lines.append(f"{some(hosts)}: {group[0].message}" if named else group[0].message)
     if len(groups) > _MOST_LINES:
         lines.append(f"and {len(groups) - _MOST_LINES} more")
     remedies = dict.fromkeys(group[0].remedy for group in groups[:_MOST_LINES] if group[0].remedy)
-    culprits = dict.fromkeys(finding.host for finding in problems if finding.host)
+    culprits = dict.fromkeys(verdict.host for verdict in problems if verdict.host)
     return Check(name, ordered[0].status, "\n".join(lines), "\n".join(remedies), tuple(culprits))
 
 
@@ -71,8 +78,8 @@ def as_text(checks: Sequence[Check], *, colour: bool = False) -> str:
         rows.append(f"{status}{check.name:{width}}{margin.join(lines)}")
     statuses = [check.status for check in checks]
     failures, warnings = statuses.count("fail"), statuses.count("warn")
-    verdict = counted(failures, "failure") if failures else "Passed"
-    rows.append(f"\n{verdict}{', with ' + counted(warnings, 'warning') if warnings else ''}.")
+    total = counted(failures, "failure") if failures else "Passed"
+    rows.append(f"\n{total}{', with ' + counted(warnings, 'warning') if warnings else ''}.")
     return "\n".join(rows)
 
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcrew.checks import environment, facts, host_probe, limits, network, software, training
-from torchcrew.checks.check import Check, Finding, combine, passed
+from torchcrew.checks.check import Check, Verdict, combine, fail, ok, passed
 from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
@@ -38,7 +38,7 @@ _BEFORE_ALL_REDUCE = ("torch", "backends", "interfaces", "settings")
 
 
 def checked_layout(options: LaunchOptions, config: HubConfig) -> Layout:
-    """The counts that the user asked for. Wrong ones are bad usage, and no finding."""
+    """The counts that the user asked for. Wrong ones are bad usage, and not a failed check."""
     layout = replace(plan.layout(options), hosts=None)  # `config` has only the hosts to use.
     hosts = [HostResources(host.name, host.slots) for host in config.hosts] or [HostResources("")]
     if layout.total == 1:
@@ -53,7 +53,7 @@ class CheckRunner:
 
     def __init__(self, config: HubConfig, env: Mapping[str, str]) -> None:
         self.config = config
-        self.notices: list[Notice] = []  # Those of all the runs so far.
+        self.fork_obstacle = ""  # Why a run's ranks were not forked, if a host has said so.
         self._env = dict(env)
         if path := env.get("PYTHONPATH"):  # The ranks run in another folder.
             self._env["PYTHONPATH"] = ":".join(map(os.path.abspath, path.split(":")))
@@ -72,9 +72,7 @@ class CheckRunner:
 
     def probe_hosts(self, query: HostQuery, *, fork: bool) -> list[HostFacts]:
         """Each host's facts, in the order of the hosts."""
-        env = {
-            name: value for name, value in self._env.items() if name not in _HIDDEN_FROM_HOST_PROBE
-        }
+        env = {k: v for k, v in self._env.items() if k not in _HIDDEN_FROM_HOST_PROBE}
         spec = _spec("host_probe", msgspec.json.encode(query).decode(), env, fork)
         found, names = self._run(replace(spec, layout=Layout(per_host=1)), HostFacts)
         found.sort(key=lambda host: int(host.name))
@@ -101,13 +99,17 @@ class CheckRunner:
     def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
         self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
-            result = RunClient(self._hub.channel, spec, on_notice=self.notices.append).result()
+            result = RunClient(self._hub.channel, spec, on_notice=self._on_notice).result()
         found = facts.received(out.getvalue(), kind)
         if len(found) != result.world_size:
             raise TorchcrewError(
                 f"only {len(found)} of {result.world_size} ranks answered, though none failed"
             )
         return found, result.hosts
+
+    def _on_notice(self, notice: Notice) -> None:
+        if notice.code is NoticeCode.FORK_OBSTACLE and not self.fork_obstacle:
+            self.fork_obstacle = str(notice.fields["cause"])
 
 
 def _spec(module: str, argument: str, env: Mapping[str, str], fork: bool) -> RunSpec:
@@ -130,8 +132,8 @@ class Doctor:
     hosts: list[HostFacts] = field(default_factory=list)
     ranks: list[RankFacts] = field(default_factory=list)
     reached: bool = False
-    host_findings: list[Finding] = field(default_factory=list)
-    reduce_findings: list[Finding] = field(default_factory=list)
+    host_verdicts: list[Verdict] = field(default_factory=list)
+    reduce_verdicts: list[Verdict] = field(default_factory=list)
     fork_error: str = ""
     fork_obstacle: str = ""
 
@@ -140,13 +142,11 @@ class Doctor:
         with closing(CheckRunner(self.config, self.env)) as runner:
             with marker as name:
                 self._probe_hosts(runner, name)
-            self.fork_obstacle = _fork_obstacle(runner.notices)
+            self.fork_obstacle = runner.fork_obstacle
             if not self.reached:  # What is wrong here may well be why.
                 here = host_probe.probe(HostQuery(self.folder))
                 self.hosts = [replace(here, name=socket.gethostname())]
-                self.host_findings.append(
-                    Finding("fail", "so the checks below are of this host alone")
-                )
+                self.host_verdicts.append(fail("so the checks below are of this host alone"))
             elif passed(check for check in self.checks() if check.name in _BEFORE_ALL_REDUCE):
                 self._reduce(runner)
 
@@ -159,25 +159,21 @@ class Doctor:
                 self.hosts = runner.probe_hosts(query, fork=not self.fork_error)
             except HostStartError as error:
                 remedy = error.hint or "See that the host is up, and that its job, if any, runs"
-                self.host_findings += [
-                    Finding("fail", error.cause, remedy, host) for host in error.hosts
-                ]
+                self.host_verdicts += [fail(error.cause, remedy, host) for host in error.hosts]
                 runner.leave_out(error.hosts)
                 if not runner.config.hosts:
                     return
             except TorchcrewError as error:
                 if self.fork_error:
                     remedy = "Mend that first, since every launch goes this way"
-                    self.host_findings.append(Finding("fail", str(error), remedy))
+                    self.host_verdicts.append(fail(str(error), remedy))
                     return
                 # Perhaps torch cannot be imported. A probe that is not forked does without it.
                 runner.close()  # A template that holds torch would be used again.
                 self.fork_error = str(error).partition("\n")[0]
             else:
                 self.reached = True
-                self.host_findings.append(
-                    Finding("ok", some([host.name for host in self.hosts], 8))
-                )
+                self.host_verdicts.append(ok(some([host.name for host in self.hosts], 8)))
                 return
 
     def _reduce(self, runner: CheckRunner) -> None:
@@ -191,9 +187,9 @@ class Doctor:
                 "Mend the other failures first. Between hosts, see that no firewall blocks their "
                 "TCP ports, or try another --iface. On GPUs, NCCL_DEBUG=INFO tells more"
             )
-            self.reduce_findings = [Finding("fail", str(error), remedy)]
+            self.reduce_verdicts = [fail(str(error), remedy)]
         else:
-            self.reduce_findings = list(training.all_reduce(self.ranks))
+            self.reduce_verdicts = list(training.all_reduce(self.ranks))
 
     def checks(self) -> list[Check]:
         hosts, env, count = self.hosts, self.env, len(self.hosts)
@@ -205,14 +201,14 @@ class Doctor:
         explained = any(host.torch.error for host in hosts) or not self.reached
         error = "" if explained else self.fork_error
 
-        def each(judge: Callable[[HostFacts], Iterable[Finding]]) -> list[Finding]:
+        def each(judge: Callable[[HostFacts], Iterable[Verdict]]) -> list[Verdict]:
             return [replace(found, host=host.name) for host in hosts for found in judge(host)]
 
-        findings: dict[str, Iterable[Finding]] = {
+        verdicts: dict[str, Iterable[Verdict]] = {
             "scheduler": environment.scheduler(self.config, env, self.placement_error),
             "mpi": environment.mpi(env),
             "rank-variables": environment.rank_variables(env),
-            "hosts": self.host_findings,
+            "hosts": self.host_verdicts,
             "python": each(lambda host: software.python(host, hosts)),
             "torch": each(lambda host: software.torch(host, hosts)),
             "accelerators": each(lambda host: software.accelerators(host, hosts, env)),
@@ -230,12 +226,12 @@ class Doctor:
             "temporary-folder": each(limits.temporary_folder),
             "fork": each(lambda h: software.fork(h, error, self.fork_obstacle, supported=forks)),
             "trackers": software.trackers(hosts[0], env),  # Only rank 0 feeds them.
-            "all-reduce": self.reduce_findings,
+            "all-reduce": self.reduce_verdicts,
         }
         several = len(self.config.hosts) > 1
         return [
             combine(name, found, name_hosts=several and name != "hosts")
-            for name, found in findings.items()
+            for name, found in verdicts.items()
         ]
 
 
@@ -249,8 +245,3 @@ def _marker_file(folder: str) -> Iterator[str]:
     else:
         with file:
             yield os.path.basename(file.name)
-
-
-def _fork_obstacle(notices: Iterable[Notice]) -> str:
-    causes = (each.fields["cause"] for each in notices if each.code is NoticeCode.FORK_OBSTACLE)
-    return str(next(causes, ""))

@@ -112,7 +112,7 @@ def _torch() -> TorchFacts:
         import torch.distributed as dist
 
         builds = {name: getattr(torch.version, field, None) for field, name in _BUILDS.items()}
-    except Exception as error:  # noqa: BLE001 - Whatever it raises is the finding.
+    except Exception as error:  # noqa: BLE001 - Whatever it raises is the fact to report.
         absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
         return TorchFacts(installed=not absent or "torch" in sys.modules, error=_summary(error))
     build = next((name for name, version in builds.items() if version), "")

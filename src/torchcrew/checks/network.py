@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
-from torchcrew.checks.check import Finding
+from torchcrew.checks.check import Verdict, fail, ok, warn
 from torchcrew.checks.facts import HostFacts
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.diagnosis.sources import printable
@@ -25,45 +25,42 @@ _RENAMED = ("NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING", "NCCL_DESYNC_DEBU
 _OFTEN_MISSPELT = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_IB_HCA")
 
 
-def names(host: HostFacts, first_host: str, host_count: int) -> Iterator[Finding]:
+def names(host: HostFacts, first_host: str, host_count: int) -> Iterator[Verdict]:
     """torchcrew launch needs no name but those it starts on, so these only warn."""
     others = "torchrun, --direct and scripts under srun or mpiexec"
     if host.own_address is None:
-        yield Finding(
-            "warn",
+        yield warn(
             f"its own name, {host.hostname}, does not resolve, which can hang torchrun",
             f"Add {host.hostname} to /etc/hosts. torchcrew launch works without it",
         )
     elif host_count == 1:
-        yield Finding("ok", f"{host.hostname} resolves to {host.own_address}")
+        yield ok(f"{host.hostname} resolves to {host.own_address}")
     elif is_loopback(host.own_address):
-        yield Finding(
-            "warn",
+        yield warn(
             f"its own name resolves to {host.own_address}, which Gloo would give to other hosts",
             "Correct /etc/hosts, or set GLOO_SOCKET_IFNAME. torchcrew launch and tc.setup() set it",
         )
     elif host.first_host_address is None:
-        yield Finding(
-            "warn",
+        yield warn(
             f"the first host's name, {first_host}, does not resolve",
             f"Add it to /etc/hosts, or give {others} its address in MASTER_ADDR",
         )
     else:
-        yield Finding("ok", "the hosts resolve their own names, and the first one's")
+        yield ok("the hosts resolve their own names, and the first one's")
 
 
-def interfaces(host: HostFacts, chosen: str | None, host_count: int) -> Iterator[Finding]:
+def interfaces(host: HostFacts, chosen: str | None, host_count: int) -> Iterator[Verdict]:
     """`chosen` is the value of --iface."""
     if chosen and (flaw := _flaw(host, chosen, host_count)):
-        yield Finding("fail", f"--iface {chosen} {flaw}", f"Leave it out, {_or_use(host)}")
+        yield fail(f"--iface {chosen} {flaw}", f"Leave it out, or use {_usable(host)}")
     elif chosen or (host.route and (host_count == 1 or not _flaw(host, host.route, host_count))):
         name = chosen or host.route or ""
-        yield Finding("ok", f"{name} ({some(host.interfaces[name].addresses[:1])})")
+        yield ok(f"{name} ({some(host.interfaces[name].addresses[:1])})")
     elif host_count == 1:
-        yield Finding("ok", "one host needs only loopback")
+        yield ok("one host needs only loopback")
     else:
         message = "no interface is known to lead to the other hosts"
-        yield Finding("warn", message, f"Give --iface one of {some(_usable(host), 8)}")
+        yield warn(message, f"Give --iface {_usable(host)}")
 
 
 def _flaw(host: HostFacts, name: str, host_count: int) -> str:
@@ -77,59 +74,56 @@ def _flaw(host: HostFacts, name: str, host_count: int) -> str:
     return ""
 
 
-def _usable(host: HostFacts) -> list[str]:
-    """The one that is known to work comes first."""
+def _usable(host: HostFacts) -> str:
+    """The interfaces to suggest. The one that is known to work comes first."""
     found = [name for name in host.interfaces if not _flaw(host, name, 2)]
-    return sorted(found, key=lambda name: name != host.route) or list(host.interfaces)
+    found.sort(key=lambda name: name != host.route)
+    return f"one of {some(found or host.interfaces, 8)}"
 
 
-def _or_use(host: HostFacts) -> str:
-    return f"or use one of {some(_usable(host), 8)}"
-
-
-def settings(env: Mapping[str, str]) -> Iterator[Finding]:
+def settings(env: Mapping[str, str]) -> Iterator[Verdict]:
     """What is wrong on any host. A launch carries these variables to all of them."""
     try:
         read_request(env)
     except UsageError as error:
-        yield Finding("fail", printable(str(error)), "Correct the variable, or unset it")
+        yield fail(printable(str(error)), "Correct the variable, or unset it")
     ours = {k: printable(v) for k, v in sorted(env.items()) if k.startswith(("NCCL_", "GLOO_"))}
     for name, value in ours.items():
         if name in _CHOICES and value and value.upper() not in _CHOICES[name]:
             remedy = f"Unset it, or use one of {', '.join(_CHOICES[name])}"
-            yield Finding("warn", f'{name}="{value}" is not understood', remedy)
+            yield warn(f'{name}="{value}" is not understood', remedy)
         elif name in _RENAMED:
-            yield Finding("warn", f"{name} is deprecated by torch", f"Rename it TORCH_{name}")
+            yield warn(f"{name} is deprecated by torch", f"Rename it TORCH_{name}")
         elif name not in _OFTEN_MISSPELT and (
             close := get_close_matches(name, _OFTEN_MISSPELT, 1, 0.9)
         ):
-            yield Finding("warn", f"nothing reads {name}", f"Did you mean {close[0]}?")
+            yield warn(f"nothing reads {name}", f"Did you mean {close[0]}?")
     listed = [f"{name}={value}" for name, value in ours.items()]
-    yield Finding("ok", some(listed, 12) or "no NCCL_ or GLOO_ variable is set")
+    yield ok(some(listed, 12) or "no NCCL_ or GLOO_ variable is set")
 
 
-def settings_on_host(host: HostFacts, env: Mapping[str, str], host_count: int) -> Iterator[Finding]:
+def settings_on_host(host: HostFacts, env: Mapping[str, str], host_count: int) -> Iterator[Verdict]:
     gloo = printable(env.get("GLOO_SOCKET_IFNAME", ""))
     flaws = [_flaw(host, name, host_count) for name in gloo.split(",") if gloo]
     if flaw := next(filter(None, flaws), ""):
         syntax = "Gloo takes exact names, not NCCL's patterns. " * (gloo[0] in "^=")
-        remedy = f"{syntax}Unset it, so that torchcrew chooses, {_or_use(host)}"
-        yield Finding("fail", f'GLOO_SOCKET_IFNAME="{gloo}" {flaw}', remedy)
+        remedy = f"{syntax}Unset it, so that torchcrew chooses, or use {_usable(host)}"
+        yield fail(f'GLOO_SOCKET_IFNAME="{gloo}" {flaw}', remedy)
     uses_nccl = host.torch.accelerator == "cuda"
     if pattern := printable(env.get("NCCL_SOCKET_IFNAME", "")):
         matches = [name for name in host.interfaces if _matches(pattern, name)]
         if all(_flaw(host, name, host_count) for name in matches):
             message = f'NCCL_SOCKET_IFNAME="{pattern}" matches no interface that NCCL can use'
-            yield Finding("fail" if uses_nccl else "warn", message, f"Unset it, {_or_use(host)}")
+            yield (fail if uses_nccl else warn)(message, f"Unset it, or use {_usable(host)}")
     cards = printable(env.get("NCCL_IB_HCA", ""))
     if cards and host.infiniband and not any(_matches(cards, name) for name in host.infiniband):
         message = f'NCCL_IB_HCA="{cards}" matches no InfiniBand card, so NCCL will use sockets'
-        yield Finding("warn", message, f"Unset it, or use one of {some(host.infiniband, 8)}")
+        yield warn(message, f"Unset it, or use one of {some(host.infiniband, 8)}")
     for name, what in _SLOWING.items():
         applies = name != "NCCL_IB_DISABLE" or (host.infiniband and host_count > 1)
         if uses_nccl and applies and env.get(name) == "1":
             remedy = f"Unset {name}, unless it works around a fault of this site"
-            yield Finding("warn", f"{name}=1 turns off {what}", remedy)
+            yield warn(f"{name}=1 turns off {what}", remedy)
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import mode
 
-from torchcrew.checks.check import Finding
+from torchcrew.checks.check import Verdict, fail, ok, skip, warn
 from torchcrew.checks.facts import HostFacts
 from torchcrew.cluster.device_choice import NATIVE_BACKENDS, DeviceRequest, read_request
 from torchcrew.errors import UsageError
@@ -18,42 +19,40 @@ _TRACKER_SETTINGS = {"wandb": "WANDB_", "mlflow": "MLFLOW_"}
 _DOWNLOADS = "https://pytorch.org/get-started/locally/"
 
 
-def python(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
-    usual = Counter(each.python for each in hosts).most_common(1)[0][0]
+def python(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Verdict]:
+    usual = mode(each.python for each in hosts)
     if host.python == usual:
-        yield Finding("ok", f"{host.python}, at {host.executable}")
+        yield ok(f"{host.python}, at {host.executable}")
     else:  # Pickled functions cross a patch release, and no other.
-        yield Finding(
+        yield Verdict(
             "warn" if _release(host.python) == _release(usual) else "fail",
             f"Python is {host.python}, but {usual} elsewhere",
             "Use one environment on a shared file system, or install the same Python on each host",
         )
 
 
-def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
+def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Verdict]:
     own, pip = host.torch, f"{host.executable} -m pip install"
     if not own.installed:
-        yield Finding("fail", "torch is not installed", f"Install it: {pip} torch")
+        yield fail("torch is not installed", f"Install it: {pip} torch")
     elif own.error:
-        yield Finding(
-            "fail",
+        yield fail(
             f"torch cannot be imported: {own.error}",
             f"Check PYTHONPATH and LD_LIBRARY_PATH, or reinstall: {pip} --force-reinstall torch",
         )
     elif _release(own.version) < _OLDEST_TORCH:
-        yield Finding("fail", f"torch {own.version} is too old", f'Upgrade: {pip} "torch>=2.6"')
+        yield fail(f"torch {own.version} is too old", f'Upgrade: {pip} "torch>=2.6"')
     else:
-        versions = Counter(each.torch.version for each in hosts if each.torch.version)
-        if own.version != (usual := versions.most_common(1)[0][0]):
+        usual = mode(each.torch.version for each in hosts if each.torch.version)
+        if own.version != usual:
             remedy = "Install the same build of torch on every host"
-            yield Finding("fail", f"torch is {own.version}, but {usual} elsewhere", remedy)
+            yield fail(f"torch is {own.version}, but {usual} elsewhere", remedy)
         else:
             built_for = f"{own.build} {own.build_version}" if own.build else "CPU"
-            yield Finding("ok", f"{own.version}, built for {built_for}")
+            yield ok(f"{own.version}, built for {built_for}")
         for name, lacking in own.missing_features.items():
             feature, reason = Feature[name], f"torch {own.version} lacks {some(lacking)}"
-            yield Finding(
-                "warn",
+            yield warn(
                 f"no {feature.title}, so {feature.loss} ({reason})",
                 "If you need that, upgrade torch if it is old, or torchcrew if torch is new",
             )
@@ -61,42 +60,40 @@ def torch(host: HostFacts, hosts: Sequence[HostFacts]) -> Iterator[Finding]:
 
 def accelerators(
     host: HostFacts, hosts: Sequence[HostFacts], env: Mapping[str, str]
-) -> Iterator[Finding]:
+) -> Iterator[Verdict]:
     own, asked = host.torch, (_request(env).device or "").partition(":")[0]
     if own.error:
         return
     if asked == "cpu":
-        yield Finding("ok", "not used, as TORCHCREW_DEVICE=cpu")
+        yield ok("not used, as TORCHCREW_DEVICE=cpu")
     elif own.device_error:
-        yield Finding(
-            "fail",
+        yield fail(
             f"torch sees a device but cannot compute on it: {own.device_error}",
             f"Install a torch that fits the driver and the card ({_DOWNLOADS}), or update the "
             "driver",
         )
     elif asked and asked != own.accelerator:
         remedy = f"Unset TORCHCREW_DEVICE, or use a host and a torch with {asked}"
-        yield Finding("fail", f"TORCHCREW_DEVICE is {asked}, and torch sees no such device", remedy)
+        yield fail(f"TORCHCREW_DEVICE is {asked}, and torch sees no such device", remedy)
     elif not own.devices and host.gpu_vendors:
         yield _unused_gpu(host)
     elif len(own.devices) < (most := max(len(each.torch.devices) for each in hosts)):
         effect = "" if own.devices else ", so all ranks will use the CPU"
-        yield Finding(
-            "warn",
+        yield warn(
             f"{len(own.devices)} accelerators, but {most} elsewhere{effect}",
             "Ask the scheduler for as many on each host, or leave this host out",
         )
     else:
         cards = [f"{count} x {name}" for name, count in Counter(own.devices).items()]
-        yield Finding("ok", ", ".join(cards) or "none, so ranks use the CPU")
+        yield ok(", ".join(cards) or "none, so ranks use the CPU")
 
 
-def _unused_gpu(host: HostFacts) -> Finding:
+def _unused_gpu(host: HostFacts) -> Verdict:
     build = host.torch.build
     vendor = next((v for v in host.gpu_vendors if _BUILDS[v] == build), host.gpu_vendors[0])
     if build != _BUILDS[vendor]:
         has = f"built for {build}" if build else "CPU-only"
-        return Finding(
+        return Verdict(
             "warn" if vendor == "Intel" else "fail",  # Most of Intel's only drive a screen.
             f"there is an {vendor} GPU, but torch {host.torch.version} is {has}",
             f"Install torch for {_BUILDS[vendor]} ({_DOWNLOADS}), or set TORCHCREW_DEVICE=cpu",
@@ -104,9 +101,8 @@ def _unused_gpu(host: HostFacts) -> Finding:
     masks = [f'{k}="{v}"' for k, v in host.masks.items() if k != "NVIDIA_VISIBLE_DEVICES"]
     if masks:
         message = f"there is an {vendor} GPU, but torch sees none with {some(masks)}"
-        return Finding("warn", message, "Correct or unset the mask, or ask the scheduler for GPUs")
-    return Finding(
-        "fail",
+        return warn(message, "Correct or unset the mask, or ask the scheduler for GPUs")
+    return fail(
         f"there is an {vendor} GPU, but torch, built for {build} {host.torch.build_version}, "
         "sees none",
         f"Ask the scheduler for GPUs. If the job has them, see that {_DRIVER_TOOLS[build]} works, "
@@ -114,7 +110,7 @@ def _unused_gpu(host: HostFacts) -> Finding:
     )
 
 
-def backends(host: HostFacts, env: Mapping[str, str]) -> Iterator[Finding]:
+def backends(host: HostFacts, env: Mapping[str, str]) -> Iterator[Verdict]:
     own, request = host.torch, _request(env)
     if own.error:
         return
@@ -122,45 +118,45 @@ def backends(host: HostFacts, env: Mapping[str, str]) -> Iterator[Finding]:
     native = None if request.device == "cpu" else NATIVE_BACKENDS.get(own.accelerator)
     install = f"Install a torch that has it ({_DOWNLOADS})"
     if "gloo" not in own.backends:
-        yield Finding("fail", "torch was built without gloo, which every run needs", install)
+        yield fail("torch was built without gloo, which every run needs", install)
     elif missing := [name for name in asked if name not in own.backends]:
         message = f"TORCHCREW_BACKEND asks for {missing[0]}, and torch was built without it"
-        yield Finding("fail", message, f"Unset it, or choose from {', '.join(own.backends)}")
+        yield fail(message, f"Unset it, or choose from {', '.join(own.backends)}")
     elif request.backend in NATIVE_BACKENDS.values() and request.backend != native:
         message = f"TORCHCREW_BACKEND is {request.backend}, and there is no device for it"
-        yield Finding("fail", message, "Unset TORCHCREW_BACKEND, or set it to gloo")
+        yield fail(message, "Unset TORCHCREW_BACKEND, or set it to gloo")
     elif native and native not in own.backends and not asked:
         message = f"torch was built without {native}, so several ranks will use the CPU"
-        yield Finding("fail", message, install)
+        yield fail(message, install)
     else:
-        yield Finding("ok", ", ".join(own.backends))
+        yield ok(", ".join(own.backends))
 
 
-def fork(host: HostFacts, error: str, obstacle: str, *, supported: bool) -> Iterator[Finding]:
+def fork(host: HostFacts, error: str, obstacle: str, *, supported: bool) -> Iterator[Verdict]:
     """`error` is how a forked run failed, and `obstacle` why the launcher chose not to fork."""
     look = "Look for what runs as Python starts or torch loads: sitecustomize.py, or a .pth file"
     if host.forked:
-        yield Finding("ok", "ranks are forked from one import of torch")
+        yield ok("ranks are forked from one import of torch")
     elif not supported:
-        yield Finding("skip", "only Linux forks, so each rank imports torch by itself")
+        yield skip("only Linux forks, so each rank imports torch by itself")
     elif error:
         remedy = f"{look}. Until then, launch with --no-fork"
-        yield Finding("fail", f"a run with forked ranks failed: {error}", remedy)
+        yield fail(f"a run with forked ranks failed: {error}", remedy)
     elif obstacle:
-        yield Finding("warn", f"{obstacle}, so ranks are not forked, and start slowly", look)
+        yield warn(f"{obstacle}, so ranks are not forked, and start slowly", look)
 
 
-def trackers(host: HostFacts, env: Mapping[str, str]) -> Iterator[Finding]:
+def trackers(host: HostFacts, env: Mapping[str, str]) -> Iterator[Verdict]:
     for package, prefix in _TRACKER_SETTINGS.items():
         settings = [name for name in env if name.startswith(prefix)]
         if settings and package not in host.trackers:
             message = f"{settings[0]} is set, but {package} is not installed"
-            yield Finding("warn", message, f'pip install "torchcrew[{package}]"')
+            yield warn(message, f'pip install "torchcrew[{package}]"')
     if host.trackers:
-        yield Finding("ok", ", ".join(map(" ".join, host.trackers.items())))
+        yield ok(", ".join(map(" ".join, host.trackers.items())))
     else:
         remedy = 'For one: pip install "torchcrew[tensorboard]", or [wandb], or [mlflow]'
-        yield Finding("skip", "none is installed, and History needs none", remedy)
+        yield skip("none is installed, and History needs none", remedy)
 
 
 def _request(env: Mapping[str, str]) -> DeviceRequest:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torchcrew.errors import UsageError
+from torchcrew.text import counted, grouped
 
 DEVICES = ("cpu", "cuda", "xpu", "mps")
 BACKENDS = ("gloo", "nccl", "xccl", "mpi", "ucc")
@@ -13,6 +14,15 @@ MASKS = {  # The variables that hide devices from a process.
     "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
 }
 NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}  # torch's ROCm builds call RCCL nccl.
+
+_DEVICE, _BACKEND = "|".join(DEVICES), "|".join(BACKENDS)
+_FORMS = {  # What each setting may be: as a pattern, and in words.
+    "device": (rf"({_DEVICE})(:(0|[1-9][0-9]*))?", "cpu, cuda (NVIDIA and AMD), xpu or mps"),
+    "backend": (
+        rf"{_BACKEND}|({_DEVICE}):({_BACKEND})(,({_DEVICE}):({_BACKEND}))*",
+        f'{", ".join(BACKENDS)}, or one for each device, as in "cpu:gloo,cuda:nccl"',
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,7 @@ def read_request(
     env: Mapping[str, str], device: str | None = None, backend: str | None = None
 ) -> DeviceRequest:
     """The arguments of `setup`, overridden by the environment. Unknown names raise UsageError."""
-    device, backend = _device(device, "device"), _backend(backend, "backend")
-    device = _device(env.get("TORCHCREW_DEVICE"), "TORCHCREW_DEVICE") or device
-    backend = _backend(env.get("TORCHCREW_BACKEND"), "TORCHCREW_BACKEND") or backend
-    return DeviceRequest(device, backend)
+    return DeviceRequest(_setting("device", device, env), _setting("backend", backend, env))
 
 
 def choose(views: Sequence[VisibleDevices]) -> DeviceChoice:
@@ -86,28 +93,16 @@ class _Shortage(Exception):
     """Why the ranks cannot all have an accelerator."""
 
 
-def _device(value: str | None, source: str) -> str | None:
-    name = (value or "auto").strip().lower()
-    if name == "auto":
-        return None
-    if not re.fullmatch(rf"({'|'.join(DEVICES)})(:(0|[1-9][0-9]*))?", name):
-        raise UsageError(
-            f'{source}="{value}" is not a device: use cpu, cuda (NVIDIA and AMD), xpu or mps'
-        )
-    return name
-
-
-def _backend(value: str | None, source: str) -> str | None:
-    name = (value or "auto").strip().lower()
-    if name == "auto":
-        return None
-    pair = rf"({'|'.join(DEVICES)}):({'|'.join(BACKENDS)})"
-    if name not in BACKENDS and not re.fullmatch(rf"{pair}(,{pair})*", name):
-        raise UsageError(
-            f'{source}="{value}" is not a backend: use {", ".join(BACKENDS)}, '
-            'or one for each device, as in "cpu:gloo,cuda:nccl"'
-        )
-    return name
+def _setting(setting: str, argument: str | None, env: Mapping[str, str]) -> str | None:
+    """The device or the backend. A wrong argument is refused even if the variable overrides it."""
+    pattern, choices = _FORMS[setting]
+    variable, chosen = f"TORCHCREW_{setting.upper()}", None
+    for source, value in ((setting, argument), (variable, env.get(variable))):
+        if (name := (value or "auto").strip().lower()) != "auto":
+            if not re.fullmatch(pattern, name):
+                raise UsageError(f'{source}="{value}" is not a {setting}: use {choices}')
+            chosen = name
+    return chosen
 
 
 def _kind(device: str | None) -> str | None:
@@ -172,11 +167,8 @@ def _check_all_see(kind: str, views: Sequence[VisibleDevices]) -> None:
 
 
 def _assign(kind: str, views: Sequence[VisibleDevices], share: bool) -> list[str]:
-    by_host: dict[str, list[int]] = {}
-    for rank, view in enumerate(views):
-        by_host.setdefault(view.host, []).append(rank)
     indices: dict[int, int] = {}
-    for ranks in by_host.values():
+    for ranks in grouped(range(len(views)), lambda rank: views[rank].host):
         ranks.sort(key=lambda rank: ":" not in (views[rank].request.device or ""))  # Named first.
         indices.update(zip(ranks, _indices([views[r] for r in ranks], share), strict=True))
     return [kind if kind == "mps" else f"{kind}:{indices[rank]}" for rank in range(len(views))]
@@ -192,10 +184,8 @@ def _indices(views: Sequence[VisibleDevices], share: bool) -> list[int]:
         if not free and len(options) < len(view.devices):
             raise _Shortage(f"two ranks on {view.host} ask for {view.request.device}")
         if not free:
-            count = len({device for other in views for device in other.devices})
-            raise _Shortage(
-                f"{view.host} has {len(views)} ranks but {count} accelerator{'s' * (count > 1)}"
-            )
+            has = counted(len({each for other in views for each in other.devices}), "accelerator")
+            raise _Shortage(f"{view.host} has {len(views)} ranks but {has}")
         indices.append(free[0])
         taken.add(view.devices[free[0]])
     return indices

@@ -63,7 +63,7 @@ def describes_mpi_task(name: str) -> bool:
 def place_variables(
     *, rank: int, size: int, local_rank: int, local_size: int, node_rank: int, nodes: int
 ) -> dict[str, str]:
-    """A rank's place, as torchrun tells it."""
+    """A rank's numbers, in torchrun's variables."""
     numbers = {
         "RANK": rank,
         "WORLD_SIZE": size,

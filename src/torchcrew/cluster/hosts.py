@@ -1,6 +1,5 @@
 """Hosts as people name them: in a host file, in --hosts, or in one of Slurm's host lists."""
 
-import codecs
 import ipaddress
 import itertools
 import math
@@ -47,8 +46,15 @@ def is_this_host(name: str, env: Mapping[str, str] = os.environ) -> bool:
 
 def read_hostfile(path: str | os.PathLike[str], *, keep_case: bool = False) -> list[Host]:
     """The hosts of an Open MPI, MPICH or PBS host file, in the order of their first lines."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read the host file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line_number} is not UTF-8", "convert the file") from None
     mentions: list[_Mention] = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", _read_text(path)), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if entry := line.partition("#")[0].strip(" \t\xa0\ufeff\x1a"):
             mentions += _mentions(entry, f'{path}, line {number}: "{entry}"', keep_case)
     if not mentions:
@@ -115,28 +121,14 @@ def _numbers(ranges: str) -> list[str]:
     return numbers
 
 
-def _read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read the host file {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A comment may be in any encoding. A name that is damaged here is refused with its line.
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-
-
 def _mentions(entry: str, where: str, keep_case: bool) -> Iterator[_Mention]:
     try:
         pattern, slots = _split_count(entry)
-        for name in _expand(pattern):
-            yield Host(_checked_name(name, keep_case), slots), where
+        for part in [part for part in _COMMA_OUTSIDE_BRACKETS.split(pattern) if part] or [pattern]:
+            for name in expand_hostlist(part) if "[" in part else [part]:
+                yield Host(_checked_name(name, keep_case), slots), where
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
-
-
-def _expand(pattern: str) -> list[str]:
-    names = [name for name in _COMMA_OUTSIDE_BRACKETS.split(pattern) if name] or [pattern]
-    return [host for name in names for host in (expand_hostlist(name) if "[" in name else [name])]
 
 
 def _split_count(entry: str) -> tuple[str, int | None]:

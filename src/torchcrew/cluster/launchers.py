@@ -158,12 +158,18 @@ def detect(env: Mapping[str, str]) -> Identity:
     node_rank = _number(env, launcher.node_rank)
     if launcher.name == "srun":
         local_size = _tasks_on_node(env, node_rank)
+    size_variable = "TORCHCREW_WORLD_SIZE" if launcher.name == "PALS" else launcher.size
     if size is None:
-        size = _size_from_hosts(launcher, local_size, job_hosts(env))
+        size = (local_size or 0) * len(job_hosts(env))
+        if not size:
+            raise UsageError(
+                f"{launcher.name} does not tell how many ranks it started",
+                f"set {size_variable} to the number given to mpiexec -n",
+            )
     if rank >= size:
         raise UsageError(
             f"{launcher.rank}={rank} does not fit a world size of {size}",
-            f"set {_size_variable(launcher)} to the number of ranks, or unset both if they are "
+            f"set {size_variable} to the number of ranks, or unset both if they are "
             "left over from another run",
         )
     if size in (1, local_size):
@@ -217,16 +223,3 @@ def _tasks_on_node(env: Mapping[str, str], node: int | None) -> int | None:
         if node < len(counts):
             return counts[node]
     return len(env["SLURM_GTIDS"].split(",")) if env.get("SLURM_GTIDS") else None
-
-
-def _size_from_hosts(launcher: Launcher, local_size: int | None, hosts: list[str]) -> int:
-    if not (local_size and hosts):
-        raise UsageError(
-            f"{launcher.name} does not tell how many ranks it started",
-            f"set {_size_variable(launcher)} to the number given to mpiexec -n",
-        )
-    return local_size * len(hosts)
-
-
-def _size_variable(launcher: Launcher) -> str:
-    return "TORCHCREW_WORLD_SIZE" if launcher.name == "PALS" else launcher.size

@@ -56,14 +56,14 @@ class Row(msgspec.Struct, omit_defaults=True):
     timers: dict[str, Timer] = {}  # On the last row of a flush.
 
 
-class _Versioned(msgspec.Struct):
+class _RowVersion(msgspec.Struct):
     """The part of a row that every version of the format shares."""
 
     version: int
 
 
 _ROW = msgspec.json.Decoder(Row, strict=False)  # Not strict: "NaN" is read as a float.
-_VERSIONED = msgspec.json.Decoder(_Versioned)
+_ROW_VERSION = msgspec.json.Decoder(_RowVersion)
 
 
 def json_number(number: float) -> float | str:
@@ -95,7 +95,7 @@ def decode(line: bytes, source: object) -> Row | None:
         row = _ROW.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError):
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            check_version(_VERSIONED.decode(line).version, source)
+            check_version(_ROW_VERSION.decode(line).version, source)
         return None
     check_version(row.version, source)
     return row

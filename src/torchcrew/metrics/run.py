@@ -25,7 +25,7 @@ class UnknownMetric(TorchcrewError, KeyError):
         return str(self.args[0])  # KeyError would show the message in quotes.
 
 
-class Status(Enum):
+class RunStatus(Enum):
     """Whether a run still goes on. The value is how a report says it."""
 
     FINISHED = "finished"
@@ -66,13 +66,13 @@ class LoggedRun:
         series = self.metrics[name]
         return dict(zip(series.step.tolist(), series.mean.tolist(), strict=True))
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         if self.info.finished:
-            return Status.FINISHED
+            return RunStatus.FINISHED
         attempt = self.info.attempts[-1] if self.info.attempts else None
         if attempt is None or attempt.hosts[:1] != [socket.gethostname()]:
-            return Status.UNKNOWN
-        return Status.RUNNING if _is_alive(attempt.pid, attempt.started) else Status.STOPPED
+            return RunStatus.UNKNOWN
+        return RunStatus.RUNNING if _is_alive(attempt.pid, attempt.started) else RunStatus.STOPPED
 
 
 def _is_alive(pid: int, since: float) -> bool:

@@ -7,7 +7,6 @@ import os
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -28,18 +27,11 @@ class Mark(NamedTuple):
         return Mark(self.size + len(data), zlib.crc32(data, self.crc))
 
 
-def _chunks(path: Path, size: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(min(size, 1 << 20)):
-            size -= len(chunk)
-            yield chunk
-
-
 def _begins_with(path: Path, mark: Mark) -> bool:
     found = Mark()
     try:
-        for chunk in _chunks(path, mark.size):
-            found = found.after(chunk)
+        for line in read_lines(path, mark.size):
+            found = found.after(line)
     except OSError:
         return False
     return found == mark
@@ -158,7 +150,7 @@ class Directory:
     def _start_from(self, source: Path | None) -> None:
         with formats.replacing(self.path / formats.ROWS) as draft:
             with draft.open("wb") as file:
-                file.writelines(_chunks(source / formats.ROWS, self.mark.size) if source else [])
+                file.writelines(read_lines(source / formats.ROWS, self.mark.size) if source else [])
             self._set_aside(resuming=source == self.path)
 
     def _set_aside(self, resuming: bool) -> None:

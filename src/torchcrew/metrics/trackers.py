@@ -155,7 +155,7 @@ class _MLflow:
 
 
 # The name is also that of the package and of the extra. Then the module that does the work.
-BUILT_IN: dict[str, tuple[Callable[[TrackerContext], Any], str]] = {
+_BUILT_IN: dict[str, tuple[Callable[[TrackerContext], Any], str]] = {
     "wandb": (_WeightsAndBiases, "wandb"),
     "tensorboard": (_TensorBoard, "torch.utils.tensorboard"),
     "mlflow": (_MLflow, "mlflow"),
@@ -167,11 +167,11 @@ def check(trackers: Any, load: bool) -> list[str | Tracker]:
     alone = isinstance(trackers, str) or hasattr(trackers, "log")
     chosen: list[str | Tracker] = []
     for tracker in [trackers] if alone or not isinstance(trackers, Iterable) else trackers:
-        if isinstance(tracker, str) and tracker in BUILT_IN:
+        if isinstance(tracker, str) and tracker in _BUILT_IN:
             _require(tracker, load)
         elif not callable(getattr(tracker, "log", None)):
             raise UsageError(
-                f"{tracker!r} is not a tracker: choose from {', '.join(map(repr, BUILT_IN))}, "
+                f"{tracker!r} is not a tracker: choose from {', '.join(map(repr, _BUILT_IN))}, "
                 "or pass an object with a method log(metrics, step)"
             )
         if not (isinstance(tracker, str) and tracker in chosen):
@@ -187,7 +187,7 @@ def _require(name: str, load: bool) -> None:
         raise UsageError(f"the tracker {name!r} needs a package that is not installed: {remedy}")
     if load:
         try:
-            importlib.import_module(BUILT_IN[name][1])
+            importlib.import_module(_BUILT_IN[name][1])
         except ImportError as error:
             raise UsageError(f"the tracker {name!r} cannot load ({error}): {remedy}") from error
 
@@ -229,7 +229,7 @@ class _Feed:
             )
 
     def _build(self, context: TrackerContext) -> None:
-        self._tracker = BUILT_IN[self._name][0](context)
+        self._tracker = _BUILT_IN[self._name][0](context)
 
     def _work(self) -> None:
         if self._built_in and not self._attempt(self._tracker.start):

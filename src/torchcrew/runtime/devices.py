@@ -24,10 +24,10 @@ _bound: torch.device | None = None
 def get_device() -> torch.device:
     """This rank's device: cuda (NVIDIA and AMD), xpu, mps or cpu.
 
-    Call `setup()` first. Until then this is a forecast from what this rank alone can see, and
-    `setup()` may yet move all ranks to the CPU because another host is short of accelerators.
+    Call `setup()` first. Until then this goes by what this rank alone can see, and `setup()` may
+    yet move all ranks to the CPU because another host is short of accelerators.
     """
-    return _bound or _forecast(read_request(os.environ))
+    return _bound or _provisional(read_request(os.environ))
 
 
 def synchronize(device: torch.device | str | int | None = None) -> None:
@@ -65,19 +65,19 @@ def set_by_script() -> str | None:
     return None
 
 
-def _forecast(request: DeviceRequest) -> torch.device:
+def _provisional(request: DeviceRequest) -> torch.device:
     """The choice for this rank, if its neighbours see what it sees."""
-    seat = visible_devices(request)
+    visible = visible_devices(request)
     if not is_distributed():
-        return torch.device(choose([seat]).devices[0])
-    kind = (request.device or seat.accelerator or "cpu").partition(":")[0]
-    count = len(seat.devices) if kind == seat.accelerator else 0
+        return torch.device(choose([visible]).devices[0])
+    kind = (request.device or visible.accelerator or "cpu").partition(":")[0]
+    count = len(visible.devices) if kind == visible.accelerator else 0
     if request.device and (":" in request.device or not count):
         return torch.device(request.device)
     masked = any(os.environ.get(name) for name in MASKS.get(kind, ()))
     enough = count >= get_local_world_size() or (count == 1 and masked) or request.device
     if kind in MASKS and enough:
-        return torch.device(kind, seat.local_rank % count)
+        return torch.device(kind, visible.local_rank % count)
     return torch.device("cpu")
 
 

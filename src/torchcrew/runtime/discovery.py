@@ -9,13 +9,13 @@ another job of ours, misleads nobody.
 import hashlib
 import os
 import re
-import selectors
 import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 
 from torchcrew.cluster.hosts import expand_hostlist
 from torchcrew.cluster.launchers import Identity, Launcher, detect, job_hosts
@@ -54,10 +54,8 @@ def _outer_launcher(env: Mapping[str, str], identity: Identity) -> Launcher:
     assert identity.launcher is not None
     if identity.launcher.rank == "RANK":
         outer = detect({**env, "RANK": ""})
-        if outer.launcher and (outer.rank, outer.world_size) == (
-            identity.rank,
-            identity.world_size,
-        ):
+        same = outer.rank == identity.rank and outer.world_size == identity.world_size
+        if outer.launcher and same:
             return outer.launcher
     return identity.launcher
 
@@ -179,9 +177,6 @@ def _first_free(key: str, loopback: bool) -> socket.socket:
 
 def _answer(listener: socket.socket, stopped: socket.socket, answer: bytes) -> None:
     listener.setblocking(False)
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        selector.register(stopped, selectors.EVENT_READ)
-        while all(ready.fileobj is listener for ready, _ in selector.select()):
-            with suppress(OSError), listener.accept()[0] as caller:  # One may hang up first.
-                caller.sendall(answer)
+    while stopped not in wait([listener, stopped]):
+        with suppress(OSError), listener.accept()[0] as caller:  # One may hang up first.
+            caller.sendall(answer)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 _PMIX_STRING = 3
 
@@ -15,21 +16,19 @@ def hydra_launch_id() -> str | None:
     """The address at which this launch's mpiexec listens. Hydra sets no variable that tells."""
     import psutil
 
-    try:
+    with suppress(psutil.Error):
         for parent in psutil.Process().parents():
             words = parent.cmdline()
             if "--control-port" in words[:-1]:
                 return words[words.index("--control-port") + 1]
-    except psutil.Error:
-        pass
     return None
 
 
 def broadcast_by_pmi(env: Mapping[str, str], value: str | None) -> str | None:
     """The value of the one rank that passes one, by the PMI-1 wire protocol. None if that fails.
 
-    Hydra takes a task that speaks PMI and exits without saying goodbye for a crash, and closes
-    the channel on the goodbye. So this works once, and MPI cannot start afterwards.
+    Hydra takes a task that speaks PMI and exits without "finalize" for a crash, and closes the
+    channel at "finalize". So this works once, and MPI cannot start afterwards.
     """
     try:
         with socket.socket(fileno=os.dup(int(env["PMI_FD"]))) as channel:
@@ -73,13 +72,11 @@ def _pmix_library() -> str | None:
     """The launcher's own copy if it can be seen, since that one matches its server."""
     import psutil
 
-    try:
+    with suppress(psutil.Error):
         for parent in psutil.Process().parents():
             for region in getattr(parent, "memory_maps", list)():  # macOS has no such call.
                 if os.path.basename(region.path).startswith("libpmix.so"):
                     return str(region.path)
-    except psutil.Error:
-        pass
     return ctypes.util.find_library("pmix")
 
 

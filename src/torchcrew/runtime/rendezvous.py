@@ -28,6 +28,10 @@ from torchcrew.text import rank_list, say_once
 
 _OPEN = "torchcrew/open"  # Holds the key prefix of the rendezvous in progress, or nothing.
 _SLOW_SECONDS = 30.0
+_ABSENT_REMEDY = (
+    "check that all were started and are alive, and that the world size is right, or raise "
+    "`timeout`"
+)
 
 
 class RankReport(msgspec.Struct, frozen=True):
@@ -113,12 +117,8 @@ def _connect_or_serve(
     if one_host and resolve(host) is None:  # torchrun passes on a name that may not resolve.
         host = LOOPBACK
     by_scheduler = identity.launcher is not None and identity.launcher.rank != "RANK"
-    if (
-        by_scheduler
-        and identity.local_world_size
-        and not one_host
-        and host in ("localhost", LOOPBACK)
-    ):
+    several_hosts = identity.local_world_size and not one_host  # The launcher may not tell.
+    if by_scheduler and several_hosts and host in ("localhost", LOOPBACK):
         raise UsageError(
             f"MASTER_ADDR={host} cannot join ranks on several hosts: unset it, or set it to "
             "rank 0's host"
@@ -157,11 +157,8 @@ def _find(search: Search, timeout: timedelta) -> tuple[str, int]:
         # It is nearly always on one of the first, so a large job does not call all its hosts.
         if found := discovery.find(search.key, search.hosts[: 3 + int(waited)]):
             return found
-    raise PeerLost(
-        f"rank 0 did not answer on {where} within {timeout.total_seconds():g} s: check that it is "
-        f"alive and calls setup(), or {remedy}",
-        timed_out=True,
-    )
+    remedy = f"check that it is alive and calls setup(), or {remedy}"
+    raise _timed_out(timeout, f"rank 0 did not answer on {where}", remedy)
 
 
 def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.Store:
@@ -206,11 +203,8 @@ def _await_listener(host: str, port: int, timeout: timedelta) -> None:
             continue
         else:
             return
-    raise PeerLost(
-        f"rank 0 did not answer at {where} within {timeout.total_seconds():g} s: check that it "
-        "is alive and calls setup(), and that the address is its host's",
-        timed_out=True,
-    )
+    remedy = "check that it is alive and calls setup(), and that the address is its host's"
+    raise _timed_out(timeout, f"rank 0 did not answer at {where}", remedy)
 
 
 def _connect(host: str, port: int, timeout: timedelta) -> StoreConnection:
@@ -224,19 +218,17 @@ def rendezvous(
 
     torchrun's store outlives a restart, with the dead ranks' keys in it, and its agents may count
     restarts differently. So rank 0 draws a new prefix, and withdraws it before it answers: a
-    prefix that a rank finds on offer has no old answers under it.
+    prefix that a rank finds published has no old answers under it.
     """
     prefix = _join(store, rank, report, timeout) if rank else _coordinate(store, report, timeout)
     answer = msgspec.json.decode(
         store.get(f"{prefix}/answer/{rank}"), type=RankAssignment | _Refusal
     )
     if isinstance(answer, _Refusal):
-        _leave_together(store, prefix, rank, report.world_size)
-        raise (
-            PeerLost(answer.message, timed_out=True)
-            if answer.timed_out
-            else UsageError(answer.message)
-        )
+        _acknowledge_refusal(store, prefix, rank, report.world_size)
+        if answer.timed_out:
+            raise PeerLost(answer.message, timed_out=True)
+        raise UsageError(answer.message)
     return dist.PrefixStore(prefix, store), answer
 
 
@@ -295,13 +287,14 @@ def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
     store.set(_OPEN, prefix)
 
     def absent() -> str:
-        return _names([rank for rank in ranks if not store.check([keys[rank]])], own.world_size)
+        missing = [rank for rank in ranks if not store.check([keys[rank]])]
+        return f"{rank_list(missing)} of {own.world_size}" if missing else "some ranks"
 
     answers: Sequence[RankAssignment | _Refusal]
     try:
         waiting = _polls(timeout, lambda: f"setup() is still waiting for {absent()}")
         if not any(store.check(keys) for _ in waiting):
-            raise PeerLost(_absence(absent(), timeout), timed_out=True)
+            raise _timed_out(timeout, f"{absent()} did not call setup()", _ABSENT_REMEDY)
         texts = store.multi_get(keys)
         answers = assign([msgspec.json.decode(text, type=RankReport) for text in texts])
     except (UsageError, PeerLost) as error:
@@ -318,33 +311,25 @@ def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) 
     """Any other rank's part: report, and wait for the answer. Returns the key prefix."""
     joined = ""
     for _ in _polls(timeout + timedelta(seconds=1)):  # Rank 0 knows better who is missing.
-        offered = store.compare_set(_OPEN, "", "").decode()  # A read that does not wait.
+        published = store.compare_set(_OPEN, "", "").decode()  # A read that does not wait.
         if joined and store.check([f"{joined}/answer/{rank}"]):
             return joined
-        if offered and offered != joined:
-            store.set(f"{offered}/report/{rank}", msgspec.json.encode(report).decode())
-            joined = offered
-    raise PeerLost(
-        _absence(_names([] if joined else [0], report.world_size), timeout), timed_out=True
-    )
+        if published and published != joined:
+            store.set(f"{published}/report/{rank}", msgspec.json.encode(report).decode())
+            joined = published
+    who = "some ranks" if joined else f"rank 0 of {report.world_size}"
+    raise _timed_out(timeout, f"{who} did not call setup()", _ABSENT_REMEDY)
 
 
-def _leave_together(store: dist.Store, prefix: str, rank: int, size: int) -> None:
+def _acknowledge_refusal(store: dist.Store, prefix: str, rank: int, size: int) -> None:
     """Rank 0 may host the store, so it stays a moment for the others to read the error."""
     store.add(f"{prefix}/left", 1)
     if rank == 0:
         any(store.add(f"{prefix}/left", 0) >= size for _ in _polls(timedelta(seconds=2)))
 
 
-def _names(absent: list[int], size: int) -> str:
-    return f"{rank_list(absent)} of {size}" if absent else "some ranks"
-
-
-def _absence(who: str, timeout: timedelta) -> str:
-    return (
-        f"{who} did not call setup() within {timeout.total_seconds():g} s: check "
-        "that all were started and are alive, and that the world size is right, or raise `timeout`"
-    )
+def _timed_out(timeout: timedelta, what: str, remedy: str) -> PeerLost:
+    return PeerLost(f"{what} within {timeout.total_seconds():g} s: {remedy}", timed_out=True)
 
 
 def _polls(timeout: timedelta, slow: Callable[[], str] | None = None) -> Iterator[float]:

@@ -2,13 +2,13 @@
 
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping
 
 from torchcrew.cluster.environment import DEVICE_MASKS, JOIN_TOKEN, portable
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import UsageError
 from torchcrew.schedulers.shell import hide_from_starter
+from torchcrew.schedulers.tool import run_tool
 
 RANK_VARIABLES = {
     "pals": ("PALS_RANKID", "PMI_RANK"),
@@ -45,22 +45,13 @@ def dialect(env: Mapping[str, str]) -> str:
     name = program(env)
     if not shutil.which(name, path=env.get("PATH")):
         raise UsageError(f"{name} is not on PATH; load its module, or set TORCHCREW_MPIEXEC")
-    try:
-        answer = subprocess.run(
-            [name, "--version"],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=20,
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"{name} --version failed: {error}") from None
+    answer = run_tool([name, "--version"], env=env, timeout=20)
     for known, pattern in _VERSIONS.items():
-        if re.search(pattern, answer):
+        if re.search(pattern, f"{answer.output}\n{answer.error}"):
             return known
+    said = f"{'says' if answer.ok else 'failed with'} {answer.error[:200]!r}"
     raise UsageError(
-        f"{name} is not PALS, Open MPI or Hydra: its --version says {answer.strip()[:200]!r}. "
+        f"{name} is not PALS, Open MPI or Hydra: its --version {said}. "
         "Name one that is in TORCHCREW_MPIEXEC"
     )
 
@@ -96,9 +87,7 @@ def _mpiexec(
     cwd: str,
 ) -> tuple[list[str], dict[str, str]]:
     if kind == "openmpi":
-        placement = _open_mpi(
-            hosts, [name for name in (*portable(env), JOIN_TOKEN) if name in env], cwd
-        )
+        placement = _open_mpi(hosts, env, cwd)
     else:
         placement = _hydra(hosts, cwd) if kind == "hydra" else _pals(hosts, cwd)
         # These two send all that they have. Hydra's -genvlist would cut a long list short.
@@ -107,9 +96,10 @@ def _mpiexec(
     return [program(env), "-n", str(total), *placement, *options, *hide_from_starter(command)], env
 
 
-def _open_mpi(hosts: list[Host], carried: list[str], cwd: str) -> list[str]:
+def _open_mpi(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:
     # Every mapper but seq gives rank 0 to the host that runs mpiexec.
     slots = ",".join(host.name for host in hosts for _ in range(host.slots or 1))
+    carried = [name for name in (*portable(env), JOIN_TOKEN) if name in env]
     exports = [word for name in carried for word in ("-x", name)]
     placement = ["-H", slots, "--map-by", "seq", "--oversubscribe"]
     return [*placement, "--stdin", "none", "--wdir", cwd, *exports]

@@ -12,12 +12,9 @@ from torchcrew.schedulers.request import (
     Submission,
     as_text,
     clock,
-    command_line,
-    enter_directory,
     pbs_seconds,
     safe_name,
     slurm_seconds,
-    user_options,
     warning_seconds,
 )
 from torchcrew.schedulers.tool import run_tool
@@ -95,7 +92,7 @@ def submission(request: BatchRequest) -> Submission:
 
 
 def _user_options(request: BatchRequest) -> dict[str, object]:
-    options = user_options(request, _ALIASES)
+    options = request.user_options(_ALIASES)
     if "time" in options:
         written = str(options.pop("time"))
         options["walltime"] = clock(slurm_seconds(written), written)
@@ -141,15 +138,15 @@ def _script(request: BatchRequest, log: str, limit: int | None) -> str:
     script += "unset OMP_NUM_THREADS\n" + shell.exports(portable(request.env))
     if request.warn_signal and limit:  # PBS itself gives no warning.
         script += f"(sleep {limit - warning_seconds(limit)} && kill -USR1 $$) &\n"
-    script += enter_directory(request.cwd) + shell.setup_preamble(request.setup)
+    script += request.preamble()
     if not request.status_path:
-        return f"{script}exec {command_line(request)}"
+        return f"{script}exec {request.command_line()}"
     # Without the trap, a command in the background would ignore SIGINT.
-    return f"{script}(trap - INT QUIT; exec {command_line(request, ') &')}{_SUPERVISE}"
+    return f"{script}(trap - INT QUIT; exec {request.command_line(') &')}{_SUPERVISE}"
 
 
 def _log_pattern(request: BatchRequest) -> str:
-    path = user_options(request, _ALIASES).get("o") or request.log_path or os.devnull
+    path = request.user_options(_ALIASES).get("o") or request.log_path or os.devnull
     return os.path.join(request.cwd or "", str(path))
 
 

@@ -38,6 +38,37 @@ class BatchRequest:
     requeue: bool = False
     status_path: str | None = None
 
+    def user_options(self, aliases: Mapping[str, str]) -> dict[str, object]:
+        """The options under the scheduler's own names."""
+        options: dict[str, object] = {}
+        for written, value in self.options.items():
+            key = written.lstrip("-")
+            if not re.fullmatch(r"[A-Za-z][\w.-]*", key):
+                raise UsageError(f"{written!r} is not an option's name, as partition and time are")
+            if value is not None:
+                options[aliases.get(key.replace("_", "-"), key)] = value
+        return options
+
+    def preamble(self) -> str:
+        """The lines of bash that enter the directory and run the setup lines."""
+        setup = shell.setup_preamble(self.setup)
+        if self.cwd is None:
+            return setup
+        message = shell.quote(f"cannot enter {self.cwd}; submit from a folder that the hosts share")
+        refuse = f'echo "torchcrew: $HOSTNAME" {message}; exit 2;'
+        return f"cd -- {shell.quote(str(self.cwd))} || {{ {refuse} }}\n{setup}"
+
+    def command_line(self, suffix: str = "") -> str:
+        """The command with its standard input, as lines of bash."""
+        command = shell.join(self.command)
+        if self.stdin is None:
+            return f"{command} </dev/null{suffix}\n"
+        end = "TORCHCREW_END"
+        while end in self.stdin:
+            end += "_"
+        text = self.stdin.removesuffix("\n")
+        return f"{command} <<'{end}'{suffix}\n{text}\n{end}\n"
+
 
 @dataclass(frozen=True)
 class BatchState:
@@ -66,18 +97,6 @@ class Submission:
     env: dict[str, str] = field(repr=False)
 
 
-def user_options(request: BatchRequest, aliases: Mapping[str, str]) -> dict[str, object]:
-    """The request's options under the scheduler's own names."""
-    options: dict[str, object] = {}
-    for written, value in request.options.items():
-        key = written.lstrip("-")
-        if not re.fullmatch(r"[A-Za-z][\w.-]*", key):
-            raise UsageError(f"{written!r} is not an option's name, as partition and time are")
-        if value is not None:
-            options[aliases.get(key.replace("_", "-"), key)] = value
-    return options
-
-
 def as_text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
@@ -85,27 +104,6 @@ def as_text(value: object) -> str:
 def safe_name(name: str) -> str:
     """A job name that both schedulers take, and that can be part of a file's name."""
     return re.sub(r"[^A-Za-z0-9_+.-]", "_", name).lstrip("_+.-")[:200] or "torchcrew"
-
-
-def enter_directory(cwd: str | None) -> str:
-    if cwd is None:
-        return ""
-    message = shell.quote(f"cannot enter {cwd}; submit from a folder that the hosts share")
-    return (
-        f'cd -- {shell.quote(str(cwd))} || {{ echo "torchcrew: $HOSTNAME" {message}; exit 2; }}\n'
-    )
-
-
-def command_line(request: BatchRequest, suffix: str = "") -> str:
-    """The request's command with its standard input, as lines of bash."""
-    command = shell.join(request.command)
-    if request.stdin is None:
-        return f"{command} </dev/null{suffix}\n"
-    end = "TORCHCREW_END"
-    while end in request.stdin:
-        end += "_"
-    text = request.stdin.removesuffix("\n")
-    return f"{command} <<'{end}'{suffix}\n{text}\n{end}\n"
 
 
 def slurm_seconds(text: str) -> int | None:

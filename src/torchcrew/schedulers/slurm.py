@@ -13,12 +13,9 @@ from torchcrew.schedulers.request import (
     Submission,
     as_text,
     clock,
-    command_line,
-    enter_directory,
     pbs_seconds,
     safe_name,
     slurm_seconds,
-    user_options,
     warning_seconds,
 )
 from torchcrew.schedulers.tool import run_tool
@@ -70,19 +67,15 @@ def submission(request: BatchRequest) -> Submission:
             argv.append(flag)
         elif value is not False:
             argv += [flag, as_text(value)] if len(key) == 1 else [f"{flag}={as_text(value)}"]
-    script = (
-        "#!/bin/bash\n"
-        + enter_directory(request.cwd)
-        + shell.setup_preamble(request.setup)
-        + f"exec {command_line(request)}"  # So the command gets the batch shell's signals.
-    )
+    # With exec, the command gets the batch shell's signals.
+    script = f"#!/bin/bash\n{request.preamble()}exec {request.command_line()}"
     # sbatch itself may need the Kerberos ticket.
     credentials = {k: v for k, v in request.env.items() if k == "KRB5CCNAME"}
     return Submission(argv, script, {**portable(request.env), **credentials})
 
 
 def _options(request: BatchRequest) -> dict[str, object]:
-    theirs = {k.replace("_", "-"): v for k, v in user_options(request, _ALIASES).items()}
+    theirs = {k.replace("_", "-"): v for k, v in request.user_options(_ALIASES).items()}
     if "walltime" in theirs:
         written = str(theirs.pop("walltime"))
         theirs["time"] = clock(pbs_seconds(written), written)
@@ -116,15 +109,15 @@ def log_path(request: BatchRequest, job_id: str) -> str:
     return os.path.join(str(options["chdir"]), path)
 
 
-def _address(job_id: str) -> tuple[list[str], str]:
-    """The options that select the job's cluster, and its number there."""
+def _about(job_id: str, program: str, *words: str) -> list[str]:
+    """A command on the job's cluster, in which "{}" stands for the job's number there."""
     number, _, cluster = job_id.partition(";")
-    return [f"--clusters={cluster}"] if cluster else [], number
+    where = [f"--clusters={cluster}"] if cluster else []
+    return [program, *where, *(word.replace("{}", number) for word in words)]
 
 
 def poll(job_id: str) -> BatchState:
-    cluster, number = _address(job_id)
-    answer = run_tool(["squeue", *cluster, "-h", "--states=all", "-j", number, "-o", "%T|%B|%r"])
+    answer = run_tool(_about(job_id, "squeue", "-h", "--states=all", "-j", "{}", "-o", "%T|%B|%r"))
     if not answer.ok and not GONE.search(answer.error):
         return BatchState("unknown", "UNKNOWN", answer.error)
     states = [_state(line) for line in answer.output.splitlines() if line.count("|") >= 2]
@@ -145,8 +138,7 @@ def _state(line: str) -> BatchState:
 
 
 def exit_status(request: BatchRequest, job_id: str) -> int | None:
-    cluster, number = _address(job_id)
-    output = run_tool(["scontrol", *cluster, "--oneliner", "show", "job", number]).output
+    output = run_tool(_about(job_id, "scontrol", "--oneliner", "show", "job", "{}")).output
     statuses = [
         # A job that was cancelled in the queue, or stopped in good order at its limit, has 0:0.
         128 + int(signal) if 0 < int(signal) < 65 else int(code) or int(state != "COMPLETED")
@@ -156,27 +148,21 @@ def exit_status(request: BatchRequest, job_id: str) -> int | None:
 
 
 def cancel_command(job_id: str) -> list[str]:
-    cluster, number = _address(job_id)
-    return ["scancel", *cluster, number]
+    return _about(job_id, "scancel", "{}")
 
 
 def requeue_command(job_id: str) -> list[str]:
-    cluster, number = _address(job_id)
-    return ["scontrol", *cluster, "requeue", number]
+    return _about(job_id, "scontrol", "requeue", "{}")
 
 
 def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
     """Run `command` beside whatever the job is running on `host`."""
     # We may be inside another job, whose variables srun would read as options.
     stale = [name for name in os.environ if name.startswith("S") and host_specific(name)]
-    cluster, number = _address(job_id)
     return [
         *(["env", *(f"-u{name}" for name in stale)] if stale else []),
-        *("srun", *cluster, f"--jobid={number}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
-        *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL"),
-        *(
-            "--quiet",
-            "--unbuffered",
-            *shell.hide_from_starter(command),
-        ),  # Or output waits for a newline.
+        *_about(job_id, "srun", "--jobid={}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
+        *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL", "--quiet"),
+        "--unbuffered",  # Or output waits for a newline.
+        *shell.hide_from_starter(command),
     ]

@@ -30,7 +30,7 @@ def choose_starter(
     """One of "srun", "pals", "openmpi", "hydra", "pbs_tmrsh" and "ssh"."""
     scheduler = allocation.scheduler if allocation else None
     if requested is None and scheduler == "pbs":
-        return _best_under_pbs(env)
+        return mpi.dialect(env) if env.get("TORCHCREW_MPIEXEC") else _best_under_pbs(env)
     starter = requested or ("srun" if scheduler == "slurm" else "ssh")
     if starter not in STARTERS:
         raise UsageError(f"there is no starter {starter!r}; choose from {', '.join(STARTERS)}")
@@ -48,8 +48,6 @@ def choose_starter(
 
 
 def _best_under_pbs(env: Mapping[str, str]) -> str:
-    if env.get("TORCHCREW_MPIEXEC"):
-        return mpi.dialect(env)
     with suppress(UsageError):
         return mpi.dialect(env)
     return "pbs_tmrsh" if shutil.which("pbs_tmrsh", path=env.get("PATH")) else "ssh"

@@ -1,4 +1,4 @@
-"""Run one of a scheduler's own programs."""
+"""Run one of a scheduler's or an MPI's own programs."""
 
 import os
 import subprocess
@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchcrew.errors import TorchcrewError
-
-_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,14 @@ class ToolResult:
 
 
 def run_tool(
-    argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = None
+    argv: list[str], *, stdin: str = "", env: Mapping[str, str] | None = None, timeout: float = 60
 ) -> ToolResult:
     """Run the program. One that is missing or does not answer gives a failed result too."""
     if env is None:  # A user's default filters would hide the job.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         done = subprocess.run(
-            argv, input=os.fsencode(stdin), env=env, capture_output=True, timeout=_TIMEOUT
+            argv, input=os.fsencode(stdin), env=env, capture_output=True, timeout=timeout
         )
     except FileNotFoundError:
         return ToolResult(argv[0], False, "", "it is not on PATH; run this on a login node")

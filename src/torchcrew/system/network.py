@@ -84,7 +84,7 @@ def listen(port: int, *, loopback: bool) -> socket.socket:
 
 
 def ports_for(key: str) -> list[int]:
-    """A few ports, in the order of trying, on which all who know `key` agree without a word."""
+    """A few ports, in the order of trying, that every process derives alike from `key`."""
     import hashlib  # It loads OpenSSL, which a launch on one host does without.
 
     digest = hashlib.sha256(key.encode()).digest()

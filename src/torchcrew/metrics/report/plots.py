@@ -5,7 +5,7 @@ They are drawn as PNG images, with no window and no trace left in matplotlib's s
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -82,8 +82,8 @@ def thin(series: Series, points: int) -> Curve:
     )
 
 
-def wants_log_scale(curves: Sequence[Curve]) -> bool:
-    """Whether most of the values would lie flat on the floor of a linear axis."""
+def wants_log_scale(curves: Collection[Curve]) -> bool:
+    """Whether most of the values would be too near zero to tell apart on a linear axis."""
     means = np.concatenate([curve.mean for curve in curves])
     if not len(means) or means.min() < 1e-100 or means.max() > 1e100:
         return False
@@ -95,7 +95,7 @@ def colour(index: int) -> str:
 
 
 @contextmanager
-def _plot(title: str, image: io.BytesIO) -> Iterator[Axes]:
+def _plot(title: str, caption: str, image: io.BytesIO) -> Iterator[Axes]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(5.8, 3.3), dpi=180)
@@ -103,6 +103,7 @@ def _plot(title: str, image: io.BytesIO) -> Iterator[Axes]:
         # Fixed margins line the plots up on the page, and save laying each one out twice.
         axes = figure.add_axes((0.125, 0.135, 0.845, 0.685))
         figure.text(0.025, 0.925, _shorten(title, 52), size=11, weight="bold", color=_INK)
+        figure.text(0.025, 0.868, caption, size=8, color=_FAINT)
         yield axes
         canvas.print_png(image)
 
@@ -112,16 +113,12 @@ def _shorten(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
 
 
-def _caption(axes: Axes, text: str) -> None:
-    axes.figure.text(0.025, 0.868, text, size=8, color=_FAINT)
-
-
 def plot_metric(runs: Sequence[LoggedRun], name: str) -> bytes:
     """Each run's mean by step, in a band from the lowest rank to the highest."""
     curves = {i: thin(run.metrics[name], 400) for i, run in enumerate(runs) if name in run.metrics}
+    logarithmic = wants_log_scale(curves.values())
     image = io.BytesIO()
-    with _plot(name, image) as axes:
-        logarithmic = wants_log_scale(list(curves.values()))
+    with _plot(name, _explain(curves.values(), logarithmic), image) as axes:
         if logarithmic:
             axes.set_yscale("log", nonpositive="mask")
         lines = [_draw(axes, curve, colour(index)) for index, curve in curves.items()]
@@ -129,7 +126,6 @@ def plot_metric(runs: Sequence[LoggedRun], name: str) -> bytes:
             axes.legend(lines, [_shorten(runs[index].name, 36) for index in curves])
         if logarithmic and np.ptp(np.log10(axes.get_ylim())) < 4:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        _caption(axes, _explain(list(curves.values()), logarithmic))
         _label(axes, "step", seconds=summary.is_timer(runs, name))
         steps = np.unique(np.concatenate([curve.step for curve in curves.values()]))
         if len(steps) == 1:
@@ -152,7 +148,7 @@ def _draw(axes: Axes, curve: Curve, shade: str) -> Any:
     return line
 
 
-def _explain(curves: Sequence[Curve], logarithmic: bool) -> str:
+def _explain(curves: Collection[Curve], logarithmic: bool) -> str:
     span = max(curve.span for curve in curves)
     parts = [f"mean of each {span:,} logged steps" if span > 1 else "mean"]
     if any(np.any(curve.low != curve.high) for curve in curves):
@@ -183,10 +179,9 @@ def plot_ranks(title: str, timer: Timer) -> bytes:
     means = summary.per_call(timer)
     late = summary.straggler(timer)
     image = io.BytesIO()
-    with _plot(f"{title} by rank", image) as axes:
+    with _plot(f"{title} by rank", "mean time of one call", image) as axes:
         shades = [_ALARM if late and rank == late[0] else colour(0) for rank in means]
         axes.bar(list(means), list(means.values()), width=0.7, color=shades, alpha=0.85)
         axes.set_xlim(-0.7, max(means) + 0.7)
-        _caption(axes, "mean time of one call")
         _label(axes, "rank", seconds=True)
     return image.getvalue()

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +86,7 @@ def _print_plot(console: Console, runs: Sequence[LoggedRun], name: str) -> None:
     if not curves:
         return
     plain = console.options.ascii_only or (len(runs) > 1 and not console.color_system)
-    logarithmic = wants_log_scale(list(curves.values()))
+    logarithmic = wants_log_scale(curves.values())
     span = max(curve.span for curve in curves.values())
     remarks = f" (means of {span:,})" * (span > 1) + " (log scale)" * logarithmic
     title = Text.assemble((visible(name), "bold"), (remarks, "dim"))
@@ -94,16 +94,12 @@ def _print_plot(console: Console, runs: Sequence[LoggedRun], name: str) -> None:
     plotext.theme("clear")
     plotext.limit_size(False, False)
     plotext.plot_size(width, 13)
-    scale = _Scale(list(curves.values()), logarithmic)
-    for index, curve in curves.items():
+    heights = _lay_out_axes(curves.values(), logarithmic, summary.is_timer(runs, name))
+    for (index, curve), own in zip(curves.items(), heights, strict=True):
         shade, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
-        heights = scale.heights(curve)
-        plotext.plot(
-            curve.step.tolist(), heights, color=shade, marker=marker if plain else "braille"
-        )
+        plotext.plot(curve.step.tolist(), own, color=shade, marker=marker if plain else "braille")
         if len(runs) > 1:
             title.append(f"   {marker if plain else '─'} {visible(runs[index].name)}", style=shade)
-    scale.label(seconds=summary.is_timer(runs, name))
     picture = plotext.build().rstrip("\n")
     plotext.clear_figure()
     if console.options.ascii_only:
@@ -113,30 +109,19 @@ def _print_plot(console: Console, runs: Sequence[LoggedRun], name: str) -> None:
     console.print(Text.from_ansi(picture), soft_wrap=True)
 
 
-class _Scale:
-    """A plot's axes. plotext gets heights from 0 to 1, since it cannot label extreme values."""
-
-    def __init__(self, curves: Sequence[Curve], logarithmic: bool) -> None:
-        self._logarithmic = logarithmic
-        means = np.concatenate([curve.mean for curve in curves])
-        values = np.log10(means) if logarithmic else means
-        self._low, self._range = values.min(), np.ptp(values)
-        self._steps = np.concatenate([curve.step for curve in curves])
-
-    def heights(self, curve: Curve) -> list[float]:
-        values = np.log10(curve.mean) if self._logarithmic else curve.mean
-        return [
-            float((value - self._low) / self._range) if self._range else 0.5 for value in values
-        ]
-
-    def label(self, seconds: bool) -> None:
-        heights = [0, 1 / 3, 2 / 3, 1] if self._range else [0.5]
-        values = [self._low + height * self._range for height in heights]
-        write = duration if seconds else number
-        plotext.ylim(0, 1)
-        plotext.yticks(heights, [write(10**v if self._logarithmic else v).rjust(8) for v in values])
-        first, last = int(self._steps.min()), int(np.ceil(self._steps.max()))
-        ticks = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(first, last + 1)
-        steps = [int(step) for step in ticks if first <= step <= last] or [first]
-        plotext.xlim(first, max(last, first + 1))
-        plotext.xticks(steps, [f"{step:,}" for step in steps])
+def _lay_out_axes(curves: Collection[Curve], logarithmic: bool, seconds: bool) -> list[list[float]]:
+    """Returns each curve's heights from 0 to 1, since plotext cannot label extreme values."""
+    values = [np.log10(curve.mean) if logarithmic else curve.mean for curve in curves]
+    low, extent = np.concatenate(values).min(), np.ptp(np.concatenate(values))
+    heights = [0, 1 / 3, 2 / 3, 1] if extent else [0.5]
+    levels = [low + height * extent for height in heights]
+    write = duration if seconds else number
+    plotext.ylim(0, 1)
+    plotext.yticks(heights, [write(10**v if logarithmic else v).rjust(8) for v in levels])
+    steps = np.concatenate([curve.step for curve in curves])
+    first, last = int(steps.min()), int(np.ceil(steps.max()))
+    ticks = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(first, last + 1)
+    shown = [int(step) for step in ticks if first <= step <= last] or [first]
+    plotext.xlim(first, max(last, first + 1))
+    plotext.xticks(shown, [f"{step:,}" for step in shown])
+    return [((own - low) / extent).tolist() if extent else [0.5] * len(own) for own in values]
