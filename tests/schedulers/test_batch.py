@@ -94,6 +94,7 @@ def test_a_missing_scheduler_is_named(stub):
         ("squeue", "echo 'COMPLETED|a|None'; echo 'RUNNING|a|None'", "running"),
         ("squeue", "echo 'TIMEOUT|a|TimeLimit'", "ended"),
         ("squeue", "echo 'error: Invalid job id specified' >&2; exit 1", "ended"),
+        ("squeue", "echo 'CLUSTER: other'", "ended"),
         ("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1", "unknown"),
         ("squeue", "echo '{\"jobs\": []}'", "unknown"),
         ("qstat", "echo 'qstat: Unknown Job Id 1' >&2; exit 153", "ended"),
@@ -125,6 +126,25 @@ def test_a_cancel_fails_unless_the_job_is_gone(stub, program, error, gone):
     stub(program, f"echo '{error}' >&2; exit 1")
     with nullcontext() if gone else pytest.raises(TorchcrewError, match=error):
         batch.cancel({"scancel": "slurm", "qdel": "pbs"}[program], "1")
+
+
+@pytest.mark.parametrize(
+    ("reason", "hopeless"),
+    [
+        ("PartitionConfig", True),
+        ("PartitionNodeLimit", True),
+        ("PartitionTimeLimit", True),
+        ("DependencyNeverSatisfied", True),
+        ("QOSMaxWallDurationPerJobLimit", True),
+        ("AssocMaxNodePerJobLimit", True),
+        ("QOSMaxJobsPerUserLimit", False),
+        ("Dependency", False),
+        ("Resources", False),
+    ],
+)
+def test_only_a_reason_that_waiting_cannot_cure_is_hopeless(stub, reason, hopeless):
+    stub("squeue", f"echo 'PENDING|n/a|{reason}'")
+    assert batch.SCHEDULERS["slurm"].poll("1").hopeless == hopeless
 
 
 def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):
