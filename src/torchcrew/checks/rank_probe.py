@@ -82,9 +82,10 @@ def _measure(found: RankFacts, device: torch.device) -> None:
     small, large = torch.zeros(1, device=device), torch.zeros(size // 4, device=device)
     found.latency_seconds = _median_seconds(lambda: dist.all_reduce(small), 30)
     found.bytes_per_second = size / _median_seconds(lambda: dist.all_reduce(large), 5)
-    found.link_bytes_per_second = _link_speeds(large)
-    barrier()
-    found.compute_seconds = _compute_seconds(device)
+    if int(os.environ["GROUP_WORLD_SIZE"]) > 1:  # These figures only compare hosts.
+        found.link_bytes_per_second = _link_speeds(large)
+        barrier()
+        found.compute_seconds = _compute_seconds(device)
 
 
 def _link_speeds(payload: torch.Tensor) -> dict[int, float]:
