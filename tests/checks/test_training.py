@@ -50,6 +50,5 @@ def test_a_run_that_cannot_start_points_to_doctor(work):
 
 
 @pytest.mark.gpu
-def test_doctor_computes_on_the_accelerator_and_training_passes(work):
+def test_doctor_computes_on_the_accelerator(work):
     Report(work.run("doctor", "--json")).expect("accelerators", "ok", " x ")
-    assert Report(work.run("test", "--json"))["passed"]

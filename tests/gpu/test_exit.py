@@ -5,13 +5,10 @@ import pytest
 from tests.gpu.scripts import script
 
 LAST_STEP = """
-    weights = torch.ones(4).to(gpu)
-    dist.all_reduce(weights)
-    weights.tolist()
     device.keep_busy(1 + rank)
-    dist.all_reduce(weights)
+    dist.all_reduce(x)
     if rank == 0:
-        torch.save(weights, "weights.pt")
+        torch.save(x, "weights.pt")
         print(torch.load("weights.pt").tolist())
     """
 
@@ -19,21 +16,23 @@ LAST_STEP = """
 @pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
 def test_rank_zero_saves_after_the_others_have_ended(warm, way):
     done = warm.run("run", *way, "--stall-timeout", 30, script(warm, LAST_STEP))
-    assert done.stdout == "[4.0, 4.0, 4.0, 4.0]\n"
+    assert done.stdout == "[4.0, 4.0]\n"
     assert "torchcrew" not in done.stderr
 
 
 def test_work_that_does_not_finish_is_dropped_at_the_deadline(warm):
     body = """
-        dist.all_reduce(x)
-        x.tolist()
+        import os, psutil
+        pid = torch.tensor(os.getpid()).to(gpu)
+        dist.broadcast(pid, 1)
+        process = psutil.Process(pid.item())
         if rank == 1:
             dist.all_reduce(x)
         else:
-            time.sleep(4)
+            process.wait(100)
         """
-    done = warm.run("run", "--shutdown-timeout", 2, "--stall-after", 1, script(warm, body))
-    assert "rank 1 has ended, and its device has not finished its queued work in 2 s" in done.stderr
+    done = warm.run("run", "--shutdown-timeout", 4, "--stall-after", 2, script(warm, body))
+    assert "rank 1 has ended, and its device has not finished its queued work in 4 s" in done.stderr
     assert "Root cause" not in done.stderr
 
 

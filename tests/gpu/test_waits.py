@@ -31,10 +31,13 @@ EVERY_CALL = """
     ]
     from torchcrew.rank.waits import current_calls
     group = dist.new_group()
-    dist.all_reduce(x, group=group)
-    for call in [*calls, lambda g: [dist.all_reduce(x, group=g) for _ in range(2500)], batch]:
-        call(group)
-        torch.cuda.synchronize()
+    def overflow_the_recorder(group):
+        for _ in range(250):
+            dist.all_reduce(x, group=group)
+    for call in [lambda g: dist.all_reduce(x, group=g), *calls, overflow_the_recorder, batch]:
+        with expected_wait():  # NCCL may first have to connect.
+            call(group)
+            torch.cuda.synchronize()
         recorded = current_calls(None, 0)
         assert recorded and all(each.waited is None for each in recorded), recorded
     time.sleep(6)
@@ -42,14 +45,12 @@ EVERY_CALL = """
 
 
 def test_no_finished_call_is_taken_for_a_wait(warm):
-    assert (
-        "Root cause" not in warm.run("run", "--stall-timeout", 4, script(warm, EVERY_CALL)).stderr
-    )
+    job, env = script(warm, EVERY_CALL), {"TORCH_FR_BUFFER_SIZE": 200}
+    assert "Root cause" not in warm.run("run", "--stall-timeout", 4, job, env=env).stderr
 
 
 def test_a_deep_queue_of_collectives_is_no_stall(warm):
     body = """
-        dist.all_reduce(x)
         for _ in range(20):
             device.keep_busy(0.3)
             dist.all_reduce(x)
@@ -60,13 +61,15 @@ def test_a_deep_queue_of_collectives_is_no_stall(warm):
 
 def test_a_batch_that_is_not_answered(warm):
     body = """
-        dist.all_reduce(x)
-        for step in range(2):
-            time.sleep(600 if rank and step else 0)
+        def exchange():
             transfers = [dist.P2POp(each, x.clone(), 1 - rank) for each in (dist.isend, dist.irecv)]
             for work in dist.batch_isend_irecv(transfers):
                 work.wait()
             x.tolist()
+        with expected_wait():
+            exchange()
+        time.sleep(600 * rank)
+        exchange()
         """
     lines = report(warm.run("run", "--stall-timeout", 4, script(warm, body), status=124))
     assert lines[0].startswith(f"Root cause: rank 1 on {HOST} has not entered batch_isend_irecv")
@@ -74,8 +77,6 @@ def test_a_batch_that_is_not_answered(warm):
 
 def test_a_rank_that_waits_in_torch_save_is_reported_and_timed_out(warm):
     body = """
-        dist.all_reduce(x)
-        x.tolist()
         time.sleep(600 * rank)
         dist.all_reduce(x)
         torch.save(x, "weights.pt")
@@ -88,8 +89,6 @@ def test_a_rank_that_waits_in_torch_save_is_reported_and_timed_out(warm):
 
 def test_torch_save_behind_a_long_kernel_is_no_stall(warm):
     body = """
-        dist.all_reduce(x)
-        x.tolist()
         if rank == 0:
             device.keep_busy(8)
             torch.save(x, "weights.pt")
@@ -98,8 +97,6 @@ def test_torch_save_behind_a_long_kernel_is_no_stall(warm):
 
 
 HUNG_KERNEL = """
-    dist.all_reduce(x)
-    x.tolist()
     if rank == 1:
         device.keep_busy(60)
     dist.all_reduce(x)

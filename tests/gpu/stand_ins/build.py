@@ -44,7 +44,7 @@ def defaults(names, error):
 
 def compile_library(library, source, *needed, other_functions=""):
     library.unlink(missing_ok=True)  # It may be a hard link into an installer's cache.
-    flags = ["-O1", "-shared", "-fPIC", "-pthread", f'-DFOLDER="{FOLDER.resolve()}"']
+    flags = ["-O2", "-shared", "-fPIC", "-pthread", f'-DFOLDER="{FOLDER.resolve()}"']
     flags += [f"-I{each.parents[1]}/include" for each in (RUNTIME, NCCL)]
     # torch asks for the runtime's symbols in a version that is named after the library.
     flags += [f"-Wl,-soname,{library.name},--default-symver"]
@@ -68,7 +68,8 @@ def main():
     # As copies among the installed packages, they count as library code in a report's stacks.
     for name in ("__init__.py", "startup.py", "kernels.py", "batch_norm.py"):
         shutil.copy(HERE / name, FOLDER)
-    shutil.copytree(HERE.with_name("site"), SITE, dirs_exist_ok=True)
+    for path in HERE.with_name("site_packages").glob("*.*"):
+        shutil.copy(path, SITE)
     (SITE / "stand_ins.pth").write_text("import stand_ins.startup\n")
     shutil.copy(HERE / "nvidia-smi", sysconfig.get_path("scripts"))
 

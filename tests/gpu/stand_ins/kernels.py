@@ -9,7 +9,6 @@ import warnings
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .batch_norm import OPERATORS
 
@@ -48,12 +47,13 @@ def _kernel(name):
     def run(*args, **kwargs):
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        leaves = tree_leaves((args, kwargs))
+        leaves = []
+        _map(leaves.append, (args, kwargs))
         device = _device_of(name, leaves)
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         _drain()
         with torch.no_grad(), torch._C.DisableTorchFunction():
-            cpu_args, cpu_kwargs = tree_map(_on_cpu, (args, kwargs))
+            cpu_args, cpu_kwargs = _map(_on_cpu, (args, kwargs))
             with _seeded_by_gpu(device, leaves) if is_random else nullcontext():
                 result = OPERATORS.get(name, operator)(*cpu_args, **cpu_kwargs)
             originals = {}
@@ -62,9 +62,19 @@ def _kernel(name):
                 originals[id(alias)] = original
                 if original.shape != alias.shape:  # The operator has resized it.
                     _on_cpu(original.resize_(alias.shape)).copy_(alias)
-            return tree_map(lambda value: _on_device(value, device, originals), result)
+            return _map(lambda value: _on_device(value, device, originals), result)
 
     return run
+
+
+def _map(function, value):
+    """torch's tree_map, which would take most of a small operator's time."""
+    if isinstance(value, dict):
+        return {key: _map(function, each) for key, each in value.items()}
+    if isinstance(value, (tuple, list)):
+        mapped = [_map(function, each) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return function(value)
 
 
 def _device_of(name, leaves):
