@@ -3,7 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: soak demo test test-integration test-cluster test-versions lint bench
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV := .venv-cuda
+CUDA_STAMP := $(CUDA_VENV)/.torch-$(CUDA_TORCH)
+CARD_VENV := .venv-card
+CARD_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+WHEELS ?= build/card-wheels
+REPORT ?= build/card.json
+
+.PHONY: demo lint bench soak card-wheels
+.PHONY: test test-integration test-cluster test-cuda test-card test-versions
 
 demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
@@ -18,6 +27,21 @@ test-integration: $(VENV)/.dev
 # Real Slurm, ssh and MPI on three hosts. It needs root on Debian, and installs their packages.
 test-cluster: $(VENV)/.dev
 	$(PYTEST) -m cluster
+
+# test-card, on torch's CUDA build and stand-ins for the GPUs. It needs g++ 12, and 6 GB of disk.
+test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version
+	PATH="$(CURDIR)/$(CUDA_VENV)/bin:$$PATH" $(MAKE) --no-print-directory test-card \
+		PYTHON=$(CUDA_VENV)/bin/python WHEELS=$(CUDA_VENV)/wheels REPORT=build/stand-ins.json
+
+# Checks and measurements on an NVIDIA card. It needs a PYTHON with torch, and card-wheels' folder.
+test-card:
+	rm -f $(REPORT)
+	$(PYTHON) -m tests.gpu.offline install $(WHEELS) $(CARD_VENV)
+	$(CARD_VENV)/bin/python -m tests.gpu.run $(REPORT)
+
+# What test-card needs besides torch. `make card-wheels CARD_PYTHON=3.12` is for another Python.
+card-wheels:
+	$(PYTHON) -m tests.gpu.offline gather $(WHEELS) $(CARD_PYTHON)
 
 # The oldest and the newest Python and torch, and one between. It needs micromamba.
 test-versions:
@@ -43,3 +67,18 @@ $(BIN)/python:
 $(VENV)/.examples $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[$*]'
 	touch $@
+
+# The other two wheels hold headers that those of CUDA's runtime and of NCCL include.
+$(CUDA_STAMP):
+	$(PYTHON) -m venv --clear $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet \
+		torch==$(CUDA_TORCH) 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
+	touch $@
+
+$(CUDA_VENV)/.stand-ins: $(CUDA_STAMP) $(wildcard tests/gpu/stand_ins/*.* tests/gpu/stand_ins/nvidia-smi \
+		tests/gpu/site_packages/*.*)
+	$(CUDA_VENV)/bin/python -m tests.gpu.stand_ins.build
+	touch $@
+
+$(CUDA_VENV)/wheels/python-version: $(CUDA_STAMP) pyproject.toml tests/gpu/offline.py
+	$(MAKE) --no-print-directory card-wheels PYTHON=$(CUDA_VENV)/bin/python WHEELS=$(@D)

@@ -33,6 +33,16 @@ jobs:
       - uses: actions/checkout@v4
       - run: make test-cluster
 
+  cuda:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-cuda
+
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 60
