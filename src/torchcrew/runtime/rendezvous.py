@@ -60,7 +60,7 @@ class RankAssignment(msgspec.Struct, frozen=True, tag=True):
     store_address: str | None  # One that works from the other hosts too.
 
 
-class _Refusal(msgspec.Struct, tag=True):
+class _NoAssignment(msgspec.Struct, tag=True):
     """Rank 0's answer to every rank when the run cannot start."""
 
     message: str
@@ -222,10 +222,10 @@ def rendezvous(
     """
     prefix = _join(store, rank, report, timeout) if rank else _coordinate(store, report, timeout)
     answer = msgspec.json.decode(
-        store.get(f"{prefix}/answer/{rank}"), type=RankAssignment | _Refusal
+        store.get(f"{prefix}/answer/{rank}"), type=RankAssignment | _NoAssignment
     )
-    if isinstance(answer, _Refusal):
-        _acknowledge_refusal(store, prefix, rank, report.world_size)
+    if isinstance(answer, _NoAssignment):
+        _acknowledge_error(store, prefix, rank, report.world_size)
         if answer.timed_out:
             raise PeerLost(answer.message, timed_out=True)
         raise UsageError(answer.message)
@@ -290,7 +290,7 @@ def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
         missing = [rank for rank in ranks if not store.check([keys[rank]])]
         return f"{rank_list(missing)} of {own.world_size}" if missing else "some ranks"
 
-    answers: Sequence[RankAssignment | _Refusal]
+    answers: Sequence[RankAssignment | _NoAssignment]
     try:
         waiting = _polls(timeout, lambda: f"setup() is still waiting for {absent()}")
         if not any(store.check(keys) for _ in waiting):
@@ -298,7 +298,7 @@ def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
         texts = store.multi_get(keys)
         answers = assign([msgspec.json.decode(text, type=RankReport) for text in texts])
     except (UsageError, PeerLost) as error:
-        answers = [_Refusal(str(error), isinstance(error, PeerLost))] * own.world_size
+        answers = [_NoAssignment(str(error), isinstance(error, PeerLost))] * own.world_size
     store.set(_OPEN, "")
     store.multi_set(  # type: ignore[attr-defined]
         [f"{prefix}/answer/{rank}" for rank in ranks],
@@ -321,7 +321,7 @@ def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) 
     raise _timed_out(timeout, f"{who} did not call setup()", _ABSENT_REMEDY)
 
 
-def _acknowledge_refusal(store: dist.Store, prefix: str, rank: int, size: int) -> None:
+def _acknowledge_error(store: dist.Store, prefix: str, rank: int, size: int) -> None:
     """Rank 0 may host the store, so it stays a moment for the others to read the error."""
     store.add(f"{prefix}/left", 1)
     if rank == 0:

@@ -3,13 +3,12 @@
 import os
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchcrew.errors import TorchcrewError
 
 
-@dataclass(frozen=True)
-class ToolResult:
+class ToolResult(NamedTuple):
     """How a program ended. `error` is its stderr, or else the best account that there is."""
 
     program: str
