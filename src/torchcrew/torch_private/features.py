@@ -120,6 +120,22 @@ class Feature(Enum):
         "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed"
         "[_unsharded_param, unsharded_accumulated_grad]",
     )
+    LOSS_GRAPH = (
+        "ranks are weighed by their samples alone, also in a mean over tokens",
+        "torch:_C._functions.MeanBackward0._saved_self_sym_numel",
+        "torch:_C._functions.NllLossBackward0._saved_total_weight",
+        "torch:_C._functions.DivBackward0._saved_other",
+    )
+    SHARDED_DRAWS = (
+        "on CPU, ranks that were seeded alike initialise equal shards, and torch warns of it",
+        "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
+    )
+    TENSOR_HOOKS = (
+        "under FSDP, hooks on parameters do not run, and changes in place are noticed less often",
+        "torch:Tensor._backward_hooks",
+        "torch:Tensor._post_accumulate_grad_hooks",
+        "torch:Tensor._version",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss

@@ -3,6 +3,7 @@
 Everything here needs Feature.REDUCER_CONTROL when it is called, and nothing does on import.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable
+from torch.utils.hooks import RemovableHandle
 
-from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.autograd import after_backward, untraced
 from torchcrew.torch_private.groups import keep
 from torchcrew.torch_private.layers import ignored_by_ddp
 
@@ -29,6 +31,8 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
     _use_python_reducer = False  # torch 2.6 sets it only after it has built the reducer.
 
     # What a subclass provides.
+
+    _NOT_COPIED: tuple[str, ...] = ()  # Attributes that copies and pickles make anew.
 
     def _plan_buckets(self, parameters: list[Tensor], sparse: list[bool]) -> BucketPlan | None:
         """The buckets of a new reducer, or None to leave them to torch."""
@@ -121,7 +125,8 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         if self.process_group is None:
             self._on_build(parameters, sparse)
             return
-        self.reducer._remove_autograd_hooks()
+        if "reducer" in vars(self):  # A new copy has none.
+            self.reducer._remove_autograd_hooks()
         names = self._build_debug_param_to_name_mapping(parameters)
         self._ddp_init_helper(parameters, sparse, names, self.static_graph)
         if self.static_graph:
@@ -130,6 +135,13 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters):
             self.reducer._set_optimizer_in_backward()  # type: ignore[attr-defined]
         self._has_rebuilt_buckets = False
+
+    def _start_as_copy(self, original: "ControlledDDP", memo: dict[int, Any]) -> None:
+        """torch copies by its pickle, which refuses any group but the default."""
+        shared = {k: v for k, v in vars(original).items() if k in ("process_group", "device_mesh")}
+        left_out = {*shared, "reducer", "logger", *self._NOT_COPIED}
+        state = {name: value for name, value in vars(original).items() if name not in left_out}
+        nn.Module.__setstate__(self, copy.deepcopy(state, memo) | shared)
 
     def _list_parameters(self) -> None:
         parameters, ignored = self.module.named_parameters(), ignored_by_ddp(self.module)
@@ -147,7 +159,7 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         buckets, limits = plan
         newer = ("skip_all_reduce_unused_params", "batched_grad_copy")
         self.logger = None
-        del self.reducer  # First, so that its buckets are freed.
+        vars(self)["reducer"] = None  # First, so that its buckets are freed.
         self.reducer = dist.Reducer(
             parameters,
             [list(bucket) for bucket in buckets],
@@ -233,9 +245,37 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
             self._static_graph_delay_allreduce_enqueued = False
 
 
+def module_in(state: dict[str, Any]) -> nn.Module:
+    """The model in the state of a pickled wrapper."""
+    return state["_modules"]["module"]  # type: ignore[no-any-return]
+
+
 def install_hook(reducer: dist.Reducer, hook: Any) -> None:
     """Give the reducer its one comm hook, without torch's checks of the hook's signature."""
     dist._register_comm_hook(reducer, None, hook)
+
+
+def after_whole_backward(callback: Callable[[], None]) -> None:
+    """Call this when the outermost backward pass has ended, and its reductions with it.
+
+    It needs Feature.BACKWARD_CALLBACK.
+    """
+    handles: list[RemovableHandle] = []
+
+    def queue(*_: object) -> None:
+        while handles:
+            handles.pop().remove()
+        after_backward(pass_ended)
+
+    def pass_ended() -> None:
+        # A reentrant checkpoint runs a pass of its own, within a node of the enclosing one.
+        node = torch._C._current_autograd_node()
+        if following := [each for each, _ in node.next_functions if each] if node else []:
+            handles.extend(each.register_prehook(queue) for each in following)
+        else:
+            after_backward(callback)  # Queued from here, it runs after the reducer's callback.
+
+    queue()
 
 
 def is_finalized(reducer: dist.Reducer) -> bool:

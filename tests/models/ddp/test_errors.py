@@ -61,7 +61,7 @@ def build_badly():
         (linear().double(), {}, "torch.float64 .* on rank 1"),
         (swapped, {}, "order holds parameter weight on ranks 0, 2, but parameter bias on rank 1"),
         (with_buffer, {}, "buffer count is missing on ranks 0, 2"),
-        (linear().requires_grad_(False), {}, "On rank 1: Linear has no trainable parameter"),
+        (linear().requires_grad_(False), {}, r"weight is .* but frozen .* on rank 1"),
         (nn.ReLU(), {}, "On rank 1: ReLU has no trainable parameter"),
         (linear(device="meta"), {}, "On rank 1: bias is on meta"),
         (nn.LazyLinear(2), {}, "On rank 1: .*no shape yet: weight, bias"),

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.config import Choices
+from torchcrew.models.ddp.unexpected import can_train
 from torchcrew.models.ddp.watcher import name_some
 from torchcrew.models.wrapped import bare_name, require_module
 from torchcrew.runtime.groups import backends
@@ -75,11 +76,10 @@ def check_module(
             f"These lazy parameters have no shape yet: {name_some(lazy)}. "
             "Run one batch through the model before wrapping it"
         )
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        why = f"all {len(parameters)} are frozen" if parameters else "it has none at all"
+    if not any(map(can_train, parameters.values())):
         raise UsageError(
-            f"{kind} has no trainable parameter ({why}), so there is nothing to reduce. "
-            "Unfreeze one, or use the model unwrapped"
+            f"{kind} has no trainable parameter, nor one that could be unfrozen, so there is "
+            "nothing to reduce. Use the model unwrapped"
         )
     _check_devices(parameters, options.get("device_ids"), group)
 

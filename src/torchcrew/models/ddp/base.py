@@ -1,5 +1,7 @@
 """The part of DistributedDataParallel that follows each step. Nothing here is public."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,10 +15,13 @@ from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
 from torchcrew.models.ddp.config import MIB, Choices
 from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
+from torchcrew.models.ddp.unexpected import UnexpectedGradients, can_train
 from torchcrew.models.ddp.watcher import accumulator_of
+from torchcrew.models.reductions import Reductions
 from torchcrew.models.wrapped import bare_name
+from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.groups import keep
-from torchcrew.torch_private.reducer import BucketPlan, ControlledDDP, buckets_of
+from torchcrew.torch_private.reducer import BucketPlan, ControlledDDP, buckets_of, module_in
 
 
 class Base(ControlledDDP):
@@ -27,6 +32,11 @@ class Base(ControlledDDP):
     _built: Synchronizer | None = None
     _stale = False
     _weighs_samples = False
+    _is_ready = False
+    _holds_back = False  # The latest step began under no_sync().
+    _has_other_paths = False  # Gradients may come in other ways than once from each forward.
+    _may_have_changed = False  # The script has reached into the model since the last step.
+    _NOT_COPIED = ("_built", "_reductions", "_unexpected", "_is_ready")
 
     def _start(
         self,
@@ -36,13 +46,31 @@ class Base(ControlledDDP):
         group: dist.ProcessGroup | None,
     ) -> None:
         self._choices = choices
-        if group is None:
-            self._start_alone(module, options)
-            return
-        keep(group)
         if choices.has_bucket_config:  # torch.compile cuts its graphs by this.
             options = {**options, "bucket_cap_mb": choices.bucket_bytes[-1] / MIB}
-        super().__init__(module, **options)
+        with self._starting(module):
+            if group is None:
+                self._start_alone(module, options)
+            else:
+                keep(group)
+                super().__init__(module, **options)
+        if hasattr(module, "dim"):  # A common name in models. torch's only serves scatter().
+            vars(self).pop("dim", None)
+
+    @contextmanager
+    def _starting(self, module: nn.Module) -> Iterator[None]:
+        """torch builds no reducer for a frozen model, so one parameter is unfrozen meanwhile."""
+        self._reductions = Reductions()
+        self._unexpected = UnexpectedGradients(self._is_unexpected, self._reduce_unexpected)
+        parameters = list(filter(can_train, agreement.managed_parameters(module).values()))
+        is_frozen = not any(parameter.requires_grad for parameter in parameters)
+        smallest = min(parameters, key=lambda parameter: parameter.numel())
+        smallest.requires_grad_(smallest.requires_grad or is_frozen)
+        try:
+            yield
+        finally:
+            smallest.requires_grad_(smallest.requires_grad and not is_frozen)
+        self._is_ready = True
 
     @property
     def _sync(self) -> Synchronizer:
@@ -66,18 +94,25 @@ class Base(ControlledDDP):
         earlier, group = self._built, self.process_group
         reducer = None if group is None else self.reducer
         table = self._table(parameters, sparse)
-        self._built = Synchronizer(table, self._choices, group, reducer, self._shm)
+        self._built = Synchronizer(
+            table, self._choices, group, reducer, self._shm, self._reductions
+        )
         if earlier is not None:
             self._built.succeed(earlier)
         self._trainable = [parameter.requires_grad for parameter in self._managed]
         self._dtype = parameters[0].dtype
         self._stale = False
+        if self._unexpected or self._has_other_paths:
+            self._unexpected.watch(self._managed)
 
     def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         if self._built is not None and torch.is_grad_enabled() and not self._is_traceable:
             self._built.settle()
+            self._look_for_changes()
             if self._is_out_of_date():
                 self._rebuild()
+            self._begin_step()
+            self._reductions.before_forward((inputs, kwargs))
         if self._weighs_samples:
             return weighting.before_forward(self, inputs, kwargs) or (inputs, kwargs)
         return inputs, kwargs
@@ -92,6 +127,86 @@ class Base(ControlledDDP):
                 joining=self._is_joining,
             )
         return weighting.after_forward(self, (), output) if self._weighs_samples else output
+
+    def _begin_step(self) -> None:
+        holds_back = vars(self)["_holds_back"] = not self.require_backward_grad_sync
+        self._reductions.is_held_back |= holds_back
+        self._unexpected.forget()
+        if self.process_group is None or not (self._has_other_paths or self._sync.is_new):
+            self._unexpected.close()
+        elif not self._unexpected:
+            self._unexpected.watch(self._managed)
+
+    @untraced
+    def _expect_other_paths(self, changed: bool = False) -> None:
+        """The script has a part of the model in hand, and may train it without forward."""
+        vars(self).update(_has_other_paths=True, _may_have_changed=True)
+        if self._built is None or self._is_traceable or in_backward():
+            return
+        self._begin_step()
+        if changed and self._unexpected:
+            self._unexpected.watch(self.module.parameters())
+
+    def _call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._expect_other_paths()
+        if not self._weighs_samples:
+            return method(*args, **kwargs)
+        args, kwargs = weighting.before_forward(self, args, kwargs) or (args, kwargs)
+        return weighting.after_forward(self, (), method(*args, **kwargs))
+
+    def _is_unexpected(self, is_repeat: bool) -> bool:
+        """A backward pass through `unwrap(model)` is not: one rank alone may be running it."""
+        sync = self._sync
+        is_wanted = self.require_backward_grad_sync and not self._holds_back
+        if not (is_wanted and sync.is_attached):
+            return False
+        if is_repeat and self.static_graph:  # That reducer counts each parameter's gradients.
+            return False
+        if sync.is_armed():
+            return is_repeat
+        return self._has_other_paths or sync.watcher.is_below_output
+
+    def _reduce_unexpected(self) -> None:
+        if self._is_joining:
+            raise UsageError(
+                "With join(), each backward pass must follow one call of the model itself, and "
+                "reach each parameter once. Move the work of other methods into forward, add up "
+                "the losses before backward, and pass use_reentrant=False to checkpoint()"
+            )
+        self._has_other_paths = True
+        self._reduce_now()
+        if self.find_unused_parameters and not self._bypasses_reducer():
+            self._stale = True  # The reducer would count these parameters as used in its next step.
+
+    def _reduce_now(self) -> None:
+        self._sync.settle()
+        self._catch_up()
+        self._sync.sync_gradients()
+        self.require_forward_param_sync = True
+
+    def _catch_up(self) -> None:
+        """Outside forward, a rebuild must not drop anything that is under way."""
+        sync = self._sync
+        if not (sync.registered or sync.watcher.route or sync.watcher.running or in_backward()):
+            self._look_for_changes()
+            if self._is_out_of_date():
+                self._rebuild()
+
+    def _look_for_changes(self) -> None:
+        if self._may_have_changed and any(p.requires_grad for p in self.module.parameters()):
+            self._may_have_changed = False
+            if self._has_other_parameters():
+                self._rebuild()
+
+    def _has_other_parameters(self) -> bool:
+        parameters = self.module.named_parameters()
+        present = [id(p) for name, p in parameters if name not in self.parameters_to_ignore]
+        return present != [id(parameter) for parameter in self._managed]
+
+    def _all_same(self, message: bytes) -> bool:
+        """Collective. Whether all ranks have this `message`. False if that is not cheap to know."""
+        timeout = self._choices.overlap.sync_timeout_secs
+        return self._shm is not None and self._shm.all_same(message, timeout)
 
     def _bypasses_reducer(self) -> bool:
         return self.process_group is None or (
@@ -116,12 +231,10 @@ class Base(ControlledDDP):
     def _hooks_are_in_place(self) -> bool:
         """The thorough check. Moving or converting a parameter drops the hooks that it had."""
         sync = self._sync
-        parameters = self.module.named_parameters()
-        present = [id(p) for name, p in parameters if name not in self.parameters_to_ignore]
         hooked = zip(sync.table.parameters, sync.watcher.accumulators, strict=True)
         return (
             sync.is_attached
-            and present == [id(parameter) for parameter in self._managed]
+            and not self._has_other_parameters()
             and all(accumulator_of(p) is node for p, node in hooked if p.requires_grad)
         )
 
@@ -141,7 +254,13 @@ class Base(ControlledDDP):
         agreement.agree(
             self.process_group, agreement.facts_about(self.module, options, self._choices)
         )
+        known = {id(parameter): parameter for parameter in self._managed}
         self._build_again()
+        if (group := self.process_group) is not None:  # A new layer starts from the first rank's.
+            for parameter in (p for p in self._managed if id(p) not in known):
+                values = parameter.data.contiguous()
+                dist.broadcast(values, dist.get_global_rank(group, 0), group)
+                parameter.data.copy_(values)
 
     def _obstacle_to_rebuilding(self) -> str | None:
         obstacles = {
@@ -182,9 +301,16 @@ class Base(ControlledDDP):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        state.pop("_built", None)
-        return state
+        return {name: value for name, value in state.items() if name not in self._NOT_COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         agreement.check_torch()
-        super().__setstate__(state)
+        with self._starting(module_in(state)):
+            super().__setstate__(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Base":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin._start_as_copy(self, memo)
+        with twin._starting(twin.module):
+            twin._build_again()
+        return twin

@@ -1,8 +1,8 @@
 """DistributedDataParallel's constructor and public methods."""
 
 import difflib
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import JoinHook
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp import agreement
-from torchcrew.models.ddp.base import Base
+from torchcrew.models.ddp.attributes import PassThrough
 from torchcrew.models.ddp.buckets import assign, bytes_of
 from torchcrew.models.ddp.config import (
     MIB,
@@ -27,15 +27,15 @@ from torchcrew.models.ddp.routes import UserHook
 from torchcrew.models.ddp.shm import connect
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.groups import backends
-from torchcrew.torch_private.autograd import in_backward, untraced
+from torchcrew.torch_private.autograd import untraced
 
 
-class DistributedDataParallel(Base):
+class DistributedDataParallel(PassThrough):
     """torch's DistributedDataParallel, with all its arguments, that shows what it does.
 
     Build it on every rank of the group. In a single process it needs no group. Parameters go by
     their names in the module that was wrapped. Freezing and unfreezing them later is fine, if
-    every rank does it.
+    every rank does it. Attributes, methods and items that the wrapper lacks are the model's.
 
     Args:
         bucket_config: How gradients are grouped, in place of `bucket_cap_mb`.
@@ -74,10 +74,14 @@ class DistributedDataParallel(Base):
         A gradient that only some ranks hold counts as zero on the others, and one that none
         holds stays None. It waits for `register_gradient_async`, and uses no comm hook.
         """
-        self._sync.settle()
-        self._catch_up()
-        self._sync.sync_gradients()
-        self.require_forward_param_sync = True
+        self._reduce_now()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As torch's: gradients stay on their rank until the first backward pass outside."""
+        self._reductions.is_held_back = True
+        with super().no_sync():
+            yield
 
     def register_gradient_hooks(self) -> None:
         """Make sure that the backward of every later forward reduces the gradients by itself.
@@ -219,6 +223,7 @@ class DistributedDataParallel(Base):
         """As torch's. Gradients go through the process group from the first `join()` on."""
         if self.process_group is None:
             return JoinHook()
+        self._reductions.has_joined = True
         by_active = not kwargs.get("divide_by_initial_world_size", True)
         if by_active != self._choices.divides_by_active_ranks:
             self._choices.divides_by_active_ranks = by_active
@@ -232,13 +237,6 @@ class DistributedDataParallel(Base):
     def join(self, *args: Any, **kwargs: Any) -> Any:
         """As torch's: a context in which the ranks may take different numbers of steps."""
         return nullcontext() if self.process_group is None else super().join(*args, **kwargs)
-
-    def _catch_up(self) -> None:
-        """Outside forward, a rebuild must not drop anything that is under way."""
-        sync = self._sync
-        is_busy = sync.registered or sync.watcher.route or sync.watcher.running or in_backward()
-        if not is_busy and self._is_out_of_date():
-            self._rebuild()
 
     def _transport(self) -> str | None:
         if self.process_group is None:

@@ -180,6 +180,7 @@ class ReducerRoute:
         watcher.route, watcher.iteration_open = None, False
         if not self.tolerant:
             self._complete(unmarked)
+            watcher.reductions.add()  # As on the ranks that left nothing out.
         watcher.used = self._everything - set(unmarked)
         unused = {dist.get_rank(): [watcher.table.names[index] for index in unmarked]}
         return unused_error(unused, self.tolerant)

@@ -209,6 +209,14 @@ class OutOfStep(UsageError):
     """The ranks entered different reductions. All of them raise this, and can carry on."""
 
 
+def _out_of_step(action: str) -> OutOfStep:
+    return OutOfStep(
+        f"The ranks are out of step: this one {action}, and another does not. Every rank must run "
+        "backward, sync_gradients() and register_gradient_async() in the same order and with the "
+        "same names"
+    )
+
+
 class Reduction:
     """A prepared average of tensors like `templates`. `label` tells it from any other."""
 
@@ -216,7 +224,7 @@ class Reduction:
         self.label = label
         self.plan = buffer.plan(templates)
         identity = repr((label, [(t.shape, t.stride(), t.dtype) for t in templates]))
-        self.word = hashlib.sha256(identity.encode()).digest()[:_WORD_BYTES]
+        self.word = b"+" + hashlib.sha256(identity.encode()).digest()[: _WORD_BYTES - 1]
 
 
 class ShmCommunicator:
@@ -284,6 +292,20 @@ class ShmCommunicator:
         self._jobs.put(job)
         return work
 
+    def all_same(self, message: bytes, timeout: float | None) -> bool:
+        """Whether every rank has this `message`. It costs one word through the sockets."""
+        self._drain()
+        word = b"=" + hashlib.blake2b(message, digest_size=_WORD_BYTES - 1).digest()
+        heard: set[bytes] = set()
+
+        def collective() -> None:
+            heard.update(self._peers.barrier(word, timeout, eager=True))
+            if any(other[:1] != word[:1] for other in heard):
+                raise _out_of_step("starts a backward pass")
+
+        self._guarded(collective)
+        return len(heard) == 1
+
     def give_up(self, unused: Sequence[str], timeout: float | None) -> None:
         """In place of the next reduction, raise UnusedParameters here and on every other rank."""
         self._drain()
@@ -318,11 +340,7 @@ class ShmCommunicator:
             if _GIVING_UP in heard:
                 raise self._unused_everywhere([], timeout)
             if len(heard) > 1:
-                raise OutOfStep(
-                    f"The ranks are out of step: this one reduces {reduction.label}, and another "
-                    "does not. Every rank must run backward, sync_gradients() and "
-                    "register_gradient_async() in the same order and with the same names"
-                )
+                raise _out_of_step(f"reduces {reduction.label}")
 
         with torch.no_grad():
             self._guarded(lambda: reduction.plan.run(tensors, barrier))

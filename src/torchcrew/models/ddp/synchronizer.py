@@ -12,7 +12,8 @@ from torchcrew.models.ddp.config import Choices
 from torchcrew.models.ddp.routes import CommHook, HeldRoute, ReducerRoute, SharedRoute, UserHook
 from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.watcher import Route, Timeline, Watcher
-from torchcrew.torch_private.reducer import install_hook
+from torchcrew.models.reductions import Reductions
+from torchcrew.torch_private.reducer import install_hook, is_finalized
 
 # A parameter that is never used shows in the first step. After these, torch's reducer runs alone.
 _CHECKED_STEPS = 5
@@ -28,17 +29,19 @@ class Synchronizer:
         group: dist.ProcessGroup | None,
         reducer: dist.Reducer | None,
         shm: ShmCommunicator | None,
+        reductions: Reductions,
     ) -> None:
         overlap = choices.overlap
         self.table = table
         self.group = group
         self.buckets = assign(table, choices.limits)
-        self.watcher = watcher = Watcher(table)
+        self.watcher = watcher = Watcher(table, reductions)
         self.user_hook: UserHook | None = None
         self.has_builtin_hook = False
         self.is_attached = True
         self._choices = choices
         self._reducer = reducer
+        self._marks: list[int] | None = None  # The reducer's, while it is armed without hooks.
         self._averager = Averager(table, self.buckets, group, shm, overlap.sync_timeout_secs)
         self.registered = Registered(self._averager, overlap.max_pending_syncs)
         self._held = HeldRoute(watcher, self._averager)
@@ -53,6 +56,24 @@ class Synchronizer:
     def has_miscounted_reducer(self) -> bool:
         """A reducer that expects unused parameters counts gradients even while it is bypassed."""
         return self._held.has_run
+
+    @property
+    def is_new(self) -> bool:
+        return self.watcher.reduced_steps < _CHECKED_STEPS
+
+    def is_armed(self) -> bool:
+        """Whether a reduction is waiting for gradients."""
+        self.count_unwatched()
+        if self.watcher.route is not None or self._marks is not None:
+            return True
+        return self._reducer is not None and not is_finalized(self._reducer)
+
+    def count_unwatched(self) -> None:
+        """Count a reduction that no hook followed. The reducer notes when each gradient came."""
+        if self._marks is not None and self._reducer is not None:  # noqa: SIM102
+            if self._reducer.get_backward_stats() != self._marks:
+                self._marks = None
+                self.watcher.reductions.count += 1
 
     def succeed(self, earlier: "Synchronizer") -> None:
         """Carry on from where `earlier` was."""
@@ -87,6 +108,7 @@ class Synchronizer:
     def settle(self) -> None:
         """Before forward: raise if the last backward pass was left half reduced."""
         self.watcher.running = False  # It stays set when backward raises.
+        self.count_unwatched()
         if self.watcher.route is not None:
             self.watcher.route.settle()
 
@@ -98,8 +120,10 @@ class Synchronizer:
             return
         watcher = self.watcher
         is_asked = self._choices.has_overlap_config or watcher.measuring or self.user_hook
-        if not (bypass or tolerant or is_asked) and watcher.reduced_steps >= _CHECKED_STEPS:
+        if not (bypass or tolerant or is_asked or self.is_new or watcher.reductions.due()):
             watcher.skip_backward(reduce)
+            if reduce and self._reducer is not None:
+                self._marks = self._reducer.get_backward_stats()
             return
         if bypass or tolerant:
             watcher.watch_gradients()
@@ -107,6 +131,7 @@ class Synchronizer:
         if not watcher.iteration_open:
             watcher.start_iteration()
         if reduce:
+            self._marks = None
             watcher.route = self._route(bypass, tolerant, joining)
             watcher.route.arm()
 

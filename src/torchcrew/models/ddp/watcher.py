@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchcrew.errors import PeerLost, TorchcrewError
 from torchcrew.models.ddp.buckets import ParameterTable
+from torchcrew.models.reductions import Reductions
 from torchcrew.text import rank_list, some
 from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, untraced
 
@@ -169,8 +170,9 @@ class Route(Protocol):
 class Watcher:
     """The hooks that follow an iteration's backward passes, and drive the route that is armed."""
 
-    def __init__(self, table: ParameterTable) -> None:
+    def __init__(self, table: ParameterTable, reductions: Reductions) -> None:
         self.table = table
+        self.reductions = reductions
         self.device = table.parameters[0].device
         self.route: Route | None = None
         self.running = False
@@ -188,6 +190,11 @@ class Watcher:
     @property
     def sees_gradients(self) -> bool:
         return bool(self._handles)
+
+    @property
+    def is_below_output(self) -> bool:
+        """Whether a backward pass is running that came through an output of the wrapper."""
+        return self.running and self._from_output
 
     def now(self) -> Stamp:
         """None where nobody has asked for times and reading the clock is not free."""
@@ -216,6 +223,7 @@ class Watcher:
         self.iteration_open = False
         if waiting_since is not None:
             self.timeline.waits.append((waiting_since, stamp(self.device)))
+        self.reductions.add()
 
     def unused(self) -> list[int]:
         parameters = enumerate(self.table.parameters)
