@@ -98,7 +98,7 @@ async def _simulate_agents():
 
 def _one_run(channel, spec, agents):
     began, hosts_up = perf_counter(), 0
-    channel.send(m.Launch(spec))
+    channel.send(m.RunRequest(spec))
     while hosts_up < agents:
         hosts_up += isinstance(channel.receive(), m.Output)
     started = perf_counter()
@@ -122,7 +122,7 @@ def _job(agents, rounds):
         layout=Layout(per_host=RANKS),
     )
     try:
-        request(hub.channel, m.Launch(spec, warm_only=True), m.Ended, 120)
+        request(hub.channel, m.RunRequest(spec, warm_only=True), m.Ended, 120)
         process, times, sizes = psutil.Process(hub.process.pid), [], []
         before = sum(process.cpu_times()[:2])
         for _ in range(rounds):

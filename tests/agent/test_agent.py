@@ -177,7 +177,7 @@ async def test_a_finish_spares_the_attempt_that_is_close_behind_it(hub):
 
 @with_an_agent
 async def test_a_missing_folder_is_refused_as_bad_usage(hub):
-    error = (await hub.prepare("true", cwd="/no/such")).error.exception()
+    error = (await hub.prepare("true", cwd="/no/such")).error
     assert isinstance(error, UsageError) and "/no/such does not exist" in str(error)
 
 

@@ -53,17 +53,17 @@ class Client(Peer):
     def launch(self, **options):
         options = {"layout": Layout(per_host=1), **options}
         spec = RunSpec(command=Command("script", "t.py"), cwd="/", env={}, run_id="x", **options)
-        self.send(m.Launch(spec))
+        self.send(m.RunRequest(spec))
 
     def notices(self):
         return [notice.text for notice in self.take(m.Notice)]
 
     def error(self):
-        return self.one(m.Refusal).error.exception()
+        return self.one(m.Refusal).error
 
     def status(self):
         self.send(m.GetStatus())
-        return self.one(m.Status)
+        return self.one(m.HubStatus)
 
 
 class Agent(Peer):

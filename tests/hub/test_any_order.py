@@ -8,7 +8,6 @@ import pytest
 
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Client, Job
 from torchcrew.diagnosis.observations import Snapshot
-from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
 
 
@@ -102,7 +101,7 @@ class Chaos:
         if clients := [each for each in self.clients if each.connected and not outcomes(each)]:
             client = self.random.choice(clients)
             stop = m.Signal(signal.SIGINT, stop=True, at_once=self.random.random() < 0.5)
-            message = self.random.choice([stop, m.Quit(), m.GetStacks(), m.Attach(), None])
+            message = self.random.choice([stop, m.Quit(), m.GetSnapshots(), m.Attach(), None])
             client.send(message) if message else client.disconnect()
 
     def lose_a_host(self, agent):
@@ -137,7 +136,7 @@ def test_every_launch_gets_one_outcome_and_a_stopped_job_leaves_no_rank():
         chaos = Chaos(seed)
         for _ in range(400):
             chaos.act()
-        chaos.job.step(events.Signalled(signal.SIGTERM, stop=True))
+        chaos.job.step(m.Signal(signal.SIGTERM, stop=True))
         chaos.job.wait(60)  # No agent answers any more.
         chaos.read_orders()
         assert chaos.job.end_reason, seed
@@ -180,7 +179,7 @@ def lines_run(action):
 def test_an_event_takes_as_many_lines_of_code_with_many_hosts_as_with_few(happen):
     def cost(hosts):
         job = Job(hosts).ready().start()
-        job.client.send(m.GetStacks())
+        job.client.send(m.GetSnapshots())
         for agent in job.agents[1:-1]:
             happen(agent)
         return lines_run(lambda: happen(job.agents[-1]))

@@ -7,9 +7,7 @@ import pytest
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Client, Job
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import UsageError
-from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import BadUsage
 
 STOP = m.Signal(signal.SIGTERM, stop=True)
 
@@ -60,7 +58,7 @@ def test_a_layout_that_cannot_be_met_is_bad_usage_and_leaves_the_job_ready(job, 
 
 
 def test_a_host_that_cannot_start_its_ranks_ends_the_run_with_that_error(job):
-    job.start(max_restarts=3).agents[1].report(m.Refusal(BadUsage("no room for the logs")))
+    job.start(max_restarts=3).agents[1].report(m.Refusal(UsageError("no room for the logs")))
     job.finish()
     assert str(job.client.error()) == "no room for the logs" and not job.client.inbox
 
@@ -136,7 +134,7 @@ def test_a_second_ctrl_c_kills_at_once(job):
 def test_a_signal_that_the_scheduler_sends_to_every_process_reaches_the_ranks_once(job):
     job.start()
     for _ in range(2):
-        job.step(events.Signalled(signal.SIGUSR1, stop=False))
+        job.step(m.Signal(signal.SIGUSR1, stop=False))
         for agent in job.agents:
             agent.send(m.Signal(signal.SIGUSR1))
         assert job.agents[0].take(m.Signal) == [m.Signal(signal.SIGUSR1)]
@@ -153,7 +151,7 @@ def test_the_events_of_an_earlier_one_are_ignored(job, restart):
     job.client.inbox.clear()
     current, late.attempt = late.attempt, earlier
     late.exit(1, BAD_BATCH)
-    for event in (m.Output(1, 1, b"old"), m.Waiting(1, 99), m.Refusal(BadUsage("old"))):
+    for event in (m.Output(1, 1, b"old"), m.Waiting(1, 99), m.Refusal(UsageError("old"))):
         late.report(event)
     job.wait(60)
     assert not job.client.inbox and not late.inbox

@@ -9,7 +9,7 @@ from tests.hub.simulation import Agent, Job
 from torchcrew.errors import UsageError
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import BadUsage, HostStartError
+from torchcrew.protocol.errors import HostStartError
 from torchcrew.schedulers import mpi
 
 BOTH = ["node0", "node1"]
@@ -177,7 +177,7 @@ def test_hosts_that_refuse_alike_are_named_together():
     job.client.launch()
     job.agents[1].prepare()
     for agent in job.agents[::2]:
-        agent.answer(m.Prepare, m.Refusal(BadUsage("no such folder", "make it")))
+        agent.answer(m.Prepare, m.Refusal(UsageError("no such folder", "make it")))
     job.finish()
     error = job.client.error()
     assert isinstance(error, UsageError)

@@ -5,10 +5,10 @@ import signal
 import pytest
 
 from tests.hub.simulation import Client, Job
+from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.subscribers import KEPT_OUTPUT
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Failure
 from torchcrew.protocol.notices import NoticeCode
 
 
@@ -97,14 +97,14 @@ def test_quit_goes_by_the_kind_of_pause_and_not_by_its_words(job, kind, sent):
 
 
 def test_stacks_come_for_every_rank_though_a_host_is_silent(job):
-    asker = client_that(job, m.GetStacks())
+    asker = client_that(job, m.GetSnapshots())
     job.agents[0].show()
     job.wait(5)
-    assert [each.state for each in asker.one(m.Stacks).snapshots] == ["running", "unwatched"]
+    assert [each.state for each in asker.one(m.Snapshots).snapshots] == ["running", "unwatched"]
 
 
 @pytest.mark.parametrize(
-    ("answer", "wanted"), [(m.Done(), []), (m.Refusal(Failure("disk full")), ["a.py"])]
+    ("answer", "wanted"), [(m.Done(), []), (m.Refusal(TorchcrewError("disk full")), ["a.py"])]
 )
 def test_a_file_is_sent_again_unless_every_mirror_has_written_it(answer, wanted):
     job = Job(served=True)

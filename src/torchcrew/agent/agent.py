@@ -16,7 +16,6 @@ from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import BadUsage, as_error
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
@@ -91,9 +90,9 @@ class Agent:
             try:
                 answer = await work
             except TorchcrewError as error:
-                answer = m.Refusal(as_error(error))
+                answer = m.Refusal(error)
             except OSError as error:
-                answer = m.Refusal(BadUsage(str(error)))
+                answer = m.Refusal(UsageError(str(error)))
             answer.token = question.token
             self._link.send(answer)
 
@@ -191,7 +190,7 @@ class Agent:
             self._attempt.start(start, repeated=self._has_run)
         except (TorchcrewError, OSError) as error:
             cause = f"cannot start ranks on {self._config.host}: {error}"
-            self._prepared.send(m.Refusal(BadUsage(cause)))
+            self._prepared.send(m.Refusal(UsageError(cause)))
         self._has_run = True
 
     async def _snapshots(self, token: int) -> m.Answer:

@@ -43,7 +43,7 @@ class RankProcess:
         self.gone = False
         self._order, self._payload, self._send = order, payload, send
         self._exit = RankExit(rank=rank, host=host)
-        self._is_exiting = self._armed = self._told_to_stop = False
+        self._is_exiting = self._monitored = self._told_to_stop = False
         self._early_signals: list[int] = []
         self._answers: dict[int, asyncio.Future[Snapshot]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -99,7 +99,7 @@ class RankProcess:
                             self._monitor, encode(message)
                         )
 
-        if self._armed and not self.gone:
+        if self._monitored and not self.gone:
             task = background(send())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -113,13 +113,13 @@ class RankProcess:
     async def _snapshot(self, token: int) -> Snapshot:
         if _is_stopped(self.pid):
             return Snapshot(rank=self.rank, state="stopped")
-        if self.gone or not self._armed:
+        if self.gone or not self._monitored:
             return Snapshot(rank=self.rank, state="unwatched")
         answer: asyncio.Future[Snapshot] = asyncio.get_running_loop().create_future()
         self._answers[token] = answer
         self.send_to_monitor(m.GetSnapshots(token=token))
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
-        if not answer.done() and self._armed:
+        if not answer.done() and self._monitored:
             self._dumps.tail = b""
             self.signal(DUMP_SIGNAL)
             await asyncio.wait([answer], timeout=_DUMP_SECONDS)
@@ -141,7 +141,7 @@ class RankProcess:
             pass
         self.gone = True
         self._silence.close()
-        rank_exit = replace(self._with_stderr(), status=status, lost=lost)
+        rank_exit = replace(self._with_stderr(self._exit), status=status, lost=lost)
         if not self._is_exiting:
             rank_exit = self._with_cause(replace(rank_exit, time=time.time()))
         elif self._exit.status or self._told_to_stop:
@@ -173,7 +173,7 @@ class RankProcess:
         if "Fatal Python error" in dump:
             return replace(rank_exit, stack=parse_dump(dump, cwd, crashed=True))
         # After its traceback, Python can still abort on its way out, in a thread of Gloo.
-        unwatched = rank_exit.status in (1, -signal.SIGABRT) and not self._armed
+        unwatched = rank_exit.status in (1, -signal.SIGABRT) and not self._monitored
         if unwatched and (printed := parse_traceback(rank_exit.stderr, cwd)):
             return replace(rank_exit, raised=printed[0], stack=printed[1])
         return rank_exit
@@ -182,11 +182,11 @@ class RankProcess:
         for stream in self.streams:
             stream.drain()
 
-    def _with_stderr(self) -> RankExit:
+    def _with_stderr(self, rank_exit: RankExit) -> RankExit:
         self._drain()
         stderr = self.streams[-1]
         text = stderr.tail.decode(errors="replace")
-        return replace(self._exit, stderr=text, stderr_hidden=stderr.credit is None)
+        return replace(rank_exit, stderr=text, stderr_hidden=stderr.credit is None)
 
     def _read_monitor(self) -> bool:
         try:
@@ -198,15 +198,17 @@ class RankProcess:
         except (OSError, ProtocolError):
             data = b""
         if not data:
-            self._armed = False  # After an exec, the signal that asks for its stack would kill it.
+            self._monitored = (
+                False  # After an exec, the signal that asks for its stack would kill it.
+            )
             asyncio.get_running_loop().remove_reader(self._monitor)
         return bool(data)
 
     def _on_message(self, message: m.RankToAgent) -> None:
         self._silence.hear(message)
         match message:
-            case m.Armed():
-                self._armed = True
+            case m.MonitorReady():
+                self._monitored = True
             case m.Heartbeat():
                 pass
             case m.GetCall():
@@ -217,29 +219,21 @@ class RankProcess:
             case m.ThreadFailed():
                 self._exit = replace(self._exit, thread_error=message.text)
             case m.Exiting():
-                self._on_exiting(message)
+                self._on_exiting(message.exit)
             case m.Prompt():
                 self._drain()  # What it printed comes before the prompt.
                 self._send(message)
             case m.Notice() | m.Result() | m.Waiting() | m.Moving() | m.Resumed():
                 self._send(message)
 
-    def _on_exiting(self, exiting: m.Exiting) -> None:
-        self._is_exiting = True
-        self._exit = replace(
-            self._with_stderr(),
-            time=exiting.time,
-            status=exiting.status,
-            raised=exiting.raised,
-            stack=exiting.stack,
-            exit_message=exiting.exit_message,
-            caught=exiting.caught,
-            preempted=exiting.preempted,
+    def _on_exiting(self, told: RankExit) -> None:
+        self._is_exiting, known = True, self._exit
+        self._exit = self._with_stderr(
+            replace(told, host=known.host, stopped=known.stopped, thread_error=known.thread_error)
         )
-        printed = exiting.raised.text if exiting.raised else exiting.exit_message
-        if printed:
-            self.streams[-1].log(printed.rstrip("\n").encode() + b"\n")
-        if exiting.status:
+        if told.printed:
+            self.streams[-1].log(told.printed.rstrip("\n").encode() + b"\n")
+        if told.status:
             self._send(m.RankExited(self._exit, gone=False))
 
 

@@ -6,7 +6,6 @@ import shlex
 
 from msgspec.structs import replace
 
-from torchcrew.client.hub import HubLost
 from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.options.app import served_options
@@ -15,7 +14,7 @@ from torchcrew.client.options.parser import Parser
 from torchcrew.client.run import RunClient
 from torchcrew.client.terminal.display import Display
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, HubChannel
+from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.spec import Streams
 from torchcrew.system.processes import STOPPING
 from torchcrew.text import rank_list, say
@@ -75,8 +74,6 @@ def logs(argv: list[str]) -> int:
         try:
             channel.send(m.GetLogs(args.follow))
             _show(channel, display)
-        except Closed as error:
-            raise HubLost(str(error)) from None
         finally:
             display.close(None)
     return display.status
@@ -85,16 +82,10 @@ def logs(argv: list[str]) -> int:
 def _show(channel: HubChannel, display: Display) -> None:
     while not display.failure:
         match message := channel.receive(0.5):
-            case m.Output() | m.Started():
+            case m.Started() | m.Output() | m.Notice() | m.Stalled() | m.Failed():
                 display.show(message)
-            case m.Failed():
-                display.show(message.report)
-            case m.Stalled():
-                display.show(message.report.text + "\n")
-            case m.Notice():
-                display.show(f"torchcrew: {message.text}\n")
             case m.Refusal():
-                raise message.error.exception()
+                raise message.error
             case m.Done():
                 return
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from torchcrew.cli.job import add_job_option
-from torchcrew.client.hub import HubLost, dial_socket, request
+from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs.job import connection, load
 from torchcrew.client.options.parser import Parser
 from torchcrew.client.terminal.debugger import HELP, Debugger
@@ -14,12 +14,12 @@ from torchcrew.client.terminal.inputs import read_stdin
 from torchcrew.diagnosis.report import describe
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, HubChannel, readable
-from torchcrew.protocol.errors import VersionMismatch
+from torchcrew.protocol.channel import HubChannel, readable
+from torchcrew.protocol.errors import HubLost, VersionMismatch
 from torchcrew.system.folders import checked_root, socket_path
 from torchcrew.text import counted, some
 
-_Live = tuple[m.Status, HubChannel]
+_Live = tuple[m.HubStatus, HubChannel]
 
 
 def stacks(argv: list[str]) -> int:
@@ -27,7 +27,7 @@ def stacks(argv: list[str]) -> int:
     _add_run_choice(parser)
     args = parser.parse_args(argv)
     with _chosen_run(args.run, args.job) as (status, channel):
-        snapshots = request(channel, m.GetStacks(), m.Stacks).snapshots
+        snapshots = request(channel, m.GetSnapshots(), m.Snapshots).snapshots
     print(f"{status.command}: {counted(status.world_size, 'rank')} on {', '.join(status.hosts)}")
     print("\n".join(describe(snapshots)) or "The run has just ended.")
     return 0
@@ -40,9 +40,9 @@ def debug(argv: list[str]) -> int:
     parser.add_verbatim_epilog(f"at its prompt:\n{HELP}")
     _add_run_choice(parser)
     args = parser.parse_args(argv)
-    with _chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(Closed):
-        _debug_session(channel)
-        return 0
+    with _chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(HubLost):
+        if _debug_session(channel):
+            return 0
     _write("\nThe run has ended.\n")
     return 0
 
@@ -52,7 +52,8 @@ def _write(text: str) -> None:
     sys.stdout.flush()
 
 
-def _debug_session(channel: HubChannel) -> None:
+def _debug_session(channel: HubChannel) -> bool:
+    """True when the user leaves, and False when the run ends."""
     debugger, greeted = Debugger(channel.send, _write, foreground=False), False
     channel.send(m.Attach())
     while not debugger.finished:
@@ -63,12 +64,13 @@ def _debug_session(channel: HubChannel) -> None:
                 greeted = True
                 debugger.greet()
             elif isinstance(message, m.Ended):
-                raise Closed("the run has ended")
+                return False
         if greeted:
             debugger.on_time()
         typing = [0] if greeted and debugger.wants_input else []
         if not debugger.finished and 0 in readable([channel.fileno(), *typing], 0.1):
             debugger.on_input(read_stdin())
+    return True
 
 
 def _add_run_choice(parser: Parser) -> None:
@@ -84,7 +86,7 @@ def _chosen_run(
         found: dict[str, _Live] = {}
         for channel in _channels(stack, job_path):
             with suppress(HubLost, VersionMismatch):
-                status = request(channel, m.GetStatus(), m.Status, timeout=5)
+                status = request(channel, m.GetStatus(), m.HubStatus, timeout=5)
                 if status.state == "running":
                     found.setdefault(status.name, (status, channel))
         runs = list(found.values())

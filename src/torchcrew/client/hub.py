@@ -11,7 +11,8 @@ import msgspec
 
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, HubChannel
+from torchcrew.protocol.channel import HubChannel
+from torchcrew.protocol.errors import HubLost, HubSilent
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root
 from torchcrew.system.processes import our_python
@@ -21,19 +22,6 @@ if TYPE_CHECKING:
 
 _ANSWER_SECONDS = 20.0
 Reply = TypeVar("Reply", bound=m.Message)
-
-
-class HubLost(TorchcrewError):
-    """The connection to a hub has closed, or the hub has stopped answering."""
-
-    def __init__(self, reason: str, host: str = "") -> None:
-        lost = f"the job's hub was lost{host and f' on {host}'}"
-        super().__init__(f"{lost}, and its ranks end with it: {reason}")
-        self.reason = reason
-
-
-class HubSilent(HubLost):
-    """The connection is open, but the hub has not answered in time."""
 
 
 def new_name() -> str:
@@ -66,7 +54,7 @@ class OwnHub:
     def is_busy(self) -> bool:
         """True also if it does not answer."""
         try:
-            return bool(request(self.channel, m.GetStatus(), m.Status, timeout=2).command)
+            return bool(request(self.channel, m.GetStatus(), m.HubStatus, timeout=2).command)
         except TorchcrewError:
             return True
 
@@ -74,7 +62,7 @@ class OwnHub:
         """Leave a served hub to itself, once it listens. False if it has failed to."""
         self.process.wait()
         with closing(self.channel), suppress(HubLost):
-            return bool(request(self.channel, m.GetStatus(), m.Status, timeout=60))
+            return bool(request(self.channel, m.GetStatus(), m.HubStatus, timeout=60))
         return False
 
     def close(self) -> None:
@@ -93,15 +81,12 @@ class OwnHub:
 def request(
     channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = _ANSWER_SECONDS
 ) -> Reply:
-    try:
-        channel.send(question)
-        while message := channel.receive(timeout):
-            if isinstance(message, m.Refusal):
-                raise message.error.exception()
-            if isinstance(message, kind):
-                return message
-    except Closed as error:
-        raise HubLost(str(error)) from None
+    channel.send(question)
+    while message := channel.receive(timeout):
+        if isinstance(message, m.Refusal):
+            raise message.error
+        if isinstance(message, kind):
+            return message
     raise HubSilent(f"it has not answered for {timeout:.0f} s")
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
-from torchcrew.client.hub import HubLost
 from torchcrew.client.terminal.debugger import Debugger
 from torchcrew.client.terminal.display import Display, describe_streams
 from torchcrew.client.terminal.inputs import SignalPipe, is_foreground, may_read_stdin, read_stdin
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, HubChannel, readable
+from torchcrew.protocol.channel import HubChannel, readable
+from torchcrew.protocol.errors import HubLost
 from torchcrew.protocol.frames import SILENCE
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
@@ -58,7 +58,7 @@ class RunClient:
         self.ended: m.Ended | None = None
         self._channel, self._spec, self._payload = channel, spec, payload
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
-        self._on_notice = on_notice or (lambda notice: self._say(notice.text))
+        self._on_notice = on_notice
         self._started: m.Started | None = None
         self._report: Report | None = None
         self._stacks_shown: str | None = None
@@ -80,8 +80,6 @@ class RunClient:
                 self._poll()
             if self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
-        except Closed as error:
-            raise HubLost(str(error)) from None
         finally:
             self._drain()
             self._signals.close()
@@ -110,9 +108,9 @@ class RunClient:
             for at in range(0, len(self._payload), m.CHUNK):
                 self._channel.send(m.Payload(self._payload[at : at + m.CHUNK]))
             self._channel.send(m.Payload(b""))
-        streams = msgspec.structs.replace(describe_streams(), stdin=self._spec.streams.stdin)
-        spec = msgspec.structs.replace(self._spec, streams=streams)
-        self._channel.send(m.Launch(spec, self._warm_only))
+        streams = replace(describe_streams(), stdin=self._spec.streams.stdin)
+        spec = replace(self._spec, streams=streams)
+        self._channel.send(m.RunRequest(spec, self._warm_only))
         if is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
             self._channel.send(m.Attach())
@@ -154,16 +152,16 @@ class RunClient:
             case m.Result():
                 self.results.setdefault(message.rank, bytearray()).extend(message.data)
             case m.Notice():
-                self._on_notice(message)
+                (self._on_notice or self._display.show)(message)
             case m.Stalled():
                 self._stacks_shown = message.report.details
-                self._display.show(message.report.text + "\n")
+                self._display.show(message)
             case m.Failed():
                 self._on_failure(message.report)
             case m.Prompt() | m.Resumed() if self._debugger:
                 self._debugger.on_event(message)
             case m.Refusal():
-                raise message.error.exception()
+                raise message.error
             case m.Ended():
                 self.ended = message
 
@@ -171,7 +169,7 @@ class RunClient:
         self._report = report
         if self._as_command or self._stopped_by or report.attempt < self._spec.max_restarts:
             repeated = report.details == self._stacks_shown
-            self._display.show(msgspec.structs.replace(report, repeated=repeated))
+            self._display.show(m.Failed(replace(report, repeated=repeated)))
         if self._spec.logs.directory:
             folder = os.path.join(self._spec.logs.directory, f"attempt_{report.attempt}")
             with suppress(OSError):
@@ -207,7 +205,7 @@ class RunClient:
             limit = self._spec.shutdown_timeout
             self._say(f"the ranks have up to {limit:g} s to end; Ctrl-C kills them now")
         if self._heard and now - self._heard > SILENCE:
-            raise Closed(f"it has been silent for {SILENCE:.0f} s")
+            raise HubLost(f"it has been silent for {SILENCE:.0f} s")
         if self._debugger:
             self._debugger.on_time()
 

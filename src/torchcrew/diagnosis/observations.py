@@ -72,6 +72,11 @@ class RankExit(Struct, frozen=True, kw_only=True):
     def error(self) -> Raised | None:
         return self.raised or self.caught
 
+    @property
+    def printed(self) -> str:
+        """What plain Python would have written to stderr at this exit."""
+        return self.raised.text if self.raised else self.exit_message
+
 
 class Call(Struct, frozen=True):
     """One communication call of one rank."""

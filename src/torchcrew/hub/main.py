@@ -15,7 +15,6 @@ from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.server import CREATOR, Server
-from torchcrew.hub.state.events import Signalled
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, JobEnd, Keys
@@ -50,7 +49,7 @@ async def _serve(config: HubConfig, creator: list[int]) -> str:
     server, loop = Server(config, changes_by_setup()), asyncio.get_running_loop()
     on_unexpected(server.crash)
     for number in (*STOPPING, *FORWARDED):
-        loop.add_signal_handler(number, server.post, Signalled(number, number in STOPPING))
+        loop.add_signal_handler(number, server.post, m.Signal(number, stop=number in STOPPING))
     async with AsyncExitStack() as stack:
         stack.push_async_callback(server.flush)
         stack.callback(shutil.rmtree, make_folder(config.name), ignore_errors=True)

@@ -11,7 +11,7 @@ from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Connection
 from torchcrew.hub.state.hub import BUG, HubState
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Bug, traceback_of
+from torchcrew.protocol.errors import bug_in, traceback_of
 from torchcrew.protocol.frames import encode
 from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.spec import HubConfig, SetupChanges
@@ -61,7 +61,7 @@ class Server:
         pings = remote or self._config.batch
 
         def on_message(message: m.ClientToHub) -> None:
-            if pings and isinstance(message, m.Launch):
+            if pings and isinstance(message, m.RunRequest):
                 link.send(m.Ping())  # So that the client watches for our silence from the start.
             self.post(events.FromClient(connection, message))
 
@@ -83,9 +83,9 @@ class Server:
 
     def crash(self, error: BaseException) -> None:
         """End the job, whose state is unknown after an unexpected exception."""
-        bug = Bug("hub", traceback_of(error))
+        bug = bug_in("hub", traceback_of(error))
         if self._config.served or not self._state.run:  # Otherwise the run's client prints it.
-            self._carry_out(events.Log(str(bug.exception())))
+            self._carry_out(events.Log(str(bug)))
         self._has_crashed = True
         self._carry_out(events.Send(list(self._clients), [m.Refusal(bug)]))
         self._carry_out(events.End(BUG))

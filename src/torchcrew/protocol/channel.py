@@ -9,15 +9,11 @@ from collections.abc import Iterable
 from types import UnionType
 from typing import Generic, TypeVar
 
-from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.errors import Closed, HubLost
 from torchcrew.protocol.frames import FrameParser, encode
 
 Incoming = TypeVar("Incoming", bound=m.Message)
-
-
-class Closed(TorchcrewError):
-    """The peer has gone."""
 
 
 def readable(descriptors: Iterable[int], timeout: float | None) -> set[int]:
@@ -34,13 +30,13 @@ def readable(descriptors: Iterable[int], timeout: float | None) -> set[int]:
 class Channel(Generic[Incoming]):
     """A connected socket that carries messages. Any thread may send. One thread receives."""
 
-    incoming: UnionType
+    _lost: type[Closed] = Closed
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, incoming: UnionType) -> None:
         sock.setblocking(True)
         self.socket = sock
-        self.sending = _thread.RLock()
-        self._parser = FrameParser(self.incoming)
+        self._sending = _thread.RLock()
+        self._parser = FrameParser(incoming)
         self._inbox: deque[Incoming] = deque()
 
     def fileno(self) -> int:
@@ -49,10 +45,10 @@ class Channel(Generic[Incoming]):
     def send(self, message: m.Message) -> None:
         frame = encode(message)
         try:
-            with self.sending:
+            with self._sending:
                 self.socket.sendall(frame)
         except OSError as error:
-            raise Closed(f"the connection was lost: {error}") from None
+            raise self._lost(f"the connection was lost: {error}") from None
 
     def receive(self, timeout: float | None = None) -> Incoming | None:
         """The next message, or None if there is none in time."""
@@ -65,9 +61,9 @@ class Channel(Generic[Incoming]):
                 # More than a TLS record, so that none is left half read where select() is blind.
                 data = self.socket.recv(1 << 18)
             except OSError as error:
-                raise Closed(f"the connection was lost: {error}") from None
+                raise self._lost(f"the connection was lost: {error}") from None
             if not data:
-                raise Closed("the connection was closed")
+                raise self._lost("the connection was closed")
             self._inbox.extend(self._parser.feed(data))
         return self._inbox.popleft()
 
@@ -76,18 +72,9 @@ class Channel(Generic[Incoming]):
 
 
 class HubChannel(Channel[m.HubToClient]):
-    """A client's channel to a hub."""
+    """A client's channel to a hub. It raises HubLost when that has gone."""
 
-    incoming = m.HubToClient
+    _lost = HubLost
 
-
-class TemplateChannel(Channel[m.AgentToTemplate]):
-    """A template's channel to its agent."""
-
-    incoming = m.AgentToTemplate
-
-
-class RankChannel(Channel[m.AgentToRank]):
-    """A rank's channel to its agent."""
-
-    incoming = m.AgentToRank
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock, m.HubToClient)

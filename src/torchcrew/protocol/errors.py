@@ -1,9 +1,7 @@
-"""The errors of hubs and agents, and the values that carry them to a client."""
+"""The errors of hubs and agents, and the form in which an error travels to a client."""
 
-import traceback
 from collections.abc import Sequence
-
-from msgspec import Struct
+from traceback import format_exception
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.text import some
@@ -48,63 +46,53 @@ class HostStartError(TorchcrewError):
         return f"{self.cause}\n{self.hint}" if self.hint else self.cause
 
 
-class Failure(Struct, frozen=True, tag=True):
-    """A TorchcrewError with nothing but its message."""
-
-    message: str
-
-    def exception(self) -> TorchcrewError:
-        return TorchcrewError(self.message)
+class Closed(TorchcrewError):
+    """The peer has gone."""
 
 
-class BadUsage(Struct, frozen=True, tag=True):
-    """A UsageError."""
+class HubLost(Closed):
+    """The connection to a hub has closed, or the hub has stopped answering."""
 
-    cause: str
-    remedy: str = ""
-
-    def exception(self) -> TorchcrewError:
-        return UsageError(self.cause, self.remedy)
-
-
-class StartFailure(Struct, frozen=True, tag=True):
-    """A HostStartError."""
-
-    hosts: tuple[str, ...]
-    output: tuple[str, ...]
-    hint: str
-    reason: str
-
-    def exception(self) -> TorchcrewError:
-        return HostStartError(self.hosts, self.output, self.hint, self.reason)
+    def __init__(self, reason: str, host: str = "") -> None:
+        lost = f"the job's hub was lost{host and f' on {host}'}"
+        super().__init__(f"{lost}, and its ranks end with it: {reason}")
+        self.reason = reason
 
 
-class Bug(Struct, frozen=True, tag=True):
-    """An exception that torchcrew did not expect. `where` is "hub", or names an agent."""
-
-    where: str
-    traceback: str
-
-    def exception(self) -> TorchcrewError:
-        return TorchcrewError(f"a bug in torchcrew's {self.where}:\n{self.traceback.rstrip()}")
+class HubSilent(HubLost):
+    """The connection is open, but the hub has not answered in time."""
 
 
-Error = Failure | BadUsage | StartFailure | Bug
+def to_fields(error: TorchcrewError) -> dict[str, object]:
+    """What a frame holds of an error: the fields that a client may act on, or else its text."""
+    if isinstance(error, UsageError):
+        return {"cause": error.cause, "remedy": error.remedy}
+    return vars(error) if isinstance(error, HostStartError) else {"text": str(error)}
 
 
-def as_error(exception: TorchcrewError) -> Error:
-    if isinstance(exception, UsageError):
-        return BadUsage(exception.cause, exception.remedy)
-    return Failure(str(exception))
+def from_fields(_: type, fields: object) -> TorchcrewError:
+    match fields:
+        case {"cause": str(cause), "remedy": str(remedy)}:
+            return UsageError(cause, remedy)
+        case {"hosts": [*hosts], "output": [*output], "hint": str(hint), "reason": str(reason)}:
+            return HostStartError(hosts, output, hint, reason)
+        case {"text": str(text)}:
+            return TorchcrewError(text)
+    raise ValueError("these are not the fields of an error")
 
 
-def on_hosts(error: Error, hosts: Sequence[str]) -> Error:
+def on_hosts(error: TorchcrewError, hosts: Sequence[str]) -> TorchcrewError:
     """The same error, saying where it happened."""
-    if isinstance(error, BadUsage):
-        return BadUsage(f"on {some(hosts)}: {error.cause}", error.remedy)
-    return Failure(f"on {some(hosts)}: {error.exception()}")
+    if isinstance(error, UsageError):
+        return UsageError(f"on {some(hosts)}: {error.cause}", error.remedy)
+    return TorchcrewError(f"on {some(hosts)}: {error}")
+
+
+def bug_in(where: str, traceback: str) -> TorchcrewError:
+    """For an exception that torchcrew did not expect. `where` is "hub", or names an agent."""
+    return TorchcrewError(f"a bug in torchcrew's {where}:\n{traceback.rstrip()}")
 
 
 def traceback_of(exception: BaseException) -> str:
     """As text that a frame can hold, whatever file names are in it."""
-    return "".join(traceback.format_exception(exception)).encode(errors="backslashreplace").decode()
+    return "".join(format_exception(exception)).encode(errors="backslashreplace").decode()

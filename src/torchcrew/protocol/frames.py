@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from torchcrew.protocol.errors import ProtocolError, VersionMismatch
+from torchcrew.protocol.errors import ProtocolError, VersionMismatch, from_fields, to_fields
 from torchcrew.protocol.messages import Message
 
 PROTOCOL = 2
@@ -16,7 +16,7 @@ SILENCE = 15.0  # A peer on another host pings. After this many seconds of nothi
 MAX_FRAME = 64 << 20
 MAGIC = b"\xc1t"  # 0xC1 occurs in no UTF-8 text, so a shell's greeting is never taken for a frame.
 _HEADER = struct.Struct("!2sHI")
-_encoder = msgspec.msgpack.Encoder()
+_encoder = msgspec.msgpack.Encoder(enc_hook=to_fields)
 _decoder = cache(msgspec.msgpack.Decoder)
 
 
@@ -40,7 +40,7 @@ class FrameParser:
 
     def expect(self, incoming: UnionType) -> None:
         """From the next frame on."""
-        self._decoder = _decoder(incoming)
+        self._decoder = _decoder(incoming, dec_hook=from_fields)
 
     def feed(self, data: bytes) -> Iterator[Any]:
         """The messages that `data` completes. A bad header is refused before its body is kept."""

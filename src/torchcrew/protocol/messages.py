@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchcrew.diagnosis.observations import Raised, RankExit, Snapshot, Stack
+from torchcrew.diagnosis.observations import RankExit, Snapshot
 from torchcrew.diagnosis.report import Report
-from torchcrew.protocol.errors import Error
-from torchcrew.protocol.notices import SENTENCES, NoticeCode
+from torchcrew.errors import TorchcrewError
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import Command, Project, RunSpec, SetupChanges
 
 CHUNK = 1 << 20  # Calls, results and files travel in pieces of this size.
@@ -40,7 +40,7 @@ class Ping(Message):
 class Refusal(Answer):
     """What was asked for cannot be done."""
 
-    error: Error
+    error: TorchcrewError
 
 
 class Done(Answer):
@@ -55,13 +55,13 @@ class Notice(Message):
 
     @property
     def text(self) -> str:
-        return SENTENCES[self.code].format_map(self.fields)
+        return self.code.sentence.format_map(self.fields)
 
 
 # From a client to the hub.
 
 
-class Launch(Message):
+class RunRequest(Message):
     """A request for a run."""
 
     spec: RunSpec
@@ -102,11 +102,7 @@ class Written(Message):
 
 
 class GetStatus(Message):
-    """A request for the job's Status."""
-
-
-class GetStacks(Message):
-    """A request for the Stacks of the run in progress."""
+    """A request for the job's HubStatus."""
 
 
 class GetLogs(Message):
@@ -158,7 +154,7 @@ class Commit(Question):
 # From the hub to a client.
 
 
-class Status(Message, kw_only=True):
+class HubStatus(Message, kw_only=True):
     """What the job is doing."""
 
     name: str
@@ -198,12 +194,6 @@ class Ended(Message):
 
     status: int
     preempted: bool = False
-
-
-class Stacks(Message):
-    """A snapshot of every rank of the run."""
-
-    snapshots: list[Snapshot]
 
 
 class Wanted(Message):
@@ -281,7 +271,7 @@ class Start(Message):
 
 
 class GetSnapshots(Question):
-    """A request for a snapshot of each rank, to an agent or to one rank."""
+    """A request for a snapshot of each rank: to the hub, to an agent or to one rank."""
 
 
 class Snapshots(Answer):
@@ -329,7 +319,7 @@ class Crashed(Message):
 # From a rank, most of them passed on to the hub.
 
 
-class Armed(Message):
+class MonitorReady(Message):
     """The rank's monitor listens, and the signal for a stack dump has its handler."""
 
 
@@ -347,13 +337,7 @@ class Result(Message):
 class Exiting(Message):
     """The rank's script has ended, and its process is about to."""
 
-    time: float
-    status: int
-    raised: Raised | None = None
-    stack: Stack = ()
-    exit_message: str = ""
-    preempted: bool = False
-    caught: Raised | None = None
+    exit: RankExit  # As far as the rank knows it. Its agent adds the rest.
 
 
 class ThreadFailed(Message):
@@ -478,17 +462,17 @@ class AllKilled(Message):
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
 RankEvent = Notice | Result | Waiting | Moving | Prompt | Resumed  # An agent passes these on.
 AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
-_Query = GetStatus | GetStacks | GetLogs | Attach
-_Reply = Status | Stacks | Wanted | Done | Refusal
-_RunNews = Started | Output | InputTaken | Result | Notice | Stalled | Failed | Ended
+_Query = GetStatus | GetSnapshots | GetLogs | Attach
+_Reply = HubStatus | Snapshots | Wanted | Done | Refusal
+Logged = Started | Output | Notice | Stalled | Failed  # What a terminal shows of a run.
 _AgentAnswer = Configured | Prepared | Snapshots | Done | Refusal
 _Sync = FileChunk | Commit
 
-ClientToHub = Launch | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
-HubToClient = Ping | _Reply | _RunNews | Prompt | Resumed
+ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
+HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
 HubToAgent = Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | Signal
-RankToAgent = Armed | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent
+RankToAgent = MonitorReady | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

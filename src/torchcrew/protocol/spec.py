@@ -64,6 +64,8 @@ class Streams(Struct, frozen=True):
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
+    """One run: what its ranks execute, in which environment, and how they are watched."""
+
     command: Command
     cwd: str
     env: dict[str, bytes]  # Bytes, because a value need not be valid UTF-8.
@@ -110,6 +112,8 @@ class Project(Struct, frozen=True):
 
 
 class HubConfig(Struct, frozen=True, kw_only=True):
+    """One job: its hosts, how their agents are started, and how long it lives."""
+
     name: str
     hosts: tuple[Host, ...] = ()  # None at all means this host, or a batch job's allocation.
     slots_first: bool = True  # Slot counts outrank accelerators, except in an allocation.

@@ -2,13 +2,16 @@
 
 import functools
 import os
+import signal
 import sys
 import time
 import traceback
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
+from torchcrew.diagnosis.observations import RankExit
 from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.rank import script, shutdown, stacks
@@ -64,32 +67,37 @@ def _on_breakpoint(monitor: Monitor, /, *args: object, **options: object) -> Non
 
 def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> int:
     """Returns the exit status, or minus the signal to die of."""
-    news = m.Exiting(time.time(), 0, preempted=bool(activity.stop_signal))
-    if failure is not None:
-        news.stack = stacks.of_traceback(failure, spawn.cwd)
-    if isinstance(failure, SystemExit):
-        if isinstance(failure.code, int):
-            news.status = failure.code & 0xFF
-        elif failure.code is not None:
-            news.status, news.exit_message = 1, printable(str(failure.code))
-        if news.status and (caught := stacks.caught_before(failure)):
-            news.caught = stacks.describe(caught, spawn.cwd)
-    elif failure is not None:
-        news.status = -2 if isinstance(failure, KeyboardInterrupt) else 1
-        news.raised = stacks.describe(failure, spawn.cwd)
+    ending = _describe_exit(failure, spawn)
     if not monitor.is_ours():  # A child that the script forked has run to the script's end.
-        if news.raised or news.exit_message:
-            print(news.raised.text if news.raised else news.exit_message, file=sys.stderr)
-        return news.status
-    if failure is not None and news.raised:
+        if ending.printed:
+            print(ending.printed, file=sys.stderr)
+        return ending.status or 0
+    if failure is not None and ending.raised:
         _call_own_excepthook(failure)
-        own = not news.raised.category.is_communication
+        own = not ending.raised.category.is_communication
         if spawn.post_mortem and own and isinstance(failure, Exception):
             from torchcrew.rank.debugger import post_mortem
 
             post_mortem(failure, monitor)
-    monitor.send(news)
-    return news.status
+    monitor.send(m.Exiting(ending))
+    return ending.status or 0
+
+
+def _describe_exit(failure: BaseException | None, spawn: m.Spawn) -> RankExit:
+    preempted = bool(activity.stop_signal)
+    ending = RankExit(rank=spawn.rank, host="", time=time.time(), status=0, preempted=preempted)
+    if failure is None:
+        return ending
+    ending = replace(ending, stack=stacks.of_traceback(failure, spawn.cwd))
+    if not isinstance(failure, SystemExit):
+        status = -signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1
+        return replace(ending, status=status, raised=stacks.describe(failure, spawn.cwd))
+    if isinstance(failure.code, int):
+        ending = replace(ending, status=failure.code & 0xFF)
+    elif failure.code is not None:
+        ending = replace(ending, status=1, exit_message=printable(str(failure.code)))
+    caught = stacks.caught_before(failure) if ending.status else None
+    return replace(ending, caught=stacks.describe(caught, spawn.cwd)) if caught else ending
 
 
 def _call_own_excepthook(error: BaseException) -> None:

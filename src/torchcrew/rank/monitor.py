@@ -15,7 +15,8 @@ from types import FrameType
 
 from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, RankChannel
+from torchcrew.protocol.channel import Channel
+from torchcrew.protocol.errors import Closed
 from torchcrew.rank import stacks
 from torchcrew.rank.waits import WaitWatch, current_calls, group_members, unless_world
 from torchcrew.runtime import activity
@@ -35,7 +36,9 @@ class Monitor:
         self.spawn = spawn
         self.inbox: queue.SimpleQueue[m.Message] = queue.SimpleQueue()  # For the script's threads.
         self.paused = False
-        self._channel = RankChannel(socket.socket(fileno=channel))
+        self._channel: Channel[m.AgentToRank] = Channel(
+            socket.socket(fileno=channel), m.AgentToRank
+        )
         self._dumps = dumps
         self._pid = os.getpid()
         self._main = _thread.get_ident()
@@ -52,7 +55,7 @@ class Monitor:
         threading.excepthook = self._on_thread_error
         # Not a threading.Thread, which a script that joins all threads would wait for.
         _thread.start_new_thread(self._listen, ())
-        self.send(m.Armed())
+        self.send(m.MonitorReady())
 
     def on_group(self, name: str, ranks: Sequence[int], backend: str) -> None:
         """From the first process group on, let the agent see this rank's waits without the GIL.

@@ -15,7 +15,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed, TemplateChannel, readable
+from torchcrew.protocol.channel import Channel, readable
+from torchcrew.protocol.errors import Closed
 from torchcrew.system.processes import (
     Descendants,
     die_with_parent,
@@ -33,9 +34,11 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 class Template:
     """The template's loop, which forks on its agent's orders and reports each child's exit."""
 
-    def __init__(self, channel: TemplateChannel, courier: socket.socket) -> None:
-        self.channel = channel
-        self.courier = courier
+    def __init__(self, channel: int, descriptors: int) -> None:
+        self.channel: Channel[m.AgentToTemplate] = Channel(
+            socket.socket(fileno=channel), m.AgentToTemplate
+        )
+        self.descriptor_socket = socket.socket(fileno=descriptors)
         self.descendants = Descendants()
         self.ranks: dict[int, int] = {}  # By pid.
         self.loaded = preload.Loaded()
@@ -78,7 +81,7 @@ class Template:
                 self.channel.send(m.AllKilled(lingering=reap(self.on_exit)))
 
     def fork(self, rank: int, body: Callable[[list[int]], NoReturn]) -> int:
-        _, descriptors, _, _ = socket.recv_fds(self.courier, 1, 8)
+        _, descriptors, _, _ = socket.recv_fds(self.descriptor_socket, 1, 8)
         # Held back until the child has a rank's handlers, so that none is lost in between.
         signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
         pid = os.fork()
@@ -88,7 +91,7 @@ class Template:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self.channel.close()
-            self.courier.close()
+            self.descriptor_socket.close()
             os.close(self.wakeup)
             os.close(self.alarm)
             if rank != STORE:
@@ -154,14 +157,12 @@ def _host_store(listener: int) -> NoReturn:
 
 
 def main() -> None:
-    channel, courier, folder, *packages = sys.argv[1:]
+    channel, descriptors, folder, *packages = sys.argv[1:]
     gc.disable()
     name_process("torchcrew-tmpl")
     for number in _IGNORED:
         signal.signal(number, lambda *_: None)
-    template = Template(
-        TemplateChannel(socket.socket(fileno=int(channel))), socket.socket(fileno=int(courier))
-    )
+    template = Template(int(channel), int(descriptors))
     with suppress(Closed):
         template.serve(packages)
     template.kill_all()

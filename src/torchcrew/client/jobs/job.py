@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from torchcrew.client.hub import HubLost, request
+from torchcrew.client.hub import request
 from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job_file import JobRecord, StrPath
 from torchcrew.client.jobs.routes import DialError, DialFailure, connect
@@ -18,6 +18,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.channel import HubChannel
+from torchcrew.protocol.errors import HubLost
 from torchcrew.protocol.spec import Command, RunSpec
 from torchcrew.text import say
 
@@ -109,7 +110,7 @@ class Job:
         Each run does this by itself.
         """
         with connection(self) as channel:
-            mirrored = request(channel, m.GetStatus(), m.Status).mirrored
+            mirrored = request(channel, m.GetStatus(), m.HubStatus).mirrored
             return _sync(self._record, channel) if mirrored else 0
 
     def stop(self) -> None:

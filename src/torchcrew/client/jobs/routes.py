@@ -8,13 +8,13 @@ import time
 from contextlib import ExitStack, closing, suppress
 from enum import Enum, auto
 
-from torchcrew.client.hub import HubLost, HubSilent, dial_socket, hub_process, request
+from torchcrew.client.hub import dial_socket, hub_process, request
 from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel, readable
-from torchcrew.protocol.errors import VersionMismatch
+from torchcrew.protocol.errors import HubLost, HubSilent, VersionMismatch
 from torchcrew.protocol.relay import NO_HUB, READY
 from torchcrew.protocol.spec import Keys
 from torchcrew.system.folders import socket_path
@@ -41,14 +41,14 @@ class DialError(TorchcrewError):
         self.failure = failure
 
 
-def connect(record: JobRecord) -> tuple[HubChannel, m.Status]:
+def connect(record: JobRecord) -> tuple[HubChannel, m.HubStatus]:
     """A channel to the job's hub, and the status with which the hub has shown that it works."""
     # A hub of another version may just hang up. So does one that is ending, but only once.
     for _ in range(2):
         with ExitStack() as unless_answered:
             channel = unless_answered.enter_context(closing(_Dialer(record).dial()))
             try:
-                status = request(channel, m.GetStatus(), m.Status)
+                status = request(channel, m.GetStatus(), m.HubStatus)
             except HubSilent:
                 detail = f"its hub on {record.host} listens, but does not answer"
                 raise DialError(DialFailure.SILENT, detail) from None

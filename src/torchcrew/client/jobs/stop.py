@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 
 import psutil
 
-from torchcrew.client.hub import HubLost, dial_socket, hub_process, request
+from torchcrew.client.hub import dial_socket, hub_process, request
 from torchcrew.client.jobs.job_file import JobRecord, job_end
 from torchcrew.client.jobs.routes import DialError, connect
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import Closed
 from torchcrew.schedulers import batch, shell
+from torchcrew.protocol.errors import HubLost
 from torchcrew.schedulers.tool import run_tool
 from torchcrew.system.folders import socket_path
 from torchcrew.system.processes import our_python
@@ -27,11 +27,11 @@ _CANCEL_SECONDS = 120.0
 def stop(record: JobRecord) -> None:
     """Raises TorchcrewError if the job may still be running."""
     # A connection may close for other reasons than the hub's end, so this alone proves nothing.
-    with suppress(DialError, HubLost, Closed), closing(connect(record)[0]) as channel:
+    with suppress(DialError, HubLost), closing(connect(record)[0]) as channel:
         channel.send(m.Shutdown())
         while True:  # While the hub answers, its ranks have their time to save.
             channel.receive(1)
-            request(channel, m.GetStatus(), m.Status)
+            request(channel, m.GetStatus(), m.HubStatus)
     if record.job_id:
         _cancel(record)
     elif is_this_host(record.host):

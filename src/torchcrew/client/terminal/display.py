@@ -17,11 +17,8 @@ from contextlib import suppress
 from typing import TextIO
 
 from torchcrew.client.terminal.console import Console, Source
-from torchcrew.diagnosis.report import Report
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import STDERR, STDOUT, Streams
-
-Item = m.Output | m.Started | Report | str
 
 _READER_LEFT = (errno.EPIPE, errno.EIO)
 
@@ -65,6 +62,12 @@ def _sink(stream: TextIO | None) -> Callable[[bytes], None]:
     return write
 
 
+def _own_text(item: m.Notice | m.Stalled | m.Failed | str) -> str:
+    if isinstance(item, str):
+        return item
+    return f"torchcrew: {item.text}\n" if isinstance(item, m.Notice) else f"{item.report.text}\n"
+
+
 class Display:
     """The writer of the ranks' output and our own messages to stdout and stderr."""
 
@@ -79,7 +82,7 @@ class Display:
         self._consoles: dict[int, Console] = {}
         self._started: m.Started | None = None
         self._firsts: list[int] = []
-        self._queue: queue.Queue[Item | None] = queue.Queue(most_pending)
+        self._queue: queue.Queue[m.Logged | str | None] = queue.Queue(most_pending)
         self._written: Counter[int] = Counter()
         self._lock = threading.Lock()
         self._set_up(alone=False)
@@ -93,7 +96,7 @@ class Display:
             return 0
         return 128 + signal.SIGPIPE if self.failure.errno in _READER_LEFT else 1
 
-    def show(self, item: Item) -> None:
+    def show(self, item: m.Logged | str) -> None:
         """Text is ours, and goes to stderr."""
         self._queue.put(item)
 
@@ -147,10 +150,9 @@ class Display:
                 self._started, self._firsts = item, [0, *itertools.accumulate(item.counts)]
                 self._set_up(alone=self._firsts[-1] == 1)
             else:
-                if isinstance(item, Report):  # The ranks have ended, and it comes last.
+                if isinstance(item, m.Failed):  # The ranks have ended, and it comes last.
                     self._finish(end_lines=False)
-                    item = item.text + "\n"
-                text = item.encode(errors="backslashreplace")
+                text = _own_text(item).encode(errors="backslashreplace")
                 self._write(STDERR, self._consoles[STDERR].interject() + text)
         self._finish(end_lines=False)
 

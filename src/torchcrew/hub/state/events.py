@@ -39,13 +39,6 @@ class Congested(Struct):
     connection: Connection
 
 
-class Signalled(Struct):
-    """The hub's process has received a signal. With `stop`, it is one that ends the job."""
-
-    number: int
-    stop: bool
-
-
 class StarterOutput(Struct):
     """The ssh, srun or mpiexec that starts the agents of `hosts` has printed something."""
 
@@ -71,7 +64,8 @@ class Tick(Struct):
 
 
 StarterEvent = StarterOutput | StarterFailed | NoStarter
-Event = FromClient | FromAgent | Disconnected | Congested | Signalled | StarterEvent | Tick
+# A Signal is one that the hub's own process has received.
+Event = FromClient | FromAgent | Disconnected | Congested | m.Signal | StarterEvent | Tick
 
 
 class Send(Struct):

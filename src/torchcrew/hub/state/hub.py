@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Connection, Context
 from torchcrew.hub.state.membership import Membership, Node, Request
@@ -19,7 +20,7 @@ from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.hub.state.sync import Sync
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import BadUsage, Bug, Failure
+from torchcrew.protocol.errors import bug_in
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig, SetupChanges
 from torchcrew.text import signal_name
@@ -44,7 +45,7 @@ class HubState:
         self._parts = JobParts(context, membership, subscribers, self._startup, config.slots_first)
         self._sync = Sync(membership)
         self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
-        self._queued: dict[Connection, m.Launch] = {}
+        self._queued: dict[Connection, m.RunRequest] = {}
         self._replies: list[tuple[Connection, Request, Callable[[], m.HubToClient]]] = []
         self._launches = self._runs = 0  # A launch that only warms the templates is no run.
         self._last_status: int | None = None
@@ -74,7 +75,7 @@ class HubState:
                 self._on_disconnected(event)
             case events.Congested():
                 self._subscribers.on_congested(event.connection)
-            case events.Signalled():
+            case m.Signal():
                 self._on_signal(event.number, stop=event.stop)
             case events.StarterOutput() | events.StarterFailed() | events.NoStarter():
                 self._startup.on_starter(event)
@@ -101,7 +102,7 @@ class HubState:
             return
         linger_until = startup.ended_at + LINGER_SECONDS
         if startup.error and config.served and self._context.reached(linger_until):
-            self._end(f"it could not start: {startup.error.exception()}")
+            self._end(f"it could not start: {startup.error}")
         if config.idle_timeout and not self.run:
             timeout = max(config.idle_timeout, 0 if self._launches else CREATOR_SECONDS)
             if self._context.reached(self._last_used + timeout):
@@ -124,13 +125,14 @@ class HubState:
             case m.Signal():
                 self._on_signal(message.number, stop=message.stop)
             case m.Crashed():
-                self._on_crash(node, connection, Bug(f"agent on {node.name}", message.traceback))
+                self._on_crash(node, connection, message.traceback)
             case m.Join():
                 pass  # It has joined already.
 
-    def _on_crash(self, node: Node, connection: Connection, bug: Bug) -> None:
+    def _on_crash(self, node: Node, connection: Connection, traceback: str) -> None:
+        bug = bug_in(f"agent on {node.name}", traceback)
         if self._config.served or not self.run:  # Otherwise the run's client prints it.
-            self._context.effects.append(events.Log(str(bug.exception())))
+            self._context.effects.append(events.Log(str(bug)))
         self._startup.fail(bug)
         if self.run:
             self.run.abort(bug)
@@ -177,13 +179,13 @@ class HubState:
                     run.on_client(message)
             case m.Payload():
                 self._payloads[client].append(message)
-            case m.Launch():
+            case m.RunRequest():
                 self._launch(client, message)
             case m.Shutdown():
                 self._shut_down()
             case m.GetStatus():
                 self._context.send(client, self._status())
-            case m.GetStacks():
+            case m.GetSnapshots():
                 self._ask_for_stacks(client)
             case m.GetLogs():
                 subscribers.send_log(client, follow=message.follow and run is not None)
@@ -214,13 +216,15 @@ class HubState:
         self._payloads.pop(client, None)
         self._queued.pop(client, None)
 
-    def _launch(self, client: Connection, launch: m.Launch) -> None:
+    def _launch(self, client: Connection, launch: m.RunRequest) -> None:
         if self.run and self._subscribers.client is None and self._ending is None:
             self._queued[client] = launch  # That run has lost its client, and is being killed.
             return
         payload = self._payloads.pop(client, [])
         if self._ending is not None:
-            self._context.send(client, m.Refusal(Failure(f"the job is ending: {self._ending}")))
+            self._context.send(
+                client, m.Refusal(TorchcrewError(f"the job is ending: {self._ending}"))
+            )
         elif self.run:
             self._context.send(client, self._busy())
         else:
@@ -254,11 +258,11 @@ class HubState:
 
     def _ask_for_stacks(self, client: Connection) -> None:
         if not (self.run and self.run.attempt):
-            self._context.send(client, m.Stacks([]))
+            self._context.send(client, m.Snapshots([]))
             return
         placement = self.run.attempt.placement
         request = placement.ask_for_snapshots()
-        self._replies.append((client, request, lambda: m.Stacks(placement.snapshots(request))))
+        self._replies.append((client, request, lambda: m.Snapshots(placement.snapshots(request))))
 
     def _commit(self, client: Connection) -> None:
         self._last_used = self._context.now
@@ -276,14 +280,14 @@ class HubState:
 
     def _busy(self) -> m.Refusal:
         return m.Refusal(
-            BadUsage(
+            UsageError(
                 f"the job is busy running {self._status().command}; wait for it, interrupt it, or "
                 "follow it with torchcrew logs --follow"
             )
         )
 
-    def _status(self) -> m.Status:
-        status = m.Status(
+    def _status(self) -> m.HubStatus:
+        status = m.HubStatus(
             name=self._config.name,
             state="ready" if self._startup.is_over else "starting",
             hosts=[node.name for node in self._membership.nodes],

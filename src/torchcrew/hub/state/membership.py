@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from torchcrew.cluster.hosts import Host
+from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state.events import Connection, Context
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Error, Failure, on_hosts
+from torchcrew.protocol.errors import on_hosts
 
 Question = m.Configure | m.Prepare | m.GetSnapshots | m.Finish | m.Commit
 
@@ -51,17 +52,23 @@ class Request:
         """Whether each node has answered, is lost, or is too late."""
         return not self.awaited or self._context.reached(self._deadline)
 
-    def error(self) -> Error | None:
+    def error(self) -> TorchcrewError | None:
         """The first node's reason for not doing as it was asked, if any has one."""
         for node in self.nodes:
             answer = self.answers.get(node)
             if answer is None:
-                return Failure(f"{node.name} was lost: {node.loss}")
+                return TorchcrewError(f"{node.name} was lost: {node.loss}")
             if isinstance(answer, m.Refusal):
-                alike = [each.name for each in self.nodes if self.answers.get(each) == answer]
+                alike = [
+                    each.name for each in self.nodes if _is_alike(self.answers.get(each), answer)
+                ]
                 is_here = len(self.nodes) == 1 and not node.address
                 return answer.error if is_here else on_hosts(answer.error, alike)
         return None
+
+
+def _is_alike(answer: m.Answer | None, refusal: m.Refusal) -> bool:
+    return isinstance(answer, m.Refusal) and answer.error.args == refusal.error.args
 
 
 class Membership:

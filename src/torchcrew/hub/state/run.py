@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcrew.cluster.layout import HostResources, rank_counts
-from torchcrew.errors import UsageError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state.attempt import AttemptState, Phase
 from torchcrew.hub.state.events import Context
 from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
@@ -17,7 +17,6 @@ from torchcrew.hub.state.placement import Placement
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import BadUsage, Error, as_error
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec
 from torchcrew.system.network import LOOPBACK
@@ -48,10 +47,10 @@ class RunPhase(Enum):
 
 
 class RunState:
-    """Follows one Launch. When it is OVER, `outcome` is the answer for its client."""
+    """Follows one RunRequest. When it is OVER, `outcome` is the answer for its client."""
 
     def __init__(
-        self, job: JobParts, number: int, launch: m.Launch, payload: Sequence[m.Payload]
+        self, job: JobParts, number: int, launch: m.RunRequest, payload: Sequence[m.Payload]
     ) -> None:
         self.spec, self.warm_only = launch.spec, launch.warm_only
         self.id = m.AttemptId(run=number, attempt=0)
@@ -60,7 +59,7 @@ class RunState:
         self._job, self._payload = job, payload
         self._context, self._subscribers = job.context, job.subscribers
         self._request: Request | None = None  # The phase's.
-        self._error: Error | None = None
+        self._error: TorchcrewError | None = None
         self._stop_signal = 0
         self._ended = m.Ended(0)  # As far as the last attempt goes.
         self._forwarded: dict[int, float] = {}  # When each signal last was.
@@ -76,7 +75,7 @@ class RunState:
         if self.attempt:
             self.attempt.stop(number, at_once=at_once)
 
-    def abort(self, error: Error) -> None:
+    def abort(self, error: TorchcrewError) -> None:
         """End the run with an error that is no rank's fault."""
         self._error = self._error or error
         self.stop(signal.SIGTERM, at_once=True)
@@ -175,7 +174,7 @@ class RunState:
         try:
             counts = self._rank_counts(nodes, answers)
         except UsageError as contradiction:
-            return self._release(as_error(contradiction))
+            return self._release(contradiction)
         names = [node.name for node in nodes]
         self._subscribers.tell(
             m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
@@ -225,17 +224,17 @@ class RunState:
         self._subscribers.tell(m.Notice(NoticeCode.RESTART, {"number": number + 1, "limit": limit}))
         return RunPhase.AWAITING_HOSTS
 
-    def _release(self, error: Error | None = None) -> RunPhase:
+    def _release(self, error: TorchcrewError | None = None) -> RunPhase:
         membership = self._job.membership
         self._error = self._error or error
         self._request = membership.ask(membership.nodes, lambda _: m.Finish(), RELEASE_SECONDS)
         return RunPhase.RELEASING
 
 
-def _too_few(wanted: int | None, hosts: int) -> BadUsage | None:
+def _too_few(wanted: int | None, hosts: int) -> UsageError | None:
     if wanted is None or wanted <= hosts:
         return None
-    return BadUsage(
+    return UsageError(
         f"--nnodes {wanted} is more than the {hosts} host(s) of this job; lower it, or reserve more"
     )
 

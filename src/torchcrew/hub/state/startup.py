@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from torchcrew import __version__
+from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Context
 from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Error, Failure, StartFailure
+from torchcrew.protocol.errors import HostStartError
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig, SetupChanges
 from torchcrew.schedulers.mpi import TASK_FAILED
@@ -58,7 +59,7 @@ class Startup:
         subscribers: Subscribers,
     ) -> None:
         self.ended_at: float | None = None
-        self.error: Error | None = None
+        self.error: TorchcrewError | None = None
         self._context, self._config, self._setup = context, config, setup
         self._membership, self._subscribers = membership, subscribers
         self._output: dict[str, str] = {}  # Each starter's, by its first host.
@@ -95,7 +96,7 @@ class Startup:
             case events.NoStarter():
                 self._give_up(event.message)
 
-    def fail(self, error: Error) -> None:
+    def fail(self, error: TorchcrewError) -> None:
         if not self.is_over:
             self.error, self.ended_at = error, self._context.now
 
@@ -133,7 +134,7 @@ class Startup:
         for node, answer in configuring.answers.items():
             node.mirrored = isinstance(answer, m.Configured) and answer.mirrored
         if error := configuring.error():
-            self.fail(Failure(str(error.exception())))
+            self.fail(TorchcrewError(str(error)))
         self.ended_at = self._context.now
 
     def _is_waiting(self) -> bool:
@@ -142,7 +143,7 @@ class Startup:
 
     def _give_up(self, message: str) -> None:
         if self._is_waiting():
-            self.fail(Failure(message))
+            self.fail(TorchcrewError(message))
 
     def _keep_output(self, hosts: Sequence[str], text: str) -> None:
         output = self._output.get(hosts[0], "")
@@ -170,12 +171,12 @@ class Startup:
         return [host for host in hosts if host in joining]
 
 
-def _start_failure(suspects: Sequence[str], output: str, reason: str) -> StartFailure:
+def _start_failure(suspects: Sequence[str], output: str, reason: str) -> HostStartError:
     lines, hint = _telling_lines(output)
     # The other absent hosts may merely be slower.
     words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(lines))}
     blamed = [host for host in suspects if host.partition(".")[0] in words] or suspects
-    return StartFailure(tuple(blamed), tuple(lines[:_MOST_QUOTED]), hint, reason)
+    return HostStartError(blamed, lines[:_MOST_QUOTED], hint, reason)
 
 
 def _telling_lines(output: str) -> tuple[list[str], str]:

@@ -6,9 +6,9 @@ from collections.abc import Set
 
 from msgspec.structs import replace
 
+from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state.events import Connection, Context
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Failure
 from torchcrew.protocol.frames import encode
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.text import grouped, rank_list
@@ -16,19 +16,17 @@ from torchcrew.text import grouped, rank_list
 KEPT_OUTPUT = 2 << 20
 GATHER_SECONDS = 0.2  # For ranks that pause together to be announced together.
 
-Logged = m.Started | m.Output | m.Notice | m.Stalled | m.Failed
-
 
 class _RecentLog:
     """The start of a run, and the last KEPT_OUTPUT bytes of what followed."""
 
     def __init__(self) -> None:
-        self._opening: list[Logged] = []
-        self._recent: deque[tuple[Logged, int]] = deque()
+        self._opening: list[m.Logged] = []
+        self._recent: deque[tuple[m.Logged, int]] = deque()
         self._size = 0
         self._is_whole = True
 
-    def add(self, message: Logged) -> None:
+    def add(self, message: m.Logged) -> None:
         if isinstance(message, m.Started) and not self._opening:
             self._opening.append(message)  # It says how to show the ranks' output.
             return
@@ -39,7 +37,7 @@ class _RecentLog:
             self._size -= self._recent.popleft()[1]
             self._is_whole = False
 
-    def messages(self) -> list[Logged]:
+    def messages(self) -> list[m.Logged]:
         gap = [] if self._is_whole else [m.Notice(NoticeCode.OUTPUT_DROPPED)]
         return [*self._opening, *gap, *(message for message, _ in self._recent)]
 
@@ -71,7 +69,7 @@ class Subscribers:
         self.client, self._followers = None, set()
         self._debuggers &= queued
 
-    def tell(self, message: Logged) -> None:
+    def tell(self, message: m.Logged) -> None:
         client = [] if self.client is None else [self.client]
         self._context.broadcast([*client, *self._followers], message)
         if self._keep:
@@ -94,7 +92,7 @@ class Subscribers:
         """Only the run's own client may slow it down."""
         if connection in self._followers:
             self._followers.remove(connection)
-            error = Failure("the output comes faster than it is read here")
+            error = TorchcrewError("the output comes faster than it is read here")
             self._context.send(connection, m.Refusal(error))
 
     def forget(self, connection: Connection) -> None:
