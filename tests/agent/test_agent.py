@@ -8,7 +8,9 @@ import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from torchcrew.agent.agent import Agent
 from torchcrew.agent.main import serve
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import TorchcrewError, UsageError
@@ -173,6 +175,17 @@ async def test_a_finish_spares_the_attempt_that_is_close_behind_it(hub):
     hub.send(m.Finish())
     hub.send(m.Prepare(m.AttemptId(2, 0), run_of("true"), alone=True, first=False, token=9))
     assert (await hub.expect(m.Prepared)).token == 9
+
+
+@with_an_agent
+async def test_devices_are_counted_for_a_total_that_comes_with_a_kind_of_device(hub):
+    async def four_gpus(*_):
+        return m.Devices("cuda", 4)
+
+    Agent._count_devices = four_gpus
+    spec = replace(run_of("true"), layout=Layout(per_host="gpu", total=4))
+    prepared = await hub.ask(m.Prepare(m.AttemptId(1, 0), spec, alone=True, first=False))
+    assert (prepared.accelerator, prepared.accelerators) == ("cuda", 4)
 
 
 @with_an_agent

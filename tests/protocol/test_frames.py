@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import ProtocolError
+from torchcrew.protocol.errors import HostStartError, ProtocolError
 from torchcrew.protocol.frames import MAGIC, MAX_FRAME, PROTOCOL, FrameParser, encode
 
 
@@ -48,6 +49,20 @@ def test_bad_input_is_refused_clearly_in_bounded_memory(data, refusal):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        TorchcrewError("no port"),
+        UsageError("no such folder", "make it"),
+        HostStartError(["node1"], ["ssh: no route"], "Check the name", "ssh exited"),
+    ],
+)
+def test_an_error_arrives_with_its_type_and_its_fields(error):
+    [refusal] = FrameParser(m.HubToClient).feed(encode(m.Refusal(error)))
+    arrived = refusal.error
+    assert (type(arrived), str(arrived), vars(arrived)) == (type(error), str(error), vars(error))
 
 
 @given(st.binary(max_size=64), st.integers(0, 40))

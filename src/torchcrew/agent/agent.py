@@ -9,8 +9,8 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from torchcrew.agent import network, rank_env
-from torchcrew.agent.attempt import LocalAttempt, Preparation, wants_fork
+from torchcrew.agent import rank_env
+from torchcrew.agent.attempt import LocalAttempt, wants_fork
 from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
@@ -22,7 +22,7 @@ from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import absolute_paths
-from torchcrew.system.network import check_gloo_interfaces
+from torchcrew.system.network import LOOPBACK, check_gloo_interfaces, interface_names, listen
 from torchcrew.system.resources import may_have_accelerators, usable_cpus
 from torchcrew.torch_private.forking import COMPILER
 
@@ -45,7 +45,6 @@ class Agent:
         self._payload: list[m.Payload] = []
         self._listener: socket.socket | None = None
         self._preparing: asyncio.Task[None] | None = None
-        self._prepared: Preparation | None = None
         self._attempt: LocalAttempt | None = None
         link.on_message = self._on_message
 
@@ -120,19 +119,19 @@ class Agent:
         _check_paths(spec, env, programs=request.run)
         check_gloo_interfaces(env)
         answer = m.Prepared(cpus=usable_cpus())
-        answer.address = network.address_of(spec.interface) if spec.interface else ""
+        answer.address = _address_of(spec.interface) if spec.interface else ""
         if request.first:
-            self._listener = network.bind_store(spec, request.alone)
+            self._listener = _bind_store(spec, request.alone)
             answer.port = self._listener.getsockname()[1]
         await self._await_earlier_ranks(send)
         template = await self._template_for(spec, env)
         if output := template.take_output():
             send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": output}))
-        needs_count = spec.layout.per_host != "cpu" and not isinstance(spec.layout.per_host, int)
-        if needs_count and not (request.alone and spec.layout.total):
+        per_host, total_is_enough = spec.layout.per_host, request.alone and spec.layout.total
+        if per_host in ("auto", "gpu", "xpu") or not (per_host or total_is_enough):
             devices = await self._count_devices(template, env | spec.device_masks)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
-        self._prepared = Preparation(spec, env, template, send, self._payload, self._listener)
+        self._attempt = LocalAttempt(self._config, spec, env, template, send, self._payload)
         return answer
 
     def _localize(self, spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
@@ -184,13 +183,8 @@ class Agent:
         return self._devices[masks]
 
     def _start(self, start: m.Start) -> None:
-        assert self._prepared
-        self._attempt = LocalAttempt(self._config, self._prepared)
-        try:
-            self._attempt.start(start, repeated=self._has_run)
-        except (TorchcrewError, OSError) as error:
-            cause = f"cannot start ranks on {self._config.host}: {error}"
-            self._prepared.send(m.Refusal(UsageError(cause)))
+        assert self._attempt
+        self._attempt.start(start, self._listener, repeated=self._has_run)
         self._has_run = True
 
     async def _snapshots(self, token: int) -> m.Answer:
@@ -203,7 +197,7 @@ class Agent:
         if self._listener:  # Not before: macOS can shut a socket that is only in transit.
             self._listener.close()
         attempt, self._payload = self._attempt, []
-        self._preparing = self._prepared = self._listener = self._attempt = None
+        self._preparing = self._listener = self._attempt = None
         return attempt
 
 
@@ -211,6 +205,32 @@ async def _finish(attempt: LocalAttempt | None) -> m.Answer:
     if attempt:
         await attempt.finish()
     return m.Done()
+
+
+def _bind_store(spec: RunSpec, alone: bool) -> socket.socket:
+    """Bound before any rank starts and never let go, so that nobody can take the port."""
+    private = alone and spec.master_addr in (None, LOOPBACK, "localhost")
+    try:
+        return listen(spec.master_port, loopback=private)
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on port {spec.master_port}: {os.strerror(error.errno or 0)}. "
+            "Leave --master-port out, and a free one is chosen"
+        ) from None
+
+
+def _address_of(interface: str) -> str:
+    import psutil
+
+    entries = psutil.net_if_addrs().get(interface, [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for entry in entries:
+            if entry.family == family:
+                return entry.address
+    raise UsageError(
+        f"--iface {interface}: no such interface has an address; there are "
+        f"{', '.join(interface_names())}"
+    )
 
 
 def _check_paths(spec: RunSpec, env: dict[str, str], *, programs: bool) -> None:

@@ -6,56 +6,61 @@ import signal
 import socket
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from torchcrew.agent import network
 from torchcrew.agent.rank import RankProcess
-from torchcrew.agent.rank_env import torchrun_variables
+from torchcrew.agent.rank_env import shared_by_ranks, torchrun_variables
 from torchcrew.agent.streams import InputPipe, OutputCredit, Send, Stream, open_streams
 from torchcrew.agent.template import TemplateProcess
 from torchcrew.diagnosis.observations import Snapshot
-from torchcrew.errors import TorchcrewError
+from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import matters_in_script
-from torchcrew.system.resources import oom_kills, usable_cpus
+from torchcrew.system.resources import oom_kills
 from torchcrew.text import signal_name
 
 
-class Preparation(Struct):
-    """What an agent has made ready for an attempt. `spec` and `env` are as this host sees them."""
-
-    spec: RunSpec
-    env: dict[str, str]
-    template: TemplateProcess
-    send: Send
-    payload: Sequence[m.Payload]
-    listener: socket.socket | None  # The store's, on the first host.
-
-
 class LocalAttempt:
-    """Starts this host's ranks, passes the hub's orders to them, and kills them at the end."""
+    """Starts this host's ranks, passes the hub's orders to them, and kills them at the end.
 
-    def __init__(self, config: m.Configure, prepared: Preparation) -> None:
-        self._config, self._prepared = config, prepared
-        self._spec, self._template, self._send = prepared.spec, prepared.template, prepared.send
+    `spec` and `env` are as this host sees them.
+    """
+
+    def __init__(
+        self,
+        config: m.Configure,
+        spec: RunSpec,
+        env: Mapping[str, str],
+        template: TemplateProcess,
+        send: Send,
+        payload: Sequence[m.Payload],
+    ) -> None:
+        self._config, self._spec, self._env = config, spec, env
+        self._template, self._send, self._payload = template, send, payload
         self._ranks: dict[int, RankProcess] = {}
-        self._credit = OutputCredit(self._send, config.window)
+        self._credit = OutputCredit(send, config.window)
         self._input: InputPipe | None = None
         self._oom_kills = oom_kills()
-        self._finishing = False
+        self._has_started = self._finishing = False
+
+    def start(self, start: m.Start, listener: socket.socket | None, *, repeated: bool) -> None:
+        """The first host has the store's `listener`. A `repeated` run is not this agent's first."""
+        self._has_started = True
         self._template.on_message = self._on_template
         self._template.on_death = self._on_template_death
-
-    def start(self, start: m.Start, *, repeated: bool) -> None:
-        """`repeated` says that this agent has run the user's code before."""
-        spec, folder = self._spec, make_folder(self._config.name)
-        if listener := self._prepared.listener:
+        if listener:
             self._template.spawn(m.SpawnStore(), [listener.fileno()])
-        env, threads = self._environment(start)
+        try:
+            self._start_ranks(start, repeated)
+        except (TorchcrewError, OSError) as error:
+            self._send(m.Refusal(UsageError(f"cannot start ranks on {self._config.host}: {error}")))
+
+    def _start_ranks(self, start: m.Start, repeated: bool) -> None:
+        spec, folder = self._spec, make_folder(self._config.name)
+        env, threads = shared_by_ranks(spec, start, self._env)
         fork = self._may_fork(env)
         for local_rank in range(start.count):
             rank = start.first_rank + local_rank
@@ -103,6 +108,8 @@ class LocalAttempt:
 
     async def finish(self) -> None:
         """Kill every process of this attempt, and report the ranks that have not exited."""
+        if not self._has_started:
+            return
         self._finishing = True
         for rank in self._ranks.values():
             rank.signal(signal.SIGKILL, stop=True)
@@ -114,19 +121,8 @@ class LocalAttempt:
         if self._input:
             self._input.close()
 
-    def _environment(self, start: m.Start) -> tuple[dict[str, str], int]:
-        """What this host's ranks share, and their thread count. That is 0 if the user chose it."""
-        env = self._prepared.env
-        env = {**env, **network.interface_variables(self._spec, start.master_addr, env)}
-        threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
-        if threads:
-            env["OMP_NUM_THREADS"] = str(threads)
-        if self._spec.command.kind == "program":
-            env.setdefault("PYTHONUNBUFFERED", "1")
-        return env, threads
-
     def _spawn(self, order: m.Spawn, streams: list[Stream]) -> None:
-        rank = RankProcess(order, self._config.host, streams, self._prepared.payload, self._send)
+        rank = RankProcess(order, self._config.host, streams, self._payload, self._send)
         self._ranks[order.rank] = rank
         mode = self._spec.streams.stdin if order.rank == 0 else "none"
         if mode == "forward":
@@ -144,19 +140,18 @@ class LocalAttempt:
         return folder
 
     def _may_fork(self, env: Mapping[str, str]) -> bool:
-        if not wants_fork(self._spec, env):
-            if self._spec.fork and (early := early_variables(self._spec, env)):
-                self._say_slow(f"the script sets {early[0]}", "Export it instead")
-            return False
-        summary = self._template.summary
-        if summary.unforkable:
-            self._say_slow(summary.unforkable, "Leave that package out of --preload")
-        elif early := early_variables(self._spec, env, summary.variables):
-            self._say_slow(f"the script sets {early[0]}", "Export it instead")
-        return not (summary.unforkable or early)
-
-    def _say_slow(self, cause: str, remedy: str) -> None:
+        spec, summary = self._spec, self._template.summary
+        wanted = wants_fork(spec, env)
+        if wanted and summary.unforkable:
+            cause, remedy = summary.unforkable, "Leave that package out of --preload"
+        elif spec.fork and (
+            early := early_variables(spec, env, summary.variables if wanted else ())
+        ):
+            cause, remedy = f"the script sets {early[0]}", "Export it instead"
+        else:
+            return wanted
         self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause, "remedy": remedy}))
+        return False
 
     def _signal(self, number: int, *, stop: bool) -> None:
         for rank in self._ranks.values():
@@ -190,12 +185,6 @@ class LocalAttempt:
 
     def _oom_killed(self) -> bool:
         return oom_kills() > self._oom_kills
-
-
-def _job_cpus(env: Mapping[str, str]) -> int:
-    """PBS often shares a host between jobs without confining them, and only tells their share."""
-    share = env.get("NCPUS", "") if env.get("PBS_JOBID") else ""
-    return min(usable_cpus(), int(share)) if share.isdecimal() else usable_cpus()
 
 
 def early_variables(spec: RunSpec, env: Mapping[str, str], read: Sequence[str] = ()) -> list[str]:

@@ -11,7 +11,7 @@ import msgspec
 
 from torchcrew import __version__
 from torchcrew.agent.agent import Agent
-from torchcrew.cluster.environment import changes_by_setup, describes_mpi_task
+from torchcrew.cluster.environment import JOIN_TOKEN, changes_by_setup, describes_mpi_task
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import traceback_of
@@ -83,9 +83,8 @@ async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
     for ends in ((stdin, theirs.fileno()), (theirs.fileno(), stdout)):
         threading.Thread(target=pump, args=ends, daemon=True).start()
     hub_address, _, address, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
-    return await Link(m.HubToAgent).attach(ours), m.Join(
-        int(arguments[-1]), __version__, address, hub_address
-    )
+    join = m.Join(int(arguments[-1]), __version__, address, hub_address)
+    return await Link(m.HubToAgent).attach(ours), join
 
 
 async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
@@ -101,12 +100,9 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
 
     async def attempt(address: str, delay: float) -> Link:
         await asyncio.sleep(delay)
-        loop = asyncio.get_running_loop()
-        return (
-            await loop.create_connection(
-                lambda: Link(m.HubToAgent), address, token.port, ssl=context
-            )
-        )[1]
+        link, loop = Link(m.HubToAgent), asyncio.get_running_loop()
+        await loop.create_connection(lambda: link, address, token.port, ssl=context)
+        return link
 
     attempts = [
         asyncio.ensure_future(attempt(address, turn * _STAGGER))
@@ -128,8 +124,6 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
 
 
 def _read_token(arguments: list[str]) -> JoinToken:
-    from torchcrew.cluster.environment import JOIN_TOKEN
-
     try:
         if arguments[0] == "file":
             with open(arguments[1]) as file:

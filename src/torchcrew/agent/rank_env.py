@@ -7,6 +7,8 @@ from torchcrew.cluster.environment import host_specific, place_variables
 from torchcrew.errors import UsageError
 from torchcrew.protocol.messages import Start
 from torchcrew.protocol.spec import RunSpec, SetupChanges
+from torchcrew.system.network import interface_towards, using_interface
+from torchcrew.system.resources import usable_cpus
 
 
 def on_host(caller: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
@@ -25,6 +27,30 @@ def after_setup(env: Mapping[str, str], changes: SetupChanges) -> dict[str, str]
         extended = old and name in env and f":{old}:" in f":{new}:"
         result[name] = new.replace(old, env[name], 1) if extended else new
     return result
+
+
+def shared_by_ranks(
+    spec: RunSpec, start: Start, env: Mapping[str, str]
+) -> tuple[dict[str, str], int]:
+    """What this host's ranks share, and their thread count. That is 0 if the user chose it."""
+    env = dict(env)
+    if spec.interface:
+        env |= using_interface(spec.interface)
+    elif not env.get("GLOO_SOCKET_IFNAME") and (interface := interface_towards(start.master_addr)):
+        # Left alone, Gloo advertises whatever the host's name resolves to, if it resolves at all.
+        env["GLOO_SOCKET_IFNAME"] = interface
+    threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
+    if threads:
+        env["OMP_NUM_THREADS"] = str(threads)
+    if spec.command.kind == "program":
+        env.setdefault("PYTHONUNBUFFERED", "1")
+    return env, threads
+
+
+def _job_cpus(env: Mapping[str, str]) -> int:
+    """PBS often shares a host between jobs without confining them, and only tells their share."""
+    share = env.get("NCPUS", "") if env.get("PBS_JOBID") else ""
+    return min(usable_cpus(), int(share)) if share.isdecimal() else usable_cpus()
 
 
 def torchrun_variables(

@@ -10,8 +10,13 @@ from torchcrew.checks.check import Check, show
 from torchcrew.checks.doctor import CheckRunner, Doctor, checked_layout
 from torchcrew.client.hub import new_name
 from torchcrew.client.options import plan
-from torchcrew.client.options.launch import LaunchOptions, add_placement_options, launch_options
-from torchcrew.client.options.parser import Parser
+from torchcrew.client.options.launch import (
+    PLACEMENT,
+    LaunchOptions,
+    Parser,
+    add_launch_options,
+    launch_options,
+)
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.spec import HubConfig
@@ -53,7 +58,7 @@ def test(argv: list[str]) -> int:
 def _parse(command: str, description: str, argv: list[str]) -> tuple[LaunchOptions, bool]:
     """The options, and whether to print JSON."""
     parser = Parser(command, f"{description} The exit status is 1 if a check fails.")
-    add_placement_options(parser)
+    add_launch_options(parser, PLACEMENT)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
     return launch_options(vars(args)), args.json

@@ -6,13 +6,12 @@ import shlex
 
 from msgspec.structs import replace
 
+from torchcrew.client.display import Display
 from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.options.app import served_options
-from torchcrew.client.options.launch import launch_parser, parse_launch
-from torchcrew.client.options.parser import Parser
+from torchcrew.client.options.launch import Parser, launch_parser, parse_launch
 from torchcrew.client.run import RunClient
-from torchcrew.client.terminal.display import Display
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.spec import Streams
@@ -29,7 +28,7 @@ def run(argv: list[str]) -> int:
         "run",
         "Run on the hosts that torchcrew serve has reserved, with the code and the environment "
         "as they are now. COMMAND and the options default to those given to serve.",
-        "torchcrew run [options] [COMMAND...]",
+        "[COMMAND...]",
     )
     add_job_option(parser)
     args = parse_launch(parser, argv)

@@ -22,7 +22,7 @@ DESCRIPTION = (
 )
 
 
-def main(argv: list[str]) -> int:
+def launch(argv: list[str]) -> int:
     typed = launch_options(vars(parse_launch(launch_parser("launch", DESCRIPTION), argv)))
     cwd, env = plan.working_directory(), dict(os.environ)
     options = typed.with_variables(env)

@@ -2,15 +2,16 @@
 
 import os
 import sys
+from argparse import RawDescriptionHelpFormatter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from torchcrew.cli.job import add_job_option
+from torchcrew.client.debugger import HELP, Debugger
 from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs.job import connection, load
-from torchcrew.client.options.parser import Parser
-from torchcrew.client.terminal.debugger import HELP, Debugger
-from torchcrew.client.terminal.inputs import read_stdin
+from torchcrew.client.options.launch import Parser
+from torchcrew.client.run import read_stdin
 from torchcrew.diagnosis.report import describe
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -37,7 +38,7 @@ def debug(argv: list[str]) -> int:
     parser = Parser(
         "debug", "Attach to ranks that are paused at breakpoint(), or by --post-mortem."
     )
-    parser.add_verbatim_epilog(f"at its prompt:\n{HELP}")
+    parser.epilog, parser.formatter_class = f"at its prompt:\n{HELP}", RawDescriptionHelpFormatter
     _add_run_choice(parser)
     args = parser.parse_args(argv)
     with _chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(HubLost):

@@ -5,30 +5,25 @@ import sys
 
 from torchcrew import __version__
 
-# Each is `main(argv) -> int` of the module torchcrew.cli.NAME, unless it shares a module.
+# Each is the function `NAME(argv) -> int` of the module torchcrew.cli.MODULE.
 COMMANDS = {
-    "launch": "run a script on every accelerator of this machine or allocation",
-    "submit": "the same as a Slurm or PBS batch job",
-    "serve": "reserve hosts and keep torch loaded on them",
-    "run": "run on the reserved hosts",
-    "status": "show the reserved job",
-    "logs": "show the output of the job's latest run",
-    "stop": "release the reserved hosts",
-    "stacks": "show where every rank of a live run is",
-    "debug": "attach to ranks that are paused at breakpoint()",
-    "test": "train a small model to check this machine or allocation",
-    "doctor": "check the set-up of each host, and suggest remedies",
-    "report": "print and redraw the metrics that a History recorded",
-}
-_SHARED_MODULES = {  # There, it is the function NAME.
-    **dict.fromkeys(("run", "status", "logs", "stop"), "job"),
-    **dict.fromkeys(("stacks", "debug"), "live"),
-    **dict.fromkeys(("doctor", "test"), "checks"),
+    "launch": ("launch", "run a script on every accelerator of this machine or allocation"),
+    "submit": ("reserve", "the same as a Slurm or PBS batch job"),
+    "serve": ("reserve", "reserve hosts and keep torch loaded on them"),
+    "run": ("job", "run on the reserved hosts"),
+    "status": ("job", "show the reserved job"),
+    "logs": ("job", "show the output of the job's latest run"),
+    "stop": ("job", "release the reserved hosts"),
+    "stacks": ("live", "show where every rank of a live run is"),
+    "debug": ("live", "attach to ranks that are paused at breakpoint()"),
+    "test": ("checks", "train a small model to check this machine or allocation"),
+    "doctor": ("checks", "check the set-up of each host, and suggest remedies"),
+    "report": ("report", "print and redraw the metrics that a History recorded"),
 }
 
 
 def _usage() -> str:
-    rows = "".join(f"  {name:8}{summary}\n" for name, summary in COMMANDS.items())
+    rows = "".join(f"  {name:8}{summary}\n" for name, (_, summary) in COMMANDS.items())
     return (
         "usage: torchcrew COMMAND [options]\n\n"
         "Take a PyTorch training script from one process to many.\n\n"
@@ -74,8 +69,8 @@ def _run(name: str, argv: "list[str]") -> int:
     from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 
     try:
-        module = import_module(f"torchcrew.cli.{_SHARED_MODULES.get(name, name)}")
-        status: int = getattr(module, name if name in _SHARED_MODULES else "main")(argv)
+        module = import_module(f"torchcrew.cli.{COMMANDS[name][0]}")
+        status: int = getattr(module, name)(argv)
         sys.stdout.flush()
     except RunFailed as failure:
         print(failure, file=sys.stderr)

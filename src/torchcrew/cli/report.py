@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchcrew.client.options.parser import Parser
+from torchcrew.client.options.launch import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _parser() -> Parser:
     return parser
 
 
-def main(argv: list[str]) -> int:
+def report(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     if options.output and options.output.suffix not in (".html", ".htm"):
         raise UsageError(f"--output takes a file such as report.html, not {options.output}")

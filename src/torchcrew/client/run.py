@@ -2,16 +2,17 @@
 
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
-from torchcrew.client.terminal.debugger import Debugger
-from torchcrew.client.terminal.display import Display, describe_streams
-from torchcrew.client.terminal.inputs import SignalPipe, is_foreground, may_read_stdin, read_stdin
+from torchcrew.client.debugger import Debugger
+from torchcrew.client.display import Display, describe_streams
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
@@ -111,13 +112,13 @@ class RunClient:
         streams = replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = replace(self._spec, streams=streams)
         self._channel.send(m.RunRequest(spec, self._warm_only))
-        if is_foreground() and STDERR in streams.terminals and not self._warm_only:
+        if _is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
             self._channel.send(m.Attach())
 
     def _poll(self) -> None:
         paused = bool(self._debugger and self._debugger.wants_input)
-        reading = (paused or self._input_wanted) and may_read_stdin()
+        reading = (paused or self._input_wanted) and (not os.isatty(0) or _is_foreground())
         descriptors = [self._channel.fileno(), self._signals.reader, *([0] if reading else [])]
         ready = readable(descriptors, 0.25)
         for _ in range(1000):  # A flood of output must not keep a Ctrl-C waiting.
@@ -136,7 +137,7 @@ class RunClient:
             self._on_input(read_stdin(), paused)
         self._on_time()
 
-    def _on_message(self, message: m.Message) -> None:
+    def _on_message(self, message: m.HubToClient) -> None:
         if self._heard is not None or isinstance(message, m.Ping):
             self._heard = time.monotonic()
         match message:
@@ -158,12 +159,15 @@ class RunClient:
                 self._display.show(message)
             case m.Failed():
                 self._on_failure(message.report)
-            case m.Prompt() | m.Resumed() if self._debugger:
-                self._debugger.on_event(message)
+            case m.Prompt() | m.Resumed():
+                if self._debugger:
+                    self._debugger.on_event(message)
             case m.Refusal():
                 raise message.error
             case m.Ended():
                 self.ended = message
+            case m.Ping() | m.Done() | m.HubStatus() | m.Snapshots() | m.Wanted():
+                pass
 
     def _on_failure(self, report: Report) -> None:
         self._report = report
@@ -218,3 +222,57 @@ class RunClient:
 
     def _say(self, text: str) -> None:
         self._display.show(f"torchcrew: {text}\n")
+
+
+class SignalPipe:
+    """A descriptor that turns readable when a signal has come, or another thread has news."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.reader, self._writer = os.pipe()
+        os.set_blocking(self.reader, False)
+        os.set_blocking(self._writer, False)
+        self._caught: list[int] = []
+        self._before: dict[int, Any] = {}
+        self._closing = threading.Lock()
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                # What the caller handles or ignores, as nohup does SIGHUP, stays that way.
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    self._before[number] = signal.signal(number, self._catch)
+
+    def _catch(self, number: int, _: object) -> None:
+        self._caught.append(number)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._closing.acquire(blocking=False):
+            with suppress(OSError):
+                os.write(self._writer, b".")
+            self._closing.release()
+
+    def take(self) -> list[int]:
+        with suppress(BlockingIOError):
+            os.read(self.reader, 4096)
+        return [self._caught.pop(0) for _ in range(len(self._caught))]
+
+    def close(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        self._closing.acquire()  # For good: a late wake must not write to a reused descriptor.
+        os.close(self.reader)
+        os.close(self._writer)
+
+
+def _is_foreground() -> bool:
+    """Whether stdin is a terminal that this process may read without being suspended."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def read_stdin() -> bytes:
+    try:
+        return os.read(0, 1 << 16)
+    except OSError:
+        return b""

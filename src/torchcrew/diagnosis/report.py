@@ -56,7 +56,7 @@ class FailureKind(Enum):
     ALL_TIMED_OUT = auto()  # Nothing: every rank was waiting.
 
 
-class Failure(Struct, frozen=True, kw_only=True, tag=True):
+class FailureVerdict(Struct, frozen=True, kw_only=True, tag=True):
     """The verdict on a run whose ranks have failed."""
 
     kind: FailureKind
@@ -82,22 +82,22 @@ class HangKind(Enum):
     UNFINISHED = auto()  # It is not known: every rank has made it.
 
 
-class Hang(Struct, frozen=True, kw_only=True, tag=True):
+class HangVerdict(Struct, frozen=True, tag=True):
     """The verdict on a run that does not move."""
 
     kind: HangKind
-    seconds: float
     call: Call
-    other_call: Call | None
-    other_ranks: Ranks
-    places: tuple[tuple[Ranks, Snapshot], ...]  # The culprit's comes first.
-    elsewhere: Ranks
+    other_call: Call | None = None
+    other_ranks: Ranks = ()
+    seconds: float = 0.0
+    places: tuple[tuple[Ranks, Snapshot], ...] = ()  # The culprit's comes first.
+    elsewhere: Ranks = ()
 
 
 class Report(Struct, frozen=True, kw_only=True):
     """A verdict, with the culprit and the evidence. `rank` is None if no rank can be blamed."""
 
-    verdict: Failure | Hang
+    verdict: FailureVerdict | HangVerdict
     status: int
     rank: int | None = None
     host: str | None = None
@@ -110,7 +110,7 @@ class Report(Struct, frozen=True, kw_only=True):
     @property
     def headline(self) -> str:
         """The first line. Scripts read it, so it keeps its shape."""
-        if isinstance(self.verdict, Hang):
+        if isinstance(self.verdict, HangVerdict):
             what = _what_hangs(self.verdict)
         else:
             what = shortened([_what_failed(self.verdict, self.snapshots)], 1)[0]
@@ -123,7 +123,7 @@ class Report(Struct, frozen=True, kw_only=True):
         """The lines below the headline."""
         if self.repeated:
             return "The ranks had not moved since the report above, and were stopped."
-        if isinstance(self.verdict, Hang):
+        if isinstance(self.verdict, HangVerdict):
             return "\n".join(_hang_lines(self.verdict))
         return "\n".join(_failure_lines(self.verdict, self.snapshots) + _closing(self.verdict))
 
@@ -138,7 +138,7 @@ class Report(Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
 
-def _what_failed(failure: Failure, suspects: Sequence[Snapshot]) -> str:
+def _what_failed(failure: FailureVerdict, suspects: Sequence[Snapshot]) -> str:
     if failure.kind is FailureKind.OWN_EXIT:
         return _what_happened(failure.ending)
     if failure.kind is FailureKind.ALL_TIMED_OUT:
@@ -175,7 +175,7 @@ def _what_happened(ending: RankExit, *, plural: bool = False) -> str:
     return how_it_ended(status) + (f": {message}" if message else "")
 
 
-def _failure_lines(failure: Failure, suspects: Sequence[Snapshot]) -> list[str]:
+def _failure_lines(failure: FailureVerdict, suspects: Sequence[Snapshot]) -> list[str]:
     if failure.kind is FailureKind.SUSPECT:
         return [*stack_lines(suspects[0].stack), *_victim_lines(failure.ending)]
     if failure.kind is FailureKind.ALL_TIMED_OUT:
@@ -232,7 +232,7 @@ def _hint(culprit: RankExit) -> str | None:
     return _HINTS.get(category)
 
 
-def _closing(failure: Failure) -> list[str]:
+def _closing(failure: FailureVerdict) -> list[str]:
     sentences = []
     if failure.kind is FailureKind.ALL_TIMED_OUT:
         sentences.append(f"{subject(failure.victims)} gave up waiting.")
@@ -257,7 +257,7 @@ def _call_name(call: Call, *, tensors: bool = False) -> str:
     return name
 
 
-def _what_hangs(hang: Hang) -> str:
+def _what_hangs(hang: HangVerdict) -> str:
     call, duration = _call_name(hang.call), f"for {hang.seconds:.0f} s"
     others, other_call = rank_list(hang.other_ranks), hang.other_call or hang.call
     match hang.kind:
@@ -280,7 +280,7 @@ def _what_hangs(hang: Hang) -> str:
             return f"{call} has not finished {duration}, although every rank has entered it"
 
 
-def _hang_lines(hang: Hang) -> list[str]:
+def _hang_lines(hang: HangVerdict) -> list[str]:
     lines = []
     for index, (ranks, snapshot) in enumerate(hang.places):
         lines += _place_lines(ranks, snapshot, 3 if index else 5)

@@ -1,17 +1,18 @@
 """Why a run does not move, read from one snapshot of each rank."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import Call, Snapshot
-from torchcrew.diagnosis.report import MOST_DETAILED, Hang, HangKind, Report, same_places
+from torchcrew.diagnosis.report import MOST_DETAILED, HangKind, HangVerdict, Report, same_places
 from torchcrew.diagnosis.sources import place
 from torchcrew.text import grouped
 
 STALL_STATUS = 124
 _MOST_PLACES = 4
+_Found = tuple[HangVerdict, Snapshot | None, bool]  # With its culprit, and whether that is a guess.
 
 
 class Stall(Struct, frozen=True):
@@ -19,18 +20,7 @@ class Stall(Struct, frozen=True):
 
     report: Report
     place: Hashable  # Equal for stalls that a user has no need to read twice.
-    hopeless: bool = False  # The awaited rank has exited.
-
-
-class _Finding(NamedTuple):
-    """Who holds the run up, and in which call. The fields after `likely` are those of Hang."""
-
-    kind: HangKind
-    culprit: Snapshot | None
-    call: Call
-    likely: bool = False
-    other_call: Call | None = None
-    other_ranks: tuple[int, ...] = ()
+    permanent: bool = False  # The awaited rank has exited.
 
 
 def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
@@ -41,32 +31,27 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
         return None
     # Thousands of ranks wait in the same few calls, so each call is looked at once.
     calls = list({_identity(call): call for call in waits.values()}.values())
-    found = _mismatch(calls, ranks) or _absence(calls, ranks) or _all_wait(waits, ranks)
-    culprit = found.culprit
+    hang, culprit, likely = (
+        _mismatch(calls, ranks) or _absence(calls, ranks) or _all_wait(waits, ranks)
+    )
     if culprit and culprit.excused:
         return None
     first = culprit or ranks[min(waits)]
     ordered = sorted(ranks.values(), key=lambda each: each is not first)
     places = same_places(ordered)
-    hang = Hang(
-        kind=found.kind,
-        seconds=seconds,
-        call=found.call,
-        other_call=found.other_call,
-        other_ranks=found.other_ranks,
-        places=tuple(places[:_MOST_PLACES]),
-        elsewhere=tuple(rank for group, _ in places[_MOST_PLACES:] for rank in group),
-    )
-    hopeless = found.kind is HangKind.EXITED
+    elsewhere = tuple(rank for group, _ in places[_MOST_PLACES:] for rank in group)
+    permanent = hang.kind is HangKind.EXITED
     report = Report(
-        verdict=hang,
-        status=1 if hopeless else STALL_STATUS,
+        verdict=replace(
+            hang, seconds=seconds, places=tuple(places[:_MOST_PLACES]), elsewhere=elsewhere
+        ),
+        status=1 if permanent else STALL_STATUS,
         rank=culprit.rank if culprit else None,
         host=culprit.host if culprit else None,
-        likely=found.likely,
+        likely=likely,
         snapshots=tuple(ordered[:MOST_DETAILED]),
     )
-    return Stall(report, (report.rank, first.state, place(first.stack)), hopeless)
+    return Stall(report, (report.rank, first.state, place(first.stack)), permanent)
 
 
 def _identity(call: Call) -> Hashable:
@@ -77,7 +62,7 @@ def _members(call: Call, ranks: Mapping[int, Snapshot]) -> list[Snapshot]:
     return [ranks[rank] for rank in call.members or ranks if rank in ranks]
 
 
-def _mismatch(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Finding | None:
+def _mismatch(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Found | None:
     """Ranks made different calls at the same place in a group's sequence."""
     for call in sorted(calls, key=lambda call: call.number):
         made = [
@@ -91,7 +76,7 @@ def _mismatch(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Finding | No
             (culprit, odd), usual = sides[0][0], sides[-1][0][1]
             others = tuple(member.rank for member, _ in sides[-1])
             tied = len(sides[0]) == len(sides[1])
-            return _Finding(HangKind.MISMATCH, culprit, odd, tied, usual, others)
+            return HangVerdict(HangKind.MISMATCH, odd, usual, others), culprit, tied
     return None
 
 
@@ -101,7 +86,7 @@ def _has_entered(member: Snapshot, call: Call) -> bool:
     return member.wait is not None and _identity(member.wait) == _identity(call)
 
 
-def _absence(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Finding | None:
+def _absence(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Found | None:
     """A rank is awaited, and itself waits for nobody."""
     absent = [
         (member, call)
@@ -112,7 +97,7 @@ def _absence(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Finding | Non
     if not absent:
         return None
 
-    def innocence(pair: tuple[Snapshot, Call]) -> tuple[int, ...]:
+    def blame_order(pair: tuple[Snapshot, Call]) -> tuple[int, ...]:
         member, call = pair
         # One that has exited may have done its part first, as in a gather. Blaming it ends the run.
         exited = member.state == "exited"
@@ -120,21 +105,21 @@ def _absence(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Finding | Non
         unseen = member.state in ("busy", "unwatched") and not member.calls
         return exited, member.excused, unseen, not call.members, member.rank, call.number
 
-    culprit, call = min(absent, key=innocence)
+    culprit, call = min(absent, key=blame_order)
     guess = call.kind == "unknown" and len({member.rank for member, _ in absent}) > 1
     kind = HangKind.EXITED if culprit.state == "exited" else HangKind.ABSENT
-    return _Finding(kind, culprit, call, guess or culprit.state == "unwatched")
+    return HangVerdict(kind, call), culprit, guess or culprit.state == "unwatched"
 
 
-def _all_wait(waits: Mapping[int, Call], ranks: Mapping[int, Snapshot]) -> _Finding:
+def _all_wait(waits: Mapping[int, Call], ranks: Mapping[int, Snapshot]) -> _Found:
     """Every awaited rank waits too, or has done its part."""
     sides = sorted(grouped(waits, lambda rank: _identity(waits[rank])), key=len)
     rank = sides[0][0]
     # The CPU runs ahead, so a rank whose device hangs enters the call like any other.
     behind = [each for each in waits if not waits[each].started]
     if len(sides) == 1 and 0 < len(behind) < len(waits):
-        return _Finding(HangKind.DEVICE_BEHIND, ranks[behind[0]], waits[behind[0]])
+        return HangVerdict(HangKind.DEVICE_BEHIND, waits[behind[0]]), ranks[behind[0]], False
     if len(sides) == 1:
-        return _Finding(HangKind.UNFINISHED, None, waits[rank])
+        return HangVerdict(HangKind.UNFINISHED, waits[rank]), None, False
     tied, most = len(sides[0]) == len(sides[1]), tuple(sides[-1])
-    return _Finding(HangKind.DEADLOCK, ranks[rank], waits[rank], tied, waits[most[0]], most)
+    return HangVerdict(HangKind.DEADLOCK, waits[rank], waits[most[0]], most), ranks[rank], tied

@@ -44,7 +44,7 @@ class AgentLauncher:
             self._server.post(events.NoStarter(str(error)))
 
     async def close(self) -> None:
-        """Agents end when their connection does. This waits for that, and then insists."""
+        """Agents end when their connection does. This waits for that, then signals the starters."""
         for watcher in self._watchers:
             watcher.cancel()
         all_connected = len(self._server.agents) == len(self._config.hosts)

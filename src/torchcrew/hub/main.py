@@ -1,4 +1,4 @@
-"""The hub's process: where it listens, how it gets its agents, and how it leaves."""
+"""The hub's process: where it listens, how it gets its agents, and how it exits."""
 
 import asyncio
 import os
@@ -63,7 +63,7 @@ async def _serve(config: HubConfig, creator: list[int]) -> str:
             _launch_agents(stack, config, server, port)
         else:
             await _run_own_agent(stack, config, server)
-        stack.callback(server.dismiss_agents)
+        stack.callback(server.close_agents)
         return await server.ended
 
 

@@ -90,7 +90,7 @@ class Server:
         self._carry_out(events.Send(list(self._clients), [m.Refusal(bug)]))
         self._carry_out(events.End(BUG))
 
-    def dismiss_agents(self) -> None:
+    def close_agents(self) -> None:
         for link in self.agents.values():
             link.close()
 

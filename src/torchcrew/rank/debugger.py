@@ -20,7 +20,7 @@ _one_at_a_time = threading.RLock()
 _Stack = list[tuple[FrameType, int]]
 
 
-class _Console(io.StringIO):
+class _PdbStreams(io.StringIO):
     """Both of pdb's streams. What it has written is sent when it asks for the next line."""
 
     def __init__(self, ask: Callable[[str], str]) -> None:
@@ -41,7 +41,7 @@ class _RankPdb(pdb.Pdb):
     """A pdb that sends its prompts to the hub, and hides the frames that started the rank."""
 
     def __init__(self, monitor: Monitor, kind: m.PauseKind, reason: str) -> None:
-        self._console = _Console(self._ask)
+        self._console = _PdbStreams(self._ask)
         super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
         self._monitor = monitor
         self._kind, self._reason = kind, reason

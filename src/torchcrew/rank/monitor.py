@@ -1,4 +1,4 @@
-"""A rank's line to its agent, and the thread that answers on it while the script runs."""
+"""A rank's channel to its agent, and the thread that answers on it while the script runs."""
 
 import _thread
 import faulthandler
@@ -88,8 +88,8 @@ class Monitor:
             with suppress(Closed):
                 self._channel.send(message)
 
-    def fall_silent(self, last: m.Message | None = None) -> None:
-        """Park the thread for good, outside torch and between frames."""
+    def stop(self, last: m.Message | None = None) -> None:
+        """Stop the thread for good, outside torch and between frames."""
         if self.is_ours():
             self._working.acquire(timeout=5)
             if last:
@@ -105,19 +105,21 @@ class Monitor:
         except Closed:
             os.killpg(0, signal.SIGKILL)  # The agent has gone, and the template may have too.
 
-    def _handle(self, message: m.Message | None) -> None:
+    def _handle(self, message: m.AgentToRank | None) -> None:
         match message:
             case m.GetSnapshots():
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
+            case m.Signal() | None:
+                pass
         self._watch.report_after = self._report_after()
         self._beat({})
         waited = self._watch.tick(self._frame())
         if isinstance(message, m.Signal):
             self._interrupted = time.monotonic()
         elif self._interrupted:
-            self._leave_if_deaf(time.monotonic() - self._interrupted)
+            self._exit_if_blocked(time.monotonic() - self._interrupted)
         if waited:
             self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))
         elif waited is not None:
@@ -139,7 +141,7 @@ class Monitor:
             handling=stacks.one_line(error) if error else "",
         )
 
-    def _leave_if_deaf(self, since_ctrl_c: float) -> None:
+    def _exit_if_blocked(self, since_ctrl_c: float) -> None:
         """Python runs no handler while the main thread waits in a collective."""
         unmoved = self._watch.unmoved_for()
         if _INTERRUPT_SECONDS < since_ctrl_c <= unmoved and any(

@@ -26,7 +26,7 @@ _SUSPENDED = 3.0  # After a gap of this long between ticks, the rank was not run
 class WaitWatch:
     """The clock of a rank's waits.
 
-    Cheap counters are read on every tick. The costly look is taken once one has stood still.
+    Cheap counters are read on every tick. The pending calls are read once one has stopped.
     """
 
     def __init__(self, report_after: float) -> None:

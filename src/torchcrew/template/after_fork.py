@@ -21,7 +21,7 @@ from torchcrew.template.preload import Loaded
 from torchcrew.torch_private import forking
 
 
-def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
+def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     *standard, channel, dumps = descriptors
     for target, source in enumerate(standard):
         os.dup2(source, target)
@@ -42,7 +42,7 @@ def become(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     monitor = Monitor(spawn, channel, dumps)
 
     def start_over(notice: m.Notice) -> NoReturn:
-        monitor.fall_silent(notice)
+        monitor.stop(notice)
         os.chdir(spawn.cwd)
         _exec_python(spawn, channel, dumps)
 

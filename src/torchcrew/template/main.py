@@ -69,7 +69,7 @@ class Template:
         match message:
             case m.Spawn():
                 pid = self.fork(
-                    message.rank, lambda fds: after_fork.become(message, fds, self.loaded)
+                    message.rank, lambda fds: after_fork.start_rank(message, fds, self.loaded)
                 )
                 self.channel.send(m.Spawned(message.rank, pid))
             case m.SpawnStore():

@@ -40,7 +40,7 @@ class JobRecord(msgspec.Struct, kw_only=True):
     sync_limit_mb: float = 0.0
 
 
-class _Header(msgspec.Struct):
+class _AnyVersion(msgspec.Struct):
     """What every version of the job file has."""
 
     version: Annotated[int, msgspec.Meta(ge=1)]
@@ -64,7 +64,7 @@ def read(path: str) -> JobRecord:
     if owner != os.getuid():  # It would be given this user's environment.
         raise UsageError(f"the job file {path} belongs to another user; name a path of your own")
     try:
-        version = msgspec.json.decode(data, type=_Header).version
+        version = msgspec.json.decode(data, type=_AnyVersion).version
         if version > VERSION:
             raise UsageError(
                 f"the job file {path} has format {version}, and this torchcrew reads up to "
@@ -150,16 +150,15 @@ def claimed(path: str) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"cannot write the job file {path}: {error.strerror}") from None
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another process is starting a job at {path}; wait for it") from None
-        except OSError:  # Some parallel file systems have no locks.
-            pass
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                os.unlink(lock)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise UsageError(f"another process is starting a job at {path}; wait for it") from None
+    except OSError:  # Some parallel file systems have no locks.
+        pass
+    try:
+        yield
     finally:
+        with suppress(OSError):
+            os.unlink(lock)
         os.close(descriptor)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,11 +21,7 @@ _STATUS_TIMEOUT = 5.0  # A network file system may show the job's last writes la
 
 
 def launch_request(
-    launch: LaunchOptions,
-    *,
-    options: Mapping[str, object],
-    setup: Sequence[str],
-    wait: bool,
+    launch: LaunchOptions, *, options: Mapping[str, object], setup: Sequence[str], wait: bool
 ) -> BatchRequest:
     """A job that runs the launch from here, is warned before its limit, and may be requeued."""
     cwd, name = os.getcwd(), _job_name(launch.command)
@@ -94,11 +91,8 @@ class SubmittedJob:
 
     def _status(self) -> int | None:
         deadline = time.monotonic() + _STATUS_TIMEOUT
-        while (
-            status := batch.SCHEDULERS[self.scheduler].exit_status(self.request, self.id)
-        ) is None:
-            if time.monotonic() > deadline:
-                break
+        read = partial(batch.SCHEDULERS[self.scheduler].exit_status, self.request, self.id)
+        while (status := read()) is None and time.monotonic() < deadline:
             time.sleep(1)
         if self.request.status_path:
             Path(self.request.status_path).unlink(missing_ok=True)

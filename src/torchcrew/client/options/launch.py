@@ -8,10 +8,41 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
-from torchcrew.client.options.parser import Parser
 from torchcrew.errors import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser of one subcommand. It raises UsageError in place of exiting."""
+
+    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+        super().__init__(
+            prog=f"torchcrew {command}", description=description, usage=usage, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
+        """The leading options, and the command after them, which argparse must never see."""
+        index = 0
+        while index < len(argv) and argv[index].startswith("-") and argv[index] != "--":
+            word = argv[index]
+            name = word.partition("=")[0] if word.startswith("--") else word[:2]
+            action = self._option_string_actions.get(name)
+            if action is None:
+                self._refuse(word.partition("=")[0])
+            index += 2 if action.nargs != 0 and name == word else 1
+        command = argv[index:]
+        return argv[:index], command[command[:1] == ["--"] :]
+
+    def _refuse(self, flag: str) -> NoReturn:
+        from difflib import get_close_matches
+
+        known = list(self._option_string_actions)
+        close = [name for name in known if name.startswith(flag)] or get_close_matches(flag, known)
+        self.error(f"unknown option {flag}" + (f"; did you mean {close[0]}?" if close else ""))
 
 
 def _whole(least: int, most: int = 10**7) -> Any:
@@ -120,8 +151,8 @@ def _option(*args: Any, **kwargs: Any) -> Any:
     return field(default=None, metadata={"flag": _Flag(*args, **kwargs)})
 
 
-_PLACEMENT = "where the ranks go"
-_place = partial(_option, _PLACEMENT)
+PLACEMENT = "where the ranks go"
+_place = partial(_option, PLACEMENT)
 _ours = partial(_option, "the run")
 _torchrun = partial(
     _option, "as in torchrun (with underscores too, or as PET_ variables)", in_torchrun=True
@@ -293,12 +324,8 @@ def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **settings)
 
 
-def add_placement_options(parser: Parser) -> None:
-    add_launch_options(parser, _PLACEMENT)
-
-
-def launch_parser(command: str, description: str = "", usage: str = "") -> Parser:
-    parser = Parser(command, description, usage or f"torchcrew {command} [options] COMMAND...")
+def launch_parser(command: str, description: str = "", words: str = "COMMAND...") -> Parser:
+    parser = Parser(command, description, f"torchcrew {command} [options] {words}")
     add_launch_options(parser)
     return parser
 

@@ -1,20 +1,23 @@
-"""One attempt at a run, from the start of its ranks to the verdict."""
+"""One attempt at a run, from the start of its ranks to the verdict on a failure or a stall."""
 
 import math
 import signal
+from collections.abc import Hashable
 from enum import Enum, auto
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from torchcrew.diagnosis.blame import Kind, explain, kind_of, root_cause, timed_out
-from torchcrew.diagnosis.observations import RankExit, Snapshot
+from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, root_cause
+from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
 from torchcrew.diagnosis.report import Report
+from torchcrew.diagnosis.stalls import diagnose
+from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.hub.state.events import Context
-from torchcrew.hub.state.membership import Node, Request
-from torchcrew.hub.state.placement import Placement
+from torchcrew.hub.state.membership import Node, Placement, Request
 from torchcrew.hub.state.subscribers import Subscribers
-from torchcrew.hub.state.watch import StallWatch
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec
 
 SETTLE_SECONDS = 0.3
@@ -22,6 +25,7 @@ CULPRIT_SECONDS = 5.0  # A culprit may close its connections long before it exit
 CULPRIT_SECONDS_AFTER_TIMEOUT = 1.0
 FAILURE_GRACE_SECONDS = 5.0
 KILL_SECONDS = 20.0
+CHECK_INTERVAL = 0.1
 
 
 class Phase(Enum):
@@ -51,7 +55,7 @@ class AttemptState:
         self._deadline = math.inf  # The phase's.
         self._request: Request | None = None  # The phase's.
         self._exits: dict[int, RankExit] = {}
-        self._kinds: set[Kind] = set()  # Of the exits.
+        self._kinds: set[ExitKind] = set()  # Of the exits.
         self._gone: set[int] = set()
         self._survivors: list[Snapshot] = []
         self._failed = False  # Whether a rank had failed before we began to stop them.
@@ -155,8 +159,8 @@ class AttemptState:
         if phase is Phase.SETTLING:
             seconds = SETTLE_SECONDS
         elif phase is Phase.AWAITING_CULPRIT:
-            first = root_cause(list(self._exits.values()))
-            seconds = CULPRIT_SECONDS_AFTER_TIMEOUT if timed_out(first) else CULPRIT_SECONDS
+            timed_out = category_of(root_cause(list(self._exits.values()))) is Category.TIMEOUT
+            seconds = CULPRIT_SECONDS_AFTER_TIMEOUT if timed_out else CULPRIT_SECONDS
         elif phase is Phase.INSPECTING:
             self._request = self.placement.ask_for_snapshots()
         elif phase is Phase.STOPPING:
@@ -187,7 +191,7 @@ class AttemptState:
                 for each in exits
                 if each.raised and each.raised.type != "KeyboardInterrupt"
             ]
-            failed = any(kind_of(each) is Kind.FAILED for each in exits)
+            failed = any(kind_of(each) is ExitKind.FAILED for each in exits)
         if not failed:
             return None
         full = self._spec.env.get("TORCHCREW_FULL_TRACEBACK", b"0") not in (b"0", b"")
@@ -205,10 +209,97 @@ class AttemptState:
         return bool(self._stop_signal) or self._all_gone() or self._context.reached(self._deadline)
 
     def _is_failing(self) -> bool:
-        return not self._kinds.isdisjoint((Kind.KILLED, Kind.FAILED, Kind.VICTIM))
+        return not self._kinds.isdisjoint((ExitKind.KILLED, ExitKind.FAILED, ExitKind.VICTIM))
 
     def _knows_culprit(self) -> bool:
-        return min(self._kinds) < Kind.VICTIM
+        return min(self._kinds) < ExitKind.VICTIM
 
     def _all_gone(self) -> bool:
         return len(self._gone) == self.placement.world_size
+
+
+class _Episode(Struct):
+    """A stretch of time in which some rank is always waiting."""
+
+    began: float
+    check_at: float
+    due: float  # The length of wait at which snapshots are next taken.
+    floor: float = -math.inf  # Waiting before this time does not count.
+    waited: float = 0.0
+    overdue: bool = False  # The wait is longer than the timeout.
+    snapshots: Request | None = None
+    reported: bool = False
+
+
+class StallWatch:
+    """Reports an attempt's stalls as they come, and finds the one that is to end it."""
+
+    def __init__(
+        self, context: Context, spec: RunSpec, placement: Placement, subscribers: Subscribers
+    ) -> None:
+        self._context, self._spec = context, spec
+        self._placement, self._subscribers = placement, subscribers
+        self._since: dict[int, float] = {}  # By waiting rank.
+        self._timeout = spec.stall_timeout
+        self._episode: _Episode | None = None
+        self._reported: set[Hashable] = set()
+
+    def on_waiting(self, waiting: m.Waiting) -> None:
+        now = self._context.now
+        began = self._since[waiting.rank] = now - waiting.seconds
+        self._timeout = min(filter(None, (self._timeout, waiting.timeout)), default=None)
+        if self._episode is None:
+            self._episode = _Episode(began, now + CHECK_INTERVAL, self._spec.report_after)
+
+    def on_moving(self, rank: int) -> None:
+        self._since.pop(rank, None)
+
+    def advance(self) -> Report | None:
+        """Returns the report of a stall that is to end the attempt."""
+        while episode := self._episode:
+            if episode.snapshots:
+                if not episode.snapshots.is_settled():
+                    break
+                if report := self._judge(episode, episode.snapshots):
+                    return report
+            elif self._context.reached(episode.check_at):
+                self._check(episode)
+            else:
+                break
+        return None
+
+    def _check(self, episode: _Episode) -> None:
+        now = self._context.now
+        episode.check_at = now + CHECK_INTERVAL
+        if not self._since:
+            self._end(episode)
+        elif self._subscribers.prompts:  # Time in the debugger does not count.
+            episode.floor, episode.due = now, self._spec.report_after
+        else:
+            episode.waited = now - max(episode.floor, min(self._since.values()))
+            episode.overdue = self._timeout is not None and episode.waited >= self._timeout
+            if episode.overdue or episode.waited >= episode.due:
+                episode.snapshots = self._placement.ask_for_snapshots()
+
+    def _judge(self, episode: _Episode, request: Request) -> Report | None:
+        episode.snapshots, episode.check_at = None, self._context.now + CHECK_INTERVAL
+        if self._subscribers.prompts:
+            return None
+        stall = diagnose(self._placement.snapshots(request), episode.waited)
+        if stall is None:
+            episode.floor = self._context.now
+            return None
+        if episode.overdue or stall.permanent:
+            return stall.report
+        if self._spec.stall_after and stall.place not in self._reported:
+            self._reported.add(stall.place)
+            self._subscribers.tell(m.Stalled(stall.report))
+            episode.reported = True
+        episode.due = 2 * episode.waited  # A snapshot costs each rank a moment, so they get rarer.
+        return None
+
+    def _end(self, episode: _Episode) -> None:
+        self._episode = None
+        if episode.reported:
+            seconds = self._context.now - episode.began
+            self._subscribers.tell(m.Notice(NoticeCode.MOVING_AGAIN, {"seconds": seconds}))

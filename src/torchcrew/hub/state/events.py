@@ -76,7 +76,7 @@ class Send(Struct):
 
 
 class Close(Struct):
-    """Hang up."""
+    """HangVerdict up."""
 
     connection: Connection
 

@@ -1,5 +1,6 @@
-"""A job's nodes, the connection that each has, and the requests that they have yet to answer."""
+"""A job's nodes: the connection that each has, its ranks, and the requests it has yet to answer."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,12 +10,14 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from torchcrew.cluster.hosts import Host
+from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state.events import Connection, Context
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import on_hosts
 
 Question = m.Configure | m.Prepare | m.GetSnapshots | m.Finish | m.Commit
+SNAPSHOT_SECONDS = 5.0
 
 
 class NodeState(Enum):
@@ -127,3 +130,42 @@ class Membership:
         if request and node in request.awaited:
             request.awaited.remove(node)
             request.answers[node] = answer
+
+
+class Placement:
+    """An attempt's nodes and their ranks, and the way to reach those."""
+
+    def __init__(self, membership: Membership, nodes: Sequence[Node], counts: list[int]) -> None:
+        self.nodes, self.counts = nodes, counts
+        self._membership = membership
+        *self._firsts, self.world_size = itertools.accumulate(counts, initial=0)
+        shares = zip(nodes, self._firsts, counts, strict=True)
+        self._ranks = {node: range(first, first + count) for node, first, count in shares}
+
+    def ranks_of(self, node: Node) -> range:
+        return self._ranks.get(node, range(0))
+
+    def node_of(self, rank: int) -> Node:
+        return self.nodes[max(0, bisect.bisect_right(self._firsts, rank) - 1)]
+
+    def broadcast(self, message: m.HubToAgent) -> None:
+        self._membership.broadcast(self.nodes, message)
+
+    def send(self, rank: int, message: m.HubToAgent) -> None:
+        self._membership.broadcast([self.node_of(rank)], message)
+
+    def ask_to_finish(self, timeout: float) -> Request:
+        return self._membership.ask(self.nodes, lambda _: m.Finish(), timeout)
+
+    def ask_for_snapshots(self) -> Request:
+        return self._membership.ask(self.nodes, lambda _: m.GetSnapshots(), SNAPSHOT_SECONDS)
+
+    def snapshots(self, request: Request) -> list[Snapshot]:
+        """One for each rank, whether or not its node has answered."""
+        found: list[Snapshot] = []
+        for node, ranks in self._ranks.items():
+            if isinstance(answer := request.answers.get(node), m.Snapshots):
+                found += answer.snapshots
+            else:
+                found += (Snapshot(rank=rank, host=node.name, state="unwatched") for rank in ranks)
+        return found

@@ -12,8 +12,7 @@ from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state.attempt import AttemptState, Phase
 from torchcrew.hub.state.events import Context
-from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
-from torchcrew.hub.state.placement import Placement
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement, Request
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
@@ -27,7 +26,7 @@ RELEASE_SECONDS = 1.0
 
 
 class JobParts(Struct, frozen=True):
-    """What a job lends to each of its runs."""
+    """The parts of a job's state that each of its runs uses."""
 
     context: Context
     membership: Membership

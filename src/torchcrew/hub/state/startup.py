@@ -48,7 +48,7 @@ _HINTS = {
 
 
 class Startup:
-    """It is over when every agent has been configured, or with an `error`."""
+    """The wait for a job's agents. It is over when each is configured, or with an `error`."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Startup:
         self.ended_at = self._context.now
 
     def _is_waiting(self) -> bool:
-        """False once all have joined. From then on, a lost agent speaks for itself."""
+        """False once all have joined. From then on, a loss is reported as such."""
         return not self.is_over and self._configuring is None
 
     def _give_up(self, message: str) -> None:
@@ -172,14 +172,14 @@ class Startup:
 
 
 def _start_failure(suspects: Sequence[str], output: str, reason: str) -> HostStartError:
-    lines, hint = _telling_lines(output)
+    lines, hint = _relevant_lines(output)
     # The other absent hosts may merely be slower.
     words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(lines))}
     blamed = [host for host in suspects if host.partition(".")[0] in words] or suspects
     return HostStartError(blamed, lines[:_MOST_QUOTED], hint, reason)
 
 
-def _telling_lines(output: str) -> tuple[list[str], str]:
+def _relevant_lines(output: str) -> tuple[list[str], str]:
     """The lines that show the cause, which mpiexec buries under pages of advice, and a hint."""
     lines = [line for line in dict.fromkeys(output.splitlines()) if line.strip(" -")]
     for pattern, hint in _HINTS.items():

@@ -1,4 +1,4 @@
-"""torchcrew submit: a launch as a Slurm or PBS batch job."""
+"""torchcrew submit and serve: the commands that ask for hosts, often of a scheduler."""
 
 import argparse
 import os
@@ -6,17 +6,26 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from torchcrew.client.jobs.submit import SubmittedJob, launch_request, submit
+from torchcrew.cli.job import add_job_option
+from torchcrew.client.hub import new_name
+from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
+from torchcrew.client.jobs.submit import launch_request
+from torchcrew.client.jobs.submit import submit as queue_job
 from torchcrew.client.options import plan
+from torchcrew.client.options.app import App, served_options
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import add_launch_options, launch_options, parse_launch
-from torchcrew.client.options.parser import Parser
+from torchcrew.client.options.launch import (
+    launch_options,
+    launch_parser,
+    parse_launch,
+    seconds,
+)
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.text import say
 
 
-def add_batch_options(group: "argparse._ArgumentGroup") -> None:
+def _add_batch_options(group: "argparse._ArgumentGroup") -> None:
     """The options that submit and serve pass to a scheduler."""
     group.add_argument(
         "-o",
@@ -36,7 +45,7 @@ def add_batch_options(group: "argparse._ArgumentGroup") -> None:
     )
 
 
-def scheduler_options(texts: Sequence[str]) -> dict[str, object]:
+def _scheduler_options(texts: Sequence[str]) -> dict[str, object]:
     return dict(map(_option, texts))
 
 
@@ -48,25 +57,18 @@ def _option(text: str) -> tuple[str, object]:
     return key.lstrip("-"), switch.get(value.lower(), value)
 
 
-def _parser() -> Parser:
-    parser = Parser(
+def submit(argv: list[str]) -> int:
+    parser = launch_parser(
         "submit",
         "Run a launch as a batch job, and print the job's id and its log's path. The job gets "
         "SIGUSR1 before its time limit, and is requeued if the script stops at should_stop().",
-        usage="torchcrew submit [options] COMMAND...",
     )
-    job = parser.add_argument_group("the batch job")
-    job.add_argument(
+    group = parser.add_argument_group("the batch job")
+    group.add_argument(
         "--scheduler", choices=list(batch.SCHEDULERS), help="default: the one that is installed"
     )
-    add_batch_options(job)
-    job.add_argument("--wait", action="store_true", help="follow the log, and return the status")
-    add_launch_options(parser)
-    return parser
-
-
-def main(argv: list[str]) -> int:
-    parser = _parser()
+    _add_batch_options(group)
+    group.add_argument("--wait", action="store_true", help="follow the log, and return the status")
     args = parse_launch(parser, argv)
     typed = launch_options(vars(args))
     launch = typed.with_variables(os.environ)
@@ -80,7 +82,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(
             f"--nnodes {launch.nnodes}: a batch job needs one number of hosts, such as 2"
         )
-    options = scheduler_options(args.scheduler_options)
+    options = _scheduler_options(args.scheduler_options)
     if args.wait and options.keys() & {"array", "a"}:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     scheduler = args.scheduler or batch.installed_scheduler()
@@ -88,19 +90,50 @@ def main(argv: list[str]) -> int:
     if launch.dry_run:
         print(batch.describe(scheduler, request))
         return 0
-    job = submit(scheduler, request)
+    job = queue_job(scheduler, request)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
+    cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
     if (state := batch.SCHEDULERS[scheduler].poll(job.id)).hopeless:
-        cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
         say(f"job {job.id} is {state}, and may never start as it is; end it with: {cancel}")
-    return _wait(job) if args.wait else 0
-
-
-def _wait(job: SubmittedJob) -> int:
     try:
-        return job.follow(sys.stdout.buffer, say)
+        return job.follow(sys.stdout.buffer, say) if args.wait else 0
     except KeyboardInterrupt:
-        cancel = shlex.join(batch.SCHEDULERS[job.scheduler].cancel_command(job.id))
         say(f"job {job.id} goes on; end it with: {cancel}")
         raise
+
+
+def serve(argv: list[str]) -> int:
+    parser = launch_parser(
+        "serve",
+        "Reserve hosts and import torch on them, so that torchcrew run starts at once. COMMAND "
+        "and the options of a launch become the defaults of each run.",
+        "[COMMAND...]",
+    )
+    job = parser.add_argument_group("the job")
+    job.add_argument("--scheduler", choices=SCHEDULERS, help="default: local, or ssh with hosts")
+    _add_batch_options(job)
+    job.add_argument(
+        "--idle-timeout",
+        type=seconds,
+        default=3600,
+        metavar="SECONDS",
+        help="end the job after this long without a run (3600; 0 is never)",
+    )
+    add_job_option(parser)
+    args = parse_launch(parser, argv)
+    options = served_options(args)
+    scheduler = args.scheduler or ("ssh" if options.given(("hosts", "hostfile")) else "local")
+    cfg = {**_scheduler_options(args.scheduler_options), "setup": args.setup}
+    app = App(options.without("dry_run"))
+    request = JobRequest(new_name(), app, scheduler, cfg, args.idle_timeout)
+    if options.dry_run:
+        print(request.describe())
+        return 0
+    status = request.serve(args.job).status()
+    where = f" --job {args.job}" if args.job else ""
+    say(
+        f"job {status.job_id or status.name} is ready on {', '.join(status.hosts)}. "
+        f"Use it with torchcrew run{where}, and end it with torchcrew stop{where}"
+    )
+    return 0

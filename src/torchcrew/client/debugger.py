@@ -21,7 +21,7 @@ _GATHER_SECONDS = 0.3
 
 
 class Debugger:
-    """A session. In the `foreground` it shares the launch's terminal, and attaches by itself."""
+    """A debugging session. One in the `foreground`, at the launch's terminal, attaches itself."""
 
     def __init__(
         self, send: Callable[[m.Message], None], write: Callable[[str], None], *, foreground: bool
