@@ -6,7 +6,7 @@ import pytest
 PLACES = [
     "agent.agent:Agent._prepare",
     "agent.agent:Agent._start",
-    "hub.state.attempt:AttemptState._after_post_mortem",
+    "hub.state.attempt:AttemptState._stop_ranks",
     "agent.streams:OutputCredit.pass_on",
 ]
 BREAK = """

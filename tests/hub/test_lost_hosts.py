@@ -6,21 +6,20 @@ import pytest
 
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Job
 from torchcrew.hub.state import events
-from torchcrew.hub.state.attempt import Phase
+from torchcrew.hub.state.attempt import AttemptPhase
 from torchcrew.protocol import messages as m
 
 SILENT = "it has been silent for 15 s"
-LIVE_PHASES = [phase for phase in Phase if phase is not Phase.OVER]
 
 
 def in_phase(phase):
     """A job of three hosts, whose rank 0 has failed unless the phase is RUNNING."""
-    job = Job(hosts=3).ready().start(max_restarts=1, post_mortem=phase is Phase.POST_MORTEM)
+    job = Job(hosts=3).ready().start(max_restarts=1, post_mortem=phase is AttemptPhase.POST_MORTEM)
     first = job.agents[0]
-    if phase is Phase.POST_MORTEM:
+    if phase is AttemptPhase.POST_MORTEM:
         first.report(m.Prompt(0, "t.py:1", "", "(Pdb) ", "raised", "post_mortem"))
-    if phase is not Phase.RUNNING:
-        is_victim = phase in (Phase.AWAITING_CULPRIT, Phase.INSPECTING)
+    if phase is not AttemptPhase.RUNNING:
+        is_victim = phase in (AttemptPhase.AWAITING_CULPRIT, AttemptPhase.INSPECTING)
         first.exit(1, PEER_LOST if is_victim else BAD_BATCH, gone=False)
     while job.phase is not phase:
         job.wait(0.1)
@@ -75,14 +74,14 @@ def test_after_it_has_prepared():
     assert job.client.one(m.Failed).report.text.startswith("Root cause: rank 1 on node1 was lost")
 
 
-@pytest.mark.parametrize("phase", LIVE_PHASES)
+@pytest.mark.parametrize("phase", AttemptPhase)
 def test_during_an_attempt_it_ends_the_run_and_the_job_with_no_restart(phase):
     job = in_phase(phase)
     job.agents[2].disconnect(SILENT)
-    if phase is Phase.POST_MORTEM:
+    if phase is AttemptPhase.POST_MORTEM:
         job.agents[0].report(m.Resumed(0))
     job.wait(11)
-    assert job.phase is Phase.KILLING and job.end_reason is None
+    assert job.phase is AttemptPhase.KILLING and job.end_reason is None
     job.finish()
     report = job.client.one(m.Failed).report
     assert report.rank == 2 and SILENT in report.text
@@ -120,7 +119,7 @@ def test_a_host_that_does_not_confirm_the_kill_is_not_awaited_for_ever():
     assert job.client.inbox == [m.Ended(0)]
 
 
-@pytest.mark.parametrize("phase", LIVE_PHASES)
+@pytest.mark.parametrize("phase", AttemptPhase)
 def test_an_agent_that_crashes_ends_the_run_at_once_with_its_traceback(phase):
     job = in_phase(phase)
     job.agents[2].send(m.Crashed("Traceback ...\nAttributeError: x\n"))

@@ -114,7 +114,7 @@ class AgentLauncher:
         """Over ssh, the link is the agent's own stdin and stdout."""
         await self._dialing.acquire()  # A jump host drops a crowd of new connections.
         ours, theirs = socket.socketpair()
-        link = Link(m.Join | m.Ping, skip_greeting=True)
+        link = Link(m.Join, skip_greeting=True)
 
         def on_join(join: m.Join) -> None:
             self._dialing.release()

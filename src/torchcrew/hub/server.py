@@ -45,9 +45,9 @@ class Server:
 
     def accept(self, *, remote: bool) -> Link:
         """A link for a new connection, which its first message shows to be an agent or a client."""
-        link = Link(m.Join | m.ClientToHub)
+        link = Link(m.FirstToHub)
 
-        def on_first(message: m.Join | m.ClientToHub) -> None:
+        def on_first(message: m.FirstToHub) -> None:
             if isinstance(message, m.Join):
                 self.add_agent(link, message)
             else:

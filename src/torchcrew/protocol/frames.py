@@ -34,11 +34,11 @@ def _too_large(size: int) -> str:
 class FrameParser:
     """Turns a stream of bytes into messages, of the kinds in the union `incoming` alone."""
 
-    def __init__(self, incoming: UnionType) -> None:
+    def __init__(self, incoming: UnionType | type[Message]) -> None:
         self.expect(incoming)
         self._buffer = bytearray()
 
-    def expect(self, incoming: UnionType) -> None:
+    def expect(self, incoming: UnionType | type[Message]) -> None:
         """From the next frame on."""
         self._decoder = _decoder(incoming, dec_hook=from_fields)
 

@@ -32,7 +32,7 @@ class CloseReason(Struct, frozen=True):
 class Link(asyncio.Protocol):
     """A connection that calls `on_message` with the messages of the union `incoming`."""
 
-    def __init__(self, incoming: UnionType, *, skip_greeting: bool = False) -> None:
+    def __init__(self, incoming: UnionType | type[Message], *, skip_greeting: bool = False) -> None:
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_close: Callable[[CloseReason], None] = lambda reason: None
         self.closed = self.has_heard = False

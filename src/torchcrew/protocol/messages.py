@@ -469,6 +469,7 @@ _AgentAnswer = Configured | Prepared | Snapshots | Done | Refusal
 _Sync = FileChunk | Commit
 
 ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
+FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
 HubToAgent = Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed

@@ -1,14 +1,17 @@
 """What goes into the state machine, and what comes out."""
 
 import math
-from collections.abc import Sequence
-from typing import NewType
+from collections.abc import Callable, Generator, Sequence
+from typing import NewType, TypeVar
 
 from msgspec import Struct
 
 from torchcrew.protocol import messages as m
 
 Connection = NewType("Connection", int)  # The server's number for a link. None is used twice.
+T = TypeVar("T")
+# Work that spans events. It yields while it waits, is resumed in each step, and returns a T.
+Steps = Generator[None, None, T]
 
 
 class FromClient(Struct):
@@ -130,3 +133,14 @@ class Context:
         if deadline > self.now:
             self.wake_at = min(self.wake_at, deadline)
         return deadline <= self.now
+
+    def until(self, condition: Callable[[], object], timeout: float = math.inf) -> Steps[None]:
+        """Wait until the condition holds, or the time is up."""
+        deadline = self.now + timeout
+        while not (condition() or self.reached(deadline)):
+            yield
+
+
+def advance(work: Steps[None]) -> bool:
+    """Take the work as far as it can go now. Returns whether it has ended."""
+    return next(work, True) is True

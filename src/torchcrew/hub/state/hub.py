@@ -1,21 +1,20 @@
 """A job's whole state, and the one function that changes it.
 
 `HubState.step` hands an event to the part that it concerns, which notes what has happened. Then
-each part advances through as many phases as it now can. Neither takes longer with more hosts,
-unless a phase ends or something must go to all of them.
+each part advances as far as it now can. What spans several events, such as a run, is a generator
+that yields while it waits. No step takes longer with more hosts, unless a phase ends or something
+must go to all of them.
 """
 
 import shlex
 import signal
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state import events
-from torchcrew.hub.state.events import Connection, Context
-from torchcrew.hub.state.membership import Membership, Node, Request
-from torchcrew.hub.state.run import JobParts, RunPhase, RunState
+from torchcrew.hub.state.events import Connection, Context, Steps
+from torchcrew.hub.state.membership import Membership, Node
+from torchcrew.hub.state.run import JobParts, RunState
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.hub.state.sync import Sync
@@ -46,7 +45,7 @@ class HubState:
         self._sync = Sync(membership)
         self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
         self._queued: dict[Connection, m.RunRequest] = {}
-        self._replies: list[tuple[Connection, Request, Callable[[], m.HubToClient]]] = []
+        self._replies: list[Steps[None]] = []  # To clients, once the agents have answered.
         self._launches = self._runs = 0  # A launch that only warms the templates is no run.
         self._last_status: int | None = None
         self._last_used = now
@@ -86,7 +85,7 @@ class HubState:
         self._startup.advance()
         self._advance_run()
         self._subscribers.advance()
-        self._send_replies()
+        self._replies = [reply for reply in self._replies if not events.advance(reply)]
         self._keep_deadlines()
         if self._ending is not None and not self.run and not self._has_ended:
             self._has_ended = True
@@ -186,7 +185,7 @@ class HubState:
             case m.GetStatus():
                 self._context.send(client, self._status())
             case m.GetSnapshots():
-                self._ask_for_stacks(client)
+                self._replies.append(self._send_snapshots(client))
             case m.GetLogs():
                 subscribers.send_log(client, follow=message.follow and run is not None)
             case m.Attach():
@@ -205,7 +204,7 @@ class HubState:
             case m.FileChunk():
                 self._sync.pass_on(message)
             case m.Commit():
-                self._commit(client)
+                self._replies.append(self._commit(client))
 
     def _on_client_gone(self, client: Connection) -> None:
         if self.run and client in (self._owner, self._subscribers.client):
@@ -234,10 +233,7 @@ class HubState:
             self.run = RunState(self._parts, self._launches, launch, payload)
 
     def _advance_run(self) -> None:
-        while run := self.run:
-            run.advance()
-            if run.phase is not RunPhase.OVER:
-                return
+        while (run := self.run) and events.advance(run.work):
             self._end_run(run)
             queued, self._queued = self._queued, {}
             for client, launch in queued.items():
@@ -256,27 +252,14 @@ class HubState:
             self.run.stop(signal.SIGTERM)
         self._end("it was stopped")
 
-    def _ask_for_stacks(self, client: Connection) -> None:
-        if not (self.run and self.run.attempt):
-            self._context.send(client, m.Snapshots([]))
-            return
-        placement = self.run.attempt.placement
-        request = placement.ask_for_snapshots()
-        self._replies.append((client, request, lambda: m.Snapshots(placement.snapshots(request))))
+    def _send_snapshots(self, client: Connection) -> Steps[None]:
+        attempt = self.run.attempt if self.run else None
+        snapshots = (yield from attempt.placement.snapshots()) if attempt else []
+        self._context.send(client, m.Snapshots(snapshots))
 
-    def _commit(self, client: Connection) -> None:
+    def _commit(self, client: Connection) -> Steps[None]:
         self._last_used = self._context.now
-        request, stamps = self._sync.commit()
-        self._replies.append((client, request, partial(self._sync.committed, request, stamps)))
-
-    def _send_replies(self) -> None:
-        """Answer the clients whose requests the agents have answered."""
-        replies, self._replies = self._replies, []
-        for client, request, reply in replies:
-            if request.is_settled():
-                self._context.send(client, reply())
-            else:
-                self._replies.append((client, request, reply))
+        self._context.send(client, (yield from self._sync.commit()))
 
     def _busy(self) -> m.Refusal:
         return m.Refusal(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchcrew.cluster.hosts import Host
 from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.errors import TorchcrewError
-from torchcrew.hub.state.events import Connection, Context
+from torchcrew.hub.state.events import Connection, Context, Steps
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import on_hosts
 
@@ -51,9 +51,10 @@ class Request:
         self.awaited = {node for node in nodes if node.state is NodeState.ACTIVE}
         self._context, self._deadline = context, context.now + timeout
 
-    def is_settled(self) -> bool:
-        """Whether each node has answered, is lost, or is too late."""
-        return not self.awaited or self._context.reached(self._deadline)
+    def wait(self, unless: Callable[[], bool] = lambda: False) -> Steps[None]:
+        """Until each node has answered, is lost, or is too late."""
+        while self.awaited and not (unless() or self._context.reached(self._deadline)):
+            yield
 
     def error(self) -> TorchcrewError | None:
         """The first node's reason for not doing as it was asked, if any has one."""
@@ -136,7 +137,7 @@ class Placement:
     """An attempt's nodes and their ranks, and the way to reach those."""
 
     def __init__(self, membership: Membership, nodes: Sequence[Node], counts: list[int]) -> None:
-        self.nodes, self.counts = nodes, counts
+        self.nodes = nodes
         self._membership = membership
         *self._firsts, self.world_size = itertools.accumulate(counts, initial=0)
         shares = zip(nodes, self._firsts, counts, strict=True)
@@ -145,23 +146,21 @@ class Placement:
     def ranks_of(self, node: Node) -> range:
         return self._ranks.get(node, range(0))
 
-    def node_of(self, rank: int) -> Node:
-        return self.nodes[max(0, bisect.bisect_right(self._firsts, rank) - 1)]
-
     def broadcast(self, message: m.HubToAgent) -> None:
         self._membership.broadcast(self.nodes, message)
 
     def send(self, rank: int, message: m.HubToAgent) -> None:
-        self._membership.broadcast([self.node_of(rank)], message)
+        node = self.nodes[max(0, bisect.bisect_right(self._firsts, rank) - 1)]
+        self._membership.broadcast([node], message)
 
-    def ask_to_finish(self, timeout: float) -> Request:
-        return self._membership.ask(self.nodes, lambda _: m.Finish(), timeout)
+    def finish(self, timeout: float) -> Steps[None]:
+        """Have the agents kill whatever still lives of the attempt."""
+        return self._membership.ask(self.nodes, lambda _: m.Finish(), timeout).wait()
 
-    def ask_for_snapshots(self) -> Request:
-        return self._membership.ask(self.nodes, lambda _: m.GetSnapshots(), SNAPSHOT_SECONDS)
-
-    def snapshots(self, request: Request) -> list[Snapshot]:
-        """One for each rank, whether or not its node has answered."""
+    def snapshots(self, unless: Callable[[], bool] = lambda: False) -> Steps[list[Snapshot]]:
+        """One for each rank, whether or not its node answers in time."""
+        request = self._membership.ask(self.nodes, lambda _: m.GetSnapshots(), SNAPSHOT_SECONDS)
+        yield from request.wait(unless)
         found: list[Snapshot] = []
         for node, ranks in self._ranks.items():
             if isinstance(answer := request.answers.get(node), m.Snapshots):

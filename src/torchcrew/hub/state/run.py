@@ -3,16 +3,17 @@
 import math
 import signal
 from collections.abc import Sequence
-from enum import Enum, auto
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcrew.cluster.layout import HostResources, rank_counts
+from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.hub.state.attempt import AttemptState, Phase
-from torchcrew.hub.state.events import Context
-from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement, Request
+from torchcrew.hub.state.attempt import AttemptState
+from torchcrew.hub.state.events import Context, Steps
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
@@ -35,29 +36,18 @@ class JobParts(Struct, frozen=True):
     slots_first: bool
 
 
-class RunPhase(Enum):
-    """What a run waits for. After a failed attempt, it may go back to the first."""
-
-    AWAITING_HOSTS = auto()  # The job's start.
-    PREPARING = auto()  # Each host's template, devices and port.
-    ATTEMPTING = auto()  # The attempt's end.
-    RELEASING = auto()  # The agents' word that they have let go of what was prepared in vain.
-    OVER = auto()
-
-
 class RunState:
-    """Follows one RunRequest. When it is OVER, `outcome` is the answer for its client."""
+    """Follows one RunRequest. When `work` has ended, `outcome` is the answer for its client."""
 
     def __init__(
         self, job: JobParts, number: int, launch: m.RunRequest, payload: Sequence[m.Payload]
     ) -> None:
         self.spec, self.warm_only = launch.spec, launch.warm_only
         self.id = m.AttemptId(run=number, attempt=0)
-        self.phase = RunPhase.AWAITING_HOSTS
+        self.work = self._follow()
         self.attempt: AttemptState | None = None
         self._job, self._payload = job, payload
         self._context, self._subscribers = job.context, job.subscribers
-        self._request: Request | None = None  # The phase's.
         self._error: TorchcrewError | None = None
         self._stop_signal = 0
         self._ended = m.Ended(0)  # As far as the last attempt goes.
@@ -127,68 +117,59 @@ class RunState:
                 if self.attempt:
                     self.attempt.on_rank(event)
 
-    def advance(self) -> None:
-        while (phase := self._next_phase()) is not None:
-            self.phase = phase
+    def _follow(self) -> Steps[None]:
+        while (offers := (yield from self._prepare())) and (attempt := self._start(offers)):
+            report = yield from attempt.follow()
+            self._conclude(attempt, report)
+            limit, number = self.spec.max_restarts, self.id.attempt + 1
+            if not report or self._stop_signal or number > limit or self._job.membership.lost:
+                return
+            self.id = replace(self.id, attempt=number)
+            self._subscribers.tell(m.Notice(NoticeCode.RESTART, {"number": number, "limit": limit}))
+        membership = self._job.membership  # The agents let go of what they have prepared in vain.
+        yield from membership.ask(membership.nodes, lambda _: m.Finish(), RELEASE_SECONDS).wait()
 
-    def _next_phase(self) -> RunPhase | None:
-        """None while the present one lasts. Otherwise the next one has been begun."""
-        match self.phase:
-            case RunPhase.AWAITING_HOSTS | RunPhase.PREPARING if self._stop_signal:
-                return self._release()
-            case RunPhase.AWAITING_HOSTS:
-                return self._prepare() if self._job.startup.is_over else None
-            case RunPhase.PREPARING:
-                assert self._request
-                return self._start(self._request) if self._request.is_settled() else None
-            case RunPhase.ATTEMPTING:
-                assert self.attempt
-                self.attempt.advance()
-                return self._conclude(self.attempt) if self.attempt.phase is Phase.OVER else None
-            case RunPhase.RELEASING:
-                assert self._request
-                return RunPhase.OVER if self._request.is_settled() else None
-            case RunPhase.OVER:
-                return None
-
-    def _prepare(self) -> RunPhase:
-        membership, layout = self._job.membership, self.spec.layout
-        if error := self._job.startup.error or _too_few(layout.hosts, len(membership.nodes)):
-            return self._release(error)
+    def _prepare(self) -> Steps[dict[Node, m.Prepared]]:
+        """Each node's template, devices and port. It is empty if no rank is to start."""
+        membership, startup, layout = self._job.membership, self._job.startup, self.spec.layout
+        yield from self._context.until(lambda: startup.is_over or self._stop_signal)
+        if self._has_to_end(startup.error or _too_few(layout.hosts, len(membership.nodes))):
+            return {}
         nodes = membership.nodes[: layout.hosts][: layout.total]
         for piece in self._payload:
             membership.broadcast(nodes, piece)
         others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
         first = replace(others, first=not self.warm_only)
-        self._request = membership.ask(nodes, lambda node: first if node is nodes[0] else others)
-        return RunPhase.PREPARING
+        request = membership.ask(nodes, lambda node: first if node is nodes[0] else others)
+        yield from request.wait(unless=lambda: bool(self._stop_signal))
+        if self._has_to_end(request.error()) or self.warm_only:
+            return {}
+        return {node: cast(m.Prepared, request.answers[node]) for node in nodes}
 
-    def _start(self, preparing: Request) -> RunPhase:
-        if (error := preparing.error()) or self.warm_only:
-            return self._release(error)
-        nodes = preparing.nodes
-        answers = [
-            each for node in nodes if isinstance(each := preparing.answers[node], m.Prepared)
+    def _has_to_end(self, error: TorchcrewError | None) -> bool:
+        """Whether the run has been stopped, or else fails with this error."""
+        if not self._stop_signal:
+            self._error = error
+        return bool(self._stop_signal or error)
+
+    def _start(self, offers: dict[Node, m.Prepared]) -> AttemptState | None:
+        hosts = [
+            HostResources(node.name, node.host.slots, has.accelerator, has.accelerators, has.cpus)
+            for node, has in offers.items()
         ]
         try:
-            counts = self._rank_counts(nodes, answers)
+            counts = rank_counts(self.spec.layout, hosts, slots_first=self._job.slots_first)
         except UsageError as contradiction:
-            return self._release(contradiction)
-        names = [node.name for node in nodes]
+            self._error = contradiction
+            return None
+        nodes, names = list(offers), [host.name for host in hosts]
         self._subscribers.tell(
             m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
         )
         placement = Placement(self._job.membership, nodes, counts)
         self.attempt = AttemptState(self._context, self.spec, placement, self._subscribers)
-        self._start_ranks(self.attempt, answers[0])
-        return RunPhase.ATTEMPTING
-
-    def _rank_counts(self, nodes: Sequence[Node], answers: Sequence[m.Prepared]) -> list[int]:
-        hosts = [
-            HostResources(node.name, node.host.slots, has.accelerator, has.accelerators, has.cpus)
-            for node, has in zip(nodes, answers, strict=True)
-        ]
-        return rank_counts(self.spec.layout, hosts, slots_first=self._job.slots_first)
+        self._start_ranks(self.attempt, offers[nodes[0]])
+        return self.attempt
 
     def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
         placement = attempt.placement
@@ -209,25 +190,11 @@ class RunState:
             if node.state is NodeState.LOST:  # Since it answered.
                 attempt.on_lost(node)
 
-    def _conclude(self, attempt: AttemptState) -> RunPhase:
-        self.attempt, report, number = None, attempt.report, self.id.attempt
-        if report is None or self._error:
-            self._ended = m.Ended(0, attempt.preempted)
-            return RunPhase.OVER
-        self._ended = m.Ended(report.status)
-        self._subscribers.tell(m.Failed(replace(report, attempt=number)))
-        limit = self.spec.max_restarts
-        if self._stop_signal or number == limit or self._job.membership.lost:
-            return RunPhase.OVER
-        self.id = replace(self.id, attempt=number + 1)
-        self._subscribers.tell(m.Notice(NoticeCode.RESTART, {"number": number + 1, "limit": limit}))
-        return RunPhase.AWAITING_HOSTS
-
-    def _release(self, error: TorchcrewError | None = None) -> RunPhase:
-        membership = self._job.membership
-        self._error = self._error or error
-        self._request = membership.ask(membership.nodes, lambda _: m.Finish(), RELEASE_SECONDS)
-        return RunPhase.RELEASING
+    def _conclude(self, attempt: AttemptState, report: Report | None) -> None:
+        self.attempt, self._ended = None, m.Ended(0, attempt.preempted)
+        if report and not self._error:
+            self._ended = m.Ended(report.status)
+            self._subscribers.tell(m.Failed(replace(report, attempt=self.id.attempt)))
 
 
 def _too_few(wanted: int | None, hosts: int) -> UsageError | None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torchcrew import __version__
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state import events
-from torchcrew.hub.state.events import Context
-from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
+from torchcrew.hub.state.events import Context, Steps
+from torchcrew.hub.state.membership import Membership, Node, NodeState
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HostStartError
@@ -66,7 +66,8 @@ class Startup:
         self._notice_at = self._progress_at = context.now + QUIET_SECONDS
         self._failed_task: Sequence[str] = ()  # The hosts of its starter.
         self._fail_at = math.inf
-        self._configuring: Request | None = None
+        self._all_joined = False
+        self._work = self._follow()
 
     @property
     def is_over(self) -> bool:
@@ -101,16 +102,22 @@ class Startup:
             self.error, self.ended_at = error, self._context.now
 
     def advance(self) -> None:
-        if self.is_over:
-            return
-        if self._membership.joining:
+        if not self.is_over:
+            events.advance(self._work)
+
+    def _follow(self) -> Steps[None]:
+        while self._membership.joining:
             self._keep_deadlines()
-            return
-        if self._configuring is None:
-            self._context.effects.append(events.RevokeToken())
-            self._configuring = self._membership.ask(self._membership.nodes, self._configuration)
-        if self._configuring.is_settled():
-            self._finish(self._configuring)
+            yield
+        self._all_joined = True
+        self._context.effects.append(events.RevokeToken())
+        request = self._membership.ask(self._membership.nodes, self._configuration)
+        yield from request.wait()
+        for node, answer in request.answers.items():
+            node.mirrored = isinstance(answer, m.Configured) and answer.mirrored
+        if error := request.error():
+            self.fail(TorchcrewError(str(error)))  # No UsageError, since the launch was in order.
+        self.ended_at = self._context.now
 
     def _keep_deadlines(self) -> None:
         timeout = SETUP_SECONDS if self._config.setup else JOIN_SECONDS
@@ -130,16 +137,9 @@ class Startup:
         window = max(_LEAST_WINDOW, _OUTPUT_IN_FLIGHT // len(self._membership.nodes))
         return m.Configure(node.name, name, window, config.project, self._setup)
 
-    def _finish(self, configuring: Request) -> None:
-        for node, answer in configuring.answers.items():
-            node.mirrored = isinstance(answer, m.Configured) and answer.mirrored
-        if error := configuring.error():
-            self.fail(TorchcrewError(str(error)))
-        self.ended_at = self._context.now
-
     def _is_waiting(self) -> bool:
         """False once all have joined. From then on, a loss is reported as such."""
-        return not self.is_over and self._configuring is None
+        return not (self.is_over or self._all_joined)
 
     def _give_up(self, message: str) -> None:
         if self._is_waiting():

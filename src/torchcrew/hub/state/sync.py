@@ -1,6 +1,7 @@
 """What the mirrors of a project hold, and so what a client must send them."""
 
-from torchcrew.hub.state.membership import Membership, Node, Request
+from torchcrew.hub.state.events import Steps
+from torchcrew.hub.state.membership import Membership, Node
 from torchcrew.protocol import messages as m
 
 Stamps = dict[str, str]  # By path. An empty one matches no file.
@@ -35,12 +36,11 @@ class Sync:
         if len(chunk.data) < m.CHUNK:
             self._whole[chunk.path] = self._offered.get(chunk.path, "")
 
-    def commit(self) -> tuple[Request, Stamps]:
-        """Ask the mirrors whether they have written these files. Then call `committed`."""
+    def commit(self) -> Steps[m.Done | m.Refusal]:
+        """Ask the mirrors whether they have written the files since the last commit."""
         stamps, self._whole = self._whole, {}
-        return self._membership.ask(self.mirrors, lambda _: m.Commit()), stamps
-
-    def committed(self, request: Request, stamps: Stamps) -> m.Done | m.Refusal:
+        request = self._membership.ask(self.mirrors, lambda _: m.Commit())
+        yield from request.wait()
         if error := request.error():
             return m.Refusal(error)
         self._held.update(stamps)
