@@ -9,23 +9,26 @@ import numpy as np
 import torch
 
 from torchcrew.errors import UsageError
-from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_rank
+from torchcrew.runtime.rank_streams import common_streams, get_torch_states, set_torch_states
 
 
 def seed_everything(seed: int, *, per_rank: bool = False) -> None:
     """Seed Python, NumPy and torch, on every device.
 
-    All ranks get the same streams, so that their initial weights and data splits agree. With
-    `per_rank`, each gets its own, for noise and dropout; rank 0 keeps that of a lone process.
+    All ranks get the same streams, so that their initial weights and data splits agree. Each
+    draws its own noise in a pass over a sharded loader and in a wrapped model's forward. With
+    `per_rank` it does so everywhere, and rank 0 keeps the seed of a lone process.
     """
     seed = check_seed(seed)
     if per_rank and (rank := get_rank()):
         # With seed + rank, runs with neighbouring seeds would share most of their streams.
         seed = int.from_bytes(hashlib.sha256(f"{seed}/{rank}".encode()).digest()[:8], "little")
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    with common_streams() as streams:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+        streams.own = None
 
 
 def check_seed(seed: int) -> int:
@@ -39,26 +42,23 @@ def check_seed(seed: int) -> int:
 
 
 def get_random_state() -> dict[str, Any]:
-    """The state of this rank's generators, its device's included, in plain values and arrays."""
-    device = get_device()
-    generators = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        generators[device.type] = torch.get_device_module(device.type).get_rng_state(device)
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": {kind: state.numpy().tobytes() for kind, state in generators.items()},
-    }
+    """The state of this rank's generators, its device's included, in plain values and arrays.
+
+    "python", "numpy" and "torch" are the common streams, also in a pass over a sharded loader.
+    """
+    with common_streams() as streams:
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": get_torch_states(),
+            **vars(streams),
+        }
 
 
 def set_random_state(state: dict[str, Any]) -> None:
-    """Restore what `get_random_state` returned. Another type of device's state is ignored."""
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    device = get_device()
-    for kind, content in state["torch"].items():
-        tensor = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        if kind == "cpu":
-            torch.set_rng_state(tensor)
-        elif kind == device.type:
-            torch.get_device_module(kind).set_rng_state(tensor, device)
+    """Restore what `get_random_state` returned. Only the common streams must be there."""
+    with common_streams() as streams:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        set_torch_states(state["torch"])
+        streams.own, streams.watch = state.get("own"), state.get("watch", streams.watch)

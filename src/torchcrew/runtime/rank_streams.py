@@ -1,0 +1,288 @@
+"""Each rank's own random numbers, during a pass over a sharded loader and in a wrapped forward.
+
+Ranks that are seeded alike build the same models and splits from a common stream. Their noise must
+differ, as that of the samples of one batch does. So a rank's own stream stands in for the common
+one for a while. It is seeded from the state that it replaces, so that seeding, `fork_rng` and
+activation checkpointing repeat it. If it was drawn from, the replaced stream then moves on by one
+number, which keeps the ranks alike however much each drew.
+"""
+
+import hashlib
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from torchcrew.runtime.devices import get_device
+from torchcrew.runtime.nested import leaves
+from torchcrew.runtime.shares import get_data_split
+from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.compiled import has_compiled_part
+
+TorchStates = dict[str, bytes]  # By the type of device.
+
+_OWN_SEED = 0x7C0E  # The top 16 bits of the seeds given here. Any other seed is the script's.
+_DRAWS = {"rand", "randn", "randint", "normal", "bernoulli"}
+_DRAWS |= {"uniform_", "normal_", "bernoulli_", "random_"}
+# Watching for choices slows every operation, so it lasts for this many forward passes in training.
+_WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
+
+
+def get_torch_states() -> TorchStates:
+    device = get_device()
+    states = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device.type).get_rng_state(device)
+    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+
+
+def set_torch_states(states: TorchStates) -> None:
+    """Another type of device's state is ignored."""
+    device = get_device()
+    for kind, content in states.items():
+        state = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        if kind == "cpu":
+            torch.set_rng_state(state)
+        elif kind == device.type:
+            torch.get_device_module(kind).set_rng_state(state, device)
+
+
+def _own_seed(content: bytes) -> int:
+    digest = hashlib.sha256(b"%d/%b" % (get_data_split()[0], content)).digest()
+    return _OWN_SEED << 48 | int.from_bytes(digest[:6], "little")
+
+
+def _seed_torch() -> None:
+    """Give torch's generators a seed that comes from their state and this rank's share."""
+    seed, device = _own_seed(b"".join(get_torch_states().values())), get_device()
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device.type).set_rng_state(state, device)
+
+
+def _seeded_by_script() -> bool:
+    return torch.default_generator.initial_seed() >> 48 != _OWN_SEED
+
+
+class _TorchFork:
+    """Puts the rank's own streams in torch's generators, and keeps those that they replace."""
+
+    def __init__(self) -> None:
+        self.replaced = get_torch_states()
+        _seed_torch()
+        self.start = get_torch_states()
+
+    def end(self) -> None:
+        was_used = get_torch_states() != self.start
+        set_torch_states(self.replaced)
+        if was_used:
+            torch.randint(2, (), device="cpu")
+
+
+class _PassFork:
+    """The rank's own streams of torch and NumPy, for as long as any pass is open."""
+
+    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+        self.torch = _TorchFork()
+        self.common_bits = np.random.get_bit_generator()
+        seed = _own_seed(pickle.dumps(self.common_bits.state))
+        np.random.set_bit_generator(type(self.common_bits)(seed))
+        self.numpy_start = _numpy_digest()
+        if saved:
+            set_torch_states(saved["torch"])
+            np.random.set_state(saved["numpy"])
+            self.torch.start, self.numpy_start = saved["torch_start"], saved["numpy_start"]
+
+    def end(self) -> None:
+        if not _seeded_by_script():
+            self.torch.end()
+        was_used = _numpy_digest() != self.numpy_start
+        np.random.set_bit_generator(self.common_bits)
+        if was_used:
+            np.random.random()
+
+    def interrupt(self) -> dict[str, Any]:
+        """Put the common streams back as they were, and return what a new fork goes on from."""
+        saved = {
+            "torch": get_torch_states(),
+            "torch_start": self.torch.start,
+            "numpy": np.random.get_state(legacy=False),
+            "numpy_start": self.numpy_start,
+        }
+        set_torch_states(self.torch.replaced)
+        np.random.set_bit_generator(self.common_bits)
+        return saved
+
+
+def _numpy_digest() -> bytes:
+    return hashlib.sha256(pickle.dumps(np.random.get_bit_generator().state)).digest()
+
+
+@dataclass
+class _Forward:
+    """A forward pass that is running, and what must be put back after it."""
+
+    model: nn.Module
+    thread: int
+    fork: _TorchFork
+    numpy_bits: Any
+    watcher: "_Choices | None" = None
+
+
+@dataclass
+class Streams:
+    """What a checkpoint keeps of the rank's own streams."""
+
+    own: dict[str, Any] | None = None  # Those of an interrupted pass.
+    watch: int = 0  # The forward passes that are still to be watched for choices.
+
+
+_streams = Streams()
+_lock = threading.RLock()  # A prefetcher's thread may begin or end a pass.
+_passes: set[object] = set()
+_fork: _PassFork | None = None
+_forwards: list[_Forward] = []
+_is_choice: dict[tuple[Any, int], bool] = {}  # By the place in the code that draws.
+
+
+def begin_pass(a_pass: object, *, resumed: bool) -> None:
+    if get_data_split()[1] > 1:
+        with _lock:
+            _passes.add(a_pass)
+            _update_fork(resumed=resumed)
+
+
+def continue_pass() -> None:
+    """Call it at each step, since a script that seeds torch in a pass makes the ranks alike."""
+    if _fork and not _forwards and _seeded_by_script():
+        _seed_torch()
+
+
+def end_pass(a_pass: object) -> None:
+    with _lock:
+        if a_pass in _passes:
+            _passes.remove(a_pass)
+            # Also while others are open, which after a resume may not have begun yet.
+            _update_fork(renew=True)
+
+
+def _update_fork(*, resumed: bool = False, renew: bool = False) -> None:
+    global _fork
+    if _forwards:  # The last of them calls this again.
+        return
+    if _fork and (renew or not _passes):
+        _fork.end()
+        _fork = None
+    if _passes and not _fork:
+        _fork = _PassFork(_streams.own if resumed else None)
+        if resumed:
+            _streams.own = None
+
+
+@contextmanager
+def common_streams() -> Iterator[Streams]:
+    """In this block the generators hold the common streams. It may read or change the rest."""
+    global _fork
+    with _lock:
+        if _forwards or not _fork:
+            yield _streams
+            return
+        _streams.own, _fork = _fork.interrupt(), None
+        try:
+            yield _streams
+        finally:
+            _update_fork(resumed=True)
+
+
+def fork_in_forward(model: nn.Module) -> None:
+    """Make each call of a wrapped model draw from the rank's own stream."""
+    model.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
+    model.register_forward_hook(after_forward, always_call=True)
+    _streams.watch = _WATCH_AFTER_WRAP
+
+
+def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+    _enter_forward(model, (args, kwargs), torch.compiler.is_compiling())
+
+
+@untraced
+def _enter_forward(model: nn.Module, inputs: Any, compiled: bool) -> None:
+    # A generator's state cannot be read or set while a CUDA graph is recorded.
+    is_recording = get_device().type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_recording or get_data_split()[1] == 1:
+        return
+    with _lock:
+        forward = _Forward(model, threading.get_ident(), _TorchFork(), None)
+        _forwards.append(forward)
+        if _fork:  # In a model, NumPy serves to choose layers and branches.
+            forward.numpy_bits = np.random.get_bit_generator()
+            np.random.set_bit_generator(_fork.common_bits)
+    if _streams.watch and model.training and len(_forwards) == 1:
+        _streams.watch -= 1
+        # The compiler would compile the model twice, and does not show what it draws.
+        if not (compiled or has_compiled_part(model)):
+            samples = next((len(tensor) for tensor in leaves(inputs) if tensor.dim()), 0)
+            forward.watcher = _Choices((_fork.torch if _fork else forward.fork).replaced, samples)
+            forward.watcher.__enter__()
+
+
+@untraced
+def after_forward(model: nn.Module, args: Any, output: Any) -> None:
+    with _lock:
+        own = [each for each in _forwards if each.thread == threading.get_ident()]
+        if not own or own[-1].model is not model:  # An earlier hook raised.
+            return
+        forward = own[-1]
+        _forwards[:] = [each for each in _forwards if each is not forward]
+        if forward.watcher:
+            forward.watcher.__exit__(None, None, None)
+        if forward.numpy_bits:
+            np.random.set_bit_generator(forward.numpy_bits)
+        forward.fork.end()
+        _update_fork()
+
+
+class _Choices(TorchFunctionMode):
+    """Draws single numbers from the common stream: they choose for the whole batch."""
+
+    def __init__(self, common: TorchStates, samples: int) -> None:
+        super().__init__()
+        self._common, self._samples = common, samples
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in _DRAWS:
+            return func(*args, **kwargs)
+        before = get_torch_states()
+        drawn = func(*args, **kwargs)
+        caller = sys._getframe(1)
+        # Decided once, because in an uneven step some rank may hold a single sample.
+        is_single = drawn.dim() == 0 or (drawn.numel() == 1 and self._samples != 1)
+        is_choice = _is_choice.setdefault((caller.f_code, caller.f_lasti), is_single)
+        is_choice &= drawn.numel() == 1 and kwargs.get("generator") is None
+        if not is_choice or _is_checkpointed():
+            return drawn
+        set_torch_states(self._common)
+        drawn = func(*args, **kwargs)
+        self._common.update(get_torch_states())
+        set_torch_states(before)
+        _streams.watch = _WATCH_AFTER_CHOICE
+        return drawn
+
+
+def _is_checkpointed() -> bool:
+    """Whether this code runs again in the backward pass, where nothing watches its draws."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.utils.checkpoint" in modules
