@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def gather(wheels, python):
 def require_a_card():
     if not importlib.util.find_spec("torch"):
         sys.exit(f"{sys.executable} has no torch: name one that has, as in PYTHON=/opt/bin/python")
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # The wheels will bring it.
     import torch
 
     remedy = "Without a card, make test-cuda runs the same checks on stand-ins"

@@ -17,7 +17,7 @@ LAST_STEP = """
 def test_rank_zero_saves_after_the_others_have_ended(warm, way):
     done = warm.run("run", *way, "--stall-timeout", 30, script(warm, LAST_STEP))
     assert done.stdout == "[4.0, 4.0]\n"
-    assert "torchcrew" not in done.stderr
+    assert "queued work" not in done.stderr and "Root cause" not in done.stderr
 
 
 def test_work_that_does_not_finish_is_dropped_at_the_deadline(warm):

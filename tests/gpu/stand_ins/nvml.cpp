@@ -26,10 +26,19 @@ int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {
   return SUCCESS;
 }
 
+// Older versions of torch ask these when memory runs out.
+int nvmlDeviceGetHandleByPciBusId_v2(const char *, long *handle) {
+  *handle = 1;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(long, unsigned *count) {
+  *count = 0;
+  return SUCCESS;
+}
+
 // torch insists that these exist.
-int nvmlDeviceGetComputeRunningProcesses() { return NOT_SUPPORTED; }
 int nvmlDeviceGetGpuFabricInfoV() { return NOT_SUPPORTED; }
-int nvmlDeviceGetHandleByPciBusId_v2() { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NOT_SUPPORTED; }
 int nvmlSystemGetCudaDriverVersion_v2() { return NOT_SUPPORTED; }
