@@ -81,9 +81,9 @@ def test_a_newer_format_is_refused_and_not_skipped_or_removed(tmp_path):
     run = Run(tmp_path, keep=2)
     run.save(1)
     run.save(2)
-    edit_manifest(tmp_path / "step-00000002", version=2, files="changed")
+    edit_manifest(tmp_path / "step-00000002", version=99, files="changed")
     for message in [*on_ranks(2, _restore_error, tmp_path), error_of(run.save, 3)]:
-        assert "version 2" in message and "Upgrade" in message
+        assert "version 99" in message and "Upgrade" in message
     assert len(names(tmp_path)) == 2
 
 

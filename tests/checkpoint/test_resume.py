@@ -92,14 +92,9 @@ def _restore_own(directory):
     return _draws(), (box.state[0], box.state[1].tolist())
 
 
-def test_ranks_get_their_own_state_back_or_rank_zeros_and_new_seeds(tmp_path, capsys):
+def test_ranks_get_their_own_state_back(tmp_path):
     draws = on_ranks(2, _save_own, tmp_path)
     assert on_ranks(2, _restore_own, tmp_path) == [(draws[0], (0, [0])), (draws[1], (1, [1, 1]))]
-    larger = on_ranks(3, _restore_own, tmp_path)
-    assert [state for _, state in larger] == [(0, [0])] * 3
-    assert len({draw for draws, _ in larger for draw in draws}) == 9
-    assert capsys.readouterr().err.count("saved at world size 2") == 1
-    assert _restore_own(tmp_path) == larger[0]
 
 
 def _with_history(directory):

@@ -231,11 +231,11 @@ def train(directory, stop):
             checkpointer.save(step + 1)
 
 
-@pytest.mark.parametrize(("ranks", "weight"), [(2, 2), (3, 1), (1, 1)])
-def test_resuming_through_a_checkpointer_at_any_world_size(tmp_path, ranks, weight):
+@pytest.mark.parametrize("ranks", [2, 3, 1])
+def test_resuming_through_a_checkpointer_at_any_world_size(tmp_path, ranks):
     on_ranks(2, train, tmp_path, 2)  # Ends before the first checkpoint.
     on_ranks(2, train, tmp_path, 8)
     on_ranks(ranks, train, tmp_path, 10)
     assert stored_means(tmp_path) == [(step, step) for step in range(10)]
-    assert stored_rows(tmp_path)[4]["metrics"]["loss"]["weight"] == weight
+    assert stored_rows(tmp_path)[4]["metrics"]["loss"]["weight"] == ranks
     assert [len(stored_rows(tmp_path / f"earlier/{n}")) for n in (1, 2)] == [2, 8]

@@ -1,16 +1,16 @@
 """Taking the state of the user's objects apart, into tensors and a description."""
 
-import zlib
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchcrew.checkpoint.values import KeyPath, dotted, encode, is_dense
-from torchcrew.models.wrapped import bare_name, is_dtensor, reshard
-from torchcrew.runtime.identity import get_rank, is_distributed
+from torchcrew.checkpoint.failures import CheckpointError
+from torchcrew.checkpoint.values import KeyPath, dotted, encode
+from torchcrew.models.wrapped import bare_name, is_sharded, reshard
+from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp
 
 State = Mapping[str, Any]  # The user's objects, by name.
 
@@ -25,71 +25,125 @@ def models_in(state: State) -> dict[str, nn.Module]:
     return {name: value for name, value in state.items() if isinstance(value, nn.Module)}
 
 
-def named_groups(optimizer: Optimizer, state: State) -> list[dict[str, Tensor]]:
-    """Each group's parameters, by names that hold under every wrapper and in any order."""
-    names: dict[int, str] = {}
+def optimizers_in(state: State) -> dict[str, Optimizer]:
+    return {name: value for name, value in state.items() if isinstance(value, Optimizer)}
+
+
+def model_parameters(state: State) -> dict[str, Tensor]:
+    """Each parameter once, by a name that holds under every wrapper and in any order."""
+    found: dict[int, tuple[str, Tensor]] = {}
     for owner, model in sorted(models_in(state).items()):
         reshard(model)
         for key, parameter in model.named_parameters():
-            names.setdefault(id(parameter), f"{owner}.{bare_name(model, key)}")
+            found.setdefault(id(parameter), (f"{owner}.{bare_name(model, key)}", parameter))
+    return dict(found.values())
+
+
+def named_groups(optimizer: Optimizer, state: State) -> list[dict[str, Tensor]]:
+    """Each group's parameters. One that is in none of the models goes by its position."""
+    names = {id(parameter): name for name, parameter in model_parameters(state).items()}
     return [
         {names.get(id(p), f"group{number}[{index}]"): p for index, p in enumerate(group["params"])}
         for number, group in enumerate(optimizer.param_groups)
     ]
 
 
-def buffer_sums(state: State) -> dict[KeyPath, int]:
-    """Checksums of the models' buffers. Unlike weights, these may differ between ranks."""
-    sums: dict[KeyPath, int] = {}
-    for name, model in models_in(state).items() if is_distributed() else ():
-        for key, value in model.state_dict(keep_vars=True).items():
-            if type(value) is Tensor and is_dense(value) and value.numel():
-                content = value.detach().cpu().contiguous().view(-1).view(torch.uint8)
-                sums[name, bare_name(model, key)] = zlib.crc32(content.numpy().data)
-    return sums
+def all_parameters(state: State) -> dict[str, Tensor]:
+    """Those of the models, and those that only an optimizer holds."""
+    found = model_parameters(state)
+    for owner, optimizer in optimizers_in(state).items():
+        for group in named_groups(optimizer, state):
+            found |= {f"{owner}.{key}": p for key, p in group.items() if key not in found}
+    return found
+
+
+def local_optimizer(optimizer: Any) -> Optimizer:
+    """The optimizer itself, or the one that holds this rank's part of a ZeRO optimizer."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    local = getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else optimizer
+    if not isinstance(local, Optimizer):
+        raise CheckpointError(
+            "a ZeroRedundancyOptimizer with overlap_with_ddp=True has no state_dict. Leave that "
+            "option out"
+        )
+    return local
+
+
+def take_entries(state: State) -> dict[str, dict[str, Any]]:
+    """For each name: its kind, its state, and what a restore at another world size must know."""
+    entries: dict[str, dict[str, Any]] = {}
+    for name, value in state.items():
+        entry = entries[name] = {"kind": kind_of(value)}
+        if isinstance(value, nn.Module):
+            entry["state"] = {bare_name(value, k): item for k, item in value.state_dict().items()}
+            entry["from_first"] = _buffers_from_first(value)
+        elif isinstance(value, Optimizer):
+            entry["state"] = _take_optimizer(value, state)
+            entry["sharded"] = local_optimizer(value) is not value
+        else:
+            entry["state"] = value.state_dict()
+    return entries
+
+
+def _take_optimizer(optimizer: Optimizer, state: State) -> dict[str, Any]:
+    local, named = local_optimizer(optimizer), named_groups(optimizer, state)
+    packed = local.state_dict()
+    by_id = {id(parameter): key for group in named for key, parameter in group.items()}
+    names: dict[int, str] = {}
+    groups = []
+    for number, group in enumerate(packed["param_groups"]):
+        members = [by_id[id(p)] for p in local.param_groups[number]["params"]]
+        names.update(zip(group["params"], members, strict=True))
+        # A scheduler sets the outer groups, and the local ones follow at the next step.
+        outer = {} if local is optimizer else optimizer.param_groups[number]
+        groups.append({**group, **outer, "params": list(named[number])})
+    by_name = {names.get(index, index): value for index, value in packed["state"].items()}
+    return {**packed, "state": by_name, "param_groups": groups, "class": type(local).__name__}
+
+
+def _buffers_from_first(model: nn.Module) -> list[str]:
+    """The buffers for which rank 0's will do: it overwrites the others', or they are statistics."""
+    buffers = [buffer for layer in batchnorm_layers(model) for buffer in layer.buffers()]
+    for module in model.modules():
+        if is_sharded(module):
+            buffers += module.buffers()
+        elif isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
+            ignored = ignored_by_ddp(module.module)
+            buffers += [b for key, b in module.module.named_buffers() if key not in ignored]
+    known = set(map(id, buffers))
+    named = model.named_buffers(remove_duplicate=False)
+    return [bare_name(model, key) for key, buffer in named if id(buffer) in known]
 
 
 class Capture:
-    """This rank's state: `entries` describes it in JSON's types, and refers to `tensors`.
+    """This rank's state: `entries` and `gradients` describe it in JSON, and refer to `tensors`.
 
-    Ranks share a tensor's key where they hold copies or shards of it. They do not for the tensors
-    of other objects than models and optimizers, nor for the buffers in `own`.
+    A tensor's key is its path, or what `renamed` gives for that.
     """
 
-    def __init__(self, state: State, own: Collection[KeyPath]) -> None:
-        self._state = state
-        self._own = own
+    def __init__(
+        self,
+        entries: dict[str, dict[str, Any]],
+        gradients: dict[str, Tensor],
+        renamed: Mapping[str, str],
+    ) -> None:
+        self._renamed = renamed
+        self._paths: set[str] = set()
         self.tensors: dict[str, Tensor] = {}
         self.entries = {
-            name: {"kind": kind_of(value), "state": encode(self._take(value), (name,), self._store)}
-            for name, value in state.items()
+            name: {**entry, "state": encode(entry["state"], (name,), self._store)}
+            for name, entry in entries.items()
         }
-
-    def _take(self, value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            return {bare_name(value, key): item for key, item in value.state_dict().items()}
-        if isinstance(value, Optimizer):
-            return self._take_optimizer(value)
-        return value.state_dict()
-
-    def _take_optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
-        packed = optimizer.state_dict()
-        names: dict[int, str] = {}
-        groups = []
-        for group, named in zip(
-            packed["param_groups"], named_groups(optimizer, self._state), strict=True
-        ):
-            names.update(zip(group["params"], named, strict=True))
-            groups.append({**group, "params": list(named)})
-        state = {names.get(index, index): value for index, value in packed["state"].items()}
-        return {**packed, "state": state, "param_groups": groups, "class": type(optimizer).__name__}
+        self.gradients = {
+            name: encode(gradient, (name, "grad"), self._store)
+            for name, gradient in gradients.items()
+        }
 
     def _store(self, path: KeyPath, tensor: Tensor) -> str:
         key = dotted(path)
-        is_own = kind_of(self._state[path[0]]) == "object" or path in self._own
-        if get_rank() and is_own and not is_dtensor(tensor):
-            key = f"rank{get_rank()}/{key}"
-        while key in self.tensors:  # {"a.b": x} and {"a": {"b": y}} spell alike.
+        while key in self._paths:  # {"a.b": x} and {"a": {"b": y}} spell alike.
             key += "'"
+        self._paths.add(key)
+        key = self._renamed.get(key, key)
         self.tensors[key] = tensor.detach()
         return key

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from torchcrew.checkpoint import saving
+from torchcrew.checkpoint.capture import optimizers_in
+from torchcrew.checkpoint.changes import outline_of
 from torchcrew.checkpoint.export import export_weights
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks
 from torchcrew.checkpoint.restoring import restore_newest
 from torchcrew.errors import UsageError
-from torchcrew.runtime import activity
+from torchcrew.runtime import activity, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.torch_private.checkpoint_index import require_index
 
@@ -46,6 +48,11 @@ class Checkpointer:
                     "and load_state_dict. Pass the object, not its state, and a DataLoader "
                     "through torchcrew.shard"
                 )
+        updates.watch()
+        self._start = outline_of(state)
+        self._has_restored = False
+        if optimizers_in(state):  # It may have been built late in the run, just for a save.
+            self._start.trainable = {}
 
     def save(self, step: int, *, blocking: bool = True) -> None:
         """Save the state as it is now, then remove the checkpoints beyond `keep`.
@@ -57,7 +64,7 @@ class Checkpointer:
         require_index()
         self._begin(f"save({step})")
         context = saving.failed_to_save(self._directory, step)
-        save = saving.plan_save(self._directory, step, self._state, self._damaged)
+        save = saving.plan_save(self._directory, step, self._state, self._start, self._damaged)
         try:
             with activity.expected_wait():
                 if blocking:
@@ -78,19 +85,22 @@ class Checkpointer:
         """
         require_index()
         self._begin("restore()")
+        if not self._has_restored:  # A resumed script will come here with the objects as they are.
+            self._start, self._has_restored = outline_of(self._state), True
         with activity.expected_wait():
             return restore_newest(self._directory, self._state, self._damaged.add)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the model's current weights to a `.pt` or `.safetensors` file.
+    def export(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Write a model's current weights to a `.safetensors` file, or `.pt`, `.pth` or `.bin`.
 
-        The bare model loads them strictly, without torchcrew. Of several models, this is the
-        one named `model`.
+        The bare model loads them strictly, without torchcrew. `name` picks one of several models,
+        and by default it is `model`. A PEFT model's file suits `from_pretrained` if it has one of
+        Hugging Face's file names.
         """
         path = _as_path(path, "export")
         self._begin("export()")
         with activity.expected_wait():
-            export_weights(self._state, path)
+            export_weights(self._state, path, name)
 
     def _begin(self, call: str) -> None:
         # Before the waits that may be long, so that a rank which calls alone shows as a stall.

@@ -10,7 +10,7 @@ from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint
 
 NAME = "manifest.json"
 FORMAT = "torchcrew-checkpoint"
-VERSION = 1
+VERSION = 2
 
 
 class FileSum(msgspec.Struct, frozen=True):
@@ -20,14 +20,14 @@ class FileSum(msgspec.Struct, frozen=True):
     crc32: int
 
 
-class _Versioned(msgspec.Struct):
+class _ManifestHeader(msgspec.Struct):
     """The part that every version of the format shares."""
 
     format: str
     version: int
 
 
-class Manifest(_Versioned):
+class Manifest(_ManifestHeader):
     """The content of manifest.json."""
 
     step: int
@@ -43,7 +43,7 @@ def state_file(rank: int) -> str:
 def read_manifest(folder: Path) -> Manifest:
     try:
         text = (folder / NAME).read_bytes()
-        header = msgspec.json.decode(text, type=_Versioned)
+        header = msgspec.json.decode(text, type=_ManifestHeader)
         if header.format != FORMAT:
             raise DamagedCheckpoint(
                 f"its format is {header.format!r}, so torchcrew did not write it"

@@ -5,12 +5,14 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.bucket_order import replay_bucket_order
-from torchcrew.checkpoint.capture import State
+from torchcrew.checkpoint.capture import State, optimizers_in
+from torchcrew.checkpoint.changes import Outline, apply_flags
 from torchcrew.checkpoint.directory import FolderEntry
 from torchcrew.checkpoint.failures import (
     CheckpointError,
@@ -20,14 +22,21 @@ from torchcrew.checkpoint.failures import (
     some,
 )
 from torchcrew.checkpoint.manifest import Manifest
-from torchcrew.checkpoint.rebuild import prepare
+from torchcrew.checkpoint.rebuild import prepare, prepare_gradients
+from torchcrew.checkpoint.resizing import (
+    Description,
+    carry_random_state,
+    join_parts,
+    merge_entries,
+    no_tensor,
+)
 from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import decode
-from torchcrew.data.randomness import derive
-from torchcrew.runtime.collectives import broadcast
+from torchcrew.runtime import updates
+from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
-from torchcrew.runtime.seeds import seed_everything, set_random_state
+from torchcrew.runtime.seeds import set_random_state
 
 
 def restore_newest(directory: Path, state: State, on_damage: Callable[[str], None]) -> int:
@@ -100,25 +109,62 @@ def _open(directory: Path, entry: FolderEntry) -> tuple[Manifest, TensorReader]:
 def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) -> None:
     context = f"Could not restore {folder}"
     same_size = manifest.world_size == get_world_size()
-    path = folder / manifests.state_file(get_rank() if same_size else 0)
-    description = run_on_all_ranks(context, lambda: json.loads(path.read_bytes()))
-    loads = run_on_all_ranks(context, lambda: prepare(state, description["entries"], reader))
+    own = run_on_all_ranks(context, lambda: _describe(folder, get_rank() if same_size else 0))
+    entries, unmerged = own["entries"], list[str]()
+    # Whoever leaves the optimizer out wants the weights, and not the run as it was.
+    resumes = bool(optimizers_in(state)) or all(e["kind"] != "optimizer" for e in entries.values())
+    gradients = own.get("gradients", {}) if resumes else {}
+    sharded = [name for name in state if entries.get(name, {}).get("sharded")]
+    saved = []
+    if not same_size or any(all_gather(sharded)):
+        saved = broadcast(run_on_all_ranks(context, lambda: _describe_all(folder, manifest)))
     if same_size:
-        replay_bucket_order(state, description["buckets"])
+        for name in sharded:
+            parts = [each["entries"][name]["state"] for each in saved]
+            entries[name]["state"] = join_parts(parts)[get_rank()]
+    else:
+        # Version 1 does not show whether the ranks' tensors were equal.
+        strict = manifest.version > 1
+        entries, unmerged = run_on_all_ranks(
+            context, lambda: merge_entries(state, saved, reader, manifest.step, strict=strict)
+        )
+        if resumes and any(each.get("gradients", {}) != gradients for each in saved):
+            raise CheckpointError(
+                f"{context}: it was saved at world size {len(saved)} between the batches of one "
+                "update, with gradients that each rank keeps to itself. Restore it at that size"
+            )
+    changes = msgspec.convert(own.get("changes", {}), Outline)
+    loads = run_on_all_ranks(context, lambda: prepare(state, entries, changes, reader))
+    load_gradients = run_on_all_ranks(context, lambda: prepare_gradients(state, gradients, reader))
+    if same_size:
+        replay_bucket_order(state, own["buckets"])
     run_on_all_ranks(context, reader.read)
     for name, load in loads.items():
         run_on_all_ranks(f"Could not restore {name} from {folder}", load)
+    if resumes:
+        run_on_all_ranks(context, lambda: (apply_flags(changes, state), load_gradients()))
+        updates.counts.update(dict.fromkeys(optimizers_in(state).values(), own.get("updates", 0)))
     if same_size:
-        run_on_all_ranks(
-            context, lambda: set_random_state(decode(description["random"], (), _no_tensor))
-        )
-    else:
-        seed_everything(derive(description["random"], manifest.step, get_rank()))
-        say_on_main(
-            f"step {manifest.step} was saved at world size {manifest.world_size} and is restored "
-            f"at {get_world_size()}: each rank gets a new random seed, derived from the saved state"
-        )
+        run_on_all_ranks(context, lambda: set_random_state(decode(own["random"], (), no_tensor)))
+        return
+    carry_random_state([each["random"] for each in saved], manifest.step)
+    say_on_main(
+        f"step {manifest.step} was saved at world size {manifest.world_size} and is restored at "
+        f"{get_world_size()}"
+        + (f". WARNING: every rank gets rank 0's {some(unmerged)}" if unmerged else "")
+    )
 
 
-def _no_tensor(path: object, key: str) -> Any:
-    raise DamagedCheckpoint(f"the random state refers to a tensor, {key}")
+def _describe(folder: Path, rank: int) -> Description:
+    description: Description = json.loads((folder / manifests.state_file(rank)).read_bytes())
+    return description
+
+
+def _describe_all(folder: Path, manifest: Manifest) -> list[Description]:
+    """On rank 0. Equal entries become one object, which is then sent once."""
+    saved: list[Description] = []
+    for rank in range(manifest.world_size) if is_main() else ():
+        saved.append(_describe(folder, rank))
+        first, entries = saved[0]["entries"], saved[-1]["entries"]
+        entries.update({name: first[name] for name in first if entries[name] == first[name]})
+    return saved

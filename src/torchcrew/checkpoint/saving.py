@@ -12,21 +12,29 @@ import shutil
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint import tensors
 from torchcrew.checkpoint.bucket_order import bucket_orders
-from torchcrew.checkpoint.capture import Capture, State, buffer_sums
+from torchcrew.checkpoint.capture import Capture, State, optimizers_in, take_entries
+from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks, say_on_main
+from torchcrew.checkpoint.gradients import waiting_gradients
 from torchcrew.checkpoint.manifest import FileSum, Manifest
 from torchcrew.checkpoint.values import encode
-from torchcrew.runtime import groups
-from torchcrew.runtime.collectives import broadcast
-from torchcrew.runtime.identity import get_rank, get_world_size, is_main
+from torchcrew.models.wrapped import is_dtensor
+from torchcrew.runtime import groups, updates
+from torchcrew.runtime.checksums import checksum
+from torchcrew.runtime.collectives import all_gather, broadcast
+from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
 from torchcrew.runtime.seeds import get_random_state
 from torchcrew.text import say
 from torchcrew.torch_private.checkpoint_index import file_name
@@ -104,25 +112,57 @@ class PendingSave:
         return False  # The rank that failed reports why.
 
 
-def plan_save(directory: Path, step: int, state: State, damaged: Collection[str]) -> PendingSave:
+def plan_save(
+    directory: Path, step: int, state: State, start: Outline, damaged: Collection[str]
+) -> PendingSave:
     """The collective part of a save."""
     context = failed_to_save(directory, step)
-    sums = run_on_all_ranks(context, lambda: buffer_sums(state))
-    firsts = broadcast(sums)
-    own = {path for path in sums if sums[path] != firsts.get(path)}
-    capture = run_on_all_ranks(context, lambda: Capture(state, own))
+    entries = run_on_all_ranks(context, lambda: take_entries(state))
+    changes = run_on_all_ranks(context, lambda: changes_since(start, state))
+    gradients = run_on_all_ranks(context, lambda: waiting_gradients(state))
+    capture = run_on_all_ranks(context, lambda: Capture(entries, gradients, {}))
+    if renamed := _own_keys(capture.tensors, context):
+        capture = Capture(entries, gradients, renamed)
     sequence = run_on_all_ranks(
         context, lambda: _make_room(directory, step, damaged) if is_main() else 0
     )
     folder = open_folder(directory, context)
     description = {
         "entries": capture.entries,
+        "changes": msgspec.to_builtins(changes),
+        "gradients": capture.gradients,
+        "updates": max(
+            (updates.counts.get(o, 0) for o in optimizers_in(state).values()), default=0
+        ),
         "buckets": run_on_all_ranks(context, lambda: bucket_orders(state)),
         "random": encode(get_random_state(), (), lambda path, tensor: ""),
     }
     manifest = Manifest(manifests.FORMAT, manifests.VERSION, step, sequence, get_world_size(), {})
     writer = tensors.plan_writer(capture.tensors, folder, context)
     return PendingSave(folder, manifest, get_rank(), description, writer)
+
+
+def _own_keys(tensors: dict[str, Any], context: str) -> dict[str, str]:
+    """Other keys for the tensors that differ from rank 0's. Ranks that agree get the same one."""
+    if not is_distributed():
+        return {}
+    size = get_world_size()
+    whole = {key: tensor for key, tensor in tensors.items() if not is_dtensor(tensor)}
+    # One that is sharded over some of the ranks may be another tensor on the rest.
+    partial = {k: t for k, t in tensors.items() if k not in whole and t.device_mesh.size() < size}
+    sums, own_shards = run_on_all_ranks(
+        context,
+        lambda: (
+            {key: checksum(tensor) for key, tensor in whole.items()},
+            {key: checksum(tensor.to_local()) for key, tensor in partial.items()},
+        ),
+    )
+    shards = all_gather(own_shards)
+    for key, tensor in partial.items():
+        parts = [shards[rank].get(key) for rank in tensor.device_mesh.mesh.flatten().tolist()]
+        sums[key] = zlib.crc32(repr(parts).encode())
+    firsts = broadcast(sums)
+    return {key: f"{crc:08x}/{key}" for key, crc in sums.items() if crc != firsts.get(key)}
 
 
 def failed_to_save(directory: Path, step: int) -> str:

@@ -15,8 +15,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import distribute_tensor
 
 from torchcrew.checkpoint.failures import DamagedCheckpoint, run_on_all_ranks
+from torchcrew.models.wrapped import is_dtensor
 from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.identity import get_world_size, is_distributed, is_main
 from torchcrew.torch_private.checkpoint_index import RECORD_CLASSES, file_name
@@ -45,7 +47,7 @@ class _Planner(dcp.DefaultSavePlanner):
     """torch's save planner, which writes a tensor's snapshot if one was taken."""
 
     def __init__(self) -> None:
-        # From one rank, so that copies which have drifted apart are not mixed.
+        # Ranks hold copies under one key, and of HSDP's shards. One rank's, so that none are mixed.
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
         self.copies: dict[object, torch.Tensor] = {}
 
@@ -120,16 +122,27 @@ class TensorReader:
         self._folder = folder
         self._index = unpickle(folder / INDEX)
         self._targets: dict[str, torch.Tensor] = {}
+        self._held: dict[str, torch.Tensor] = {}
         if any(
             Path(name).name != name for name in map(file_name, self._index.storage_data.values())
         ):
             raise DamagedCheckpoint(f"its {INDEX} points outside the checkpoint")
 
+    def hold(self, tensor: torch.Tensor) -> str:
+        """A key under which `tensor` is read like a stored one."""
+        key = f"/held/{len(self._held)}"
+        self._held[key] = tensor
+        return key
+
     def shape(self, key: str) -> torch.Size:
+        if key in self._held:
+            return self._held[key].shape
         size: torch.Size = self._index.state_dict_metadata[key].size
         return size
 
     def dtype(self, key: str) -> torch.dtype:
+        if key in self._held:
+            return self._held[key].dtype
         dtype: torch.dtype = self._index.state_dict_metadata[key].properties.dtype
         return dtype
 
@@ -141,8 +154,15 @@ class TensorReader:
         return target
 
     def read(self) -> None:
+        targets, self._targets = self._targets, {}
+        for key in [key for key in targets if key in self._held]:
+            target: Any = targets.pop(key)
+            source = self._held[key].detach()
+            if is_dtensor(target):
+                source = distribute_tensor(source, target.device_mesh, target.placements)
+            target.detach().copy_(source)
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         reader = dcp.FileSystemReader(self._folder)
-        planner.set_up_planner(self._targets, self._index)
+        planner.set_up_planner(targets, self._index)
         reader.set_up_storage_reader(self._index, is_main())
         reader.read_data(planner.create_local_plan(), planner).wait()

@@ -51,6 +51,8 @@ def encode(value: Any, path: KeyPath, store: Callable[[KeyPath, torch.Tensor], s
         ]
         if kind is list:
             return items
+        if kind in (set, frozenset):  # So that equal sets are equal as text, on every rank.
+            items.sort(key=repr)
         return {kind.__name__: [items, value.maxlen] if kind is deque else items}
     if kind in (defaultdict, *_MAPPINGS.values()):
         pairs = [[encode(k, path, store), encode(v, (*path, k), store)] for k, v in value.items()]

@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats, provenance
@@ -24,8 +25,12 @@ from torchcrew.metrics.trackers import Feeds, Tracker, TrackerContext, check
 from torchcrew.runtime import activity
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize
-from torchcrew.runtime.identity import get_rank, is_main
+from torchcrew.runtime.groups import cpu_group
+from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
+from torchcrew.runtime.shares import without_repeats
 from torchcrew.text import rank_list, say
+
+_UNWEIGHTED = 1.0  # Told from a weight of one sample by its identity.
 
 
 @dataclass
@@ -72,6 +77,7 @@ class History:
         self._attempt: AttemptInfo | None = None
         self._feeds: Feeds | None = None
         self._flagged: set[str] = set()
+        self._weighted: set[str] = set()  # The names that have been logged with a weight.
         self._loaded: LoggedRun | None = None
 
     @classmethod
@@ -82,7 +88,7 @@ class History:
         return history
 
     def update(
-        self, metrics: Mapping[str, Any], *, step: int | None = None, weight: Any = 1.0
+        self, metrics: Mapping[str, Any], *, step: int | None = None, weight: Any = _UNWEIGHTED
     ) -> None:
         """Log numbers, NumPy scalars or one-element tensors. It waits for no rank and no device.
 
@@ -90,7 +96,9 @@ class History:
         count from 0, and the next one begins when a name is logged again.
         """
         self._check_writable()
-        self._journal.update(metrics, step, weight)
+        self._journal.update(metrics, step, without_repeats(weight))
+        if weight is not _UNWEIGHTED:
+            self._weighted.update(metrics)
 
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:
@@ -155,6 +163,7 @@ class History:
             "step": self._journal.step,
             "at_step": sorted(map(str, self._journal.at_step)),
             "unflushed": self._journal.state(),
+            "weighted": sorted(map(str, self._weighted)),
             "directory": None,
             "mark": list(Mark()),
         }
@@ -174,7 +183,8 @@ class History:
         self._journal = journal = Journal()
         journal.catch_up(state["step"], state["at_step"])
         journal.updates = state["unflushed"]["updates"]
-        if state["rank"] == get_rank():  # At another world size, every rank is given rank 0's.
+        self._weighted = _weighted_names(state)
+        if state["rank"] == get_rank():  # A script may give every rank the state of rank 0.
             journal.restore(state["unflushed"])
         self._resumed_at = journal.first_step()
         if isinstance(self._store, Directory):
@@ -182,9 +192,56 @@ class History:
         else:
             self._store = Spool()
 
+    def merge_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """This rank's state at another world size: it takes over some ranks' unflushed values."""
+        states = list(states)
+        formats.check_version(states[0]["version"], "the saved History")
+        parts = [state["unflushed"] for state in states]
+        weighted = set[str]().union(*map(_weighted_names, states))
+        # Without a weight each rank counts as one, so an earlier step must count as a later will.
+        common = set.intersection(*({entry[1] for entry in part["entries"]} for part in parts))
+        scales = dict.fromkeys(common - weighted, get_world_size() / len(states))
+        own = parts[get_rank() :: get_world_size()]
+        timers: dict[str, list[Any]] = {}
+        for name, seconds, calls in (timer for part in own for timer in part["timers"]):
+            _, total, count = timers.get(name, (name, 0.0, 0))
+            timers[name] = [name, total + seconds, count + calls]
+        step = max(state["step"] for state in states)
+        return {
+            **states[0],
+            "rank": get_rank(),
+            "step": step,
+            "at_step": [
+                name for each in states if each["step"] == step for name in each["at_step"]
+            ],
+            "weighted": sorted(weighted),
+            "unflushed": {
+                "entries": [
+                    [at, name, value, weight * scales.get(name, 1)]
+                    for part in own
+                    for at, name, value, weight in part["entries"]
+                ],
+                "times": [pair for part in reversed(parts) for pair in part["times"]],
+                "timers": list(timers.values()),
+                "waiting": [pair for part in own for pair in part["waiting"]],
+                "updates": max(part["updates"] for part in parts),
+            },
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on where this one is. It starts its own trackers."""
+        resumed_at = self._journal.step + 1 if self._feeds else self._resumed_at
+        return {**vars(self), "_feeds": None, "_resumed_at": resumed_at}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def _flush(self, final: bool) -> Means:
         self._check_writable()
-        shares, errors = zip(*all_gather(self._journal.share()), strict=True)
+        share, own_error = self._journal.share()
+        errors, shares = all_gather(own_error), [share] * get_world_size()
+        if is_distributed():
+            dist.gather_object(share, shares if is_main() else None, dst=0, group=cpu_group())
         outcome = broadcast(
             self._record(shares, final) if is_main() else _FlushResult(self._run_id)
         )
@@ -283,3 +340,9 @@ class History:
                 "a History from History.load is for reading: to continue a run, build "
                 "History(directory) and restore it with a Checkpointer"
             )
+
+
+def _weighted_names(state: Mapping[str, Any]) -> set[str]:
+    entries = state["unflushed"]["entries"]
+    given = (name for _, name, _, weight in entries if weight not in (0, 1))
+    return set(state.get("weighted", given))  # A state from release 0.1.0 does not list them.

@@ -130,6 +130,8 @@ def callers_own(index: int) -> Any:
 
 
 class ResultUnpickler(pickle.Unpickler):
+    """Loads a result in the caller, with the caller's own objects in place of their copies."""
+
     def __init__(self, data: bytes | bytearray, sent: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._sent = sent

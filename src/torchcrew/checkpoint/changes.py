@@ -1,0 +1,73 @@
+"""What training has changed about the objects, beyond their state dicts.
+
+A resumed script builds them as they were at the start. Only what has changed since is stored, so
+that a script may still freeze a layer and then restore into it.
+"""
+
+from typing import Any
+
+import msgspec
+from torch.nn.parameter import is_lazy
+
+from torchcrew.checkpoint.capture import (
+    State,
+    all_parameters,
+    models_in,
+    named_groups,
+    optimizers_in,
+)
+from torchcrew.models.wrapped import bare_name
+
+
+class Outline(msgspec.Struct):
+    """How the objects are set up. Each field is a dict by dotted name."""
+
+    trainable: dict[str, bool] = {}  # Of parameters.
+    held_in_eval: dict[str, bool] = {}  # Of modules: in evaluation mode while their model trains.
+    shapes: dict[str, list[int]] = {}  # Of buffers.
+    groups: dict[str, list[list[str]]] = {}  # Of optimizers: the parameters in each group.
+
+
+def outline_of(state: State) -> Outline:
+    outline = Outline({key: p.requires_grad for key, p in all_parameters(state).items()})
+    for name, model, module in _modules(state):
+        if model.training:  # A save during an evaluation does not show it.
+            outline.held_in_eval[name] = not module.training
+        for key, buffer in module.named_buffers(recurse=False):
+            if not is_lazy(buffer):
+                outline.shapes[f"{name}.{key}"] = list(buffer.shape)
+    for name, optimizer in optimizers_in(state).items():
+        outline.groups[name] = [sorted(group) for group in named_groups(optimizer, state)]
+    return outline
+
+
+def changes_since(start: Outline, state: State) -> Outline:
+    """What differs from `start`, as it is now. Groups are given as they were at the start."""
+    now = outline_of(state)
+    return Outline(
+        {key: flag for key, flag in now.trainable.items() if flag != start.trainable.get(key)},
+        {
+            k: flag
+            for k, flag in now.held_in_eval.items()
+            if flag != start.held_in_eval.get(k, False)
+        },
+        {key: shape for key, shape in now.shapes.items() if shape != start.shapes.get(key)},
+        {key: groups for key, groups in start.groups.items() if groups != now.groups[key]},
+    )
+
+
+def apply_flags(changes: Outline, state: State) -> None:
+    for name, parameter in all_parameters(state).items():
+        if name in changes.trainable:
+            parameter.requires_grad_(changes.trainable[name])
+    for name, model, module in _modules(state):
+        if name in changes.held_in_eval:
+            module.training = model.training and not changes.held_in_eval[name]
+
+
+def _modules(state: State) -> list[tuple[str, Any, Any]]:
+    return [
+        (f"{owner}.{bare_name(model, path)}".rstrip("."), model, module)
+        for owner, model in models_in(state).items()
+        for path, module in model.named_modules()
+    ]

@@ -1,0 +1,176 @@
+"""The state of a rank at another world size, from the states of all the ranks that saved."""
+
+import json
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchcrew.checkpoint.capture import State, kind_of
+from torchcrew.checkpoint.failures import CheckpointError, some
+from torchcrew.checkpoint.tensors import TensorReader
+from torchcrew.checkpoint.values import KeyPath, decode, dotted, encode
+from torchcrew.data.randomness import derive
+from torchcrew.models.wrapped import unwrap
+from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime.identity import get_rank
+from torchcrew.runtime.seeds import get_random_state, seed_everything, set_random_state
+from torchcrew.runtime.shares import get_data_split
+
+Description = dict[str, Any]  # The content of one rank's file.
+
+
+class _SavedStates(Sequence[Any]):
+    """An object's state on each rank that saved. Each is read when it is asked for."""
+
+    def __init__(self, nodes: list[Any], reader: TensorReader) -> None:
+        self._nodes, self._reader = nodes, reader
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _SavedStates(self._nodes[index], self._reader)
+        state = decode(self._nodes[index], (), lambda path, key: self._reader.into(key))
+        self._reader.read()
+        return state
+
+
+def merge_entries(
+    state: State, saved: list[Description], reader: TensorReader, step: int, *, strict: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """This rank's entries, and the names that got rank 0's. If `strict`, those raise instead."""
+    entries, unmerged = dict(saved[0]["entries"]), []
+    for name, value in state.items():
+        if name not in entries or entries[name]["kind"] != kind_of(value):
+            continue  # Loading says so.
+        entry, nodes = entries[name], [each["entries"][name]["state"] for each in saved]
+        owner = unwrap(value) if entry["kind"] == "model" else value
+        if merge := getattr(owner, "merge_state_dicts", None):
+            merged = merge(_SavedStates(nodes, reader))
+            merged = merged if entry["kind"] == "object" else dict(merged)
+            entries[name] = {**entry, "state": encode(merged, (), lambda _, t: reader.hold(t))}
+            continue
+        if entry["kind"] == "optimizer":
+            nodes = join_parts(nodes)
+            entries[name] = {**entry, "state": nodes[0]}
+        problem = _differences(name, nodes, entry.get("from_first", ()))
+        if not problem and entry["kind"] == "object" and not _is_known(value):
+            steps = max(step, saved[0].get("updates", 0))
+            problem = _counts(name, value, nodes[0], reader, steps)
+        if problem and strict:
+            raise CheckpointError(
+                f"it was saved at world size {len(saved)}, and {problem}. Restore it at that size, "
+                f"leave {name} out, or give its {type(owner).__name__} a method "
+                "merge_state_dicts(states) that makes this rank's state from those of all saved "
+                "ranks: `return states[0]` if that one is right for all"
+            )
+        unmerged += [name] if problem else []
+    return entries, unmerged
+
+
+def join_parts(nodes: list[Any]) -> list[Any]:
+    """An optimizer's states, each with those of the parameters that only other ranks held."""
+    tables = [_items(node) for node in nodes]
+    union: dict[str, Any] = {}
+    for table in reversed(tables):
+        union |= {json.dumps(pair[0]): pair for pair in table["state"]["dict"]}
+    joined = []
+    for table in tables:
+        own = {json.dumps(pair[0]): pair for pair in table["state"]["dict"]}
+        whole = {**table, "state": {"dict": list((union | own).values())}}
+        joined.append({"dict": [list(pair) for pair in whole.items()]})
+    return joined
+
+
+def _items(node: Any) -> dict[str, Any]:
+    """The encoded values of an encoded dict, by key. Anything else has none."""
+    pairs = node.get("dict", node.get("OrderedDict", ())) if isinstance(node, dict) else ()
+    return {key if isinstance(key, str) else json.dumps(key): value for key, value in pairs}
+
+
+def _differences(name: str, nodes: list[Any], from_first: Sequence[str]) -> str:
+    def paths(first: Any, other: Any, path: KeyPath) -> Iterator[KeyPath]:
+        if first is other or json.dumps(first) == json.dumps(other):  # NaN equals NaN as text.
+            return
+        ours, theirs = _items(first), _items(other)
+        if not ours or not theirs:
+            yield path
+        for key in ours | theirs if ours and theirs else ():
+            if len(path) > 1 or key not in from_first:
+                yield from paths(ours.get(key), theirs.get(key), (*path, key))
+
+    found = dict.fromkeys(path for node in nodes for path in paths(nodes[0], node, (name,)))
+    return f"the ranks differed in {some(map(dotted, found))}" if found else ""
+
+
+def _is_known(value: object) -> bool:
+    """Schedulers, scalers and our own objects count nothing for a single rank."""
+    is_ours = type(value).__module__.startswith("torchcrew.")
+    return is_ours or isinstance(value, torch.optim.lr_scheduler.LRScheduler | torch.GradScaler)
+
+
+def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) -> str:
+    """Ranks that count their own samples agree, so equal states may need merging too."""
+
+    def fetch(path: KeyPath, key: str) -> Any:
+        return reader.into(key) if reader.shape(key).numel() == 1 else None
+
+    def grown(saved: Any, built: Any, path: KeyPath) -> Iterator[str]:
+        if isinstance(saved, Mapping) and isinstance(built, Mapping):
+            for key in saved if "bit_generator" not in saved else ():  # NumPy's random state.
+                yield from grown(saved[key], built.get(key), (*path, key))
+        elif _is_whole(saved) and _is_whole(built) and int(saved) - int(built) > steps + 1:
+            yield f"{dotted(path)} ({int(saved)})"
+
+    saved = decode(node, (), fetch)
+    reader.read()
+    if found := list(grown(saved, value.state_dict(), (name,))):
+        return f"{some(found)} grew faster than the steps, so may count one rank's samples"
+    return ""
+
+
+def _is_whole(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.numel() == 1 and not (value.is_floating_point() or value.is_complex())
+    return isinstance(value, numbers.Integral)
+
+
+def carry_random_state(saved: list[Any], step: int) -> None:
+    """Collective. A generator that was alike on all ranks goes on, and the others get new seeds.
+
+    A single saved rank does not tell, so then it goes by how the ranks are seeded now.
+    """
+    saved = [_by_generator(node) for node in saved]
+    present = _by_generator(encode(get_random_state(), (), lambda path, tensor: ""))
+    everyone = all_gather({key: derive(node) for key, node in present.items()})
+    chosen = {}
+    for key, first in saved[0].items():
+        if key not in present:  # Another type of device.
+            continue
+        distinct = len({json.dumps(each.get(key)) for each in saved})
+        if len(saved) == 1:
+            stream = [each.get(key) for each in everyone].index(everyone[get_rank()][key])
+        else:  # Where some agreed, those were tensor-parallel peers.
+            stream = get_rank() if distinct == len(saved) else get_data_split()[0]
+        if distinct == 1 and (len(saved) > 1 or stream == 0):
+            chosen[key] = first
+        else:
+            seed_everything(derive(first, step, stream))
+            chosen[key] = _by_generator(encode(get_random_state(), (), lambda p, t: ""))[key]
+    state: dict[str, Any] = {"torch": {}}
+    for (*outer, last), node in (present | chosen).items():
+        (state["torch"] if outer else state)[last] = decode(node, (), no_tensor)
+    set_random_state(state)
+
+
+def _by_generator(node: Any) -> dict[KeyPath, Any]:
+    state = _items(node)
+    found: dict[KeyPath, Any] = {("torch", kind): x for kind, x in _items(state["torch"]).items()}
+    return found | {(key,): each for key, each in state.items() if key != "torch"}
+
+
+def no_tensor(path: object, key: str) -> Any:
+    raise CheckpointError(f"its random state refers to a tensor, {key}")
