@@ -67,7 +67,9 @@ def _save_objects(directory):
     for _ in range(40):
         optimizer.step()
     objects = {
-        "equal": Box({"best": float("nan"), "mean": torch.ones(9000), "updates": 40, "s": {"a", 1}}),
+        "equal": Box(
+            {"best": float("nan"), "mean": torch.ones(9000), "updates": 40, "s": {"a", 1}}
+        ),
         "differing": Box({"total": torch.tensor([1.0 + rank]), "same": 1}),
         "counting": Box({"seen": {"samples": 160}, "tokens": torch.tensor(999)}),
     }

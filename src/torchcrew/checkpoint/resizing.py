@@ -87,7 +87,7 @@ def join_parts(nodes: list[Any]) -> list[Any]:
 
 def _items(node: Any) -> dict[str, Any]:
     """The encoded values of an encoded dict, by key. Anything else has none."""
-    pairs = node.get("dict", node.get("OrderedDict", ())) if isinstance(node, dict) else ()
+    pairs: Any = node.get("dict", node.get("OrderedDict", ())) if isinstance(node, dict) else ()
     return {key if isinstance(key, str) else json.dumps(key): value for key, value in pairs}
 
 

@@ -142,8 +142,10 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     for name, load in loads.items():
         run_on_all_ranks(f"Could not restore {name} from {folder}", load)
     if resumes:
-        run_on_all_ranks(context, lambda: (apply_flags(changes, state), load_gradients()))
-        updates.counts.update(dict.fromkeys(optimizers_in(state).values(), own.get("updates", 0)))
+        run_on_all_ranks(context, lambda: apply_flags(changes, state))
+        run_on_all_ranks(context, load_gradients)
+        for optimizer in optimizers_in(state).values():
+            updates.counts[optimizer] = own.get("updates", 0)
     if same_size:
         run_on_all_ranks(context, lambda: set_random_state(decode(own["random"], (), no_tensor)))
         return
