@@ -169,7 +169,7 @@ def carry_random_state(saved: list[Any], step: int) -> None:
 def _by_generator(node: Any) -> dict[KeyPath, Any]:
     state = _items(node)
     found: dict[KeyPath, Any] = {("torch", kind): x for kind, x in _items(state["torch"]).items()}
-    return found | {(key,): each for key, each in state.items() if key != "torch"}
+    return found | {(key,): state[key] for key in ("python", "numpy")}
 
 
 def no_tensor(path: object, key: str) -> Any:

@@ -12,7 +12,7 @@ from torchcrew.cluster.device_choice import NATIVE_BACKENDS, DeviceRequest, choo
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.errors import UsageError
-from torchcrew.runtime import activity, devices, groups, preemption
+from torchcrew.runtime import activity, devices, groups, preemption, updates
 from torchcrew.runtime.collectives import all_gather, barrier
 from torchcrew.runtime.identity import current_identity, get_rank
 from torchcrew.runtime.rendezvous import (
@@ -65,6 +65,7 @@ def setup(
     else:
         _check_same_device(request)
     preemption.protect_forks()
+    updates.watch()
     if seed is not None:
         seed_everything(seed)
     return get_rank()
