@@ -1,6 +1,8 @@
 """Exporting a model's weights as one plain file."""
 
+import copy
 import secrets
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from torchcrew.checkpoint.capture import State, models_in
 from torchcrew.checkpoint.directory import sync
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, some
 from torchcrew.errors import UsageError
-from torchcrew.models.wrapped import gather_state
+from torchcrew.models.wrapped import bare_name, gather_state, unit_of, unwrap
 from torchcrew.runtime.identity import is_main
 
 
@@ -20,9 +22,12 @@ def export_weights(state: State, path: Path, name: str | None = None) -> None:
         raise UsageError(f"export cannot tell the format of {path}: end it in .pt or .safetensors")
     model = _choose(models_in(state), name)
     weights = gather_state(model, keep=is_main())
-    run_on_all_ranks(
-        f"Could not export {path}", lambda: _write(weights, path) if is_main() else None
-    )
+
+    def write() -> None:
+        if is_main():
+            _write(_for_hugging_face(unwrap(model), weights, path.name), path)
+
+    run_on_all_ranks(f"Could not export {path}", write)
 
 
 def _choose(models: dict[str, nn.Module], name: str | None) -> nn.Module:
@@ -36,6 +41,32 @@ def _choose(models: dict[str, nn.Module], name: str | None) -> nn.Module:
             "as model=..., or pick it with export(path, name=...)"
         )
     return model
+
+
+def _for_hugging_face(model: Any, weights: dict[str, Any], file_name: str) -> dict[str, Any]:
+    """A PEFT model's weights as `from_pretrained` expects them in a file of this name."""
+    peft: Any = sys.modules.get("peft")
+    if not isinstance(model, getattr(peft, "PeftModel", ())):
+        return weights
+    if file_name in ("adapter_model.safetensors", "adapter_model.bin"):
+        return dict(peft.get_peft_model_state_dict(model, weights, model.active_adapter))
+    if file_name in ("model.safetensors", "pytorch_model.bin"):
+        return gather_state(_on_cpu(model, weights).merge_and_unload(), keep=True)
+    return weights
+
+
+def _on_cpu(model: nn.Module, weights: dict[str, Any]) -> Any:
+    """A plain copy of the model that is made of `weights`."""
+    memo = {
+        id(tensor): nn.Parameter(weights[bare_name(model, name)], requires_grad=False)
+        for name, tensor in model.named_parameters()
+    }
+    if unit_of(model) is None:
+        return copy.deepcopy(model, memo)
+    from torchcrew.models.fsdp import as_plain
+
+    with as_plain(model):
+        return copy.deepcopy(model, memo)
 
 
 def _write(weights: dict[str, Any], path: Path) -> None:

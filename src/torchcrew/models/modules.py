@@ -19,7 +19,6 @@ from torchcrew.errors import UsageError
 from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.wrapped import (
     bare_name,
-    is_dtensor,
     is_sharded,
     require_module,
     reshard,
@@ -217,22 +216,17 @@ def _set_trainable(
 
 
 def _require_changeable(module: nn.Module, changed: list[nn.Parameter], caller: str) -> None:
-    """FSDP and torch's DDP go on with the parameters that were trainable at the start."""
+    """torch's DDP goes on with the parameters that were trainable at the start."""
     identities = set(map(id, changed))
     for wrapper in module.modules():
-        if is_sharded(wrapper):
-            kind, remedy = "FSDP", "before wrap_model"
-        elif isinstance(wrapper, DistributedDataParallel):
-            continue
-        elif isinstance(wrapper, nn.parallel.DistributedDataParallel):
-            kind = "torch's DistributedDataParallel"
-            remedy = "before wrapping, or wrap with torchcrew.wrap_model"
-        else:
+        is_torchs = isinstance(wrapper, nn.parallel.DistributedDataParallel)
+        if not is_torchs or isinstance(wrapper, DistributedDataParallel):
             continue
         if any(id(parameter) in identities for parameter in wrapper.parameters()):
-            raise UsageError(f"{kind} would not follow this change: call {caller}() {remedy}")
-    if any(map(is_dtensor, changed)):  # A layer from inside a sharded model.
-        raise UsageError(f"These parameters are sharded: call {caller}() before wrap_model")
+            raise UsageError(
+                f"torch's DistributedDataParallel would not follow this change: call {caller}() "
+                "before wrapping, or wrap with torchcrew.wrap_model"
+            )
 
 
 def parameter_names_matching(module: nn.Module, pattern: Pattern) -> list[str]:
@@ -269,7 +263,7 @@ def parameters_by_type(module: nn.Module, kind: type | str | None = None) -> dic
     name_of = {id(parameter): name for name, parameter in parameters.items()}
     found: dict[str, Any] = {}
     for layer in module.modules():
-        # FSDP puts a class of its own in front of the layer's.
+        # A script's own FSDP puts a class in front of the layer's.
         classes = [c for c in type(layer).__mro__ if not c.__name__.startswith("FSDP")]
         is_of_kind = any(kind in (c, c.__name__) for c in classes)
         for role, parameter in layer.named_parameters(recurse=is_of_kind):

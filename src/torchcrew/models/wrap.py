@@ -20,8 +20,10 @@ from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.forwards import compute_in, lower_precision
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
+from torchcrew.models.meta import Unfilled, allocate, meta_names
+from torchcrew.models.places import all_places_in
 from torchcrew.models.weighting import weigh_by_hooks
-from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unwrap
+from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unit_of, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.runtime.shares import set_data_split
@@ -62,16 +64,20 @@ def wrap_model(
             it takes the repeated blocks.
         **options: Passed to DistributedDataParallel, or to torch's `fully_shard`.
     """
-    _check_model(model)
+    require_module(model, "wrap_model")
     _check_options(strategy, options)
+    if _is_ready_copy(model, strategy, lower_precision(dtype)) and not (options or shard_layers):
+        return model
+    _check_unwrapped(model)
     if mesh is not None:
         check_mesh(mesh, strategy)
     compute_dtype = lower_precision(dtype)
     bare = unwrap(model)
     blocks = find_blocks(bare, shard_layers)
     device = _device_of(model) if strategy == "ddp" else get_device()
+    is_unfilled = bool(meta_names(bare))
     if get_world_size() == 1:
-        if strategy != "ddp" and _device_of(model).type == "cpu":
+        if strategy != "ddp" and not is_unfilled and _device_of(model).type == "cpu":
             model.to(device)  # FSDP would have moved it.
         if compute_dtype:
             compute_in(bare, compute_dtype, device.type)
@@ -85,7 +91,10 @@ def wrap_model(
             model = _replicate(model, mesh, device, changes, options)
         else:
             _shard(bare, blocks, mesh, changes, options)
+            is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
+    if is_unfilled:
+        Unfilled(model)
     _wrapped.add(bare)
     return model
 
@@ -124,12 +133,18 @@ def _replicate(
 ) -> nn.Module:
     if mesh is not None:
         options = {"process_group": mesh.get_group(), **options}
-    if device.type != "cpu" and len({p.device for p in model.parameters()}) == 1:
+    if device.type != "cpu" and {p.device for p in model.parameters() if not p.is_meta} <= {device}:
         options = {"device_ids": [device], **options}
     group = group_of(options)
     assert group is not None
-    shortfall = next(filter(None, gather(group, torch_shortfall()).values()), None)
+    reports = gather(group, (torch_shortfall(), meta_names(model))).values()
+    shortfalls, empty = zip(*reports, strict=True)
+    shortfall = next(filter(None, shortfalls), None)
+    if any(empty):
+        _fill_from_first(model, group, device)
     changes.apply()
+    if not any(p.is_floating_point() or p.is_complex() for p in model.parameters()):
+        return model  # There will never be a gradient.
     replica: nn.Module
     if shortfall:
         replica = _replicate_by_torch(model, group, options, shortfall)
@@ -138,6 +153,16 @@ def _replicate(
         replica._weighs_samples = True
     vars(replica)["_changes"] = changes
     return replica
+
+
+def _fill_from_first(model: nn.Module, group: dist.ProcessGroup, device: torch.device) -> None:
+    """For what is on the meta device. DDP sends the parameters, but not always the buffers."""
+    for place in all_places_in(model):
+        allocate(place, device)
+    for buffer in model.buffers():
+        sent = buffer.to(device).contiguous()
+        dist.broadcast(sent.view(-1).view(torch.uint8), dist.get_global_rank(group, 0), group)
+        buffer.copy_(sent)
 
 
 def _replicate_by_torch(
@@ -180,14 +205,25 @@ def _shard(
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), get_device())
+    return next((p.device for p in model.parameters() if not p.is_meta), get_device())
 
 
-def _check_model(model: nn.Module) -> None:
-    require_module(model, "wrap_model")
+def _is_ready_copy(model: nn.Module, strategy: str, dtype: torch.dtype | None) -> bool:
+    """Whether it is a deep copy of a model that was wrapped like this. One process has no such."""
+    if unwrap(model) in _wrapped:
+        return False
+    if strategy == "ddp":
+        settings = vars(model).get("_changes")
+    else:
+        unit = unit_of(model)
+        settings = unit.sharding.settings if unit and unit is unit.sharding.units[0] else None
+    return settings is not None and dtype in (None, settings.dtype)
+
+
+def _check_unwrapped(model: nn.Module) -> None:
     for name, module in model.named_modules():
         replicated = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        if replicated or is_sharded(module) or module in _wrapped:
+        if replicated or is_sharded(module) or module in _wrapped or unit_of(module):
             part = f"The model's layer {name!r}" if name else "The model"
             raise UsageError(
                 f"{part} ({type(module).__name__}) is already wrapped. Call wrap_model once, "
@@ -223,7 +259,7 @@ def _check_options(strategy: str, options: dict[str, Any]) -> None:
     else:
         from torch.distributed.fsdp import fully_shard
 
-        known = {*inspect.signature(fully_shard).parameters, "broadcast_buffers"}
+        known = {*inspect.signature(fully_shard).parameters, "broadcast_buffers", "static_graph"}
     known -= {"module", "mesh", "args", "kwargs"}
     if unknown := sorted(options.keys() - known):
         raise UsageError(

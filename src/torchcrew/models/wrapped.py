@@ -106,10 +106,17 @@ def bare_name(model: nn.Module, key: str) -> str:
 
 
 def reshard(model: nn.Module) -> None:
-    """Make `parameters()` give the shards. After a forward pass FSDP may show gathered copies."""
+    """Make `parameters()` give the shards. A script's own FSDP may show gathered copies."""
     module: Any
     for module in filter(is_sharded, model.modules()):
-        module.reshard()
+        unit = unit_of(module)
+        if unit is None or not (unit.depth or unit.shows_shards()):
+            module.reshard()
+
+
+def unit_of(module: nn.Module) -> Any:
+    """The unit that gathers the module's weights, if wrap_model has sharded them."""
+    return vars(module).get("torchcrew_unit")
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -124,6 +131,16 @@ def whole_of(tensor: Any) -> Tensor:
     """The tensor, detached. For a sharded one, every rank must call this."""
     whole: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
     return whole
+
+
+def shard_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's part of `whole`, if `like` is sharded. Every rank must hold the same `whole`."""
+    if is_dtensor(whole) or not is_dtensor(like):
+        return whole
+    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+    alone = {} if torch.__version__ < "2.7" else {"src_data_rank": None}
+    shard: Tensor = distribute(whole.detach(), like.device_mesh, like.placements, **alone).clone()
+    return shard
 
 
 def require_module(model: object, caller: str) -> None:
@@ -151,5 +168,7 @@ def _norm_of(gradients: list[Any]) -> Tensor:
 
 
 def _sync_shards(module: Any, enabled: bool) -> None:
-    module.set_requires_gradient_sync(enabled, recurse=False)
+    companions = unit.sharding.companions if (unit := unit_of(module)) else []
+    for each in module, *(companion.module for companion in companions):
+        each.set_requires_gradient_sync(enabled, recurse=False)
     (_unsynced.discard if enabled else _unsynced.add)(module)

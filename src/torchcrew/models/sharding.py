@@ -1,0 +1,328 @@
+"""Open a sharded model's units as it is called, in the same order on every rank.
+
+Before a unit opens, the ranks tell each other which one they need. A rank that needs another opens
+and closes it all the same. One token passes through every opening and closing, and is tied to the
+outputs, so each backward pass repeats that order in reverse, whatever a rank has used.
+"""
+
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchcrew.errors import UsageError
+from torchcrew.models.meshes import groups_of
+from torchcrew.models.paths import Paths
+from torchcrew.models.places import Place
+from torchcrew.models.units import Companion, Unit
+from torchcrew.runtime.nested import leaves, map_leaves
+from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, may_be_view
+from torchcrew.torch_private.features import Feature, available
+from torchcrew.torch_private.sharding import computed_after
+
+
+class _Event(enum.IntEnum):
+    CALL = enum.auto()
+    RECOMPUTE = enum.auto()
+    REDUCE = enum.auto()
+    FINISH = enum.auto()
+
+
+@dataclass
+class _OpenCall:
+    """A running call, and the units that it has opened."""
+
+    units: list[Unit]
+    with_grad: bool
+    by_all: bool  # Whether every rank makes it.
+    token_before: Tensor
+    # What a script is handling when it calls the model is not a failure of the call.
+    handling: BaseException | None = field(default_factory=lambda: sys.exc_info()[1])
+    token_after: Tensor | None = None
+
+
+class Sharding:
+    """All units of one model. The first is the root, and `scalars` are not sharded."""
+
+    settings: Any  # How to shard a copy.
+
+    def __init__(
+        self,
+        units: list[Unit],
+        companions: list[Companion],
+        scalars: list[Place],
+        mesh: DeviceMesh,
+        paths: Paths,
+        before_pass: Callable[[], None],
+    ) -> None:
+        self.units, self.companions, self.scalars = units, companions, scalars
+        self.mesh, self.paths, self.before_pass = mesh, paths, before_pass
+        self.calls: list[_OpenCall] = []
+        self.contexts = ExitStack()  # Those that last as long as the outermost call.
+        self.in_method = False
+        self._numbers = {unit: number for number, unit in enumerate([*units, *companions])}
+        self._return = len(self._numbers)  # The request to end the running call.
+        self._token: Tensor | None = None
+        self._started = False
+        self._hooked_scalars: dict[int, Tensor] = {}
+        self._in_backward = False
+        self._trail = 0  # A hash of the blocks that this backward pass has gathered.
+        for unit in self._numbers:
+            unit.sharding = self
+
+    def enter(self, unit: Unit) -> None:
+        if self._token is None:
+            self._begin_pass()
+        try:
+            if not _is_recomputing():
+                self._open(unit, *self._await_turn(self._numbers[unit]))
+                return
+            if not unit.in_backward:
+                self._agree(_Event.RECOMPUTE, self._numbers[unit])
+            self._open(unit, torch.is_grad_enabled(), True)
+        finally:
+            self._end_pass_if_idle()
+
+    def leave(self, output: Any) -> Any:
+        call = self.calls[-1]
+        try:
+            # After a failure, the other ranks may never arrive, and waiting would hide it.
+            if sys.exc_info()[1] is call.handling and not _is_recomputing():
+                if call.units[-1].has_inner:
+                    self._await_turn(self._return)
+                for unit in call.units:
+                    unit.require_unchanged()
+        finally:
+            output = self._close(output)
+            if not self.calls:
+                output = self._tie(output)
+            self._end_pass_if_idle()
+        return output
+
+    def run_method(self, method: Callable[[], Any]) -> Any:
+        """A rank that is done with the method goes on helping those that still call the model."""
+        self.in_method = True
+        try:
+            output = method()
+            if self._token is None or _is_recomputing():
+                return output
+            self._await_turn(self._return)
+            return self._tie(output)
+        finally:
+            self.in_method = False
+            self._end_pass_if_idle()
+
+    def _begin_pass(self) -> None:
+        if not _is_recomputing():
+            self._forget_backward()
+            self.before_pass()
+        if not self._started:
+            self._start()
+        for scalar in (place.get() for place in self.scalars):
+            if scalar.requires_grad and id(scalar) not in self._hooked_scalars:
+                self._hooked_scalars[id(scalar)] = scalar
+                scalar.register_hook(functools.partial(self._on_backward, None))
+        self._token = self._new_token()
+
+    def _end_pass_if_idle(self) -> None:
+        if not (self.calls or self.in_method):
+            self._token = None
+
+    def _new_token(self) -> Tensor:
+        with _grad_mode(False):
+            return torch.empty(0, device=self.mesh.device_type, requires_grad=True)
+
+    def _start(self) -> None:
+        """FSDP takes the first unit that opens for the root, and then notes the gradients' types.
+
+        It looks only at trainable weights, but the others may be unfrozen later.
+        """
+        everything = [place.get() for unit in self._numbers for place in unit.places]
+        frozen = [p for p in everything if p.is_floating_point() and not p.requires_grad]
+        with _grad_mode(False), ExitStack() as stack:
+            for parameter in frozen:
+                stack.callback(parameter.requires_grad_().requires_grad_, False)
+            for unit in [self.units[0], *self.companions]:
+                unit.open(self._new_token())
+                unit.close([], lambda _: None)
+        self._started = True
+
+    def _await_turn(self, request: int) -> tuple[bool, bool]:
+        """Help with the other ranks' calls until `request` is next.
+
+        Returns whether it needs a backward pass, and whether all ranks made it.
+        """
+        with_grad = request != self._return and torch.is_grad_enabled()
+        while True:
+            event, (first, last), (_, any_grad) = self._exchange(_Event.CALL, request, with_grad)
+            if not event or (first != last and not (self.calls or self.in_method)):
+                raise self._parted(_Event.CALL, request)
+            if first == request:
+                return bool(any_grad), first == last
+            self._open(self.units[first], bool(any_grad), False)
+            self.leave(None)
+
+    def _open(self, unit: Unit, with_grad: bool, by_all: bool) -> None:
+        assert self._token is not None
+        units: list[Unit] = [unit] if self.calls else [*self.companions, unit]
+        call = _OpenCall(units, with_grad, by_all, self._token)
+        with _grad_mode(with_grad):
+            for each in units:
+                token = each.open(self._token)
+                if token is not self._token and token.requires_grad:
+                    token.register_hook(functools.partial(self._before_reducing, each))
+                    self._token = call.token_after = token
+        self.calls.append(call)
+
+    def _close(self, output: Any) -> Any:
+        call = self.calls.pop()
+        tensors = leaves(output)
+        if any(map(_is_weight, tensors)):  # Its memory is about to be freed.
+            output = map_leaves(lambda t: t.clone() if _is_weight(t) else t, output)
+            tensors = leaves(output)
+        # For a loss that bypasses the model's outputs. A view loses its hooks when it is changed.
+        start = call.token_after
+        bases = [_base(tensor) for tensor in tensors if tensor.requires_grad]
+        computed = [base for base in bases if start is not None and computed_after(base, start)]
+        is_block = len(call.units) == 1 and not call.units[0].has_inner
+        trains = any(shard.requires_grad for shard in call.units[-1].shards)
+        is_needless = is_block and call.by_all and not (trains or bases)
+        if is_needless:
+            self._token = call.token_before
+        with _grad_mode(call.with_grad):
+            for unit in reversed(call.units):
+                triggers = []
+                if call.with_grad and not (is_needless or unit.in_backward):
+                    assert self._token is not None
+                    self._token = self._token.clone()
+                    triggers = [self._token, *computed]
+                unit.close(triggers, functools.partial(self._on_backward, unit))
+                if not (call.with_grad or _is_recomputing()):
+                    unit.module.reshard()
+        return output
+
+    def _tie(self, output: Any) -> Any:
+        token = self._token
+        if token is None or token.is_leaf or not torch.is_grad_enabled():
+            return output
+        return map_leaves(lambda t: _Tie.apply(t, token) if t.requires_grad else t, output)
+
+    def _on_backward(self, unit: Unit | None, gradient: Tensor) -> None:
+        if not self._in_backward and available(Feature.BACKWARD_CALLBACK):
+            self._in_backward = True
+            after_backward(self._finish_backward)  # Before FSDP's, which reduces what is left.
+        if unit is not None and not unit.in_backward:
+            unit.in_backward = True
+            if 0 < self._numbers[unit] < len(self.units):
+                self._trail = (self._trail * 8191 + self._numbers[unit]) % (2**61 - 1)
+
+    def _before_reducing(self, unit: Unit, gradient: Tensor) -> None:
+        unit.in_backward = False
+        weights = [whole for whole in unit.wholes if whole.requires_grad]
+        lacking = any(weight.grad is None for weight in weights)
+        if self._agree(_Event.REDUCE, self._numbers[unit], lacking):
+            self._fill_gradients(weights)
+
+    def _finish_backward(self) -> None:
+        scalars = [place.get() for place in self.scalars if place.get().requires_grad]
+        lacking = any(unit.in_backward for unit in self._numbers)
+        try:
+            if self._agree(_Event.FINISH, 0, lacking or any(s.grad is None for s in scalars)):
+                self._fill_gradients([w for unit in self._numbers for w in unit.wholes] + scalars)
+        finally:
+            self._forget_backward()
+        self._average([scalar.grad for scalar in scalars if scalar.grad is not None])
+        if self._token is not None and not self.calls:  # A method has run the backward pass.
+            self._token = self._new_token()
+
+    def _forget_backward(self) -> None:
+        self._in_backward, self._trail = False, 0
+        for unit in self._numbers:
+            unit.in_backward = False
+
+    def _fill_gradients(self, weights: list[Tensor]) -> None:
+        """Zeros for what only other ranks have used. What none has used keeps no gradient."""
+        used = self.paths.highest([weight.grad is not None for weight in weights])
+        for weight, is_used in zip(weights, used, strict=True):
+            if is_used and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def _average(self, gradients: list[Tensor]) -> None:
+        if gradients:
+            total = torch.stack(gradients)
+            for group in groups_of(self.mesh):
+                dist.all_reduce(total, group=group)
+            for gradient, mean in zip(gradients, total / self.mesh.size(), strict=True):
+                gradient.copy_(mean)
+
+    def _exchange(self, event: _Event, number: int, flag: bool) -> tuple[bool, Any, Any]:
+        """Whether all ranks are at such an event, and the ranges of their numbers and flags."""
+        events, trails, numbers, flags = self.paths.ranges(event, self._trail, number, flag)
+        return events[0] == events[1] and trails[0] == trails[1], numbers, flags
+
+    def _agree(self, event: _Event, number: int, flag: bool = False) -> bool:
+        """Require that all ranks are here. Returns whether any has set `flag`."""
+        alike, (first, last), (_, any_flag) = self._exchange(event, number, flag)
+        if not alike or first != last:
+            raise self._parted(event, number)
+        return bool(any_flag)
+
+    def _parted(self, event: _Event, number: int) -> UsageError:
+        names = [unit.name for unit in self._numbers]
+        doing = {
+            _Event.CALL: "calls {}" if number < len(names) else "ends a call",
+            _Event.RECOMPUTE: "recomputes {}",
+            _Event.REDUCE: "reduces the gradients of {}",
+            _Event.FINISH: "ends a backward pass",
+        }[event].format(*names[number : number + 1])
+        return UsageError(
+            f"The ranks have taken different paths through a sharded model: this one {doing}, and "
+            "another does not. Call the model, and backward, on every rank. Where ranks skip "
+            "different blocks, compute the loss from the model's outputs, and checkpoint single "
+            'blocks with use_reentrant=False. Or use strategy="ddp"'
+        )
+
+
+class _Tie(torch.autograd.Function):
+    """The tensor unchanged, but a backward pass through it reaches the token too."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.token_gradient = torch.empty_like(token)
+        return tensor.detach()  # Unlike a view, this may be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, ctx.token_gradient
+
+
+@contextmanager
+def _grad_mode(enabled: bool) -> Any:
+    # FSDP keeps what it allocates, which would be useless for training if made in inference mode.
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
+
+
+def _is_recomputing() -> bool:
+    return available(Feature.BACKWARD_CALLBACK) and in_backward()
+
+
+def _base(tensor: Tensor) -> Tensor:
+    base = base_of(tensor) if available(Feature.VIEW_BASE) else None
+    return tensor if base is None else base
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Whether it may be a parameter, or a view of one."""
+    base = _base(tensor)
+    return isinstance(base, nn.Parameter) or (base is tensor and may_be_view(tensor))
