@@ -308,7 +308,7 @@ def method_of_uneven_length_that_trains(wrap, samples):
 @script()
 def methods_that_change_weights(wrap, samples):
     model = wrap(Stack())
-    assert not tc.is_main() or model.count() == 120
+    assert not tc.is_main() or model.count() == 132
     model.set_offset(PROBE)
     model.learn(torch.cat([x for _, x in samples]), torch.optim.SGD(model.parameters(), 0.1))
     return tc.full_state_dict(model)
