@@ -189,6 +189,5 @@ def look_through_wrappers():
 def test_wrapped_models_give_the_same_answers_or_refuse_with_the_remedy():
     refusals = {
         "stock": "call freeze() before wrapping, or wrap with torchcrew.wrap_model",
-        "fsdp": "call freeze() before wrap_model",
     }
     assert on_ranks(2, look_through_wrappers) == [refusals] * 2

@@ -285,16 +285,13 @@ def test_bad_input_is_named_on_every_rank_and_at_every_world_size():
 
 
 def _unshardable():
-    scalar = make_net()
-    scalar.temperature = nn.Parameter(torch.tensor(1.0))
-    models = make_net(width=7 + tc.get_rank()), scalar, nn.LazyLinear(2)
+    models = make_net(width=7 + tc.get_rank()), nn.LazyLinear(2)
     return [error_of(tc.wrap_model, model, strategy="fsdp") for model in models]
 
 
 def test_models_that_fsdp_cannot_shard_are_named():
-    for different, scalar, lazy in on_ranks(2, _unshardable):
+    for different, lazy in on_ranks(2, _unshardable):
         assert "rank 1" in different and "stem.weight" in different
-        assert "temperature" in scalar
         assert "lazy" in lazy
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torchcrew.models.forwards import autocast_forward, is_replaced
 from torchcrew.models.units import Unit
 from torchcrew.models.wrapped import shard_like
 from torchcrew.runtime.nested import leaves, map_leaves
+from torchcrew.torch_private.sharding import gradient_hooks
 
 
 def intercept_calls(module: nn.Module, unit: Unit) -> None:
@@ -150,7 +151,11 @@ class _GatherWhenMixed(TorchFunctionMode):
 
 
 def _unmix(name: str, args: Any, kwargs: Any) -> Any:
-    if len({isinstance(tensor, DTensor) for tensor in leaves((args, kwargs)) if tensor.dim()}) < 2:
+    tensors = leaves((args, kwargs))
+    for tensor in tensors:
+        if isinstance(tensor, DTensor) and isinstance(tensor, nn.Parameter):
+            _keep_gradient_sharded(tensor)
+    if len({isinstance(tensor, DTensor) for tensor in tensors if tensor.dim()}) < 2:
         return args, kwargs
     changes_first = name in ("__set__", "__setitem__") or name.startswith("__i")
     changes_first |= name.endswith("_") and not name.endswith("__")
@@ -159,6 +164,23 @@ def _unmix(name: str, args: Any, kwargs: Any) -> Any:
             return (args[0], shard_like(args[1].expand(args[0].shape), args[0]), *args[2:]), kwargs
         return args, kwargs  # A change to a gathered copy would be lost.
     return map_leaves(_whole, (args, kwargs), lambda value: isinstance(value, DTensor))
+
+
+def _keep_gradient_sharded(shard: DTensor) -> None:
+    """torch leaves a gradient as the last operation has placed it, and optimizers refuse that."""
+    if shard.requires_grad and not any(type(hook) is _Reshard for hook in gradient_hooks(shard)):
+        shard.register_hook(_Reshard(shard.device_mesh, shard.placements))
+
+
+class _Reshard(NamedTuple):
+    """A hook that places a gradient like its parameter."""
+
+    mesh: Any
+    placements: Any
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        is_alike = isinstance(gradient, DTensor) and gradient.device_mesh == self.mesh
+        return gradient.redistribute(*self) if is_alike else gradient  # type: ignore[attr-defined]
 
 
 def _whole(shard: DTensor) -> Tensor:

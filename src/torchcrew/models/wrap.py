@@ -26,6 +26,7 @@ from torchcrew.models.weighting import weigh_by_hooks
 from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unit_of, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
+from torchcrew.runtime.rank_streams import fork_in_forward
 from torchcrew.runtime.shares import set_data_split
 from torchcrew.text import say
 from torchcrew.torch_private.groups import keep
@@ -93,6 +94,7 @@ def wrap_model(
             _shard(bare, blocks, mesh, changes, options)
             is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
+        fork_in_forward(model)
     if is_unfilled:
         Unfilled(model)
     _wrapped.add(bare)
