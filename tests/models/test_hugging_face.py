@@ -29,7 +29,7 @@ def build(kind):
     if kind == "full":
         return net
     net.gradient_checkpointing_enable()
-    return peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+    return peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM", r=2)).double()
 
 
 def tune(kind, strategy, folder):

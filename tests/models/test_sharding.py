@@ -117,13 +117,13 @@ def test_bfloat16_narrows_only_what_autocast_does():
 def _with_own_policy():
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float64)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).eval()
-    expected = net(X).double()
+    expected = net(X)
     (output := shard(net, mp_policy=policy)(X)).sum().backward()
     assert_same(output, expected, 0.03)
-    return torch.equal(output, output.bfloat16().double())
+    return torch.equal(output, output.bfloat16().float())
 
 
 def test_a_scripts_own_precision_policy_is_followed():

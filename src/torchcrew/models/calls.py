@@ -110,7 +110,7 @@ def _take_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
 @functools.cache
 def _sharded_class(plain: type) -> type:
     """In place of FSDP's class. It keeps the name, which libraries write into their files."""
-    members: dict[str, Any] = {"__module__": plain.__module__}
+    members: dict[str, Any] = {"__module__": plain.__module__, "__reduce_ex__": Unit.__reduce_ex__}
     for name in dir(plain):
         method = inspect.getattr_static(plain, name)
         is_own = not (name.startswith("_") or hasattr(nn.Module, name) or hasattr(FSDPModule, name))

@@ -145,7 +145,7 @@ class Unit:
             for place, tensor in zip(self.places, tensors, strict=True):
                 place.put(tensor)
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UsageError(
             "A model that FSDP has sharded cannot be pickled. Save "
             "torchcrew.full_state_dict(model), or use a Checkpointer"
