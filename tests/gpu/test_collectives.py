@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
@@ -46,21 +47,27 @@ def test_a_loader_gathers_each_sample_once():
 
 
 def test_a_step_with_metrics_never_waits_for_the_gpu():
-    def step(model, history, x):
+    def step(model, optimizer, history, x, y):
         with history.timer("step"):
-            model(x).sum().backward()
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
         tc.clip_grad_norm(model, 1.0)
+        optimizer.step()
         history.update({"rank": torch.full((), float(tc.get_rank()), device=x.device)})
         assert not tc.should_stop()
 
     def run():
         model, history = tc.wrap_model(nn.Linear(5, 3).double().to(tc.get_device())), tc.History()
-        for x, _ in make_loader(24, pin_memory=True):  # torch rebuilds its buckets in the second.
-            step(model, history, x)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        # The first steps may wait: torch rebuilds its buckets, and the replicas are compared.
+        for x, y in make_loader(8 * 12, pin_memory=True):
+            step(model, optimizer, history, x, y)
         with never_waiting_for_the_gpu():
-            for x, _ in make_loader(24, pin_memory=True):
-                step(model, history, x)
+            for x, y in make_loader(6 * 12, pin_memory=True):
+                step(model, optimizer, history, x, y)
+            with pytest.raises(RuntimeError, match="synchronizing"):
+                x.tolist()
         return history.flush()
 
     means = on_gpus(2, run)[0]
-    assert means["rank"] == 0.5 and means["step"] > 0
+    assert means["rank"] == pytest.approx(0.5) and means["step"] > 0

@@ -95,6 +95,37 @@ def test_a_hook_compresses_gradients(on_one_cpu):
     assert_same(on_gpus(2, run)[0], on_one_cpu, 1e-2)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_stays_near_one_cpu_process(on_one_cpu, strategy, dtype):
+    def run():
+        model = tc.wrap_model(make_net().float().cuda(), strategy=strategy, dtype=dtype)
+        computed = set()
+        tc.unwrap(model).head.register_forward_hook(lambda *call: computed.add(call[2].dtype))
+        state = train(model, ((x.float(), y) for x, y in make_loader(SAMPLES)))
+        assert computed == {dtype}
+        return state
+
+    torch.testing.assert_close(on_gpus(2, run)[0], on_one_cpu, rtol=0, atol=0.03, check_dtype=False)
+
+
+def test_a_grad_scaler_skips_on_every_rank_a_step_that_overflows_on_one():
+    def run():
+        model = tc.wrap_model(nn.Linear(1, 1, bias=False).to(tc.get_device()))
+        nn.init.zeros_(model.module.weight)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("cuda", 64)
+        for inputs in (1, 3), (1, 60000), (2, 4):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = model(torch.full((1, 1), inputs[tc.get_rank()] * 1.0).cuda()).float().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model.module.weight.item(), scaler.get_scale()
+
+    assert on_gpus(2, run) == [(-5, 32)] * 2
+
+
 def test_gradients_are_averaged_by_hand():
     def run():
         model = tc.wrap_model(nn.Linear(2, 1).to(tc.get_device()))
@@ -140,6 +171,30 @@ def test_a_resumed_run_matches_one_cpu_process(on_one_cpu, tmp_path, saved_by, r
 
     on_gpus(2, run, saved_by, 1)
     assert_same(on_gpus(2, run, resumed_by, 2)[0], on_one_cpu, 1e-6)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_dropout_differs_between_ranks_and_repeats_after_a_resume(tmp_path, strategy):
+    def run():
+        tc.seed_everything(0)
+        layers = nn.Sequential(nn.Linear(5, 64), nn.Dropout(), nn.Linear(64, 3))
+        masks, loader = [], make_loader(48)
+        layers[1].register_forward_hook(lambda *call: masks.append(call[2].eq(0).tolist()))
+        model = tc.wrap_model(layers.double().cuda(), strategy=strategy)
+        optimizer = torch.optim.AdamW(model.parameters())
+        checkpoints = tc.Checkpointer(tmp_path, model=model, optimizer=optimizer, loader=loader)
+        step = checkpoints.restore()
+        for batch in loader:
+            state, step = train(model, [batch], optimizer), step + 1
+            if step == 2:
+                checkpoints.save(step)
+        return masks, state
+
+    (masks, state), (others_masks, _) = on_gpus(2, run)
+    (resumed_masks, resumed_state), _ = on_gpus(2, run)
+    assert masks[0] != others_masks[0] and masks[0] != masks[1]
+    assert resumed_masks == masks[2:]
+    assert_same(resumed_state, state)
 
 
 def test_a_checkpoint_restores_the_random_numbers_of_the_gpu(tmp_path):

@@ -19,6 +19,8 @@ NATIVE = (
     *("_sparse_coo", "_efficientzero"),
 )
 ANY_DEVICE = ("copy_", "index.", "index_put", "_index_put", "_foreach", "_fused")
+# Prefixes of those whose result the CPU needs, so that it waits for a card too.
+WAITING = ("nonzero.", "masked_select", "_unique", "unique_", "equal", "bincount")
 
 _library = torch.library.Library("aten", "IMPL")
 _drain = ctypes.CDLL("libcudart.so.13").standInDrain
@@ -51,6 +53,8 @@ def _kernel(name):
         _map(leaves.append, (args, kwargs))
         device = _device_of(name, leaves)
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if _waits_on_a_card(name, *args, **kwargs):
+            torch.cuda.current_stream().synchronize()  # For set_sync_debug_mode to see.
         _drain()
         with torch.no_grad(), torch._C.DisableTorchFunction():
             cpu_args, cpu_kwargs = _map(_on_cpu, (args, kwargs))
@@ -65,6 +69,12 @@ def _kernel(name):
             return _map(lambda value: _on_device(value, device, originals), result)
 
     return run
+
+
+def _waits_on_a_card(name, /, *args, **kwargs):
+    if name == "copy_":
+        return args[0].is_cuda != args[1].is_cuda and not (any(args[2:]) or any(kwargs.values()))
+    return f"{name}.".startswith(WAITING)
 
 
 def _map(function, value):
