@@ -210,8 +210,11 @@ def test_stacks_without_a_run(work):
     assert "no run of yours is live" in work.run("stacks", status=1).stderr
 
 
-# PyDLL keeps the GIL during a call, as torch.save does while it waits for a GPU.
-HOLD_THE_GIL = "import ctypes; hold_the_gil = ctypes.PyDLL(None).sleep\n"
+# PyDLL keeps the GIL during a call, as torch.save does while it waits for a GPU. Like that wait,
+# and unlike sleep(), system() is not cut short by the signal that asks for the stack.
+HOLD_THE_GIL = (
+    "import ctypes; hold_the_gil = lambda s: ctypes.PyDLL(None).system(b'sleep %d' % s)\n"
+)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch to serve Gloo's recorder")

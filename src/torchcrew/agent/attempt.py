@@ -118,6 +118,7 @@ class LocalAttempt:
             rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
             rank.close()
         self._ranks.clear()
+        self._template.take_output()  # The store's warnings are no concern of the next run.
         if self._input:
             self._input.close()
 

@@ -14,12 +14,7 @@ from torchcrew.client.jobs.submit import submit as queue_job
 from torchcrew.client.options import plan
 from torchcrew.client.options.app import App, served_options
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import (
-    launch_options,
-    launch_parser,
-    parse_launch,
-    seconds,
-)
+from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch, seconds
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch
 from torchcrew.text import say

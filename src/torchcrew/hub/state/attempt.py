@@ -40,7 +40,7 @@ class AttemptPhase(Enum):
 
 
 class AttemptState:
-    """Follows the ranks of one attempt. A failure is waited out before it is judged."""
+    """Follows the ranks of one attempt. After a failure, it waits for the culprit to report."""
 
     def __init__(
         self, context: Context, spec: RunSpec, placement: Placement, subscribers: Subscribers

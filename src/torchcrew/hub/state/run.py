@@ -118,7 +118,7 @@ class RunState:
                     self.attempt.on_rank(event)
 
     def _follow(self) -> Steps[None]:
-        while (offers := (yield from self._prepare())) and (attempt := self._start(offers)):
+        while (prepared := (yield from self._prepare())) and (attempt := self._start(prepared)):
             report = yield from attempt.follow()
             self._conclude(attempt, report)
             limit, number = self.spec.max_restarts, self.id.attempt + 1
@@ -152,23 +152,23 @@ class RunState:
             self._error = error
         return bool(self._stop_signal or error)
 
-    def _start(self, offers: dict[Node, m.Prepared]) -> AttemptState | None:
+    def _start(self, prepared: dict[Node, m.Prepared]) -> AttemptState | None:
         hosts = [
             HostResources(node.name, node.host.slots, has.accelerator, has.accelerators, has.cpus)
-            for node, has in offers.items()
+            for node, has in prepared.items()
         ]
         try:
             counts = rank_counts(self.spec.layout, hosts, slots_first=self._job.slots_first)
         except UsageError as contradiction:
             self._error = contradiction
             return None
-        nodes, names = list(offers), [host.name for host in hosts]
+        nodes, names = list(prepared), [host.name for host in hosts]
         self._subscribers.tell(
             m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
         )
         placement = Placement(self._job.membership, nodes, counts)
         self.attempt = AttemptState(self._context, self.spec, placement, self._subscribers)
-        self._start_ranks(self.attempt, offers[nodes[0]])
+        self._start_ranks(self.attempt, prepared[nodes[0]])
         return self.attempt
 
     def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
