@@ -29,7 +29,7 @@ from torchcrew import __version__
 from torchcrew.client.hub import OwnHub, new_name, request
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
-from torchcrew.diagnosis.observations import Frame, Raised, RankExit
+from torchcrew.diagnosis.observations import Category, Frame, Raised, RankExit
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.keys import make_keys, tls_context
 from torchcrew.protocol.link import Link
@@ -37,7 +37,12 @@ from torchcrew.protocol.spec import Command, HubConfig, JoinToken, RunSpec, pack
 
 RANKS = 8
 STACK = tuple(Frame("train.py", line, "step", "loss.backward()") for line in range(8))
-LOST = Raised("RuntimeError", "Connection closed by peer [10.0.0.1]:4242", text="traceback\n" * 150)
+LOST = Raised(
+    "RuntimeError",
+    "Connection closed by peer [10.0.0.1]:4242",
+    text="traceback\n" * 150,
+    category=Category.CONNECTION_LOST,
+)
 
 
 class SimulatedAgent:

@@ -23,6 +23,7 @@ NOT_TORCHS = {
     "_get_experiment_id",
     "_make",
     "_option_string_actions",
+    "_value_",
 }
 
 
