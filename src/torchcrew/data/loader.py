@@ -82,7 +82,7 @@ class ShardedLoader:
                     batch = move(batch, device, non_blocking=self._original.pin_memory)
                 self._current = step, batch
                 self._reached = (epoch + 1, 0) if step.last else (epoch, step.position)
-                shares.enter_step(this_pass, step.share())
+                shares.enter_step(this_pass, step.share(), batch)
                 yield batch
         finally:
             shares.end_pass(this_pass)

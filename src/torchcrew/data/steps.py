@@ -28,10 +28,7 @@ class Step:
     last: bool = False
 
     def share(self) -> Share:
-        if not self.uneven:
-            return EVEN
-        weight = self.counts[self.index] * len(self.counts) / sum(self.counts)
-        return Share(weight, padded=0 in self.counts)
+        return Share.of(self.counts, self.index)
 
 
 def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
