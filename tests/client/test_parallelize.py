@@ -47,7 +47,7 @@ LIST = (lambda batch: batch) if multiprocessing.get_all_start_methods()[0] == "f
 
 @tc.parallelize(3)
 def train(model, strategy):
-    model = tc.wrap_model(model, strategy=strategy)
+    model = tc.wrap_model(model or make_model(), strategy=strategy)
     model(torch.randn(4, 2)).square().sum().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     return model
@@ -82,13 +82,14 @@ if __name__ == "__main__":
     seen["second"] = look()
     seen["load"] = load()
     model = make_model()
+    before = model[0].weight.clone()
     trained = train(model, "ddp")
     seen["trained"] = [
         type(trained).__name__,
-        torch.equal(trained[0].weight, model[0].weight),
+        torch.equal(trained[0].weight, before),
         list(trained(torch.randn(5, 2)).shape),
     ]
-    seen["sharded"] = failure(train, model, "fsdp")
+    seen["sharded"] = failure(train, None, "fsdp")
     seen["large"] = double(torch.ones(1_000_000)).sum().item()
     seen["threads"] = []
     threads = [

@@ -3,10 +3,12 @@
 import atexit
 import functools
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import torchcrew as tc
+from torchcrew.protocol import generators
 
 _PRELOAD = ("torch.distributed.checkpoint", "pytest", "hypothesis")
 
@@ -31,10 +33,23 @@ def _with_one_thread(function, args, kwargs):
     return result
 
 
+def _unseed():
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.set_bit_generator(numpy.MT19937())
+
+
 def on_ranks(world_size, function, *args, **kwargs):
     """Each rank's result of `function(*args, **kwargs)`, called after `tc.setup()`.
 
-    Raises `tc.RunFailed` if a rank raises or dies.
+    Raises `tc.RunFailed` if a rank raises or dies. A model that is passed ends up as rank 0
+    leaves it.
     """
     call = tc.parallelize(world_size, job=_job(), all_results=True)(_with_one_thread)
-    return call(function, args, kwargs)
+    states = generators.read()
+    _unseed()  # Or the ranks would be seeded by whichever test came before.
+    try:
+        return call(function, args, kwargs)
+    finally:
+        generators.write(states)

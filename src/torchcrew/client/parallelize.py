@@ -21,11 +21,19 @@ from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.script import importable_names, read_source
 from torchcrew.client.run import RunClient
+from torchcrew.client.write_back import apply_changes
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.launchers import launched
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import RunFailed, UsageError
-from torchcrew.protocol.calls import CallPickler, Preamble, ResultUnpickler, refuse_while_importing
+from torchcrew.protocol import generators
+from torchcrew.protocol.calls import (
+    CallPickler,
+    Loan,
+    Preamble,
+    ResultUnpickler,
+    refuse_while_importing,
+)
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec
 
@@ -76,7 +84,8 @@ def parallelize(
 ) -> Any:
     """Make each call of a function run it on every rank, after `setup()`. Brackets are optional.
 
-    The call returns rank 0's value, and raises RunFailed with the report if a rank fails. The
+    The call returns rank 0's value, and raises RunFailed with the report if a rank fails. As in a
+    plain call, it trains the caller's own models and goes on from the caller's random state. The
     first call imports torch for the ranks; later ones start at once. In a script, keep the call
     under `if __name__ == "__main__":`. In a process that is a rank already, it is a plain call.
 
@@ -184,9 +193,11 @@ class _PackedCall:
             raise UsageError(_why_not(function, args, kwargs, pickler, error)) from None
         self.all_results = preamble.all_results
         self.sent = list(pickler.by_value)
-        pickler.dump(self.sent)
+        self.lent = list(pickler.with_state)
+        loan = Loan(self.lent, _script_states(pickler.by_name), *generators.lend())
+        pickler.dump((self.sent, loan))
         # A script that only calls a library's function is not imported again, and needs no guard.
-        imports_main = is_script and (pickler.names_main or function.__module__ == "__main__")
+        imports_main = is_script and bool(pickler.by_name or function.__module__ == "__main__")
         spec = getattr(main, "__spec__", None)
         preamble.main_module = spec.name if imports_main and spec else None
         preamble.home = _home(function, self.sent)
@@ -197,6 +208,23 @@ class _PackedCall:
             "call", os.path.abspath(path) if imports_main else "", tuple(sys.argv)
         )
         self.payload = pickle.dumps(msgspec.msgpack.encode(preamble)) + body.getvalue()
+
+
+def _script_states(code: list[Any]) -> dict[str, Any]:
+    """The state of the script's global models and optimizers that this code may use."""
+    main, todo, used = vars(sys.modules["__main__"]), list(code), set[str]()
+    while todo:
+        each = todo.pop()
+        if isinstance(each, type) and each.__module__ == "__main__":
+            todo += [member for member in vars(each).values() if not isinstance(member, type)]
+        elif isinstance(each, FunctionType) and inspect.unwrap(each).__module__ == "__main__":
+            names = set(_global_names(getattr(inspect.unwrap(each), "__code__", each.__code__)))
+            todo += [main.get(name) for name in names - used]
+            used |= names
+    if not (torch := sys.modules.get("torch")):
+        return {}
+    kinds = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
+    return {k: main[k].state_dict() for k in sorted(used) if isinstance(main.get(k), kinds)}
 
 
 def _home(function: object, sent: list[Any]) -> str:
@@ -276,13 +304,17 @@ def _run(channel: HubChannel, call: _PackedCall, spec: RunSpec) -> list[Any]:
     if silent:
         raise RunFailed(f"Rank {silent[0]} exited before the function returned.", silent[0])
     try:
-        results = (run.results[rank] for rank in sorted(run.results))
-        return [ResultUnpickler(result, call.sent).load() for result in results]
+        own = call.sent + call.lent
+        results = [ResultUnpickler(run.results[rank], own).load() for rank in sorted(run.results)]
     except Exception as error:  # A result's own classes may raise anything.
         raise UsageError(
             f"the function's result cannot be rebuilt in the caller: {error}. "
             "Return plain data, such as a state dict"
         ) from error
+    _, changes, states = results[0]
+    apply_changes(changes)
+    generators.write(states)
+    return [value for value, _, _ in results]
 
 
 def _call_on_job(call: _PackedCall, size: int | None, job: "Job") -> list[Any]:

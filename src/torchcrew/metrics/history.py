@@ -78,6 +78,7 @@ class History:
         self._feeds: Feeds | None = None
         self._flagged: set[str] = set()
         self._weighted: set[str] = set()  # The names that have been logged with a weight.
+        self._logged_on = 0  # The world size at which the unflushed values were logged, if any.
         self._loaded: LoggedRun | None = None
 
     @classmethod
@@ -97,6 +98,7 @@ class History:
         """
         self._check_writable()
         self._journal.update(metrics, step, without_repeats(weight))
+        self._logged_on = self._logged_on or get_world_size()
         if weight is not _UNWEIGHTED:
             self._weighted.update(metrics)
 
@@ -233,11 +235,15 @@ class History:
         resumed_at = self._journal.step + 1 if self._feeds else self._resumed_at
         return {**vars(self), "_feeds": None, "_resumed_at": resumed_at}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
     def _flush(self, final: bool) -> Means:
         self._check_writable()
+        size, self._logged_on = self._logged_on, 0
+        if size > get_world_size():
+            self._journal.clear()
+            raise UsageError(
+                f"this History was copied from one of {size} ranks, without the values that the "
+                "others had not flushed, so all of those are dropped: call flush() before returning it"
+            )
         share, own_error = self._journal.share()
         errors, shares = all_gather(own_error), [share] * get_world_size()
         if is_distributed():

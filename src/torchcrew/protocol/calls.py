@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -44,6 +45,26 @@ class Preamble(Struct):
     sources: dict[str, list[str]] = {}  # Notebook cells, for tracebacks and the debugger.
 
 
+@dataclass
+class Loan:
+    """What the ranks borrow from the caller. Rank 0's changes to it come back."""
+
+    objects: list[Any]  # Those in the call that have a state: models, parameters, optimizers.
+    script_states: dict[str, Any]  # The state dicts of such globals that a rank builds anew.
+    generators: dict[str, Any]
+    seeded: set[str]
+
+
+Change = tuple[Any, str, str, Any]  # An object, and the kind, name and value of its member.
+
+
+def has_state(value: Any) -> bool:
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
+        return bool(is_parameter or (value.requires_grad and value.is_leaf))
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
 class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`main_names` holds the top-level names that importing the script again will define."""
 
@@ -51,7 +72,9 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.main_names = main_names
         self.by_value: list[Any] = []
-        self.names_main = self.may_pause = False
+        self.by_name: list[Any] = []  # Those of the script.
+        self.with_state: list[Any] = []
+        self.may_pause = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Newer cloudpickle drops the file name.
@@ -59,6 +82,8 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             _, fields = self.dispatch_table[CodeType](value)
             return code_in_file, (fields, value.co_filename)
         if not isinstance(value, type | FunctionType):
+            if has_state(value):
+                self.with_state.append(value)
             return NotImplemented
         module, name = value.__module__, value.__qualname__
         if module != "__main__" or name.partition(".")[0] in self.main_names:
@@ -66,7 +91,7 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Under a decorator, the name belongs to the wrapper, and pickle would refuse it.
             for height, layer in enumerate(layers):
                 if layer is value and (module == "__main__" or layers[height + 1 :]):
-                    self.names_main |= module == "__main__"
+                    self.by_name += [value] if module == "__main__" else []
                     return find, (module, name, height)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and module not in ("builtins", None):

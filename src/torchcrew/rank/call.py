@@ -6,6 +6,7 @@ import linecache
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -32,13 +33,16 @@ def run(spawn: m.Spawn, monitor: Monitor) -> None:
     _import_main(spawn.command.target, preamble.main_module)
     if preamble.home:  # Before the group starts, as in a script. Its breakpoints then count too.
         importlib.import_module(preamble.home)
+    from torchcrew.rank.borrowed import BorrowedGenerators, BorrowedObjects
     from torchcrew.runtime import lifecycle
 
     lifecycle.setup(backend=preamble.backend)  # First, so that tensors can land on the device.
     unpickler = pickle.Unpickler(payload)
     function, args, kwargs = unpickler.load()
-    received = unpickler.load()
+    received, loan = unpickler.load()
     _make_picklable(received)
+    objects = BorrowedObjects(loan)
+    random = BorrowedGenerators(loan.generators, loan.seeded)
     try:
         result = function(*args, **kwargs)
     except NameError as error:
@@ -48,10 +52,15 @@ def run(spawn: m.Spawn, monitor: Monitor) -> None:
                 "run; pass it as an argument",
             )
         raise
-    if spawn.rank == 0 or preamble.all_results:
-        data = _pickled(result, received)
-        for at in range(0, len(data), m.CHUNK):
-            monitor.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
+    data = memoryview(b"")
+    with objects.changes() as changes:
+        if spawn.rank == 0:
+            answer = result, changes, random.changes()
+            data = _pickled(answer, received + loan.objects, objects.stand_in)
+        elif preamble.all_results:
+            data = _pickled((result, [], {}), received, lambda value: value)
+    for at in range(0, len(data), m.CHUNK):
+        monitor.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
     lifecycle.cleanup()
 
 
@@ -96,27 +105,32 @@ def _make_picklable(received: list[Any]) -> None:
         ForkingPickler.reducer_override = by_value  # type: ignore[assignment,method-assign]
 
 
-def _pickled(result: object, received: list[Any]) -> memoryview:
+def _pickled(
+    answer: tuple[Any, ...], received: list[Any], gathered: Callable[[Any], Any]
+) -> memoryview:
     import torch
 
     def stand_in(value: object) -> object:
         """The caller has no process group, and should not have an accelerator started for it."""
         if isinstance(value, torch.nn.parallel.DistributedDataParallel):
             return value.module
+        if (whole := gathered(value)) is not value:
+            return whole
         if type(value).__name__ == "DTensor":
             raise TypeError("it is sharded over the ranks, and tc.full_state_dict() would join it")
         if not isinstance(value, torch.Tensor) or value.device.type in ("cpu", "meta"):
-            return value
+            is_computed = isinstance(value, torch.Tensor) and not value.is_leaf
+            return value.detach() if is_computed else value  # type: ignore[attr-defined]
         if isinstance(value, torch.nn.Parameter):
             return torch.nn.Parameter(value.detach().cpu(), value.requires_grad)
         return value.detach().cpu()
 
     file = io.BytesIO()
     try:
-        calls.ResultPickler(file, received, stand_in).dump(result)
+        calls.ResultPickler(file, received, stand_in).dump(answer)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(
-            f"the function's result, a {type(result).__name__}, cannot be sent back: {error}. "
-            "Return plain data, such as a state dict"
+            f"the function's result, a {type(answer[0]).__name__}, cannot be sent back: "
+            f"{error}. Return plain data, such as a state dict"
         ) from None
     return file.getbuffer()

@@ -1,0 +1,56 @@
+"""Give the caller's own objects the changes that rank 0 has made to its copies of them."""
+
+import sys
+from typing import Any
+
+from torchcrew.protocol.calls import Change
+
+
+def apply_changes(changes: list[Change]) -> None:
+    """Tensors arrive on the CPU, and go where the caller has them."""
+    for owner, kind, name, value in changes:
+        if kind == "script":
+            vars(sys.modules["__main__"])[owner].load_state_dict(value)
+        elif kind == "removed":
+            delattr(owner, name)
+        elif kind == "tensor":
+            _fill(owner, value)
+        elif kind.endswith("buffer"):
+            if _is_like(old := getattr(owner, name, None), value):
+                old.detach().copy_(value)
+            else:
+                owner.register_buffer(name, _beside(old, value), persistent=kind == "buffer")
+        elif kind == "attribute":
+            like = owner if name == "grad" else getattr(owner, name, None)
+            setattr(owner, name, _beside(like, value))
+        else:
+            setattr(owner, name, value)
+    for owner, _, name, _ in changes:
+        if name == "state" and isinstance(owner, _torch_class("optim", "Optimizer")):
+            owner.load_state_dict(owner.state_dict())  # It moves the state to the parameters.
+
+
+def _fill(tensor: Any, value: Any) -> None:
+    if hasattr(tensor, "materialize"):  # A lazy layer's, which had no shape yet.
+        tensor.materialize(value.shape, dtype=value.dtype)
+    if _is_like(tensor, value):
+        tensor.detach().copy_(value)
+    else:
+        tensor.grad, tensor.data = None, value.to(tensor.device)
+
+
+def _is_like(old: Any, value: Any) -> bool:
+    if not isinstance(old, _torch_class("", "Tensor")) or hasattr(old, "materialize"):
+        return False
+    return (old.shape, old.dtype, old.is_meta) == (value.shape, value.dtype, value.is_meta)
+
+
+def _beside(old: Any, value: Any) -> Any:
+    tensor = _torch_class("", "Tensor")
+    is_movable = isinstance(old, tensor) and type(value) is tensor and not old.is_meta
+    return value.to(old.device) if is_movable else value
+
+
+def _torch_class(module: str, name: str) -> Any:
+    """Until the caller has imported torch, there is no instance."""
+    return getattr(sys.modules.get(f"torch.{module}".rstrip(".")), name, ())
