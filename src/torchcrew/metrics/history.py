@@ -242,7 +242,8 @@ class History:
             self._journal.clear()
             raise UsageError(
                 f"this History was copied from one of {size} ranks, without the values that the "
-                "others had not flushed, so all of those are dropped: call flush() before returning it"
+                "others had not flushed, so all of those are dropped: call flush() before "
+                "returning it"
             )
         share, own_error = self._journal.share()
         errors, shares = all_gather(own_error), [share] * get_world_size()

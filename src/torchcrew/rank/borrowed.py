@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import seed as seed_numpy  # NumPy loads that module only when it is asked to.
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
@@ -24,7 +25,7 @@ from torchcrew.data.randomness import derive
 from torchcrew.errors import UsageError
 from torchcrew.models.wrapped import gather_state, is_dtensor, is_sharded, reshard, unwrap, whole_of
 from torchcrew.protocol import generators
-from torchcrew.protocol.calls import Change, Loan
+from torchcrew.protocol.calls import Change, Loan, has_state
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.groups import has_group
@@ -53,15 +54,17 @@ class BorrowedGenerators:
     """The caller's random state. Ranks go on alike from a seeded generator, and apart otherwise."""
 
     def __init__(self, states: dict[str, Any], seeded: set[str]) -> None:
-        np.random.get_bit_generator()  # NumPy loads its generators at their first use.
+        seeders: dict[str, Any] = {
+            "python": random.seed,
+            "numpy": lambda seed: seed_numpy(seed % 2**32),
+            "torch": torch.manual_seed,
+        }
         # Importing the caller's script may have seeded one.
         imported = all_gather({name: derive(state) for name, state in generators.read().items()})
-        seeders = {"python": random.seed, "numpy": np.random.seed, "torch": torch.manual_seed}
         for name, state in states.items():
             is_alike = name in seeded or len({each.get(name) for each in imported}) == 1
             if not (is_main() or is_alike):
-                seed = derive(state, get_rank())
-                seeders[name](seed % 2**32 if name == "numpy" else seed)
+                seeders[name](derive(state, get_rank()))
                 continue
             generators.write({name: state})
             if name == "torch":
@@ -97,9 +100,10 @@ class BorrowedObjects:
         self._modules = [each for each in self._objects if isinstance(each, nn.Module)]
         self._parameters = [dict(each.named_parameters(recurse=False)) for each in self._modules]
         self._whole: dict[int, Any] = {}  # What stands for each sharded tensor, by its id.
-        self._globals = {}
+        self._globals: dict[str, tuple[Any, int | None]] = {}
         for name, state in loan.script_states.items():
-            if hasattr(value := getattr(sys.modules["__main__"], name, None), "load_state_dict"):
+            value: Any = getattr(sys.modules["__main__"], name, None)
+            if has_state(value):
                 value.load_state_dict(state)
                 self._globals[name] = value, self._digest(value.state_dict())
         self._start = [

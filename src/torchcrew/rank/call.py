@@ -119,8 +119,7 @@ def _pickled(
         if type(value).__name__ == "DTensor":
             raise TypeError("it is sharded over the ranks, and tc.full_state_dict() would join it")
         if not isinstance(value, torch.Tensor) or value.device.type in ("cpu", "meta"):
-            is_computed = isinstance(value, torch.Tensor) and not value.is_leaf
-            return value.detach() if is_computed else value  # type: ignore[attr-defined]
+            return value.detach() if isinstance(value, torch.Tensor) and value.grad_fn else value
         if isinstance(value, torch.nn.Parameter):
             return torch.nn.Parameter(value.detach().cpu(), value.requires_grad)
         return value.detach().cpu()
