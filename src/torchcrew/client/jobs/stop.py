@@ -14,8 +14,8 @@ from torchcrew.client.jobs.routes import DialError, connect
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.schedulers import batch, shell
 from torchcrew.protocol.errors import HubLost
+from torchcrew.schedulers import batch, shell
 from torchcrew.schedulers.tool import run_tool
 from torchcrew.system.folders import socket_path
 from torchcrew.system.processes import our_python
