@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from torchcrew.errors import UsageError
+from torchcrew.models.scaling import scale_losses_of
 from torchcrew.runtime.nested import map_leaves
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": None}
@@ -28,6 +30,8 @@ class _Replacement(functools.partial[Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         original, args = copy.deepcopy((self.__wrapped__, self.args), memo)
+        if self.func is autocast_forward and args[1] == torch.float16:
+            scale_losses_of(getattr(inspect.unwrap(original), "__self__", None), is_copy=True)
         return _replacement(original, self.func, args)
 
 
@@ -65,6 +69,8 @@ def compute_in(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     if getattr(model.forward, "func", None) is autocast_forward:
         model.forward = model.forward.args[0]  # type: ignore[attr-defined]
     replace_forward(model, autocast_forward, model.forward, dtype, device_type)
+    if dtype == torch.float16:
+        scale_losses_of(model)
 
 
 def autocast_forward(

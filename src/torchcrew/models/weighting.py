@@ -1,50 +1,357 @@
-"""Weigh each rank's gradient by its samples, in a step that does not divide evenly.
+"""Weigh each rank's part of a loss, so that the ranks' mean gradient is the joined batch's.
 
-The mean of the ranks' mean-loss gradients then equals the mean over all their samples. The weight
-goes on the gradient of the output, not of the parameters, because synchronised BatchNorm mixes
-the ranks' gradients on the way between the two.
+A wrapped model marks its outputs. When backward starts from a loss that comes from them, the ranks
+compare the loss's terms, and scale the gradient of each. That is above synchronised BatchNorm,
+which mixes the ranks' gradients.
 """
 
-from typing import Any
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchcrew.models.batchnorm import prepare_for_padding
-from torchcrew.runtime.nested import map_leaves
-from torchcrew.runtime.shares import current_share
-from torchcrew.torch_private.autograd import untraced
+from torchcrew.errors import UsageError
+from torchcrew.models import exchange, terms
+from torchcrew.models.backward import Roots, around_backward
+from torchcrew.models.batchnorm import Groups, prepare_for_padding
+from torchcrew.models.factors import OnDevice, Row, Sent, Table, by_samples, factors_of
+from torchcrew.models.terms import Curve, Number, Term
+from torchcrew.runtime import shares
+from torchcrew.runtime.devices import get_device
+from torchcrew.runtime.nested import leaves
+from torchcrew.torch_private.autograd import is_joining, untraced
 
 
-def weigh_by_hooks(model: nn.Module) -> None:
+@dataclass
+class Forward:
+    """A forward pass of a wrapped model, as the graph remembers it."""
+
+    model: "weakref.ref[nn.Module]"
+    groups: Sequence[exchange.Group]
+    is_replicated: bool
+    share: shares.Share
+    samples: int
+    is_synced: bool  # False under DDP's no_sync.
+    is_spent: bool = False  # DDP reduces once for each forward pass.
+
+
+class _Account(NamedTuple):
+    """What a rank tells the others at the start of a backward pass."""
+
+    rows: list[Row]
+    operands: list[tuple[Sent, ...]]
+    samples: int  # For ranks whose losses have different terms.
+    on_device: int
+    meetings: int
+
+
+@dataclass
+class _Closure:
+    """What the backward passes inside an optimizer's closure have shown."""
+
+    groups: Sequence[exchange.Group] = ()
+    correction: Number = 0.0  # From this rank's loss to its part of the joined one.
+
+
+_latest: "weakref.WeakKeyDictionary[nn.Module, Forward]" = weakref.WeakKeyDictionary()
+_closures: list[_Closure] = []
+
+
+def weigh_by_hooks(model: nn.Module, peers: Groups | None = None) -> None:
     """For FSDP and torch's DDP. Our DDP calls the two functions itself, and needs no hook."""
+    if peers is not None:
+        vars(model)["_weighed_over"] = peers
     model.register_forward_pre_hook(before_forward, with_kwargs=True, prepend=True)
     model.register_forward_hook(after_forward)
 
 
 @untraced
-def before_forward(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """The arguments to use in place of these, or None."""
-    share = current_share()
+def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+    if not dist.is_initialized():
+        return
+    inputs = leaves((args, kwargs))
+    share = shares.take_step(inputs)
     if share.padded:
         prepare_for_padding(model)
-    # The inputs may come from another wrapped model, which applies the weight itself.
-    return None if share.weight in (0, 1) else _scale_gradients((args, kwargs), 1 / share.weight)
+    if not torch.is_grad_enabled():
+        return
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        _latest.pop(model, None)  # Its backward pass does not communicate.
+        return
+    _install()
+    samples = share.samples
+    if samples is None:
+        samples = next((each.size(0) for each in inputs if each.dim()), 1)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        groups = [None if model.process_group is dist.group.WORLD else model.process_group]
+        replicated, reduces = True, model.require_backward_grad_sync
+    else:
+        groups = vars(model).get("_weighed_over", Groups([None])).groups
+        replicated, reduces = False, True
+    _latest[model] = Forward(weakref.ref(model), groups, replicated, share, samples, reduces)
 
 
 @untraced
 def after_forward(model: nn.Module, args: Any, output: Any) -> Any:
-    weight = current_share().weight
-    return output if weight == 1 else _scale_gradients(output, weight)
+    if torch.is_grad_enabled() and (forward := _latest.get(model)):
+        for tensor in leaves(output):
+            if tensor.grad_fn is not None:
+                terms.mark(tensor.grad_fn, forward)
+    return output
 
 
-def _scale_gradients(value: Any, factor: float) -> Any:
-    def scale(tensor: torch.Tensor) -> torch.Tensor:
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return tensor
-        # A hook on the tensor itself would act twice when one output is computed from another.
-        alias = tensor.clone()
-        alias.register_hook(lambda gradient: None if gradient is None else gradient * factor)
-        return alias
+@functools.cache
+def _install() -> None:
+    around_backward(_weighed)
 
-    return map_leaves(scale, value)
+
+@contextmanager
+def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        if _latest and dist.is_initialized():
+            with torch.no_grad():
+                _weigh(roots, options.get("inputs") is None, undo)
+        yield
+    shares.finish_step()
+
+
+def _weigh(roots: Roots, is_whole: bool, undo: ExitStack) -> None:
+    found, curves = terms.read_loss(roots)
+    forward = next((term.forward for term in found if term.forward), None) or _by_leaves(roots)
+    if forward is None:
+        return
+    values: list[Tensor] = []
+    account = _account(found, curves, forward, values)
+    accounts, place = _exchange(account, forward, is_whole)
+    if _closures and accounts:
+        _closures[-1].groups = forward.groups
+    wholes = [Term(root.grad_fn, root.output_nr) for root, _ in roots]  # type: ignore[arg-type]
+    factors: list[Any]
+    if not accounts:  # The others may never come. The loader's counts are all that is known.
+        factors = [(term.forward or forward).share.weight for term in found]
+    elif not values and all(each == account for each in accounts):
+        size = math.prod(map(dist.get_world_size, forward.groups))
+        factors = [size if row.is_total else 1 for row in account.rows]
+    else:
+        table = _table(accounts, values, forward)
+        if len({(len(each.rows), *map(len, each.operands)) for each in accounts}) > 1:
+            found = wholes
+            factors = [by_samples([each.samples for each in accounts], table)[place]] * len(found)
+        else:
+            columns = zip(*(each.rows for each in accounts), strict=True)
+            everyones = [factors_of(rows, table) for rows in columns]
+            for number, curve in enumerate(curves):
+                operands = zip(*(each.operands[number] for each in accounts), strict=True)
+                _join_curve(curve, [table.column(each) for each in operands], everyones, undo)
+            factors = [each[place] for each in everyones]
+    _scale_terms(found, factors, undo)
+    if _closures and factors and roots[0][0].numel() == 1:
+        factor = next(
+            (f for f, term in zip(factors, found, strict=True) if term.forward), factors[0]
+        )
+        _closures[-1].correction += (factor - 1) * roots[0][0].reshape(())
+
+
+def _by_leaves(roots: Roots) -> Forward | None:
+    """The forward pass that waits for a loss which reaches its parameters, but no output."""
+    nodes = terms.walk([root.grad_fn for root, _ in roots], set())
+    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    for model, forward in list(_latest.items()):
+        if (
+            forward.is_synced
+            and not forward.is_spent
+            and not reached.isdisjoint(map(id, model.parameters()))
+        ):
+            return forward
+    return None
+
+
+def _account(
+    found: list[Term], curves: list[Curve], forward: Forward, values: list[Tensor]
+) -> _Account:
+    """`values` receives the numbers that lie on a device."""
+
+    def send(number: Any) -> Sent:
+        if not isinstance(number, Tensor):
+            return float(abs(number) if isinstance(number, complex) else number)
+        if hasattr(number, "to_local"):
+            number = number.to_local()
+        if number.is_cpu:
+            return send(number.item())
+        values.append(number)
+        return OnDevice(len(values) - 1)
+
+    sums = [terms.is_undivided(term) for term in found]
+    has_total = any(is_sum and _is_total(term) for is_sum, term in zip(sums, found, strict=True))
+    picks = [terms.picks_one_sample(term, forward.samples or 1) for term in found]
+    loops = sum(picks) % (forward.samples or 1) == 0
+    rows = []
+    for term, is_sum, is_pick in zip(found, sums, picks, strict=True):
+        own = term.forward or forward
+        # Weights that add up to 1 make a mean of a sum.
+        is_weighted = is_sum and not (term.multipliers or has_total or terms.is_unweighted(term))
+        # With a script's own batches, what may be a sum is averaged, as DDP does.
+        is_counted = own.share.samples is not None or terms.may_be_mean(term)
+        rows.append(
+            Row(
+                term.kind,
+                samples=own.samples if is_counted else 1,
+                is_real=own.share.weight > 0,
+                is_of_data=term.forward is not None,
+                is_total=is_sum and has_total,
+                is_per_sample=is_weighted or (is_pick and loops),
+                shape=term.shape,
+                own_divisor=send(term.count),
+                elements=send(term.elements) if term.divisors else 0.0,
+                divisors=tuple(map(send, term.divisors)),
+                multipliers=tuple(map(send, term.multipliers)),
+            )
+        )
+    operands = [tuple(map(send, curve.operands)) for curve in curves]
+    meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
+    samples = max((row.samples for row in rows), default=forward.samples)
+    return _Account(rows, operands, samples, len(values), meetings)
+
+
+def _is_total(term: Term) -> bool:
+    """Whether a sum can only be meant as one. A factor may be a hand-made divisor."""
+    samples = term.forward.share.samples
+    if samples is None or (term.shape is not None and math.prod(term.shape) % (samples or 1)):
+        return False
+    scale = abs(math.prod(map(float, term.multipliers)))
+    is_loss_scale = scale >= terms.SMALLEST_LOSS_SCALE and math.frexp(scale)[0] == 0.5
+    size = math.prod(map(dist.get_world_size, term.forward.groups))
+    is_bare = scale == 1 or (is_loss_scale and len(term.multipliers) == 1 and scale != size)
+    return is_bare and terms.is_unweighted(term)
+
+
+def _exchange(account: _Account, forward: Forward, is_whole: bool) -> tuple[list[_Account], int]:
+    """The ranks' accounts and this rank's place. Only its own if all are known to be the same."""
+    if not forward.is_replicated:
+        return exchange.gather(account, forward.groups)
+    model, (group,) = forward.model(), forward.groups
+    if model is None or is_joining(model):
+        return [], 0
+    meetings = exchange.meetings_of(group)
+    if forward.is_spent or not (forward.is_synced and is_whole):
+        in_step = is_whole and not forward.is_spent and forward.share.samples is not None
+        return meetings.attend(account, in_step) or [], dist.get_rank(group)
+    forward.is_spent = True
+    meetings.close()
+    all_same = getattr(model, "_all_same", None)
+    if all_same and all_same(repr(account).encode()) and not account.on_device:
+        accounts, place = [account], 0
+    else:
+        accounts, place = exchange.gather(account, forward.groups)
+    meetings.reopen([each.meetings for each in accounts])
+    return accounts, place
+
+
+def _table(accounts: list[_Account], values: list[Tensor], forward: Forward) -> Table:
+    length = max(account.on_device for account in accounts)
+    if not length:
+        return Table(None)
+    device = get_device()
+    own = torch.zeros(length, dtype=torch.float64, device=device)
+    if values:
+        own[: len(values)] = torch.stack([v.to(device, torch.float64).reshape(()) for v in values])
+    return Table(exchange.gather_on_device(own, forward.groups))
+
+
+def _join_curve(
+    curve: Curve, operands: list[Tensor], factors: list[Tensor], undo: ExitStack
+) -> None:
+    """Take the curve's derivatives at the operands of the joined batch."""
+    joined = [
+        _times(values, factors[below[0]] if below else 1).mean()
+        for values, below in zip(operands, curve.terms, strict=True)
+    ]
+    slopes = terms.CURVES[curve.kind][1](curve.power, *joined)
+
+    def derive(inputs: Any, outputs: Any) -> Any:
+        return tuple(
+            old if old is None else (outputs[0] * slope).to(old).reshape(old.shape)
+            for old, slope in zip(inputs, slopes, strict=True)
+        )
+
+    undo.callback(curve.node.register_hook(derive).remove)
+
+
+def _scale_terms(found: list[Term], factors: list[Any], undo: ExitStack) -> None:
+    edges: dict[object, list[tuple[Term, Any]]] = {}
+    for term, factor in zip(found, factors, strict=True):
+        edges.setdefault((term.parent, term.node, term.output), []).append((term, factor))
+    for branches in edges.values():
+        term, factor = branches[0]
+        if len(branches) > 1:
+            factor = _scale_branches(branches, undo)
+        if getattr(factor, "is_cpu", True) and factor == 1:
+            continue
+        node, place = term.parent or (term.node, term.output)
+        register = node.register_hook if term.parent else node.register_prehook
+        undo.callback(register(functools.partial(_scale, place, factor)).remove)
+
+
+def _scale_branches(branches: list[tuple[Term, Any]], undo: ExitStack) -> Any:
+    """The factor for a compiled loss of several terms. A stored divisor is changed instead."""
+    fixed = [factor for term, factor in branches if term.stored is None]
+    common, *others = fixed or [sum(factor for _, factor in branches) / len(branches)]
+    if any(abs(other - common) > 1e-6 for other in others):
+        raise UsageError(
+            "This loss adds up means whose divisors differ between the ranks, and torch.compile "
+            "has fused them, so they cannot be weighed apart. Compute the loss outside the "
+            "compiled code, or return each mean by itself and add them up there"
+        )
+    for stored, factor in {t.stored: f for t, f in branches if t.stored is not None}.items():
+        undo.callback(stored.data.copy_, stored.clone())
+        ratio = torch.as_tensor(common / factor if torch.is_tensor(factor) else 1.0)
+        stored.data.mul_(ratio.nan_to_num(1.0, 1.0).to(stored.device))
+    return common
+
+
+def _scale(place: int, factor: Any, gradients: Any, *_: Any) -> Any:
+    if gradients[place] is None:
+        return None
+    return (*gradients[:place], _times(gradients[place], factor), *gradients[place + 1 :])
+
+
+def _times(value: Tensor, factor: Any) -> Tensor:
+    """A factor of 0 gives 0, also of the NaN that a rank without any token has."""
+    if not torch.is_tensor(factor):
+        return value * factor if factor else torch.zeros_like(value)
+    return torch.where(factor == 0, 0, value * factor).to(value.dtype)
+
+
+def _join_closure(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """L-BFGS chooses its steps by the loss, so every rank must see that of the joined batch."""
+    if not isinstance(optimizer, torch.optim.LBFGS):
+        return None
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": functools.partial(_joined_loss, kwargs["closure"])}
+    return (args[0], *(functools.partial(_joined_loss, each) for each in args[1:])), kwargs
+
+
+def _joined_loss(closure: Callable[[], Any]) -> Any:
+    _closures.append(seen := _Closure())
+    try:
+        loss = closure()
+    finally:
+        _closures.pop()
+    if not seen.groups:
+        return loss
+    with torch.no_grad():
+        parts, _ = exchange.gather(float(loss + seen.correction), seen.groups)
+    joined = math.fsum(parts) / len(parts)
+    return torch.full_like(loss, joined) if torch.is_tensor(loss) else joined
+
+
+# Not with the rest: the first forward pass may be inside a step already.
+register_optimizer_step_pre_hook(_join_closure)

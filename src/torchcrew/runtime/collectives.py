@@ -5,6 +5,7 @@ for tensors their shapes, so ranks that disagree get an error instead of a hang 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torchcrew.errors import UsageError
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.groups import backends, cpu_group, world
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
+from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.runtime.objects import broadcast_object, gather_objects
 
 T = TypeVar("T")
@@ -60,16 +62,24 @@ def broadcast(value: T, src: int = 0) -> T:
 
 
 def all_gather(value: T) -> list[T]:
-    """Return every rank's value, in rank order. Tensors may differ in shape, and are detached."""
+    """Return every rank's value, in rank order. Tensors may differ in shape.
+
+    Gradients flow back to each rank's part, so if one rank's loss uses the result, every rank's
+    must. Detach a tensor first if you want none. A container of single numbers, such as a dict
+    of losses, comes back detached.
+    """
     if not is_distributed():
-        return [_detached(value)]
-    values = _exchange("all_gather()", _describe(value) if _is_dense(value) else value)
+        return [cast(T, value.clone()) if isinstance(value, torch.Tensor) else value]
+    own = _describe(value) if _is_dense(value) else value
+    answers = _exchange("all_gather()", (own, *_needs_gradients(value)))
+    values, needs, wishes = zip(*answers, strict=True)
     headers = [entry for entry in values if isinstance(entry, _Header)]
-    if not headers:
-        return values
-    if len(headers) < len(values):  # Tensors on some ranks only, with None on the rest, say.
-        return gather_objects(_detached(value))
-    return cast(list[T], _gather_tensors(cast(torch.Tensor, value), headers))
+    parts: list[Any] = list(values)
+    if len(headers) == len(values):
+        parts = _gather_tensors(cast(torch.Tensor, value), headers)
+    elif headers:  # Tensors on some ranks only, with None on the rest, say.
+        parts = gather_objects(_detached(value))
+    return _connected(value, parts, needs) if None not in needs and any(wishes) else parts
 
 
 def all_reduce(value: T, op: str = "sum") -> T:
@@ -132,6 +142,53 @@ def _describe(value: Any) -> _Header:
 
 def _detached(value: T) -> T:
     return cast(T, value.detach().clone()) if isinstance(value, torch.Tensor) else value
+
+
+def _needs_gradients(value: Any) -> tuple[list[int] | None, bool]:
+    """Which of the value's tensors can take gradients, and whether any is more than a metric."""
+    if not torch.is_grad_enabled():
+        return None, False
+    found = {
+        place: tensor is value or tensor.numel() > 1
+        for place, tensor in enumerate(leaves(value))
+        if tensor.requires_grad and _is_dense(tensor) and (tensor is value or not tensor.is_leaf)
+    }
+    return list(found), any(found.values())
+
+
+def _connected(value: Any, parts: list[Any], needs: Sequence[list[int]]) -> list[Any]:
+    """The ranks' `parts`, with the tensors that need gradients tied to this rank's `value`."""
+    tensors = [leaves(part) for part in parts]
+    received = [[tensors[rank][place] for place in need] for rank, need in enumerate(needs)]
+    own = [leaves(value)[place] for place in needs[get_rank()]]
+    # With this, a rank that needs no gradient itself still hands on those of the others.
+    anchor = torch.empty(0, requires_grad=True)
+    outputs = iter(_Gathered.apply(received, anchor, *own))
+
+    def connect(part: Any, need: list[int]) -> Any:
+        places = itertools.count()
+        return map_leaves(lambda tensor: next(outputs) if next(places) in need else tensor, part)
+
+    return [connect(part, need) for part, need in zip(parts, needs, strict=True)]
+
+
+class _Gathered(torch.autograd.Function):
+    """Tensors from all ranks. A rank's own gets the sum of the gradients of its copies."""
+
+    @staticmethod
+    def forward(ctx: Any, received: list[list[torch.Tensor]], *own: torch.Tensor) -> Any:
+        ctx.first = sum(map(len, received[: get_rank()]))
+        ctx.devices = [tensor.device for tensor in own[1:]]
+        return tuple(tensor.detach() for part in received for tensor in part)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        flat = torch.cat([each.reshape(-1).to(gradients[0].device) for each in gradients])
+        total = _reduce_across(flat, _describe(flat), "sum")
+        sums = zip(gradients, total.split([each.numel() for each in gradients]), strict=True)
+        own = zip(itertools.islice(sums, ctx.first, None), ctx.devices, strict=False)
+        return None, None, *(s.view(like.shape).to(device, like.dtype) for (like, s), device in own)
 
 
 def _exchange(call: str, value: Any) -> list[Any]:

@@ -1,0 +1,125 @@
+"""How the ranks that train one model compare their losses, at the start of a backward pass."""
+
+import pickle
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchcrew.runtime.groups import backends, cpu_group, world
+from torchcrew.runtime.objects import gather_objects
+from torchcrew.text import say
+from torchcrew.torch_private.autograd import store_of
+
+Group = dist.ProcessGroup | None
+
+# How long a rank waits under no_sync, if the others are known to keep in step, and if not.
+_PATIENCE_SECONDS = 120.0
+_FIRST_PATIENCE_SECONDS = 5.0
+
+
+def gather(value: Any, groups: Sequence[Group]) -> tuple[list[Any], int]:
+    """Every rank's value over `groups`, taken one after another, and this rank's place."""
+    values, place = [value], 0
+    for group in groups:
+        place += dist.get_rank(group) * len(values)
+        if group is None or "cpu" in backends(group):
+            parts = gather_objects(values, group or cpu_group())
+        else:
+            dist.all_gather_object(parts := [None] * group.size(), values, group)
+        values = [each for part in parts for each in part]
+    return values, place
+
+
+def gather_on_device(values: Tensor, groups: Sequence[Group]) -> Tensor:
+    """A row of `values` for each rank, in the order of `gather`."""
+    rows = values[None]
+    for group in groups:
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, rows, group)
+        rows = torch.cat(parts)
+    return rows
+
+
+class Meetings:
+    """Exchanges in the backward passes that DDP does not reduce, to which a rank need not come.
+
+    They go through the group's store, where all who come agree on whether all came.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._store = store_of(group)
+        self._rank, self._size = group.rank(), group.size()
+        self.reductions = 0
+        self.count = 0  # Since the latest reduction.
+        self._are_expected = True
+        self._have_met = False
+        self._is_off = self._has_waited_in_vain = False
+        self._spent: list[str] = []
+
+    def attend(self, value: Any, in_step: bool) -> list[Any] | None:
+        """Every rank's value, or None on all ranks. `in_step` says that all should come."""
+        self.count += 1
+        if self._is_off or self._store is None:
+            return None
+        store, key = self._store, self._key(self.count)
+        store.set(f"{key}/{self._rank}", pickle.dumps(value))
+        if store.add(f"{key}/arrived", 1) == self._size:
+            store.compare_set(key, "", "on")
+        elif not self._has_waited_in_vain:
+            self._wait(
+                key, _PATIENCE_SECONDS if in_step or self._have_met else _FIRST_PATIENCE_SECONDS
+            )
+        if store.compare_set(key, "", "off") != b"on":
+            self._is_off = True
+            return None
+        values = store.multi_get([f"{key}/{rank}" for rank in range(self._size)])
+        for spent in self._spent:  # Every rank is past them.
+            store.delete_key(spent)
+        self._spent = [f"{key}/{self._rank}", *([key, f"{key}/arrived"] * (self._rank == 0))]
+        self._have_met = True
+        return [pickle.loads(each) for each in values]
+
+    def close(self) -> None:
+        """This rank has reached a backward pass that reduces: nobody is to wait for it."""
+        if self._store is not None and (self.count or self._are_expected):
+            self._store.set(key := self._key(self.count + 1), "off")
+            if not self._is_off and self.count:
+                self._spent.append(key)
+
+    def reopen(self, counts: Sequence[int]) -> None:
+        """That backward pass has shown how many meetings each rank came to."""
+        self._are_expected = any(counts)
+        self._has_waited_in_vain &= len(set(counts)) > 1
+        self._is_off, self.count = False, 0
+        self.reductions += 1
+
+    def _key(self, number: int) -> str:
+        return f"torchcrew/losses/{self.reductions}/{number}"
+
+    def _wait(self, key: str, seconds: float) -> None:
+        start = time.monotonic()
+        while not self._store.check([key]):
+            if (waited := time.monotonic() - start) > seconds:
+                self._has_waited_in_vain = True
+                if seconds == _PATIENCE_SECONDS:
+                    say(
+                        f"rank {dist.get_rank()} waited {seconds:g} s for the others to run this "
+                        "backward pass under no_sync, and goes on with its own loss's divisors"
+                    )
+                return
+            time.sleep(min(waited / 8, 0.02))
+
+
+_meetings: "weakref.WeakKeyDictionary[object, Meetings]" = weakref.WeakKeyDictionary()
+
+
+def meetings_of(group: Group) -> Meetings:
+    group = group or world()
+    if group not in _meetings:
+        _meetings[group] = Meetings(group)
+    return _meetings[group]

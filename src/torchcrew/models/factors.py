@@ -1,0 +1,164 @@
+"""The factor by which a rank must scale a term, for the ranks' mean to be the joined batch's.
+
+One process divides all of a term's elements by one number. So each rank's divisor is replaced by
+the ranks' mean divisor, which changes nothing where the script has already done so. Numbers that
+lie on a device stay there, and no choice here waits for one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class OnDevice(NamedTuple):
+    """A number that travels from device to device, by its place among its rank's."""
+
+    place: int
+
+
+Sent = float | OnDevice
+
+
+class Row(NamedTuple):
+    """What a rank tells the others of one term. Most fields are those of `Term`."""
+
+    kind: str
+    samples: int  # 0 on a rank that holds only repeats.
+    is_real: bool
+    is_of_data: bool
+    is_total: bool = False  # A sum that the script does not mean to be averaged.
+    is_per_sample: bool = False  # It is of one sample, or its divisor is among its weights.
+    shape: tuple[int, ...] | None = ()
+    own_divisor: Sent = 1.0
+    elements: Sent = 0.0
+    divisors: tuple[Sent, ...] = ()
+    multipliers: tuple[Sent, ...] = ()
+
+    def form(self) -> tuple[str, int, int]:
+        return self.kind, len(self.divisors), len(self.multipliers)
+
+    def is_stand_in(self) -> bool:
+        """Whether it is like `output.sum() * 0`, on a rank that has nothing to take a mean of."""
+        return self.kind == "sum" and 0.0 in self.multipliers
+
+
+class Table:
+    """The ranks' numbers as vectors. `values` holds those from devices, a row for each rank."""
+
+    def __init__(self, values: Tensor | None) -> None:
+        self._from_devices = values
+
+    def column(self, numbers: Sequence[Sent]) -> Tensor:
+        known = [0.0 if isinstance(number, OnDevice) else number for number in numbers]
+        column = torch.tensor(known, dtype=torch.float64, device="cpu")
+        if self._from_devices is None:
+            return column
+        if isinstance(numbers[0], OnDevice) and len(set(numbers)) == 1:
+            return self._from_devices[:, numbers[0].place]
+        column = column.to(self._from_devices.device, non_blocking=True)
+        for rank, number in enumerate(numbers):
+            if isinstance(number, OnDevice):
+                column[rank] = self._from_devices[rank, number.place]
+        return column
+
+
+def factors_of(rows: Sequence[Row], table: Table) -> Tensor:
+    """Each rank's factor for a term, of which `rows` holds each rank's account."""
+    usual = next((row for row in rows if not row.is_stand_in()), rows[0])
+    rows = [
+        usual._replace(is_real=False, samples=0)
+        if row.is_stand_in() and row.form() != usual.form()
+        else row
+        for row in rows
+    ]
+    real = table.column([row.is_real for row in rows])
+    if all(row.is_total for row in rows):
+        return real * len(rows)
+    is_undivided = usual.kind == "sum" and usual.is_of_data and not usual.divisors
+    if is_undivided and all(len(rows) in row.multipliers for row in rows):
+        return real  # The script has undone the averaging itself.
+    if _hides_its_divisor(rows):
+        return by_samples([row.samples for row in rows], table)
+    return _by_divisors(rows, table, real)
+
+
+def by_samples(samples: Sequence[int], table: Table) -> Tensor:
+    return _shares(table.column(samples))
+
+
+def _hides_its_divisor(rows: Sequence[Row]) -> bool:
+    """Whether the term is best taken for a mean over samples."""
+    first = rows[0]
+    if len({row.form() for row in rows}) > 1 or all(row.is_per_sample for row in rows):
+        return True
+    scales = {(row.shape, row.divisors, row.multipliers) for row in rows}
+    counted = first.shape is None or any(isinstance(each, OnDevice) for each in first.divisors)
+    return len(scales) == 1 and not counted and len({r.samples for r in rows if r.is_real}) > 1
+
+
+def _by_divisors(rows: Sequence[Row], table: Table, real: Tensor) -> Tensor:
+    first, is_padded = rows[0], not all(row.is_real for row in rows)
+    count = table.column([row.own_divisor for row in rows])
+    elements = table.column([row.elements for row in rows])
+    outer = torch.ones_like(count)
+    # Counts that the script has added up over the ranks itself, and whether it has done so.
+    summed: list[tuple[Tensor, Tensor]] = []
+    for numbers in zip(*(row.divisors for row in rows), strict=True):
+        divisor = table.column(numbers).abs()
+        if first.kind == "sum":
+            # A rank without elements often divides by 1, where it should count as 0.
+            divisor = torch.where(_alike(divisor, elements.clamp(min=1)), elements, divisor)
+            if is_padded:
+                by_hand = _alike(divisor, elements.mean()) | _alike(divisor, elements.sum())
+                summed.append((elements, by_hand))
+        outer = outer * divisor
+    weights = count * outer
+    varying = [
+        table.column(numbers)
+        for numbers in zip(*(row.multipliers for row in rows), strict=True)
+        if len(set(numbers)) > 1 or isinstance(numbers[0], OnDevice)
+    ]
+    if varying:
+        samples = table.column([row.samples or 1 for row in rows])
+        scale = torch.stack(varying).prod(0).abs()
+        weights = _without_hand_weights(scale, count, outer, samples)
+        if is_padded:
+            summed.append((count, _alike(scale, count / count.mean())))
+    factors = _shares(weights * real)
+    for counts, by_hand in summed:  # The script has counted the repeats too.
+        true = (real * counts).sum()
+        factors = torch.where(by_hand & (true > 0), real * counts.sum() / true, factors)
+    return factors
+
+
+def _without_hand_weights(scale: Tensor, count: Tensor, outer: Tensor, samples: Tensor) -> Tensor:
+    """The term's divisors, where its multiplier `scale` may differ by rank.
+
+    A multiplier that follows the counts, or is one over a count, is the script's own weighing.
+    Any other, such as mixup's, is left to do what it does.
+    """
+    whole = count * outer
+    ratio = count / scale
+    is_inverse = (scale <= 1).all() & _alike(ratio, ratio.round())
+    is_weight = is_inverse | _in_proportion(scale, samples)
+    weights = torch.where(is_weight & (scale > 0).all(), whole / scale, whole)
+    weights = torch.where(_in_proportion(scale, count), outer, weights)
+    return torch.where(_in_proportion(scale, whole), 1.0, weights)
+
+
+def _alike(first: Tensor, second: Tensor) -> Tensor:
+    return ((first - second).abs() <= 1e-6 * second.abs()).all()  # They may have been float32.
+
+
+def _in_proportion(first: Tensor, second: Tensor) -> Tensor:
+    return _alike(first * second.sum(), second * first.sum()) & (first.sum() > 0)
+
+
+def _shares(weights: Tensor) -> Tensor:
+    """The weights over their mean. All are exactly 1 if they are equal, or make no sense."""
+    mean = weights.mean()
+    is_usable = (mean > 0) & (mean < math.inf) & (weights != weights[0]).any()
+    return torch.where(is_usable, weights / mean, 1.0)

@@ -1,0 +1,307 @@
+"""Read from a loss's graph which means and sums it adds up, and what each is divided by."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from torchcrew.torch_private.autograd import saved
+from torchcrew.torch_private.compiled_loss import branches_of
+
+_MARK = "torchcrew"  # The key, in a node's metadata, of the forward pass whose output it made.
+
+SMALLEST_LOSS_SCALE = 128
+
+Number = float | Tensor
+
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "NanToNum"),
+    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
+}
+# Each output of these is the input at the same place.
+_IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
+_NONE, _MEAN, _SUM = 0, 1, 2  # The values of a built-in loss's `reduction`.
+_SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
+_LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
+_WAY_LENGTH = 10
+
+# For each function of batch-wide values: its operands, and its derivatives at other operands.
+CURVES: dict[str, tuple[Callable[[Any], Any], Callable[..., tuple[Tensor, ...]]]] = {
+    "Sqrt": (lambda get: [get("result") ** 2], lambda _, a: (0.5 * a.rsqrt(),)),
+    "Exp": (lambda get: [get("result").log()], lambda _, a: (a.exp(),)),
+    "Reciprocal": (lambda get: [1 / get("result")], lambda _, a: (-1 / a**2,)),
+    "Log": (lambda get: [get("self")], lambda _, a: (1 / a,)),
+    "Log10": (lambda get: [get("self")], lambda _, a: (1 / (a * math.log(10)),)),
+    "Abs": (lambda get: [get("self")], lambda _, a: (a.sign(),)),
+    "Pow": (lambda get: [get("self")], lambda power, a: (power * a ** (power - 1),)),
+    "Mul": (lambda get: [get("self"), get("other")], lambda _, a, b: (b, a)),
+    "Div": (lambda get: [get("self"), get("other")], lambda _, a, b: (1 / b, -a / b**2)),
+}
+
+
+@dataclass
+class Curve:
+    """A function of means or sums that is not linear, such as the root of a mean square."""
+
+    node: Node
+    kind: str
+    operands: list[Tensor]
+    power: float | None
+    terms: list[list[int]]  # The numbers of the terms below each operand.
+
+
+@dataclass(frozen=True)
+class Term:
+    """A mean or sum in the loss, or a part of it that cannot be looked into."""
+
+    node: Node
+    output: int
+    parent: tuple[Node, int] | None = None  # The node that takes it, and at which place.
+    forward: Any = None  # The mark of the forward pass from which it comes.
+    divisors: tuple[Number, ...] = ()  # On the way from the loss.
+    multipliers: tuple[Number, ...] = ()
+    below: tuple[list[int], ...] = ()  # The operands of curves that it is part of.
+    kind: str = "other"  # Or "mean" or "sum".
+    count: Number = 1  # A mean's own divisor.
+    elements: Number = 0  # How many a sum adds up, without those that a mask hides.
+    shape: tuple[int, ...] | None = ()  # Of what it reduces. None if it counts for itself.
+    way: list[Node] = field(default_factory=list)  # The nodes from it towards the model.
+    is_single: bool = True  # False for a tensor that backward is given a gradient for.
+    stored: Tensor | None = None  # See compiled_loss.Branch.
+
+
+def kind_of(node: Node) -> str:
+    """The name of the node's operation, as in "Mean" for MeanBackward0."""
+    return node.name().rpartition("Backward")[0]
+
+
+def mark(node: Any, forward: Any) -> None:
+    node.metadata[_MARK] = forward
+
+
+def mark_of(node: Any) -> Any:
+    return node.metadata.get(_MARK)
+
+
+def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
+    """The nodes below `roots` that are not in `seen`, the nearest first."""
+    queue = deque(roots)
+    while queue:
+        node = queue.popleft()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            queue.extend(child for child, _ in node.next_functions)
+
+
+def read_loss(
+    roots: Iterable[tuple[Tensor, Tensor | None]],
+) -> tuple[list[Term], list[Curve]]:
+    """The terms of the tensors that backward starts from, each given with its gradient."""
+    terms: list[Term] = []
+    curves: list[Curve] = []
+    edges: set[object] = set()
+    unmarked: set[Node] = set()
+    for root, gradient in roots:
+        assert root.grad_fn is not None
+        start = Term(root.grad_fn, root.output_nr)
+        if root.numel() != 1 or root.is_complex():
+            terms.append(_traced(replace(start, is_single=False), unmarked))
+            continue
+        stack = [start if gradient is None else replace(start, multipliers=(gradient,))]
+        while stack:
+            term = stack.pop()
+            if hasattr(term.node, "variable") or (term.parent and term.parent in edges):
+                continue
+            edges.add(term.parent)
+            if forward := mark_of(term.node):
+                term = replace(term, forward=forward)
+            if (parts := _parts(term, curves)) is not None:
+                stack.extend(reversed(parts))
+                continue
+            for leaf in _reductions(_traced(term, unmarked)):
+                for operand in leaf.below:
+                    operand.append(len(terms))
+                terms.append(leaf)
+    return terms, curves
+
+
+def _children(term: Term, node: Node, **changes: Any) -> list[Term]:
+    return [
+        replace(term, node=child, output=output, parent=(node, place), **changes)
+        for place, (child, output) in enumerate(node.next_functions)
+        if child is not None
+    ]
+
+
+def _parts(term: Term, curves: list[Curve]) -> list[Term] | None:
+    """The single values that this one is computed from. None where those end."""
+    node, kind = term.node, kind_of(term.node)
+    if kind in _LINEAR:
+        return _children(term, node)
+    if kind in _IDENTITIES:
+        return [part for part in _children(term, node) if part.parent == (node, term.output)]
+    if kind in ("Mean", "Sum"):
+        return _stacked(term, kind)
+    if kind not in CURVES:
+        return None
+    constant = constant_of(node, kind)
+    if constant is not None:
+        if kind == "Mul":
+            return _children(term, node, multipliers=(*term.multipliers, constant))
+        return _children(term, node, divisors=(*term.divisors, constant))
+    power = saved(node, "exponent")
+    try:
+        with torch.no_grad():
+            operands = [each.detach() for each in CURVES[kind][0](lambda name: saved(node, name))]
+    except (AttributeError, TypeError):  # Another form of the operation, or another torch.
+        return None
+    if torch.is_tensor(power) or any(type(each) is not Tensor for each in operands):
+        return None
+    curves.append(curve := Curve(node, kind, operands, power, [[] for _ in operands]))
+    return [
+        replace(part, below=(*part.below, curve.terms[part.parent[1]]))  # type: ignore[index]
+        for part in _children(term, node)
+    ]
+
+
+def constant_of(node: Node, kind: str) -> Any:
+    """The factor or divisor of a product or quotient, if no gradient flows to it."""
+    if kind not in ("Mul", "Div"):
+        return None
+    first, second = (*(child for child, _ in node.next_functions), None)[:2]
+    if second is None:
+        return saved(node, "other")
+    return saved(node, "self") if first is None and kind == "Mul" else None
+
+
+def _stacked(term: Term, kind: str) -> list[Term] | None:
+    """The parts of a mean or sum of one value, or of a stack of single values."""
+    shape = saved(term.node, "self_sym_sizes")
+    if shape is None:
+        return None
+    size = math.prod(shape)
+    if size == 1 and len(shape) == 0:
+        return _children(term, term.node)
+    node = _first_child(term.node)
+    if node and kind_of(node) == "Mul" and constant_of(node, "Mul") is not None:
+        node = _first_child(node)
+    if node and kind_of(node) == "Stack" and len(node.next_functions) == size:
+        divisors = (*term.divisors, size) if kind == "Mean" else term.divisors
+        return _children(term, node, divisors=divisors)
+    return None
+
+
+def _first_child(node: Node) -> Node | None:
+    return next((child for child, _ in node.next_functions if child is not None), None)
+
+
+def _traced(term: Term, unmarked: set[Node]) -> Term:
+    """The term with its way, and its forward pass. No mark lies below an `unmarked` node."""
+    way: list[Node] = []
+    node: Node | None = term.node
+    while node and len(way) < _WAY_LENGTH and kind_of(node) not in _LAYERS:
+        if way and mark_of(node):
+            break
+        way.append(node)
+        node = _first_child(node)
+    forward = term.forward
+    if forward is None:
+        passed = []
+        for node in walk([term.node], unmarked):
+            passed.append(node)
+            if forward := mark_of(node):
+                unmarked.difference_update(passed)
+                break
+    return replace(term, way=way, forward=forward)
+
+
+def _reductions(term: Term) -> list[Term]:
+    node, kind = term.node, kind_of(term.node)
+    if kind == "CompiledFunction":
+        return [
+            replace(
+                term,
+                divisors=term.divisors + branch.divisors,
+                multipliers=term.multipliers + branch.multipliers,
+                shape=None if any(map(torch.is_tensor, branch.divisors)) else (),
+                stored=branch.stored,
+            )
+            for branch in branches_of(node, term.output)
+        ] or [term]
+    reduction = {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(kind) or saved(node, "reduction")
+    if reduction not in (_MEAN, _SUM):
+        return [term]
+    shape = saved(node, "self_sym_sizes")
+    count = saved(node, "total_weight")
+    if count is not None:
+        shape = None
+    elif shape is not None or (shape := getattr(saved(node, "self"), "shape", None)) is not None:
+        shape = tuple(shape)
+        count = math.prod(shape[:-1] if "Margin" in kind and kind != "SoftMarginLoss" else shape)
+    else:
+        return [term]
+    if any(kind_of(each) in _SELECTIONS for each in term.way):
+        shape = None
+    if reduction == _MEAN:
+        return [replace(term, kind="mean", count=count, shape=shape)]
+    return [_summed(replace(term, kind="sum", elements=count, shape=shape))]
+
+
+def _summed(term: Term) -> Term:
+    """A sum's elements may be divided, and masked, just before they are added up."""
+    for node in term.way[1:]:
+        constant = constant_of(node, kind := kind_of(node))
+        is_many = torch.is_tensor(constant) and constant.dim() > 0
+        if constant is None or (kind == "Div" and is_many):
+            break
+        if kind == "Div":
+            term = replace(term, divisors=(*term.divisors, constant))
+        elif is_many and term.divisors:
+            return replace(term, elements=constant.count_nonzero())
+    losses = [node for node in term.way if kind_of(node).startswith("NllLoss")]
+    if losses and term.divisors and saved(losses[0], "reduction") == _NONE:
+        ignored = saved(losses[0], "ignore_index")
+        ignored -= 2**64 if ignored >= 2**63 else 0  # torch hands it out without its sign.
+        return replace(term, elements=(saved(losses[0], "target") != ignored).sum())
+    return term
+
+
+def picks_one_sample(term: Term, samples: int) -> bool:
+    """Whether the term is of a single row, as in a loop over the batch's samples."""
+    for node in term.way:
+        kind = kind_of(node)
+        if kind in ("Select", "Slice", "Unbind") and saved(node, "dim") == 0:
+            is_row = kind != "Slice" or saved(node, "end") == (saved(node, "start") or 0) + 1
+            if is_row and (saved(node, "self_sym_sizes") or [samples])[0] == samples:
+                return True
+    return False
+
+
+def is_undivided(term: Term) -> bool:
+    """Whether the term is a sum over the data that nothing on its way makes a mean."""
+    if term.kind != "sum" or term.divisors or term.below or term.forward is None:
+        return False
+    return not any(kind_of(node) in ("Mean", "Div") for node in term.way)
+
+
+def may_be_mean(term: Term) -> bool:
+    """Whether anything shows that the term is divided."""
+    if term.kind == "mean" or term.divisors:
+        return True
+    return term.is_single and any(kind_of(n) in ("Mean", "CompiledFunction") for n in term.way[:2])
+
+
+def is_unweighted(term: Term) -> bool:
+    """Whether only masks multiply a sum's elements. Other weights may add up to 1."""
+    for node in term.way:
+        if kind_of(node) == "Mul":
+            mask = constant_of(node, "Mul")
+            if not (torch.is_tensor(mask) and ((mask == 0) | (mask == 1)).all()):
+                return False
+    return True

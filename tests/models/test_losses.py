@@ -1,0 +1,374 @@
+"""Losses and loops of every usual form give the weights of one process."""
+
+import contextlib
+import copy
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import torchcrew as tc
+from tests.support.models import assert_same, error_of
+from tests.support.ranks import on_ranks
+
+JOINED, LENGTH, WORDS = 6, 5, 7
+CLASS_WEIGHTS = torch.arange(1.0, WORDS + 1).double()
+
+
+class Net(nn.Module):
+    """A language model, which computes `loss` itself if it is given one."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Linear(3, 4), nn.Linear(4, WORDS)
+        self.log_variance = nn.Parameter(torch.full((1,), 0.3))
+        self.double()
+
+    def forward(self, x, y=None, loss=None):
+        hidden = self.embed(x).tanh()
+        self.penalty = hidden.square().mean()
+        logits = self.head(hidden) * self.log_variance.exp()
+        return logits if loss is None else {"logits": logits, "loss": loss(logits, y)}
+
+
+def sentences(size, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(size, LENGTH, 3, generator=generator, dtype=torch.float64)
+    y = torch.randint(WORDS, (size, LENGTH), generator=generator)
+    lengths = torch.randint(1, LENGTH + 1, (size, 1), generator=generator)
+    return TensorDataset(x, y.masked_fill(torch.arange(LENGTH) >= lengths, -100))
+
+
+def sharded(size, seed=1):
+    return tc.shard(DataLoader(sentences(size, seed), JOINED // tc.get_world_size()))
+
+
+def entropy(logits, y, **options):
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten(), **options)
+
+
+def each(logits, y):
+    return entropy(logits, y, reduction="none").view_as(y)
+
+
+def masked(logits, y, mask=None):
+    mask = y >= 0 if mask is None else mask
+    return (each(logits, y) * mask).sum() / mask.sum().clamp(min=1)
+
+
+def tokens(y):
+    return (y >= 0).sum().double()
+
+
+def guarded(logits, y):
+    return logits[y == 2].square().mean() if (y == 2).any() else logits.sum() * 0
+
+
+def gradient_penalty(model, x, y):
+    x = x.clone().requires_grad_()
+    logits = model(x)
+    (slope,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+    return entropy(logits, y) + 0.1 * (slope.flatten(1).norm(dim=1) - 1).square().mean()
+
+
+def ratio(logits, y):
+    weights = logits[..., 0].sigmoid()
+    return (each(logits, y) * weights).sum() / weights.sum()
+
+
+OF_LOGITS = {
+    "ignored": entropy,
+    "class weights": functools.partial(entropy, weight=CLASS_WEIGHTS),
+    "smoothed": functools.partial(entropy, label_smoothing=0.1),
+    "channels first": lambda logits, y: F.cross_entropy(logits.transpose(1, 2), y),
+    "masked": masked,
+    "masked, often empty": lambda logits, y: masked(logits, y, y == 2),
+    "divided first": lambda logits, y: (each(logits, y) / tokens(y)).sum(),
+    "by the inverse": lambda logits, y: each(logits, y).sum() * (1 / tokens(y)),
+    "selected": lambda logits, y: logits[y >= 0].square().mean(),
+    "guarded": guarded,
+    "for each sentence": lambda logits, y: (each(logits, y).sum(1) / (y >= 0).sum(1)).mean(),
+    "looped": lambda logits, y: sum(map(F.cross_entropy, logits, y)) / len(y),
+    "indexed": lambda logits, y: torch.stack(
+        [F.cross_entropy(logits[i], y[i]) for i in range(len(y))]
+    ).mean(),
+    "two divisors": lambda logits, y: entropy(logits, y) + 0.3 * F.mse_loss(logits, logits * 0),
+    "stacked": lambda logits, y: torch.stack([entropy(logits, y), logits.square().mean()]).sum(),
+    "mean, then sum": lambda logits, y: logits.square().mean(0).sum() * 0.1,
+    "mean, then bare sum": lambda logits, y: logits.tanh().square().mean((0, 1)).sum(),
+    "sum over the batch size": lambda logits, y: each(logits, y).sum() / len(y),
+    "root": lambda logits, y: (masked(logits, y) + 0.1).sqrt(),
+    "product": lambda logits, y: entropy(logits, y) * logits.square().mean(),
+    "ratio": ratio,
+    "sum": functools.partial(entropy, reduction="sum"),
+    "sum times the ranks": lambda logits, y: each(logits, y).sum() * tc.get_world_size(),
+    "by hand": lambda logits, y: each(logits, y).sum() / tc.all_reduce(tokens(y), "mean"),
+    "as Hugging Face": lambda logits, y: (
+        entropy(logits, y, reduction="sum") / tc.all_reduce(tokens(y)) * tc.get_world_size()
+    ),
+    "mean, weighed by hand": lambda logits, y: (
+        entropy(logits, y) * (tokens(y) / tc.all_reduce(tokens(y), "mean"))
+    ),
+    "checkpointed": lambda logits, y: checkpoint(entropy, logits, y, use_reentrant=False),
+}
+OF_MODEL = {
+    "inside": lambda model, x, y: model(x, y, entropy)["loss"] / 2,
+    "stashed": lambda model, x, y: entropy(model(x), y) + tc.unwrap(model).penalty,
+    "L2": lambda model, x, y: (
+        entropy(model(x), y) + 0.1 * sum(p.square().sum() for p in model.parameters())
+    ),
+    "gradient penalty": gradient_penalty,
+    "learnt weight": lambda model, x, y: (
+        entropy(model(x), y) * (-tc.unwrap(model).log_variance).exp()
+    ),
+}
+ONLY_DDP = {"L2", "gradient penalty", "learnt weight"}
+
+
+def trained(model, batches, loss):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss(model, x, y).backward()
+        optimizer.step()
+    return tc.full_state_dict(model)
+
+
+def of_logits(loss):
+    return lambda model, x, y: loss(model(x), y)
+
+
+def differing(results, expected):
+    def gap(name):
+        return max(
+            (results[name][key] - value).abs().max() for key, value in expected[name].items()
+        )
+
+    assert results.keys() == expected.keys()
+    return {name: float(gap(name)) for name in expected if not gap(name) < 1e-9}
+
+
+def _every_loss(strategy, size):
+    losses = {name: of_logits(loss) for name, loss in OF_LOGITS.items()} | OF_MODEL
+    return {
+        name: trained(tc.wrap_model(Net(), strategy=strategy), sharded(size), loss)
+        for name, loss in losses.items()
+        if strategy == "ddp" or name not in ONLY_DDP
+    }
+
+
+# The last step has 5 samples, which divide unevenly, or 2, which leave a rank with a repeat.
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "size"), [(2, "ddp", 17), (3, "ddp", 14), (2, "fsdp", 17)]
+)
+def test_each_form_of_loss(ranks, strategy, size):
+    results = on_ranks(ranks, _every_loss, strategy, size)[-1]
+    assert differing(results, _every_loss(strategy, size)) == {}
+
+
+def ahead(batches, change, depth=1):
+    waiting = []
+    for batch in batches:
+        waiting.append([change(tensor) for tensor in batch])
+        if len(waiting) > depth:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def accumulated(model, batches, unsynced=False):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    batches = iter(batches)
+    while group := list(itertools.islice(batches, 2)):
+        optimizer.zero_grad()
+        for number, (x, y) in enumerate(group, 1):
+            holds = unsynced and number < len(group)
+            with tc.no_sync(model) if holds else contextlib.nullcontext():
+                (entropy(model(x), y) / len(group)).backward()
+        optimizer.step()
+    return tc.full_state_dict(model)
+
+
+def by_tokens_of_the_group(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    group = list(batches)
+    for x, y in group:
+        (each(model(x), y).sum() / sum(tokens(y) for _, y in group)).backward()
+    optimizer.step()
+    return tc.full_state_dict(model)
+
+
+def zipped(model, size):
+    def loss(model, first, second):
+        outputs = model(first[0]), model(second[0] * 1)
+        return entropy(outputs[0], first[1]) + outputs[1].square().mean()
+
+    return trained(model, zip(sharded(size), sharded(30, seed=2), strict=False), loss)
+
+
+def by_hand(sizes):
+    """Batches that no loader of ours gave, of which the first rank takes `sizes`."""
+    for size, (x, y) in zip(sizes, DataLoader(sentences(24), JOINED), strict=True):
+        if tc.get_world_size() > 1:
+            x, y = (t.tensor_split([size, size + 1][: tc.get_world_size() - 1]) for t in (x, y))
+            x, y = x[tc.get_rank()], y[tc.get_rank()]
+        yield x, y
+
+
+def own_sampler():
+    data, size = sentences(24), tc.get_world_size()
+    sampler = DistributedSampler(data, size, tc.get_rank(), shuffle=False)
+    return DataLoader(data, JOINED // size, sampler=sampler)
+
+
+def _every_loop(strategy, size):
+    loss = of_logits(entropy)
+
+    def two_passes():
+        return itertools.chain(loader := sharded(size), loader)
+
+    loops = {
+        "prefetched": lambda m: trained(m, ahead(sharded(size), lambda t: t), loss),
+        "copied": lambda m: trained(m, ahead(sharded(size), torch.clone, 2), loss),
+        "copied across passes": lambda m: trained(m, ahead(two_passes(), torch.clone), loss),
+        "kept": lambda m: trained(m, list(sharded(size)) * 2, loss),
+        "then by hand": lambda m: trained(m, itertools.chain(sharded(size), own_sampler()), loss),
+        "accumulated": lambda m: accumulated(m, sharded(size)),
+        "without sync": lambda m: accumulated(m, two_passes(), unsynced=True),
+        "zipped": lambda m: zipped(m, size),
+        "own sampler": lambda m: accumulated(m, own_sampler(), unsynced=True),
+        "own tokens": lambda m: by_tokens_of_the_group(m, own_sampler()),
+        "sizes": lambda m: trained(m, by_hand([1, 4, 3, 2]), loss),
+        "sizes, mean first": lambda m: trained(
+            m, by_hand([1, 4, 3, 2]), of_logits(OF_LOGITS["mean, then sum"])
+        ),
+    }
+    return {name: loop(tc.wrap_model(Net(), strategy=strategy)) for name, loop in loops.items()}
+
+
+@pytest.mark.parametrize(("ranks", "strategy", "size"), [(3, "ddp", 20), (2, "fsdp", 19)])
+def test_each_form_of_loop(ranks, strategy, size):
+    results = on_ranks(ranks, _every_loop, strategy, size)[-1]
+    assert differing(results, _every_loop(strategy, size)) == {}
+
+
+def _compiled(backend):
+    losses = {name: OF_LOGITS[name] for name in ("ignored", "masked", "two divisors")}
+    results = {}
+    for name, loss in losses.items():
+        torch.compiler.reset()
+        model = tc.wrap_model(Net())
+        if tc.get_world_size() > 1:
+            model = torch.compile(model, backend=backend)
+        results[name] = trained(model, sharded(11), lambda m, x, y, f=loss: m(x, y, f)["loss"])
+    return results
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("backend", ["aot_eager"])
+def test_a_loss_inside_a_compiled_model(backend):
+    assert differing(on_ranks(2, _compiled, backend)[0], _compiled(backend)) == {}
+
+
+def _unequal_steps_without_sync():
+    model = tc.wrap_model(Net())
+    x, _ = sentences(2, seed=tc.get_rank()).tensors
+    for _ in range(2):
+        with tc.no_sync(model):
+            for _ in range(2 * tc.get_rank()):
+                model(x).mean().backward()
+        model(x).mean().backward()
+    return tc.unwrap(model).head.bias.grad
+
+
+def test_ranks_may_take_unequal_numbers_of_steps_without_sync():
+    one_step = Net().log_variance.detach().exp() / WORDS
+    for gradient in on_ranks(2, _unequal_steps_without_sync):
+        assert_same(gradient, (4 * one_step).expand(WORDS))
+
+
+def _joining_two_batches():
+    model = tc.wrap_model(Net())
+    for (x, _), (u, _) in zip(sharded(1), sharded(6), strict=False):
+        return error_of(model, torch.cat([x, u]))
+
+
+def test_a_forward_pass_that_joins_padding_with_another_batch_is_refused():
+    assert all("drop_last=True" in error for error in on_ranks(2, _joining_two_batches))
+
+
+def _line_search():
+    model = tc.wrap_model(Net())
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+    for x, y in sharded(11):
+
+        def closure(x=x, y=y):
+            optimizer.zero_grad()
+            (loss := entropy(model(x), y)).backward()
+            return loss
+
+        loss = optimizer.step(closure)
+    return tc.full_state_dict(model), loss.detach()
+
+
+def test_a_line_search_sees_the_loss_of_the_joined_batch():
+    assert_same(on_ranks(2, _line_search), [_line_search()] * 2, 1e-7)
+
+
+def _contrastive():
+    def loss(model, x, y):
+        queries, keys = model(x)[:, :2].unbind(1)
+        parts = tc.all_gather({"keys": keys, "size": len(keys)})
+        first = sum(part["size"] for part in parts[: tc.get_rank()])
+        logits = queries @ torch.cat([part["keys"] for part in parts]).T
+        spread = torch.cat(tc.all_gather(queries)).var(0).mean()
+        return F.cross_entropy(logits, first + torch.arange(len(x))) + spread
+
+    return trained(tc.wrap_model(Net()), sharded(11), loss)
+
+
+def test_gradients_flow_back_through_all_gather():
+    def loss(model, x, y):
+        queries, keys = model(x)[:, :2].unbind(1)
+        return F.cross_entropy(queries @ keys.T, torch.arange(len(x))) + queries.var(0).mean()
+
+    expected = trained(Net(), sharded(11), loss)
+    assert_same([_contrastive(), *on_ranks(2, _contrastive)], [expected] * 3)
+
+
+def _float16_errors(strategy):
+    """How far the gradient is from float64's, as a share of its size, for each way to step."""
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 64)), torch.randn(16, 4)
+    y = net(x).detach() + 1
+    exact = copy.deepcopy(net).double()
+    (F.mse_loss(exact(x.double()), y.double()) * 1e-5).backward()
+    expected = torch.cat([p.grad.flatten() for p in exact.parameters()])
+    x, y = (t.chunk(tc.get_world_size())[tc.get_rank()] for t in (x, y))
+    errors = []
+    for scaler in torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu"):
+        model = tc.wrap_model(copy.deepcopy(net), strategy=strategy, dtype=torch.float16)
+        with tc.no_sync(model):
+            scaler.scale(F.mse_loss(model(x), y) * 0.5e-5).backward()
+        scaler.scale(F.mse_loss(model(x), y) * 0.5e-5).backward()
+        whole = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+        got = torch.cat([each.flatten() for each in whole]) / scaler.get_scale()
+        errors.append(float((got - expected).norm() / expected.norm()))
+    sizes = []
+    for _ in range(12):  # Too large for float16 at first, on one rank.
+        model.zero_grad()
+        (F.mse_loss(model(x), y) * (1e4 if tc.get_rank() == 0 else 1.5)).backward()
+        sizes.append(float(tc.clip_grad_norm(model, 1.0)))
+    return errors, sizes
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
+def test_float16_keeps_small_gradients_and_drops_those_that_overflow(ranks, strategy):
+    for errors, sizes in on_ranks(ranks, _float16_errors, strategy):
+        assert max(errors) < 0.01
+        assert sizes[0] == 0 < sizes[-1] < float("inf")
