@@ -22,7 +22,7 @@ class OnDevice(NamedTuple):
 Sent = float | OnDevice
 
 
-class Row(NamedTuple):
+class TermAccount(NamedTuple):
     """What a rank tells the others of one term. Most fields are those of `Term`."""
 
     kind: str
@@ -65,7 +65,7 @@ class Table:
         return column
 
 
-def factors_of(rows: Sequence[Row], table: Table) -> Tensor:
+def factors_of(rows: Sequence[TermAccount], table: Table) -> Tensor:
     """Each rank's factor for a term, of which `rows` holds each rank's account."""
     usual = next((row for row in rows if not row.is_stand_in()), rows[0])
     rows = [
@@ -89,7 +89,7 @@ def by_samples(samples: Sequence[int], table: Table) -> Tensor:
     return _shares(table.column(samples))
 
 
-def _hides_its_divisor(rows: Sequence[Row]) -> bool:
+def _hides_its_divisor(rows: Sequence[TermAccount]) -> bool:
     """Whether the term is best taken for a mean over samples."""
     first = rows[0]
     if len({row.form() for row in rows}) > 1 or all(row.is_per_sample for row in rows):
@@ -99,7 +99,7 @@ def _hides_its_divisor(rows: Sequence[Row]) -> bool:
     return len(scales) == 1 and not counted and len({r.samples for r in rows if r.is_real}) > 1
 
 
-def _by_divisors(rows: Sequence[Row], table: Table, real: Tensor) -> Tensor:
+def _by_divisors(rows: Sequence[TermAccount], table: Table, real: Tensor) -> Tensor:
     first, is_padded = rows[0], not all(row.is_real for row in rows)
     count = table.column([row.own_divisor for row in rows])
     elements = table.column([row.elements for row in rows])

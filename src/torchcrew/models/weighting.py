@@ -22,7 +22,7 @@ from torchcrew.errors import UsageError
 from torchcrew.models import exchange, terms
 from torchcrew.models.backward import Roots, around_backward
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
-from torchcrew.models.factors import OnDevice, Row, Sent, Table, by_samples, factors_of
+from torchcrew.models.factors import OnDevice, TermAccount, Sent, Table, by_samples, factors_of
 from torchcrew.models.terms import Curve, Number, Term
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
@@ -43,10 +43,10 @@ class Forward:
     is_spent: bool = False  # DDP reduces once for each forward pass.
 
 
-class _Account(NamedTuple):
+class _LossAccount(NamedTuple):
     """What a rank tells the others at the start of a backward pass."""
 
-    rows: list[Row]
+    rows: list[TermAccount]
     operands: list[tuple[Sent, ...]]
     samples: int  # For ranks whose losses have different terms.
     on_device: int
@@ -176,7 +176,7 @@ def _by_leaves(roots: Roots) -> Forward | None:
 
 def _account(
     found: list[Term], curves: list[Curve], forward: Forward, values: list[Tensor]
-) -> _Account:
+) -> _LossAccount:
     """`values` receives the numbers that lie on a device."""
 
     def send(number: Any) -> Sent:
@@ -201,7 +201,7 @@ def _account(
         # With a script's own batches, what may be a sum is averaged, as DDP does.
         is_counted = own.share.samples is not None or terms.may_be_mean(term)
         rows.append(
-            Row(
+            TermAccount(
                 term.kind,
                 samples=own.samples if is_counted else 1,
                 is_real=own.share.weight > 0,
@@ -218,7 +218,7 @@ def _account(
     operands = [tuple(map(send, curve.operands)) for curve in curves]
     meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
     samples = max((row.samples for row in rows), default=forward.samples)
-    return _Account(rows, operands, samples, len(values), meetings)
+    return _LossAccount(rows, operands, samples, len(values), meetings)
 
 
 def _is_total(term: Term) -> bool:
@@ -233,7 +233,9 @@ def _is_total(term: Term) -> bool:
     return is_bare and terms.is_unweighted(term)
 
 
-def _exchange(account: _Account, forward: Forward, is_whole: bool) -> tuple[list[_Account], int]:
+def _exchange(
+    account: _LossAccount, forward: Forward, is_whole: bool
+) -> tuple[list[_LossAccount], int]:
     """The ranks' accounts and this rank's place. Only its own if all are known to be the same."""
     if not forward.is_replicated:
         return exchange.gather(account, forward.groups)
@@ -255,7 +257,7 @@ def _exchange(account: _Account, forward: Forward, is_whole: bool) -> tuple[list
     return accounts, place
 
 
-def _table(accounts: list[_Account], values: list[Tensor], forward: Forward) -> Table:
+def _table(accounts: list[_LossAccount], values: list[Tensor], forward: Forward) -> Table:
     length = max(account.on_device for account in accounts)
     if not length:
         return Table(None)

@@ -40,7 +40,7 @@ EVEN = Share()
 
 
 @dataclass(eq=False)
-class _Step:
+class _DrawnStep:
     """A step that was drawn, and what its batch is known by."""
 
     number: int
@@ -50,11 +50,11 @@ class _Step:
 
 
 @dataclass(eq=False)
-class _Pass:
+class _FollowedPass:
     """A pass over a loader, and how far forward passes have followed it."""
 
-    steps: deque[_Step] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
-    taken: _Step | None = None  # By the latest forward pass.
+    steps: deque[_DrawnStep] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
+    taken: _DrawnStep | None = None  # By the latest forward pass.
     is_due: bool = True  # Whether there has been a draw or a backward pass since.
     is_followed: bool = False  # Whether a forward pass took a step before it ended.
     draws_ahead: bool = False
@@ -63,7 +63,7 @@ class _Pass:
     def unused(self) -> int:
         return self.steps[-1].number - (self.taken.number if self.taken else -1)
 
-    def likely(self) -> Iterator[_Step]:
+    def likely(self) -> Iterator[_DrawnStep]:
         """The steps that a forward pass may be at, the likeliest first."""
         again = [self.taken] if self.taken and (self.draws_ahead or not self.has_ended) else []
         yield from () if self.is_due else again
@@ -74,7 +74,7 @@ class _Pass:
         return not self.has_ended or (self.is_followed and self.unused() > 0)
 
 
-_passes: dict[object, _Pass] = {}  # The one that was drawn from or taken last comes last.
+_passes: dict[object, _FollowedPass] = {}  # The one that was drawn from or taken last comes last.
 # Keyed by the default group, so that a mesh is forgotten together with its group.
 _splits: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
@@ -83,10 +83,12 @@ def enter_step(a_pass: object, share: Share, batch: Any = None) -> None:
     """A loader hands out `batch`."""
     if get_world_size() == 1:
         return
-    known = _passes.pop(a_pass, None) or _Pass()
+    known = _passes.pop(a_pass, None) or _FollowedPass()
     number = known.steps[-1].number + 1 if known.steps else 0
     memory, sizes = _marks(batch)
-    known.steps.append(_Step(number, share, [weakref.ref(each) for each in memory], set(sizes)))
+    known.steps.append(
+        _DrawnStep(number, share, [weakref.ref(each) for each in memory], set(sizes))
+    )
     known.is_due = True
     _passes[a_pass] = known
 
@@ -123,7 +125,7 @@ def take_step(inputs: Any) -> Share:
     return step.share
 
 
-def _find_step(passes: list[_Pass], inputs: Any) -> tuple[_Pass, _Step] | None:
+def _find_step(passes: list[_FollowedPass], inputs: Any) -> tuple[_FollowedPass, _DrawnStep] | None:
     memory, sizes = _marks(inputs)
     held = set(map(id, memory))
     running = [known for known in passes if known.is_under_way()]
@@ -163,7 +165,7 @@ def finish_step() -> None:
         known.is_due = True
 
 
-def _current() -> tuple[_Pass, _Step] | None:
+def _current() -> tuple[_FollowedPass, _DrawnStep] | None:
     for known in list(_passes.values())[::-1]:
         if known.taken and known.draws_ahead:
             return known, known.taken
