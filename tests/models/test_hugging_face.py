@@ -50,6 +50,8 @@ def tune(kind, strategy, folder):
     checkpointer = tc.Checkpointer(folder / "run", model=model)
     checkpointer.export(folder / "exported/model.safetensors")
     checkpointer.export(folder / "adapter/adapter_model.safetensors")
+    if tc.is_main() or strategy == "fsdp":
+        model.save_pretrained(folder / "by_all", is_main_process=tc.is_main())
     state = tc.full_state_dict(model)
     if tc.is_main():
         model.config.save_pretrained(folder / "exported")
@@ -76,10 +78,11 @@ def test_models_train_generate_and_open_with_from_pretrained(tmp_path):
         assert (first[0], second[0]) == (tokens, tokens[:-3])
         folder = tmp_path / kind / strategy
         opened = [AutoModelForCausalLM.from_pretrained(folder / "exported", dtype=torch.float64)]
+        names = ["saved", "by_all"]
         if kind == "full":
-            opened.append(AutoModelForCausalLM.from_pretrained(folder / "saved"))
+            opened += [AutoModelForCausalLM.from_pretrained(folder / n) for n in names]
         else:
-            names = "saved", "adapter"
+            names.append("adapter")
             opened += [peft.PeftModel.from_pretrained(build_base(), folder / n) for n in names]
         for found in first[1], *(model(PROBE).logits for model in opened):
             assert_same(found, logits, 1e-5)

@@ -271,6 +271,40 @@ def gradient_of_the_input(wrap, samples):
     return fit(model, samples, adversarial)
 
 
+@fsdp_script("first", "last", "alone")
+def gradient_penalty(when, wrap, samples):
+    model = wrap(Stack(layer=Gained))
+
+    def penalty(x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0]
+
+    losses = {
+        "first": lambda x, _: penalty(x) + model(-x),
+        "last": lambda x, _: model(-x) + penalty(x),
+        "alone": lambda x, _: penalty(x),
+    }
+    return fit(model, samples, losses[when])
+
+
+@script("penalty", "norms", "product", "in_forward")
+def weights_used_outside_their_layers(way, wrap, samples):
+    def tied_decoder(self, x):
+        return self.head(self.encode(x) @ self.blocks[0].linear.weight.t())
+
+    model = wrap(Stack(tied_decoder if way == "in_forward" else None))
+
+    def loss_of(x, _):
+        loss = model(x).mean()
+        if way == "norms":
+            loss += 0.1 * sum(torch.norm(p) for p in model.parameters() if p.dim() > 1)
+        if way == "penalty":
+            return loss + 0.01 * sum(p.square().sum() for p in model.parameters())
+        return loss + x @ model.head.weight if way == "product" else loss
+
+    return fit(model, samples, loss_of)
+
+
 @script("with_grad", "no_grad", "inference_mode")
 def evaluation_comes_first(mode, wrap, samples):
     model = wrap(Stack())

@@ -2,22 +2,24 @@
 
 import functools
 import inspect
+import math
+import time
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
+from torchcrew.errors import UsageError
 from torchcrew.models.forwards import autocast_forward, is_replaced
 from torchcrew.models.units import Unit
-from torchcrew.models.wrapped import shard_like
-from torchcrew.runtime.nested import leaves, map_leaves
-from torchcrew.torch_private.sharding import gradient_hooks
+from torchcrew.models.wrapped import full_state_dict, shard_like
+from torchcrew.runtime.nested import map_leaves
+
+_ARRIVAL_SECONDS = 15
 
 
 def intercept_calls(module: nn.Module, unit: Unit) -> None:
@@ -124,68 +126,40 @@ def _as_one_call(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.torchcrew_unit.in_own_call:
             return method(self, *args, **kwargs)
-        return _run_method(self.torchcrew_unit, functools.partial(method, self, *args, **kwargs))
+        bound = functools.partial(method, self, *args, **kwargs)
+        return _run_method(self.torchcrew_unit, method.__name__, bound)
 
     return call
 
 
 @torch.compiler.disable
-def _run_method(unit: Unit, method: Callable[[], Any]) -> Any:
+def _run_method(unit: Unit, name: str, method: "functools.partial[Any]") -> Any:
     # Nothing is gathered in advance: the method may be one that a single rank calls.
-    if unit.sharding.in_method:
+    if unit.sharding.in_method or unit.sharding.calls:
         return method()
-    with _GatherWhenMixed():
-        return method() if unit.sharding.calls else unit.sharding.run_method(method)
+    if name == "save_pretrained" and method.keywords.get("state_dict") is None:
+        # Scripts often call it on rank 0 alone, where gathering would hang.
+        if not _all_arrive(unit.sharding.mesh):
+            raise UsageError(
+                "save_pretrained needs every rank's shards. Call state = "
+                "torchcrew.full_state_dict(model) on every rank, and then "
+                "save_pretrained(folder, state_dict=state) on one"
+            )
+        method.keywords["state_dict"] = full_state_dict(unit.module)
+    return unit.sharding.run_method(method)
 
 
-class _GatherWhenMixed(TorchFunctionMode):
-    """A mode that gathers a sharded weight which meets a plain tensor. torch would raise."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if any(isinstance(each, DTensor | list | tuple) for each in (*args, *kwargs.values())):
-            args, kwargs = _unmix(getattr(func, "__name__", ""), args, kwargs)
-        return func(*args, **kwargs)
-
-
-def _unmix(name: str, args: Any, kwargs: Any) -> Any:
-    tensors = leaves((args, kwargs))
-    for tensor in tensors:
-        if isinstance(tensor, DTensor) and isinstance(tensor, nn.Parameter):
-            _keep_gradient_sharded(tensor)
-    if len({isinstance(tensor, DTensor) for tensor in tensors if tensor.dim()}) < 2:
-        return args, kwargs
-    changes_first = name in ("__set__", "__setitem__") or name.startswith("__i")
-    changes_first |= name.endswith("_") and not name.endswith("__")
-    if changes_first and any(isinstance(tensor, DTensor) for tensor in leaves(args[:1])):
-        if name == "copy_":
-            return (args[0], shard_like(args[1].expand(args[0].shape), args[0]), *args[2:]), kwargs
-        return args, kwargs  # A change to a gathered copy would be lost.
-    return map_leaves(_whole, (args, kwargs), lambda value: isinstance(value, DTensor))
-
-
-def _keep_gradient_sharded(shard: DTensor) -> None:
-    """torch leaves a gradient as the last operation has placed it, and optimizers refuse that."""
-    if shard.requires_grad and not any(type(hook) is _Reshard for hook in gradient_hooks(shard)):
-        shard.register_hook(_Reshard(shard.device_mesh, shard.placements))
-
-
-class _Reshard(NamedTuple):
-    """A hook that places a gradient like its parameter."""
-
-    mesh: Any
-    placements: Any
-
-    def __call__(self, gradient: Tensor) -> Tensor:
-        is_alike = isinstance(gradient, DTensor) and gradient.device_mesh == self.mesh
-        return gradient.redistribute(*self) if is_alike else gradient  # type: ignore[attr-defined]
-
-
-def _whole(shard: DTensor) -> Tensor:
-    mesh = shard.device_mesh
-    whole = shard.full_tensor(grad_placements=[Partial()] * mesh.ndim)
-    if whole.requires_grad:
-        whole.register_hook(lambda gradient: gradient / mesh.size())
-    return whole
+def _all_arrive(mesh: Any) -> bool:
+    """Whether the other ranks get here soon, too. An old torch cannot tell."""
+    group = mesh.get_group(mesh.ndim - 1)
+    if not hasattr(group, "get_group_store"):
+        return False
+    store, key = group.get_group_store(), "torchcrew/arrived"
+    everyone = math.ceil(store.add(key, 1) / group.size()) * group.size()
+    deadline = time.monotonic() + _ARRIVAL_SECONDS
+    while store.add(key, 0) < everyone:
+        if time.monotonic() > deadline:
+            store.add(key, -1)
+            return False
+        time.sleep(0.05)
+    return True

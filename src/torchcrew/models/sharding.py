@@ -20,9 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.errors import UsageError
 from torchcrew.models.meshes import groups_of
+from torchcrew.models.mixing import allow_mixing, place_gradient
 from torchcrew.models.paths import Paths
 from torchcrew.models.places import Place
 from torchcrew.models.units import Companion, Unit
+from torchcrew.models.wrapped import is_dtensor
+from torchcrew.runtime.devices import synchronize
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, may_be_view
 from torchcrew.torch_private.features import Feature, available
@@ -72,7 +75,11 @@ class Sharding:
         self._return = len(self._numbers)  # The request to end the running call.
         self._token: Tensor | None = None
         self._started = False
-        self._hooked_scalars: dict[int, Tensor] = {}
+        self._watched: dict[Place, Tensor] = {}
+        # With tensor parallelism, ordinary layers work on DTensors, and would be slowed.
+        self._mixes = not any(is_dtensor(blank) for unit in units for blank in unit.blanks)
+        self._was_mixing = False
+        self._holds_weights = False
         self._in_backward = False
         self._trail = 0  # A hash of the blocks that this backward pass has gathered.
         for unit in self._numbers:
@@ -109,7 +116,8 @@ class Sharding:
 
     def run_method(self, method: Callable[[], Any]) -> Any:
         """A rank that is done with the method goes on helping those that still call the model."""
-        self.in_method = True
+        self.in_method, was_mixing = True, allow_mixing(True)
+        self._watch_parameters()
         try:
             output = method()
             if self._token is None or _is_recomputing():
@@ -119,6 +127,7 @@ class Sharding:
         finally:
             self.in_method = False
             self._end_pass_if_idle()
+            allow_mixing(was_mixing or (self._mixes and torch.is_grad_enabled()))
 
     def _begin_pass(self) -> None:
         if not _is_recomputing():
@@ -126,14 +135,34 @@ class Sharding:
             self.before_pass()
         if not self._started:
             self._start()
-        for scalar in (place.get() for place in self.scalars):
-            if scalar.requires_grad and id(scalar) not in self._hooked_scalars:
-                self._hooked_scalars[id(scalar)] = scalar
-                scalar.register_hook(functools.partial(self._on_backward, None))
+        self._watch_parameters()
+        if self._mixes and not _is_recomputing():
+            self._was_mixing = allow_mixing(True)
         self._token = self._new_token()
+
+    def _watch_parameters(self) -> None:
+        """For the gradients that reach a parameter directly, and not through FSDP."""
+        if not torch.is_grad_enabled():
+            return
+        for place in [*self.scalars, *(place for unit in self._numbers for place in unit.places)]:
+            parameter = place.get()
+            if parameter.requires_grad and self._watched.get(place) is not parameter:
+                self._watched[place] = parameter
+                if not parameter.dim():
+                    parameter.register_hook(functools.partial(self._on_backward, None))
+                elif is_dtensor(parameter):
+                    parameter.register_hook(self._wait_for_reductions)
+                    parameter.register_post_accumulate_grad_hook(place_gradient)
+
+    def _wait_for_reductions(self, gradient: Tensor) -> None:
+        # FSDP adds to the same gradients, on a stream of its own.
+        if self._in_backward and is_dtensor(gradient) and self._mixes:
+            synchronize()
 
     def _end_pass_if_idle(self) -> None:
         if not (self.calls or self.in_method):
+            if self._token is not None and self._mixes and not torch.is_grad_enabled():
+                allow_mixing(self._was_mixing)
             self._token = None
 
     def _new_token(self) -> Tensor:
@@ -219,6 +248,7 @@ class Sharding:
         if not self._in_backward and available(Feature.BACKWARD_CALLBACK):
             self._in_backward = True
             after_backward(self._finish_backward)  # Before FSDP's, which reduces what is left.
+            self._hold_weights()
         if unit is not None and not unit.in_backward:
             unit.in_backward = True
             if 0 < self._numbers[unit] < len(self.units):
@@ -240,8 +270,33 @@ class Sharding:
         finally:
             self._forget_backward()
         self._average([scalar.grad for scalar in scalars if scalar.grad is not None])
-        if self._token is not None and not self.calls:  # A method has run the backward pass.
-            self._token = self._new_token()
+        if self._holds_weights:
+            after_backward(functools.partial(self._release_weights, torch.is_grad_enabled()))
+        if self.in_method and not self.calls:
+            self._token = self._new_token()  # The method may go on to another step.
+        elif not torch.is_grad_enabled():
+            allow_mixing(False)
+
+    def _hold_weights(self) -> None:
+        """A pass with create_graph=True, as for a gradient penalty, records uses of the weights.
+
+        FSDP does not see those, so the weights stay whole until the next ordinary pass has ended.
+        """
+        if self._holds_weights or torch.is_grad_enabled():
+            self._holds_weights = True
+            with _grad_mode(False):
+                for unit in self._numbers:
+                    unit.module.set_reshard_after_backward(False, recurse=False)
+                    if unit.wholes:
+                        unit.module.unshard()
+
+    def _release_weights(self, has_created_graph: bool) -> None:
+        self._holds_weights = has_created_graph
+        for unit in self._numbers:
+            if not has_created_graph:
+                unit.module.set_reshard_after_backward(True, recurse=False)
+                unit.module.reshard()
+            unit.hide()
 
     def _forget_backward(self) -> None:
         self._in_backward, self._trail = False, 0

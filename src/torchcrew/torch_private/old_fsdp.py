@@ -16,7 +16,7 @@ def enable_on_cpu() -> None:
     """Its CPU streams have no events, and it averages with an operation that Gloo lacks."""
     if torch.__version__ >= "2.8":
         return
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
     def sum_then_divide(shards: Any, replicas: Any, *_: Any, **__: Any) -> tuple[int, int]:
         return 1, math.prod(group.size() for group in (shards, replicas) if group is not None)
@@ -26,6 +26,9 @@ def enable_on_cpu() -> None:
     stream: Any = torch.cpu.Stream
     stream.record_event = lambda self: torch.cpu.Event()
     stream.wait_event = lambda self, event: None
+    # It asks CUDA to wait for a prefetch that was not needed. On CPU, none overlaps anyway.
+    group: Any = _fsdp_param_group.FSDPParamGroup
+    group._backward_prefetch = lambda self: None
     if torch.__version__ < "2.7":
         _hide_gathers_from_autograd()
 

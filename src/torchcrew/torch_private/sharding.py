@@ -1,10 +1,13 @@
 """What sharding needs of tensors, and torch does not tell publicly. This module imports torch."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_torchs_own: list[object] = []  # DTensor's __torch_function__, while ours stands in for it.
 
 
 def version_of(tensor: Tensor) -> int:
@@ -28,6 +31,27 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     """What `register_post_accumulate_grad_hook` was given."""
     return list((getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values())
+
+
+def intercept_dtensors(run: Callable[[Any, Any, Any], Any] | None) -> bool:
+    """Pass each torch function on a DTensor to `run(function, args, kwargs)`, or stop doing so.
+
+    Returns whether they were intercepted before.
+    """
+    kind: Any = sys.modules["torch.distributed.tensor"].DTensor
+    plainly: Any = getattr(torch._C, "DisableTorchFunctionSubclass", None)
+    was_on = bool(_torchs_own)
+
+    def intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with plainly():
+            return run(function, args, kwargs or {})  # type: ignore[misc]
+
+    if run and plainly and not was_on:
+        _torchs_own.append(kind.__torch_function__)
+        kind.__torch_function__ = classmethod(intercept)
+    elif was_on and not run:
+        kind.__torch_function__ = _torchs_own.pop()
+    return was_on
 
 
 def draw_whole_tensors() -> None:
