@@ -287,7 +287,36 @@ def gradient_penalty(when, wrap, samples):
     return fit(model, samples, losses[when])
 
 
-@script("penalty", "norms", "product", "in_forward")
+@fsdp_script()
+def derivative_inside_forward(wrap, samples):
+    def forces(self, x):
+        x = x.clone().requires_grad_()
+        return self.head(torch.autograd.grad(self.encode(x).sum(), x, create_graph=True)[0])
+
+    return fit_plainly(wrap(Stack(forces, Gained)), samples)
+
+
+class Stashing(Layer):
+    def forward(self, x):
+        self.penalty = self.linear(x).square()
+        return super().forward(x)
+
+
+@fsdp_script()
+def loss_that_is_only_stashed(wrap, samples):
+    model = wrap(Stack(lambda self, x: self.encode(x).detach(), Stashing))
+    return fit(model, samples, lambda x, _: (model(x), model.blocks[2].penalty)[1])
+
+
+@script()
+def optimizer_from_before_wrapping(wrap, samples):
+    net = Stack()
+    optimizer = torch.optim.AdamW(net.parameters(), 0.1)
+    fit_plainly(net, [(0, PROBE)], steps=1, optimizer=optimizer)
+    return fit_plainly(wrap(net), samples, optimizer=optimizer)
+
+
+@script("penalty", "added", "product", "in_forward")
 def weights_used_outside_their_layers(way, wrap, samples):
     def tied_decoder(self, x):
         return self.head(self.encode(x) @ self.blocks[0].linear.weight.t())
@@ -296,8 +325,8 @@ def weights_used_outside_their_layers(way, wrap, samples):
 
     def loss_of(x, _):
         loss = model(x).mean()
-        if way == "norms":
-            loss += 0.1 * sum(torch.norm(p) for p in model.parameters() if p.dim() > 1)
+        if way == "added":
+            loss += 0.1 * sum(torch.sum(p.abs()) for p in model.parameters() if p.dim() > 1)
         if way == "penalty":
             return loss + 0.01 * sum(p.square().sum() for p in model.parameters())
         return loss + x @ model.head.weight if way == "product" else loss

@@ -295,19 +295,6 @@ def test_models_that_fsdp_cannot_shard_are_named():
         assert "lazy" in lazy
 
 
-def _with_an_earlier_optimizer():
-    net = make_net()
-    early = torch.optim.SGD(net.parameters(), lr=0.1)
-    state = trained(tc.wrap_model(net, strategy="fsdp"))
-    return state, error_of(early.step)
-
-
-def test_an_optimizer_built_before_fsdp_refuses_to_step():
-    for state, message in on_ranks(2, _with_an_earlier_optimizer):
-        assert "SGD was built before wrap_model" in message
-        assert_same(state, trained(make_net()))
-
-
 def _tune_gpt2(strategy, directory):
     import transformers
 

@@ -15,8 +15,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchcrew.errors import UsageError
 from torchcrew.models.forwards import autocast_forward, is_replaced
+from torchcrew.models.sharding import is_recomputing
 from torchcrew.models.units import Unit
 from torchcrew.models.wrapped import full_state_dict, shard_like
+from torchcrew.runtime import rank_streams
 from torchcrew.runtime.nested import map_leaves
 
 _ARRIVAL_SECONDS = 15
@@ -25,6 +27,7 @@ _ARRIVAL_SECONDS = 15
 def intercept_calls(module: nn.Module, unit: Unit) -> None:
     """Open `unit` whenever `module`, which is its own or a layer inside that, is called."""
     vars(module)["torchcrew_unit"] = unit
+    unit.layers.append(module)
     is_own = module is unit.module
     before, after = (_before, _after) if is_own else (_before_layer, _after_layer)
     module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
@@ -61,6 +64,10 @@ def _before(module: Any, args: Any, kwargs: Any) -> Any:
         inputs = _cast(inputs, settings.mp_policy.param_dtype)
     sharding.enter(unit)
     unit.depth, unit.in_own_call = 1, module is unit.module
+    if is_outermost and module is not sharding.units[0].module and not is_recomputing():
+        # What the hooks of the whole model would have done.
+        rank_streams.before_forward(module, *inputs)
+        sharding.contexts.callback(rank_streams.after_forward, module, args, None)
     if is_outermost and _lacks_autocast(module):
         sharding.contexts.enter_context(torch.autocast(sharding.mesh.device_type, settings.dtype))
     return inputs
@@ -74,13 +81,13 @@ def _after(module: Any, args: Any, output: Any) -> Any:
         return None
     unit.depth, unit.in_own_call = 0, False
     sharding, settings = unit.sharding, unit.sharding.settings
-    if len(sharding.calls) == 1 and _lacks_autocast(module):
+    if len(sharding.calls) == 1:
         sharding.contexts.close()
-        if not torch.is_autocast_enabled(sharding.mesh.device_type):
+        if _lacks_autocast(module) and not torch.is_autocast_enabled(sharding.mesh.device_type):
             output = map_leaves(lambda t: t.float() if t.dtype == settings.dtype else t, output)
     if settings.mp_policy:
         output = _cast(output, settings.mp_policy.output_dtype)
-    return sharding.leave(output)
+    return sharding.leave(output, args)
 
 
 def _lacks_autocast(module: Any) -> bool:

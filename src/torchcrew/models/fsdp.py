@@ -25,7 +25,7 @@ from torchcrew.models.paths import Paths
 from torchcrew.models.places import Place, all_places_in, copy_attributes, places_in
 from torchcrew.models.sharding import Sharding
 from torchcrew.models.units import Companion, Unit
-from torchcrew.models.wrapped import reshard
+from torchcrew.models.wrapped import reshard, shard_like
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.groups import backends
 from torchcrew.runtime.identity import get_world_size
@@ -79,7 +79,6 @@ def shard_model(
     if mesh.device_type == "cpu":
         old_fsdp.enable_on_cpu()
         draw_whole_tensors()
-    _guard_earlier_optimizers(model)
     paths = Paths(mesh, static_graph)
     settings = Settings(mesh, paths, dtype, mp_policy, broadcast_buffers, options)
     tensors = [*model.parameters(), *model.buffers()]
@@ -87,7 +86,8 @@ def shard_model(
     del tensors  # Each whole weight is freed once it is sharded.
     prepare = functools.partial(_start_alike, mesh, inner)
     prepare(places_in(model, buffers=True))
-    _shard(model, blocks, settings, prepare)
+    with _optimizers_follow(model):
+        _shard(model, blocks, settings, prepare)
 
 
 def _shard(
@@ -219,25 +219,25 @@ def _start_alike(mesh: DeviceMesh, inner: list[DeviceMesh], places: list[Place])
     copy_from_first(plain + split, mesh)
 
 
-def _guard_earlier_optimizers(model: nn.Module) -> None:
-    """FSDP replaces the parameters, so an optimizer built before it would silently do nothing."""
-    own = set(map(id, model.parameters()))
-
-    def refuse(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        # Only now: the script may never use it again, or may have given it the new parameters.
-        if _held_by(optimizer) & (own - set(map(id, model.parameters()))):
-            raise UsageError(
-                f"This {type(optimizer).__name__} was built before wrap_model, and FSDP has "
-                "replaced its parameters, so it would train nothing. Build it after wrap_model"
-            )
-
-    for found in gc.get_objects():  # A parameter does not know its optimizers.
-        if issubclass(type(found), Optimizer) and _held_by(found) & own:
-            found.register_step_pre_hook(refuse)
-
-
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(p) for group in vars(optimizer).get("param_groups", ()) for p in group["params"]}
+@contextmanager
+def _optimizers_follow(model: nn.Module) -> Iterator[None]:
+    """FSDP replaces the parameters, so an optimizer built before it would train nothing."""
+    places = {id(place.get()): place for place in places_in(model)}
+    held = [
+        (found, group["params"], index, places[id(parameter)])
+        for found in gc.get_objects()  # A parameter does not know its optimizers.
+        if issubclass(type(found), Optimizer)
+        for group in vars(found).get("param_groups", ())
+        for index, parameter in enumerate(group["params"])
+        if id(parameter) in places
+    ]
+    yield
+    for optimizer, parameters, index, place in held:
+        state, shard = optimizer.state.pop(parameters[index], {}), place.get()
+        parameters[index] = shard
+        for key, value in state.items():
+            is_alike = isinstance(value, Tensor) and value.shape == shard.shape
+            optimizer.state[shard][key] = shard_like(value, shard) if is_alike else value
 
 
 def _buffer_broadcast(model: nn.Module, mesh: DeviceMesh) -> Callable[[], None]:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.errors import UsageError
-from torchcrew.models.meshes import groups_of
+from torchcrew.models.meshes import copy_from_first, groups_of
 from torchcrew.models.mixing import allow_mixing, place_gradient
 from torchcrew.models.paths import Paths
 from torchcrew.models.places import Place
@@ -89,7 +89,7 @@ class Sharding:
         if self._token is None:
             self._begin_pass()
         try:
-            if not _is_recomputing():
+            if not is_recomputing():
                 self._open(unit, *self._await_turn(self._numbers[unit]))
                 return
             if not unit.in_backward:
@@ -98,17 +98,17 @@ class Sharding:
         finally:
             self._end_pass_if_idle()
 
-    def leave(self, output: Any) -> Any:
+    def leave(self, output: Any, args: Any = ()) -> Any:
         call = self.calls[-1]
         try:
             # After a failure, the other ranks may never arrive, and waiting would hide it.
-            if sys.exc_info()[1] is call.handling and not _is_recomputing():
+            if sys.exc_info()[1] is call.handling and not is_recomputing():
                 if call.units[-1].has_inner:
                     self._await_turn(self._return)
                 for unit in call.units:
                     unit.require_unchanged()
         finally:
-            output = self._close(output)
+            output = self._close(output, args)
             if not self.calls:
                 output = self._tie(output)
             self._end_pass_if_idle()
@@ -120,7 +120,7 @@ class Sharding:
         self._watch_parameters()
         try:
             output = method()
-            if self._token is None or _is_recomputing():
+            if self._token is None or is_recomputing():
                 return output
             self._await_turn(self._return)
             return self._tie(output)
@@ -130,13 +130,13 @@ class Sharding:
             allow_mixing(was_mixing or (self._mixes and torch.is_grad_enabled()))
 
     def _begin_pass(self) -> None:
-        if not _is_recomputing():
+        if not is_recomputing():
             self._forget_backward()
             self.before_pass()
         if not self._started:
             self._start()
         self._watch_parameters()
-        if self._mixes and not _is_recomputing():
+        if self._mixes and not is_recomputing():
             self._was_mixing = allow_mixing(True)
         self._token = self._new_token()
 
@@ -182,6 +182,7 @@ class Sharding:
             for unit in [self.units[0], *self.companions]:
                 unit.open(self._new_token())
                 unit.close([], lambda _: None)
+        copy_from_first((place.get() for place in self.scalars), self.mesh)  # After to_empty.
         self._started = True
 
     def _await_turn(self, request: int) -> tuple[bool, bool]:
@@ -211,7 +212,7 @@ class Sharding:
                     self._token = call.token_after = token
         self.calls.append(call)
 
-    def _close(self, output: Any) -> Any:
+    def _close(self, output: Any, args: Any) -> Any:
         call = self.calls.pop()
         tensors = leaves(output)
         if any(map(_is_weight, tensors)):  # Its memory is about to be freed.
@@ -219,6 +220,8 @@ class Sharding:
             tensors = leaves(output)
         # For a loss that bypasses the model's outputs. A view loses its hooks when it is changed.
         start = call.token_after
+        if call.with_grad:
+            tensors += [*leaves(args), *call.units[-1].stashed()]
         bases = [_base(tensor) for tensor in tensors if tensor.requires_grad]
         computed = [base for base in bases if start is not None and computed_after(base, start)]
         is_block = len(call.units) == 1 and not call.units[0].has_inner
@@ -234,7 +237,7 @@ class Sharding:
                     self._token = self._token.clone()
                     triggers = [self._token, *computed]
                 unit.close(triggers, functools.partial(self._on_backward, unit))
-                if not (call.with_grad or _is_recomputing()):
+                if not (call.with_grad or is_recomputing()):
                     unit.module.reshard()
         return output
 
@@ -271,18 +274,19 @@ class Sharding:
             self._forget_backward()
         self._average([scalar.grad for scalar in scalars if scalar.grad is not None])
         if self._holds_weights:
-            after_backward(functools.partial(self._release_weights, torch.is_grad_enabled()))
+            after_backward(functools.partial(self._release_weights, self._needs_weights_later()))
         if self.in_method and not self.calls:
             self._token = self._new_token()  # The method may go on to another step.
-        elif not torch.is_grad_enabled():
+        elif not self._needs_weights_later():
             allow_mixing(False)
 
-    def _hold_weights(self) -> None:
-        """A pass with create_graph=True, as for a gradient penalty, records uses of the weights.
+    def _needs_weights_later(self) -> bool:
+        """Whether this backward pass has create_graph=True, or runs inside a forward pass."""
+        return torch.is_grad_enabled() or bool(self.calls)
 
-        FSDP does not see those, so the weights stay whole until the next ordinary pass has ended.
-        """
-        if self._holds_weights or torch.is_grad_enabled():
+    def _hold_weights(self) -> None:
+        """FSDP does not see later uses, so weights stay whole until an ordinary pass has ended."""
+        if self._holds_weights or self._needs_weights_later():
             self._holds_weights = True
             with _grad_mode(False):
                 for unit in self._numbers:
@@ -290,10 +294,12 @@ class Sharding:
                     if unit.wholes:
                         unit.module.unshard()
 
-    def _release_weights(self, has_created_graph: bool) -> None:
-        self._holds_weights = has_created_graph
+    def _release_weights(self, are_needed: bool) -> None:
+        self._holds_weights = are_needed
         for unit in self._numbers:
-            if not has_created_graph:
+            if any(unit in call.units for call in self.calls):
+                continue
+            if not are_needed:
                 unit.module.set_reshard_after_backward(True, recurse=False)
                 unit.module.reshard()
             unit.hide()
@@ -368,7 +374,7 @@ def _grad_mode(enabled: bool) -> Any:
         yield
 
 
-def _is_recomputing() -> bool:
+def is_recomputing() -> bool:
     return available(Feature.BACKWARD_CALLBACK) and in_backward()
 
 

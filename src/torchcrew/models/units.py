@@ -29,6 +29,7 @@ class Unit:
         self.name = name
         self.module = module
         self.places = places
+        self.layers: list[nn.Module] = []  # Those of its modules that have parameters inside.
         self.has_inner = False  # Whether other units lie inside its module.
         self.depth = 0  # How many running calls keep it open.
         self.in_own_call = False
@@ -101,6 +102,10 @@ class Unit:
             self._kept_whole = bool(self.wholes) and self._read_from_fsdp()[0] is not self.shards[0]
         self._show(self.shards)
 
+    def stashed(self) -> list[Tensor]:
+        """The tensors that its layers keep in attributes, such as a router's loss."""
+        return [v for layer in self.layers for v in vars(layer).values() if type(v) is Tensor]
+
     def shows_shards(self) -> bool:
         """False only while it is open, or after the script's own `unshard()`."""
         return not self.places or self.places[0].get() is self.shards[0]
@@ -129,8 +134,10 @@ class Unit:
         prints: list[object] = []
         for whole in self.wholes:
             local = whole.detach().to_local() if is_dtensor(whole) else whole  # type: ignore[attr-defined]
-            compared = self._calls <= _COMPARED_CALLS  # A change through .data has no version.
-            total = repr(local.detach().abs().sum().item()) if compared else None
+            total = None
+            # A change through .data has no version.
+            if self._calls <= _COMPARED_CALLS and local.is_floating_point() and local.itemsize > 1:
+                total = repr(local.detach().abs().sum().item())
             prints.append((version_of(whole), local.data_ptr(), total))
         return prints
 

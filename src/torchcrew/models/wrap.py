@@ -50,8 +50,8 @@ def wrap_model(
 ) -> nn.Module:
     """Prepare `model` to train on all ranks, starting from rank 0's weights.
 
-    Call it on every rank, use the model that it returns, and build the optimizer afterwards.
-    At world size 1 it returns `model` itself.
+    Call it on every rank, and use the model that it returns. At world size 1 that is `model`
+    itself. Only rank 0 needs the weights: the others may build the model on the meta device.
 
     Args:
         strategy: "ddp" keeps a copy on each rank. "fsdp" shards weights, gradients and optimizer
@@ -63,7 +63,8 @@ def wrap_model(
             Sharded loaders then split the data over this mesh.
         shard_layers: The classes, or class names, that FSDP gathers one at a time. By default
             it takes the repeated blocks.
-        **options: Passed to DistributedDataParallel, or to torch's `fully_shard`.
+        **options: Passed to DistributedDataParallel, or to torch's `fully_shard`. FSDP also
+            takes `broadcast_buffers` and `static_graph`.
     """
     require_module(model, "wrap_model")
     _check_options(strategy, options)
@@ -208,6 +209,11 @@ def _shard(
 
 def _device_of(model: nn.Module) -> torch.device:
     return next((p.device for p in model.parameters() if not p.is_meta), get_device())
+
+
+def forget_wrapped() -> None:
+    """Let a lone process wrap its models again, as the new ranks of each @parallelize call can."""
+    _wrapped.clear()
 
 
 def _is_ready_copy(model: nn.Module, strategy: str, dtype: torch.dtype | None) -> bool:
