@@ -46,7 +46,7 @@ def _choose(models: dict[str, nn.Module], name: str | None) -> nn.Module:
 def _for_hugging_face(model: Any, weights: dict[str, Any], file_name: str) -> dict[str, Any]:
     """A PEFT model's weights as `from_pretrained` expects them in a file of this name."""
     peft: Any = sys.modules.get("peft")
-    if not isinstance(model, getattr(peft, "PeftModel", ())):
+    if peft is None or not issubclass(type(model), peft.PeftModel):
         return weights
     if file_name in ("adapter_model.safetensors", "adapter_model.bin"):
         return dict(peft.get_peft_model_state_dict(model, weights, model.active_adapter))

@@ -102,8 +102,9 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
 
 def _to_device(inputs: Any, device: str) -> Any:
     """As DDP and FSDP do. An object of another class may keep tensors on the CPU on purpose."""
+    movable: Any = Tensor, PackedSequence
     return map_leaves(
-        lambda value: value.to(device) if isinstance(value, Tensor | PackedSequence) else value,
+        lambda value: value.to(device) if isinstance(value, movable) else value,
         inputs,
         lambda value: type(value) is PackedSequence or not isinstance(value, tuple | list | dict),
     )

@@ -50,7 +50,7 @@ def load_state_dict(
     parts: OrderedDict[str, Any] = OrderedDict()
     for key in keys:
         target = targets.get(own.get(key, ""))
-        value = None if key not in own else broadcast(weights.get(key))
+        value: Any = None if key not in own else broadcast(weights.get(key))
         if isinstance(target, Tensor) and not is_lazy(target) and not _is_extra(key):
             # At once, so that a rank holds no second copy of the model.
             with torch.no_grad():
