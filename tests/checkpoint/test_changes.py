@@ -88,6 +88,39 @@ class HeldInEval(Plain):
             self.net[1].eval()
 
 
+class Warming(nn.Module):
+    """It counts its calls, and keeps a table that it makes again when that is too short."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.table = 0, Table()
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.table(self.calls)
+
+
+class Table(nn.Module):
+    length, values = 0, None
+
+    def forward(self, index):
+        if index >= self.length:
+            self.length = 8
+            self.values = torch.linspace(0, 1, self.length)
+        return self.values[index]
+
+
+class NewSettings(Plain):
+    def build(self):
+        net = make_mlp()
+        net[1], net[3] = nn.LeakyReLU(0.1), Warming()
+        return net
+
+    def before(self, step):
+        if step == 1:
+            self.net[1].negative_slope = 0.5
+
+
 class Accumulating(Plain):
     def context(self, step):
         return contextlib.nullcontext()
@@ -147,7 +180,7 @@ class Zero(AddedGroup):
 
 
 RUNS = Unfreezing, AddedGroup, HeldInEval, Accumulating, Unsynced, PartlySynced
-RUNS += ClearsAfterTheSave, Zero
+RUNS += NewSettings, ClearsAfterTheSave, Zero
 
 
 def leg(directory, strategy, stop):
@@ -202,7 +235,9 @@ def test_gradients_wait_under_hsdp_too(tmp_path):
 
 def _in_16_bits(directory, stops):
     for stop in stops:
-        model = tc.wrap_model(make_mlp().float(), strategy="fsdp", dtype=torch.bfloat16)
+        net = make_mlp().float()
+        net[1] = nn.LayerNorm(6)  # Its weights are gathered apart, in their own type.
+        model = tc.wrap_model(net, strategy="fsdp", dtype=torch.bfloat16)
         checkpointer = tc.Checkpointer(directory, model=model)
         for step in range(checkpointer.restore(), stop):
             with tc.no_sync(model) if step < 2 else contextlib.nullcontext():

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.checkpoint.values import KeyPath, dotted, encode
-from torchcrew.models.wrapped import bare_name, is_sharded, reshard
+from torchcrew.models.wrapped import bare_name, reshard, unit_of
 from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp
 
 State = Mapping[str, Any]  # The user's objects, by name.
@@ -105,7 +105,7 @@ def _buffers_from_first(model: nn.Module) -> list[str]:
     """The buffers for which rank 0's will do: it overwrites the others', or they are statistics."""
     buffers = [buffer for layer in batchnorm_layers(model) for buffer in layer.buffers()]
     for module in model.modules():
-        if is_sharded(module):
+        if (unit := unit_of(module)) and unit.sharding.settings.broadcast_buffers:
             buffers += module.buffers()
         elif isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
             ignored = ignored_by_ddp(module.module)

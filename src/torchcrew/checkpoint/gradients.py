@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchcrew.checkpoint.capture import State, all_parameters, models_in
 from torchcrew.checkpoint.failures import CheckpointError
-from torchcrew.models.wrapped import is_dtensor, is_sharded, whole_of
+from torchcrew.models.wrapped import is_dtensor, is_sharded, shard_like, unit_of, whole_of
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.updates import is_waiting
@@ -29,10 +29,12 @@ def waiting_gradients(state: State) -> dict[str, Tensor]:
     names = {id(parameter): name for name, parameter in parameters.items()}
     waiting: dict[str, Any] = {k: p.grad for k, p in parameters.items() if is_waiting(p.grad)}
     modules = dict.fromkeys(m for model in models_in(state).values() for m in model.modules())
+    for sharding in dict.fromkeys(unit.sharding for unit in map(unit_of, modules) if unit):
+        modules |= dict.fromkeys(unit.module for unit in [*sharding.units, *sharding.companions])
     unreduced: dict[str, Tensor] = {}
     for module in modules:
         if is_sharded(module):
-            unreduced |= {names[key]: each for key, each in _unreduced(module).items()}
+            unreduced |= {names[k]: each for k, each in _unreduced(module).items() if k in names}
         elif isinstance(module, nn.parallel.DistributedDataParallel) and module.process_group:
             ignored = ignored_by_ddp(module.module)
             reduced = {
@@ -81,12 +83,10 @@ def _averaged(
 
 
 def _sharded_mean(parameter: Any, gradient: Tensor | None) -> Tensor:
-    from torch.distributed.tensor import distribute_tensor
-
     mesh = parameter.device_mesh
     total = torch.zeros(parameter.shape, dtype=parameter.dtype, device=mesh.device_type)
     if gradient is not None:
         total += whole_of(gradient)
     for dimension in range(mesh.ndim):
         dist.all_reduce(total.div_(mesh.size(dimension)), group=mesh.get_group(dimension))
-    return distribute_tensor(total, mesh, parameter.placements).to(parameter.device)
+    return shard_like(total, parameter).to(parameter.device)

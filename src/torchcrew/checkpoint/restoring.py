@@ -12,7 +12,7 @@ from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.bucket_order import replay_bucket_order
 from torchcrew.checkpoint.capture import State, optimizers_in
-from torchcrew.checkpoint.changes import Outline, apply_flags
+from torchcrew.checkpoint.changes import Outline, apply_changes
 from torchcrew.checkpoint.directory import FolderEntry
 from torchcrew.checkpoint.failures import (
     CheckpointError,
@@ -142,7 +142,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     for name, load in loads.items():
         run_on_all_ranks(f"Could not restore {name} from {folder}", load)
     if resumes:
-        run_on_all_ranks(context, lambda: apply_flags(changes, state))
+        run_on_all_ranks(context, lambda: apply_changes(changes, state))
         run_on_all_ranks(context, load_gradients)
         for optimizer in optimizers_in(state).values():
             updates.counts[optimizer] = own.get("updates", 0)

@@ -15,10 +15,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import distribute_tensor
 
 from torchcrew.checkpoint.failures import DamagedCheckpoint, run_on_all_ranks
-from torchcrew.models.wrapped import is_dtensor
+from torchcrew.models.wrapped import shard_like
 from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.identity import get_world_size, is_distributed, is_main
 from torchcrew.torch_private.checkpoint_index import RECORD_CLASSES, file_name
@@ -156,11 +155,8 @@ class TensorReader:
     def read(self) -> None:
         targets, self._targets = self._targets, {}
         for key in [key for key in targets if key in self._held]:
-            target: Any = targets.pop(key)
-            source = self._held[key].detach()
-            if is_dtensor(target):
-                source = distribute_tensor(source, target.device_mesh, target.placements)
-            target.detach().copy_(source)
+            target = targets.pop(key).detach()
+            target.copy_(shard_like(self._held[key].detach(), target))
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         reader = dcp.FileSystemReader(self._folder)
         planner.set_up_planner(targets, self._index)

@@ -16,7 +16,8 @@ def apply_changes(changes: list[Change]) -> None:
         elif kind == "tensor":
             _fill(owner, value)
         elif kind.endswith("buffer"):
-            if _is_like(old := getattr(owner, name, None), value):
+            old: Any = getattr(owner, name, None)
+            if _is_like(old, value):
                 old.detach().copy_(value)
             else:
                 owner.register_buffer(name, _beside(old, value), persistent=kind == "buffer")

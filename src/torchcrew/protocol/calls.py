@@ -59,9 +59,10 @@ Change = tuple[Any, str, str, Any]  # An object, and the kind, name and value of
 
 
 def has_state(value: Any) -> bool:
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
-        return bool(is_parameter or (value.requires_grad and value.is_leaf))
+    """Whether it is a tensor that can be trained, or an object with a state dict."""
+    torch: Any = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf)
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
