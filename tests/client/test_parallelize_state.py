@@ -1,6 +1,5 @@
 """A call on several ranks leaves the caller's objects and generators as a plain call would."""
 
-import copy
 import random
 
 import numpy as np
@@ -25,7 +24,7 @@ def fit(model, optimizer):
         train_step(model, optimizer, x, y)
 
 
-def train_in_cells(size):
+def train_in_cells(size, strategy):
     net = make_net()
     net.calls = 0
     net.stem.requires_grad_(False)
@@ -39,7 +38,7 @@ def train_in_cells(size):
             net.stem.requires_grad_(True)
             optimizer.add_param_group({"params": list(net.stem.parameters())})
         net.calls += 1
-        model = tc.wrap_model(copy.copy(net))  # One process refuses to wrap a model twice.
+        model = tc.wrap_model(net, strategy=strategy)
         fit(model, optimizer)
         scheduler.step()
         net.head.eval()
@@ -55,9 +54,9 @@ def train_in_cells(size):
     return net.state_dict(), optimizer.state_dict()["state"], scheduler.get_last_lr()
 
 
-@pytest.mark.filterwarnings("ignore:Seems like")
-def test_the_callers_model_optimizer_and_scheduler_end_up_trained():
-    assert_same(train_in_cells(2), train_in_cells(1))
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_callers_model_optimizer_and_scheduler_end_up_trained(strategy):
+    assert_same(train_in_cells(2, strategy), train_in_cells(1, strategy))
 
 
 def _fine_tune(net, strategy):

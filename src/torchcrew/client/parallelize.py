@@ -163,6 +163,9 @@ def _call_here(
     from torchcrew.runtime.lifecycle import setup
 
     setup(backend=backend)
+    # Unless that module has been imported, no model is wrapped.
+    if not launched(os.environ) and (wrap := sys.modules.get("torchcrew.models.wrap")):
+        wrap.forget_wrapped()
     value = function(*args, **kwargs)
     return [each[0] for each in all_gather([value])] if all_results else value
 

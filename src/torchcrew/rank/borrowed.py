@@ -7,6 +7,7 @@ import io
 import pickle
 import random
 import sys
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -100,6 +101,11 @@ class BorrowedObjects:
         self._modules = [each for each in self._objects if isinstance(each, nn.Module)]
         self._parameters = [dict(each.named_parameters(recurse=False)) for each in self._modules]
         self._whole: dict[int, Any] = {}  # What stands for each sharded tensor, by its id.
+        if any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in self._objects):
+            # A pickled optimizer loses the scheduler's mark on its step, which serves only to warn.
+            warnings.filterwarnings(
+                "ignore", r"Seems like `optimizer.step\(\)` has been overridden"
+            )
         self._globals: dict[str, tuple[Any, int | None]] = {}
         for name, state in loan.script_states.items():
             value: Any = getattr(sys.modules["__main__"], name, None)
