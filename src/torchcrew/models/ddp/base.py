@@ -70,6 +70,7 @@ class Base(ControlledDDP):
             yield
         finally:
             smallest.requires_grad_(smallest.requires_grad and not is_frozen)
+        self._reductions.is_irregular = self._is_traceable or self._delays_parameters
         self._is_ready = True
 
     @property
@@ -149,6 +150,8 @@ class Base(ControlledDDP):
 
     def _call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._expect_other_paths()
+        if torch.is_grad_enabled():
+            self._reductions.before_forward((args, kwargs))
         if not self._weighs_samples:
             return method(*args, **kwargs)
         args, kwargs = weighting.before_forward(self, args, kwargs) or (args, kwargs)

@@ -223,7 +223,7 @@ class DistributedDataParallel(PassThrough):
         """As torch's. Gradients go through the process group from the first `join()` on."""
         if self.process_group is None:
             return JoinHook()
-        self._reductions.has_joined = True
+        self._reductions.is_irregular = True
         by_active = not kwargs.get("divide_by_initial_world_size", True)
         if by_active != self._choices.divides_by_active_ranks:
             self._choices.divides_by_active_ranks = by_active

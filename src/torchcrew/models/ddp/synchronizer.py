@@ -41,7 +41,6 @@ class Synchronizer:
         self.is_attached = True
         self._choices = choices
         self._reducer = reducer
-        self._marks: list[int] | None = None  # The reducer's, while it is armed without hooks.
         self._averager = Averager(table, self.buckets, group, shm, overlap.sync_timeout_secs)
         self.registered = Registered(self._averager, overlap.max_pending_syncs)
         self._held = HeldRoute(watcher, self._averager)
@@ -63,17 +62,9 @@ class Synchronizer:
 
     def is_armed(self) -> bool:
         """Whether a reduction is waiting for gradients."""
-        self.count_unwatched()
-        if self.watcher.route is not None or self._marks is not None:
+        if self.watcher.reductions.is_expected or self.watcher.route is not None:
             return True
         return self._reducer is not None and not is_finalized(self._reducer)
-
-    def count_unwatched(self) -> None:
-        """Count a reduction that no hook followed. The reducer notes when each gradient came."""
-        if self._marks is not None and self._reducer is not None:  # noqa: SIM102
-            if self._reducer.get_backward_stats() != self._marks:
-                self._marks = None
-                self.watcher.reductions.count += 1
 
     def succeed(self, earlier: "Synchronizer") -> None:
         """Carry on from where `earlier` was."""
@@ -87,12 +78,14 @@ class Synchronizer:
     def detach(self) -> None:
         """Stop following backward."""
         self.is_attached = False
+        self.watcher.reductions.catch_up()
         self._close()
 
     def chain(self, hook: UserHook) -> None:
         if self.user_hook is not None or self.has_builtin_hook:
             raise UsageError("This model already has a comm hook: register_comm_hook() takes one")
         self.user_hook = hook
+        self.watcher.reductions.is_custom = True
         if self._by_reducer is not None:
             self._install_hook().chain(hook, self.watcher.device)
 
@@ -108,7 +101,7 @@ class Synchronizer:
     def settle(self) -> None:
         """Before forward: raise if the last backward pass was left half reduced."""
         self.watcher.running = False  # It stays set when backward raises.
-        self.count_unwatched()
+        self.watcher.reductions.catch_up()
         if self.watcher.route is not None:
             self.watcher.route.settle()
 
@@ -120,10 +113,11 @@ class Synchronizer:
             return
         watcher = self.watcher
         is_asked = self._choices.has_overlap_config or watcher.measuring or self.user_hook
-        if not (bypass or tolerant or is_asked or self.is_new or watcher.reductions.due()):
+        if not (bypass or tolerant or is_asked or self.is_new or watcher.reductions.is_due):
             watcher.skip_backward(reduce)
-            if reduce and self._reducer is not None:
-                self._marks = self._reducer.get_backward_stats()
+            if reduce and (reducer := self._reducer) is not None:
+                marks = reducer.get_backward_stats()  # It notes when each gradient arrives.
+                watcher.reductions.expect(lambda: reducer.get_backward_stats() != marks)
             return
         if bypass or tolerant:
             watcher.watch_gradients()
@@ -131,7 +125,7 @@ class Synchronizer:
         if not watcher.iteration_open:
             watcher.start_iteration()
         if reduce:
-            self._marks = None
+            watcher.reductions.expect(None)
             watcher.route = self._route(bypass, tolerant, joining)
             watcher.route.arm()
 

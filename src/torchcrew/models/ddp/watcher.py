@@ -210,8 +210,7 @@ class Watcher:
         self.iteration += not self.iteration_open
         self.iteration_open = not reduces
         self.route = self.used = None
-        if self._handles:
-            self.close()
+        self._unhook()
         if self.timeline.backward or self.timeline.waits:
             self.timeline = Timeline()
 
@@ -254,6 +253,10 @@ class Watcher:
 
     def close(self) -> None:
         self.route = None
+        self.reductions.expect(None)
+        self._unhook()
+
+    def _unhook(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles = []

@@ -1,0 +1,1 @@
+"""The checks that compare the ranks with each other while they train, and at each save."""
