@@ -61,7 +61,7 @@ class PassThrough(Base):
         return len(self.module)
 
     def __bool__(self) -> bool:
-        return bool(self.module)
+        return True  # Else `if model:` would ask for its length.
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
