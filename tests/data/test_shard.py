@@ -181,7 +181,9 @@ def test_a_pass_resumes_at_another_world_size_without_loading_what_it_skips():
     ranks = on_ranks(3, _resume, middle)
     assert head + ranks[0][0] == whole
     assert [loaded for _, _, loaded in ranks] == [3, 3, 3]
-    assert _resume(start, 5)[1] == ranks[0][1] == end, "the last step leads to the next pass"
+    assert ranks[0][1] == end
+    in_last_step = _resume(start, 5)[1]
+    assert _resume(in_last_step)[0] == _resume(end)[0] != whole, "both lead to the next pass"
 
 
 class Stream(data.IterableDataset):
@@ -270,6 +272,69 @@ def test_gather_joins_nested_values_and_names_what_is_not_per_sample():
         assert all(word in error for word, error in zip(words, errors, strict=True))
 
 
+def _gather_collated(batch_size):
+    def columns(samples):
+        return tuple(zip(*samples, strict=True))
+
+    def load(samples, **options):
+        return tc.shard(DataLoader(samples, batch_size, **options))
+
+    found = [(torch.ones(4, 4) * n, {"labels": torch.full((batch_size,), n)}) for n in range(7)]
+    loader = load(found, collate_fn=columns)
+    targets = [target for _, targets in loader for target in loader.gather(targets)]
+    images = [image for batch in loader for image in loader.gather(batch)[0]]
+    views = load([((n, -n), n) for n in range(7)])
+    second_views = [views.gather(pair)[1] for pair, _ in views]
+    listed = load(found, collate_fn=list)
+    samples = [sample for batch in listed for sample in listed.gather(batch)]
+    numbers = [
+        [int(target["labels"][-1]) for target in targets],
+        [int(image[0, 0]) for image in images],
+        (-torch.cat(second_views)).tolist(),
+        [int(image[0, 0]) for image, _ in samples],
+    ]
+    _, targets = next(iter(loader))
+    return numbers, error_of(loader.gather, tuple(dict(target) for target in targets))
+
+
+def test_gather_tells_samples_from_columns_when_a_batch_has_as_many_of_each():
+    for results in on_ranks(2, lambda: [_gather_collated(size) for size in (1, 2, 3)]):
+        for numbers, error in results:
+            assert numbers == [[*range(7)]] * 4
+            assert "samples or columns" in error
+
+
+class Hardest:
+    """Yields the samples whose losses are the highest just now."""
+
+    def __init__(self, batched):
+        self.losses, self.batched = torch.arange(1.0, 25.0), batched
+
+    def __iter__(self):
+        for _ in range(4):
+            hardest = self.losses.topk(6).indices.tolist()
+            yield from np.split(np.array(hardest), tc.get_world_size()) if self.batched else hardest
+
+
+def _mine(batched, gathered=True):
+    sampler, seen = Hardest(batched), []
+    options = {"batch_size": per_rank(6), "sampler": sampler}
+    loader = tc.shard(DataLoader(range(24), **({"batch_sampler": sampler} if batched else options)))
+    for batch in loader:
+        seen += loader.gather(batch).tolist()
+        sampler.losses[seen[-6:] if gathered else batch] /= 100
+    return seen
+
+
+def test_a_sampler_that_reacts_to_training_sees_each_step_before_the_next_is_drawn():
+    assert _mine(False) == [*range(23, -1, -1)]
+    for *orders, error in on_ranks(
+        2, lambda: (_mine(False), _mine(True), error_of(_mine, False, gathered=False))
+    ):
+        assert orders == [[*range(23, -1, -1)]] * 2
+        assert "reacts to training" in error
+
+
 def test_nested_batches_move_to_the_device_and_keep_their_types():
     @dataclasses.dataclass(frozen=True)
     class Sample:
@@ -317,7 +382,7 @@ def _bad_loaders():
         "no batch": error_of(list, tc.shard(DataLoader(Stream([])))),
         "different passes": error_of(list, peeked),
         "different order": error_of(list, tc.shard(DataLoader(range(8), sampler=by_rank))),
-        "not the state": error_of(peeked.load_state_dict, {"version": 2}),
+        "not the state": error_of(peeked.load_state_dict, {"version": 3}),
     }
 
 

@@ -1,5 +1,6 @@
 """Sharding of a map-style dataset by its sampler's indices, so a rank loads only its samples."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -7,19 +8,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
-from torchcrew.data.randomness import PrivateRandomness, SeededIndices, derive
-from torchcrew.data.steps import Step, copy_loader
+from torchcrew.data.randomness import PrivateRandomness, SeededIndices, derive, seeded_batches
+from torchcrew.data.steps import (
+    LoaderStep,
+    copy_loader,
+    even_counts,
+    is_power_of_two,
+    on_main_thread,
+)
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.shares import get_data_split
 
-# Samples drawn at a time. Changing the random streams costs too much to do it for each step.
+# Samples drawn at a time from torch's own samplers, which do not react to training. Changing the
+# random streams for each step would slow a fast loader.
 _READ_AHEAD = 16384
-# Steps planned at a time. Between two batches the processor's caches are cold, and planning
+# Their steps planned at a time. Between two batches the processor's caches are cold, and planning
 # takes several times as long.
 _PLAN_AHEAD = 64
+_PLAIN_ITERATORS = type(iter([])), type(iter(())), type(iter(range(0)))
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
@@ -46,8 +63,13 @@ class IndexedSource:
     batches. A position counts the items of the source.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    layout = None  # The order depends on nothing but the seed.
+
+    def __init__(self, loader: DataLoader[Any], *, checks: bool) -> None:
         self._samplers = samplers_of(loader)
+        self._checks = checks
+        kinds = {type(sampler) for sampler in self._samplers} - {range}
+        self._may_react = any(kind.__module__ != BatchSampler.__module__ for kind in kinds)
         outer = self._samplers[0]
         self._batched = loader.batch_sampler is not None
         by_sample = self._batched and type(outer) is BatchSampler
@@ -60,61 +82,73 @@ class IndexedSource:
         )
 
     def __len__(self) -> int:
-        steps, rest = divmod(len(self._source), self._stride())
+        steps, rest = divmod(len(self._source), self.stride())
         return steps + (rest > 0 and not self._drop_last)
 
-    def steps(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any]]:
-        planning = self._plan(seed, epoch, position)
-        lots = iter(lambda: list(itertools.islice(planning, _PLAN_AHEAD)), [])
+    def stride(self) -> int:
+        return get_data_split()[1] * (self._batch_size or 1)
+
+    def steps(
+        self, seed: int, epoch: int, position: int, saved: Any = None
+    ) -> Iterator[tuple[LoaderStep, Any]]:
+        index, ways = get_data_split()
+        planning, lot = self._plan(seed, epoch, position), 1 if self._may_react else _PLAN_AHEAD
+        lots = iter(lambda: list(itertools.islice(planning, lot)), [])
         plan, ahead = itertools.tee(itertools.chain.from_iterable(lots))
         if self._loader.num_workers:
             self._feed.indices = (
-                SeededIndices(derive(seed, epoch, step.position, step.index), indices)
+                SeededIndices(derive(seed, epoch, step.position, index), indices)
                 for step, indices, _ in ahead
             )
         else:
             self._feed.indices = map(operator.itemgetter(1), ahead)
         assert self._loader.generator is not None
-        self._loader.generator.manual_seed(derive(seed, epoch, get_data_split()[0]))
-        for number, (batch, (step, _, items)) in enumerate(zip(self._loader, plan, strict=True)):
+        self._loader.generator.manual_seed(derive(seed, epoch, index))
+        batches: Iterator[Any] = iter(self._loader)
+        # Another thread must touch neither the script's generators nor its collectives.
+        with_others = ways > 1 and on_main_thread()
+        if with_others and not self._loader.num_workers and _may_draw(self._loader):
+            plan, places = itertools.tee(plan)
+            seeds = (derive(seed, epoch, step.position, index) for step, _, _ in places)
+            batches = seeded_batches(batches, seeds)
+        compares = with_others and type(self._source) is not SequentialSampler
+        keeps_comparing = self._may_react and self._checks
+        for number, (batch, (step, _, items)) in enumerate(zip(batches, plan, strict=True)):
             # Not at the first step, so that one rank alone can look at a batch.
-            if number == 1 and type(self._source) is not SequentialSampler:
+            if compares and (number == 1 or (keeps_comparing and is_power_of_two(number))):
                 _check_agreement(epoch, items)
             yield step, batch
 
-    def _stride(self) -> int:
-        return get_data_split()[1] * (self._batch_size or 1)
-
-    def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any, Any]]:
+    def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[LoaderStep, Any, Any]]:
         """Each step, this rank's indices in it, and all ranks' items."""
         index, ways = get_data_split()
-        stride = self._stride()
-        strides = self._strides(seed, epoch, position)
-        least = stride if self._drop_last else 1
-        following = next(strides)
-        while len(following) >= least:
-            items, following = following, next(strides)
+        least = self.stride() if self._drop_last else 1
+        length = _length_of(self._source)
+        for items in self._strides(seed, epoch, position):
+            if len(items) < least:
+                return
             position += len(items)
             counts, indices = self._split(items, index, ways)
-            last = len(following) < least
-            yield Step(index, counts, position, last and len(set(counts)) > 1, last), indices, items
+            yield (
+                LoaderStep(index, counts, position, 0 <= length - position < least),
+                indices,
+                items,
+            )
 
     def _strides(self, seed: int, epoch: int, position: int) -> Iterator[Any]:
         """All ranks' items for each step from `position` on, and then empty ones for ever."""
-        stride = self._stride()
+        stride = self.stride()
         if (order := self._stock_order(seed, epoch)) is not None:
             return (order[start : start + stride] for start in itertools.count(position, stride))
-        source = itertools.chain.from_iterable(self._draw(seed, epoch))
-        left = itertools.islice(source, position, None)
-        return (list(itertools.islice(left, stride)) for _ in itertools.count())
+        return self._draw(seed, epoch, position)
 
     def _stock_order(self, seed: int, epoch: int) -> Any:
         """The order of torch's two usual samplers, to slice: no rank then walks all indices."""
         source = self._source
-        if self._batch_size is None:
-            return None
         if type(source) is SequentialSampler:
             return range(len(source))
+        if self._batch_size is None:
+            return None
         is_shuffle = type(source) is RandomSampler and not source.replacement
         if is_shuffle and len(source) == len(source.data_source):
             generator = torch.Generator().manual_seed(derive(seed, epoch))
@@ -125,33 +159,46 @@ class IndexedSource:
         if self._batch_size is None:
             counts = [len(item) if self._batched else 1 for item in items]
             return counts + [0] * (ways - len(items)), items[index % len(items)]
-        each, extra = divmod(len(items), ways)
-        counts = [each + 1] * extra + [each] * (ways - extra)
-        start = index * each + min(index, extra) if counts[index] else index % len(items)
+        counts = even_counts(len(items), ways)
+        start = sum(counts[:index]) if counts[index] else index % len(items)
         own = items[start : start + (counts[index] or 1)]
         return counts, own.tolist() if isinstance(own, np.ndarray) else list(own)
 
-    def _draw(self, seed: int, epoch: int) -> Iterator[Iterable[Any]]:
-        """The source's items, in lots, in an order that all ranks and world sizes share."""
-        if type(self._source) is SequentialSampler:
-            yield self._source
-            return
+    def _draw(self, seed: int, epoch: int, position: int) -> Iterator[list[Any]]:
+        """The source's items for each step, in an order that all ranks and world sizes share."""
+        stride = self.stride()
         randomness = PrivateRandomness(derive(seed, epoch), self._samplers)
         with randomness.in_use():
             for sampler in self._samplers:
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
-            source, amount = iter(self._source), _READ_AHEAD
-            if self._batch_size is None:
-                amount //= 64
-                if self._batched:
-                    source = map(list, source)  # A batch sampler may refill one list.
-            lot = list(itertools.islice(source, amount))
-        while len(lot) == amount:
-            yield lot
-            with randomness.in_use():
+            source = iter(self._source)
+            next(itertools.islice(source, position, position), None)
+        guard = contextlib.nullcontext if type(source) in _PLAIN_ITERATORS else randomness.in_use
+        if self._batch_size is None and self._batched:
+            source = map(list, source)  # A batch sampler may refill one list.
+        amount = stride if self._may_react else stride * (_READ_AHEAD // stride + 1)
+        while True:
+            with guard():
                 lot = list(itertools.islice(source, amount))
-        yield lot
+            yield from (lot[start : start + stride] for start in range(0, amount, stride))
+
+
+def _length_of(source: Any) -> int:
+    """-1 if it has none."""
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):
+        return -1
+
+
+def _may_draw(loader: DataLoader[Any]) -> bool:
+    """Whether loading a batch runs any code of the user's, which may draw random numbers."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    is_plain = type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, range)
+    return not is_plain or loader.collate_fn is not default_collate
 
 
 def _check_agreement(epoch: int, items: Iterable[Any]) -> None:
@@ -168,7 +215,8 @@ def _check_agreement(epoch: int, items: Iterable[Any]) -> None:
     if len(set(orders)) > 1:
         raise UsageError(
             "The loader's sampler draws a different order on each rank, so the shares would "
-            "overlap. Give shard a sampler of the whole dataset that does not depend on the rank"
+            "overlap. Give shard a sampler of the whole dataset that does not depend on the rank, "
+            "and if it reacts to training, update it with all ranks' values from loader.gather"
         )
 
 

@@ -1,29 +1,55 @@
 """`shard`, and the loader that it returns."""
 
-from collections.abc import Iterator, Sized
+import dataclasses
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from torchcrew.data.agreement import check_datasets
+from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
-from torchcrew.data.steps import Step, gather_step
+from torchcrew.data.progress import LoaderPass, Progress, Site, call_site
+from torchcrew.data.steps import LoaderStep
 from torchcrew.data.streamed import StreamedSource
 from torchcrew.errors import UsageError
-from torchcrew.runtime import shares
+from torchcrew.runtime import rank_streams, shares
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.devices import get_device
-from torchcrew.runtime.identity import get_world_size
+from torchcrew.runtime.identity import get_world_size, is_main
 from torchcrew.runtime.nested import map_leaves
+from torchcrew.runtime.seeds import get_random_state, set_random_state
+from torchcrew.text import say
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+
+
+@dataclass(frozen=True)
+class _Bookmark:
+    """Where a loader goes on. A state of version 1 holds the first two fields."""
+
+    epoch: int = 0  # The number of the pass.
+    position: int = 0
+    is_last: bool = False  # Whether the pass has no batch left, though the loop has not left it.
+    extra_passes: int = 0  # Those beyond one for each number that `epochs` gave.
+    layout: Any = None
+
+    @classmethod
+    def after(cls, a_pass: LoaderPass) -> "_Bookmark":
+        return cls(a_pass.number + 1, extra_passes=a_pass.number - a_pass.epoch)
 
 
 def shard(loader: DataLoader[Any], *, seed: int | None = None) -> "ShardedLoader":
     """This rank's share of `loader`, with its settings kept and its batches on the device.
 
-    Call it on every rank. Step k of W ranks with batch size B covers the samples of step k of
+    Call it on every rank. LoaderStep k of W ranks with batch size B covers the samples of step k of
     one rank with batch size W x B, and each pass shuffles anew. `seed` fixes the order; by
     default rank 0 draws it from the loader's generator, or else from torch's.
     """
@@ -35,8 +61,10 @@ def shard(loader: DataLoader[Any], *, seed: int | None = None) -> "ShardedLoader
     dataset = loader.dataset
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
     size = len(dataset) if indexed else None  # type: ignore[arg-type]
-    ranks = all_gather((_draw_seed(loader) if seed is None else int(seed), size, loader.batch_size))
-    seeds, sizes, batch_sizes = zip(*ranks, strict=True)
+    seed = _draw_seed(loader) if seed is None else int(seed)
+    wants_checks = get_world_size() > 1 and os.environ.get("TORCHCREW_CHECKS") != "0"
+    ranks = all_gather((seed, size, loader.batch_size, wants_checks))
+    seeds, sizes, batch_sizes, checks = zip(*ranks, strict=True)
     if 0 in sizes:
         raise UsageError(
             f"The dataset ({type(dataset).__name__}) is empty on rank {sizes.index(0)}. "
@@ -48,19 +76,32 @@ def shard(loader: DataLoader[Any], *, seed: int | None = None) -> "ShardedLoader
                 f"The {what} differs between the ranks: {list(values)}. Give shard the same "
                 "loader, over the whole dataset, on every rank"
             )
-    return ShardedLoader(loader, seeds[0])
+    if size and all(checks):
+        check_datasets(loader, size)
+    return ShardedLoader(loader, seeds[0], checks=all(checks))
 
 
 class ShardedLoader:
     """One rank's share of a DataLoader. Settings such as `dataset` read as on the original."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int, *, checks: bool = True) -> None:
         self._original = loader
-        iterable = isinstance(loader.dataset, IterableDataset)
-        self._source = StreamedSource(loader) if iterable else IndexedSource(loader)
+        source = StreamedSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
+        self._source = source(loader, checks=checks)
         self._seed = seed
-        self._next = self._reached = 0, 0  # Each a pass, and a position in it.
-        self._current: tuple[Step, Any] | None = None
+        self._epoch: int | None = None  # The number that `epochs` is at.
+        self._go_to(_Bookmark(), is_restored=False)
+
+    def _go_to(self, start: _Bookmark, *, is_restored: bool, trains: bool = False) -> None:
+        self._start = self._next = start
+        self._is_restored = is_restored  # Whether `_next` is a restored place.
+        self._progress = Progress(trains)
+        self._latest: LoaderPass | None = None
+        self._ended: LoaderPass | None = None  # By `end_pass`.
+        # What the latest pass began from: `_next`, `_is_restored`, and if that, the random state.
+        self._before: tuple[_Bookmark, bool, Any] = start, is_restored, None
+        self._current: tuple[LoaderStep, Any] | None = None
+        self._pending_scheduler: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -72,25 +113,139 @@ class ShardedLoader:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, start = self._next
-        self._next = epoch + 1, 0
-        device, this_pass, step = get_device(), object(), None
+        passes: list[LoaderPass] = []
+        batches = self._batches(passes)
+        # A prefetcher exhausts the iterator before the last step, and lets go of it afterwards.
+        weakref.finalize(batches, _release, passes).atexit = False
+        return batches
+
+    def _batches(self, passes: list[LoaderPass]) -> Iterator[Any]:
+        self._take_back_look(call_site())
+        start = self._next
+        yield from self._run(this := self._begin(passes), start)
+        if not this.drawn and start.position and self._epoch is None:
+            # The state was saved in the last step, and this loop does not come back to close it.
+            self._progress.refusal = self._why_not_past(this)
+            before = self._before
+            self._leave(this)
+            start = self._next
+            this = self._begin(passes)
+            self._before = before
+            yield from self._run(this, start)
+        if not (this.drawn or start.position):
+            raise UsageError(self._why_no_steps())
+
+    def _begin(self, passes: list[LoaderPass]) -> LoaderPass:
+        start, is_restored = self._next, self._is_restored
+        if self._latest and (self._latest.is_released or self._latest.is_exhausted):
+            self._leave(self._latest)
+        epoch = start.epoch - start.extra_passes if self._epoch is None else self._epoch
+        self._latest = this = LoaderPass(start.epoch, epoch, call_site(), self._progress.steps)
+        passes.append(this)
+        self._before = start, is_restored, get_random_state() if is_restored else None
+        self._next, self._is_restored = _Bookmark.after(this), False
+        rank_streams.begin_pass(this, resumed=is_restored)
+        return this
+
+    def _run(self, this: LoaderPass, start: _Bookmark) -> Iterator[Any]:
+        device, progress = get_device(), self._progress
         moves = device.type != "cpu"
+        steps = self._source.steps(self._seed, start.epoch, start.position, start.layout)
         try:
-            for step, batch in self._source.steps(self._seed, epoch, start):
+            for step, batch in () if start.is_last else steps:
                 if moves:
                     batch = move(batch, device, non_blocking=self._original.pin_memory)
-                self._current = step, batch
-                self._reached = (epoch + 1, 0) if step.last else (epoch, step.position)
-                shares.enter_step(this_pass, step.share(), batch)
+                self._current, this.layout = (step, batch), self._source.layout
+                progress.note_draw(this, step, batch)
+                shares.enter_step(this, step.share(), batch)
+                rank_streams.continue_pass()
                 yield batch
+                if this is self._ended:
+                    return
+        except Exception:
+            rank_streams.end_pass(this)  # A traceback keeps the iterator alive.
+            raise
         finally:
-            shares.end_pass(this_pass)
-        self._current, self._reached = None, self._next
-        if step is None and start:  # The state was saved after the last step of a stream.
-            yield from self
-        elif step is None:
-            raise UsageError(self._why_no_steps())
+            shares.end_pass(this)
+        self._current, this.is_exhausted = None, True
+        if not (this.drawn and progress.note_end()):
+            self._leave(this)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the passes that are still to run, of `count` in all.
+
+        After a restore it starts with the pass that was saved, even if no batch of it is left,
+        so that the work which closes an epoch is never skipped.
+        """
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
+            raise UsageError(f"epochs needs a whole number of passes, such as 10, not {count!r}")
+        return self._epochs(operator.index(count))
+
+    def _epochs(self, count: int) -> Iterator[int]:
+        if self._is_look(held=True):
+            self._rewind()
+        try:
+            for epoch in range(self._next.epoch - self._next.extra_passes, count):
+                self._epoch, first = epoch, self._next.epoch
+                yield epoch
+                if self._is_look(held=True) and self._next.epoch > first + 1:
+                    self._rewind()
+                elif self._next.epoch > first:
+                    self.end_pass()
+        finally:
+            self._epoch = None
+
+    def end_pass(self) -> None:
+        """End a pass that was left early, so that a resume starts the next one.
+
+        After a restore, this drops the rest of the pass that was saved.
+        """
+        if self._is_restored and self._next.position:
+            start = self._next
+            self._start = self._next = _Bookmark(start.epoch + 1, extra_passes=start.extra_passes)
+        elif self._latest:
+            self._ended = self._latest
+            self._leave(self._latest)
+
+    def _leave(self, a_pass: LoaderPass) -> None:
+        a_pass.is_left = True
+        rank_streams.end_pass(a_pass)
+        if a_pass.number == self._start.epoch and not (a_pass.drawn and a_pass.is_exhausted):
+            self._start = _Bookmark.after(a_pass)
+
+    def _is_look(self, *, held: bool) -> bool:
+        """Whether the latest pass only showed a batch. `held` allows its iterator to live on."""
+        latest, (_, was_restored, _) = self._latest, self._before
+        if not latest or not latest.drawn or latest is self._ended:
+            return False
+        if self._progress.steps > latest.steps_before:
+            return False
+        if was_restored and self._progress.trains:
+            return not (latest.is_exhausted and self._progress.has_seen_work())
+        return latest.drawn == 1 and not latest.is_left and (held or latest.is_released)
+
+    def _take_back_look(self, site: Site) -> None:
+        """A look uses up neither a restored pass nor one of `epochs`, unless the script loops."""
+        was_restored = self._before[1]
+        matters = was_restored or self._epoch is not None
+        if (
+            matters
+            and self._latest
+            and self._latest.site != site
+            and self._is_look(held=was_restored)
+        ):
+            self._rewind()
+
+    def _rewind(self) -> None:
+        assert self._latest is not None
+        self._progress.forget(self._latest)
+        self._progress.refusal = None
+        rank_streams.end_pass(self._latest)
+        self._latest = None
+        self._next, self._is_restored, random_state = self._before
+        if self._is_restored:
+            self._start = self._next
+            set_random_state(random_state)
 
     def gather(self, values: Any) -> Any:
         """The current step's per-sample values from all ranks, in order and without padding.
@@ -103,27 +258,58 @@ class ShardedLoader:
                 "gather joins the values of the current step, and there is none. "
                 "Call it inside the loop over this loader"
             )
-        step, batch = self._current
-        counted = self._original.batch_sampler is not None
-        if values is batch and type(values) is list and all(map(_is_column, values)):
-            return list(gather_step(tuple(values), step, counted=counted))
-        return gather_step(values, step, counted=counted)
+        return gather_step(values, *self._current, self._original)
 
-    def state_dict(self) -> dict[str, int]:
-        """The place after the batch that was handed out last. It is the same on every rank."""
-        epoch, position = self._reached
-        return {"version": _STATE_VERSION, "seed": self._seed, "epoch": epoch, "position": position}
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the loop has used. It is the same on every rank."""
+        return {
+            "version": _STATE_VERSION,
+            "seed": self._seed,
+            **dataclasses.asdict(self._reached()),
+            "trains": self._progress.trains,
+        }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def _reached(self) -> _Bookmark:
+        used = self._progress.last_used()
+        if used is None:
+            return self._start
+        this, step = used.of_pass, used.step
+        if self._latest and self._latest.is_left and not self._latest.is_exhausted:
+            return self._next
+        is_last = step.last or (this.is_exhausted and used.number == this.last_draw)
+        if this.is_left and (is_last or not this.is_exhausted):
+            return _Bookmark.after(this)
+        layout = this.layout and list(this.layout)
+        return _Bookmark(this.number, step.position, is_last, this.number - this.epoch, layout)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass continue from `state`, which may come from another world size."""
-        expected = self.state_dict().keys()
-        if not isinstance(state, dict) or state.get("version") != 1 or state.keys() != expected:
+        fields = [field.name for field in dataclasses.fields(_Bookmark)]
+        by_version = {1: fields[:2], _STATE_VERSION: [*fields, "trains"]}
+        keys = by_version.get(state.get("version", 0)) if isinstance(state, dict) else None
+        if not keys or state.keys() != {"version", "seed", *keys}:
             raise UsageError(
-                f"{state!r:.200} is not the state of a sharded loader, version {_STATE_VERSION}. "
-                "Pass what state_dict() returned, and upgrade torchcrew if a newer one saved it"
+                f"{state!r:.200} is not the state of a sharded loader, up to version "
+                f"{_STATE_VERSION}. Pass what state_dict() returned, and upgrade torchcrew if a "
+                "newer one saved it"
             )
         self._seed = state["seed"]
-        self._next = self._reached = state["epoch"], state["position"]
+        start = _Bookmark(**{name: state[name] for name in fields if name in state})
+        self._go_to(start, is_restored=True, trains=state.get("trains", False))
+        if is_main():
+            done = -(-start.position // self._source.stride())
+            where = f"after its last step, step {done}" if start.is_last else f"at step {done + 1}"
+            say(f"the loader resumes in pass {start.epoch - start.extra_passes + 1}, {where}")
+
+    def _why_not_past(self, a_pass: LoaderPass) -> str | None:
+        if not self._pending_scheduler:
+            return None
+        return (
+            f"The checkpoint was saved in the last step of pass {a_pass.epoch + 1}, before the "
+            f"{self._pending_scheduler} stepped for it, and this loop has gone on to the next pass "
+            "without that step. Write the loop as `for epoch in loader.epochs(count):`, which "
+            "comes back to close the pass"
+        )
 
     def _why_no_steps(self) -> str:
         if getattr(self._original.batch_sampler, "drop_last", False):
@@ -137,6 +323,24 @@ class ShardedLoader:
         )
 
 
+def note_schedulers(restored: Iterable[object]) -> None:
+    """Tell the loaders among restored objects of a scheduler that steps once a pass."""
+    objects = list(restored)
+    for loader in (each for each in objects if isinstance(each, ShardedLoader)):
+        closed_passes = loader._next.epoch - loader._next.extra_passes
+        for scheduler in (each for each in objects if isinstance(each, LRScheduler)):
+            # One that is given fractions of an epoch steps with each batch.
+            if scheduler.last_epoch == closed_passes and not getattr(scheduler, "T_cur", 0) % 1:
+                loader._pending_scheduler = type(scheduler).__name__
+
+
+def _release(passes: list[LoaderPass]) -> None:
+    for each in passes:
+        each.is_released = True
+        each.is_left |= each.is_exhausted
+        rank_streams.end_pass(each)
+
+
 def move(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:
     """`batch` with its tensors, and other objects that have a `to` method, on `device`."""
 
@@ -147,10 +351,6 @@ def move(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any
         return value if moved is None else moved
 
     return map_leaves(to_device, batch, lambda value: callable(getattr(value, "to", None)))
-
-
-def _is_column(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | list | tuple | dict)
 
 
 def _check_loader(loader: object) -> None:

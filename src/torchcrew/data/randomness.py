@@ -18,7 +18,7 @@ _PYTHON: _Kind = (
     lambda g, seed: random.Random(seed).getstate(),
 )
 _NUMPY: _Kind = (
-    lambda g: g.get_state(legacy=False),
+    lambda g: _with_listed_key(g.get_state(legacy=False)),
     lambda g, state: g.set_state(state),
     lambda g, seed: np.random.RandomState(seed % 2**32).get_state(legacy=False),
 )
@@ -37,6 +37,13 @@ _KINDS: dict[type, _Kind] = {
         lambda g, seed: type(g.bit_generator)(seed).state,
     ),
 }
+
+
+def _with_listed_key(state: dict[str, Any]) -> dict[str, Any]:
+    """NumPy sets its state from a list in a twentieth of the time that an array takes."""
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
 def derive(*parts: object) -> int:
@@ -82,6 +89,23 @@ class PrivateRandomness:
             state = read(generator)
             write(generator, self._states[number])
             self._states[number] = state
+
+
+def seeded_batches(batches: Iterator[Any], seeds: Iterator[int]) -> Iterator[Any]:
+    """Load each batch under a seed of its own, as a worker does, and leave the script's streams."""
+    bits = np.random.MT19937(0)
+    while (seed := next(seeds, None)) is not None:
+        python, numpy = random.getstate(), np.random.get_bit_generator()
+        state = torch.default_generator.get_state()
+        np.random.set_bit_generator(bits)
+        seed_globals(seed)
+        try:
+            batch = next(batches)
+        finally:
+            random.setstate(python)
+            np.random.set_bit_generator(numpy)
+            torch.default_generator.set_state(state)
+        yield batch
 
 
 @dataclass

@@ -6,29 +6,80 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    get_worker_info,
+)
 
-from torchcrew.data.randomness import PrivateRandomness, derive
-from torchcrew.data.steps import Step, copy_loader
+from torchcrew.data.agreement import STREAM_SAMPLES, StreamOverlap, marks_of
+from torchcrew.data.randomness import PrivateRandomness, derive, seed_globals
+from torchcrew.data.steps import LoaderStep, copy_loader, even_counts, is_power_of_two
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.shares import get_data_split
+from torchcrew.text import counted
 
-Counted = tuple[int, Any]  # A batch, after the number of its samples.
+Part = tuple[int, Any, bytes]  # The number of samples, their batch, and their marks.
+_NO_PART: Part = 0, None, b""
+
+
+class StreamLayout(NamedTuple):
+    """What the order of a pass depends on, besides its seed."""
+
+    streams: int  # 1, or the number of ranks if the dataset splits itself. 0 if not known.
+    workers: int
+    read: int  # The samples that a worker reads in its turn.
+    seeds_workers: bool  # Whether we seed them, as torch does not when they persist.
 
 
 @dataclass
-class _CountingCollate:
-    """A collate function that returns the number of samples with each batch."""
+class _CollateParts:
+    """A collate function that makes several ranks' batches of the samples that it is given."""
 
     collate: Callable[[Any], Any]
-    batched: bool
+    parts: int  # 0 for a loader that makes no batches.
+    marks_left: int
 
-    def __call__(self, samples: Any) -> Counted:
-        return len(samples) if self.batched else 1, self.collate(samples)
+    def __call__(self, samples: Any) -> list[Part]:
+        listed = samples if self.parts else [samples]
+        marks = marks_of(listed) if self.marks_left > 0 else b""
+        self.marks_left -= len(listed)
+        if not self.parts:
+            return [(1, self.collate(samples), marks)]
+        rest = iter(samples)
+        return [
+            (count, self.collate(list(itertools.islice(rest, count))), marks) if count else _NO_PART
+            for count in even_counts(len(samples), self.parts)
+        ]
+
+
+class _PersistentStream(IterableDataset[Any]):
+    """Takes each pass's number and seed to workers that outlive the pass."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self.init = loader.dataset, loader.worker_init_fn
+        self.epoch_and_seed = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+
+    def start_worker(self, number: int) -> None:
+        vars(get_worker_info()).update(dataset=self.dataset)
+        if self.init:
+            self.init(number)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, seed = self.epoch_and_seed.tolist()
+        worker = get_worker_info()
+        assert worker is not None
+        vars(worker).update(seed=derive(seed, worker.id))
+        seed_globals(worker.seed)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        return iter(self.dataset)
 
 
 class StreamedSource:
@@ -39,11 +90,13 @@ class StreamedSource:
     position counts the samples of all ranks, as if every batch were full.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], *, checks: bool) -> None:
         self._original = loader
         self._batch_size = loader.batch_size or 1
         self._splits_itself: bool | None = None
-        self._loader = self._new_loader()
+        self._checks = self._looks_for_overlap = checks
+        self._loader: DataLoader[Any] | None = None
+        self.layout: StreamLayout | None = None  # That of the latest pass.
 
     def __len__(self) -> int:
         # A dataset that splits itself may report its share or the whole, and nothing says which.
@@ -52,68 +105,140 @@ class StreamedSource:
         steps, rest = divmod(len(self._original), get_data_split()[1])
         return steps + (rest > 0 and not self._original.drop_last)
 
-    def steps(self, seed: int, epoch: int, position: int) -> Iterator[tuple[Step, Any]]:
+    def stride(self) -> int:
+        return get_data_split()[1] * self._batch_size
+
+    def steps(
+        self, seed: int, epoch: int, position: int, saved: Any = None
+    ) -> Iterator[tuple[LoaderStep, Any]]:
+        """`saved` is the layout in which the pass came to `position`."""
         index, ways = get_data_split()
-        stream = self._open(seed, epoch)
-        done = position // self._batch_size
-        if self._splits_itself:
-            mine = itertools.islice(stream, done // ways, None)
-        else:
-            mine = itertools.islice(stream, done + index, None, ways)
+        if position and not saved:  # A state of version 1, whose workers took turns by batch.
+            saved = 0, self._original.num_workers, self._batch_size, False
+        stream = self._open(seed, epoch, StreamLayout(*saved) if position else None)
+        width = 1 if self._splits_itself else ways
+        stream = itertools.islice(stream, position // self._batch_size * width // ways, None)
+        overlap = StreamOverlap() if self._splits_itself and self._looks_for_overlap else None
         batch, fed = None, [False] * ways
-        while True:
-            count, batch = next(mine, (0, batch))
-            ranks = all_gather((index, count))
-            counts = [count for _, count in sorted(dict(ranks).items())]
-            if not (all(counts) if self._original.drop_last else any(counts)):
+        for number in itertools.count(1):
+            parts = list(itertools.islice(stream, width))
+            count, own, marks = parts[index % width] if index % width < len(parts) else _NO_PART
+            batch = own if count else batch
+            is_due = self._checks and is_power_of_two(number)
+            ranks = all_gather((index, count, bool(parts), is_due and width > 1 and _digest(parts)))
+            _check_alike([digest for *_, digest in ranks], number)
+            counts = [count for _, count in sorted(dict(rank[:2] for rank in ranks).items())]
+            has_ended = not any(has_parts for _, _, has_parts, _ in ranks)
+            has_ended |= self._original.drop_last and not all(counts)
+            if overlap:
+                overlap.add(marks)
+                final = has_ended or number * self._batch_size >= STREAM_SAMPLES
+                if final or is_due:
+                    overlap.check(whole=has_ended, final=final)
+                if final:
+                    overlap, self._looks_for_overlap = None, False
+            if has_ended:
                 return
+            position += self.stride()
+            if not any(counts):
+                continue
             fed = [before or count > 0 for before, count in zip(fed, counts, strict=True)]
             if not all(fed):  # Some rank has had no batch, and so has none to repeat.
-                donor = next(rank for rank, (_, count) in enumerate(ranks) if count)
+                donor = next(rank for rank, (_, count, *_) in enumerate(ranks) if count)
                 spare = broadcast([batch], src=donor)[0]
                 batch = batch if fed[index] else spare
                 fed = [True] * ways
-            position += ways * self._batch_size
-            yield Step(index, counts, position, uneven=len(set(counts)) > 1), batch
+            yield LoaderStep(index, counts, position), batch
 
-    def _new_loader(self) -> DataLoader[Any]:
-        batched = self._original.batch_sampler is not None
-        return copy_loader(
-            self._original, collate_fn=_CountingCollate(self._original.collate_fn, batched)
-        )
-
-    def _open(self, seed: int, epoch: int) -> Iterator[Counted]:
+    def _open(self, seed: int, epoch: int, saved: StreamLayout | None) -> Iterator[Part]:
         """This rank's stream: seeded like the others' if it is the same one, else on its own."""
-        if hasattr(self._loader.dataset, "set_epoch"):
-            self._loader.dataset.set_epoch(epoch)
+        if hasattr(self._original.dataset, "set_epoch"):
+            self._original.dataset.set_epoch(epoch)
         common, own = derive(seed, epoch), derive(seed, epoch, get_data_split()[0])
-        workers = self._loader.num_workers > 0
-        assert self._loader.generator is not None
-        self._loader.generator.manual_seed(own if self._splits_itself else common)
+        loader = self._loader_for(self._choose_layout(saved))
+        assert loader.generator is not None
+        start = own if self._splits_itself else common
+        loader.generator.manual_seed(start)
+        if isinstance(loader.dataset, _PersistentStream):
+            loader.dataset.epoch_and_seed.copy_(torch.tensor([epoch, start], device="cpu"))
         randomness = PrivateRandomness(common)
-        stream = iter(self._loader) if workers else _isolated_batches(self._loader, randomness)
-        first = list(itertools.islice(stream, 1))
+        reads = iter(loader) if loader.num_workers else _isolated(loader, randomness)
+        first = list(itertools.islice(reads, 1))
         if self._splits_itself is None:
             self._splits_itself = _differ(first)
-            if self._splits_itself and workers:  # Start again, with workers seeded by rank.
-                del stream
-                self._loader = self._new_loader()
-                return self._open(seed, epoch)
+            self._looks_for_overlap &= self._splits_itself
+            if self._splits_itself and loader.num_workers:
+                del reads, loader
+                return self._open(seed, epoch, saved)  # Again, with workers seeded by rank.
+            self.layout = self._choose_layout(saved)  # The loader at hand reads just so.
+            self._loader_for(self.layout)
         if self._splits_itself:
             randomness.reseed(own)
-        return itertools.chain(first, stream)
+        return itertools.chain.from_iterable(itertools.chain(first, reads))
+
+    def _choose_layout(self, saved: StreamLayout | None) -> StreamLayout:
+        loader, ways = self._original, get_data_split()[1]
+        streams, workers = ways if self._splits_itself else 1, loader.num_workers
+        # Workers take turns, so each must read a step's samples for all ranks, as for one.
+        joins = workers > 1 and streams == 1 and loader.batch_sampler is not None
+        # torch has its own way to tell a DataPipe's workers of a pass.
+        seeds = loader.persistent_workers and not isinstance(loader.dataset, IterDataPipe)
+        wanted = StreamLayout(streams, workers, self.stride() if joins else self._batch_size, seeds)
+        if saved is None:
+            return wanted
+        read = saved.read if workers > 1 and streams == 1 else self._batch_size
+        fits = max(saved.workers, 1) == max(workers, 1) and read % self._batch_size == 0
+        fits &= saved.streams in (0, streams) and (streams == 1 or saved.read == read)
+        if not fits and self._splits_itself is not None:
+            raise UsageError(
+                f"The loader was saved in the middle of a pass over an iterable dataset, as "
+                f"{_describe(saved)}. As {_describe(wanted)}, it would repeat some samples and "
+                "miss others. Resume as it was saved, or call loader.end_pass() after the restore "
+                "to go on with the next pass"
+            )
+        return (
+            StreamLayout(streams, workers, read, saved.seeds_workers and workers > 0)
+            if fits
+            else wanted
+        )
+
+    def _loader_for(self, layout: StreamLayout) -> DataLoader[Any]:
+        original, marks = self._original, STREAM_SAMPLES * self._looks_for_overlap
+        if self._loader is None or layout != self.layout:
+            changes: dict[str, Any] = {}
+            if original.batch_sampler is not None:
+                batches = BatchSampler(original.sampler, layout.read, original.drop_last)
+                changes["batch_sampler"] = batches
+            parts = layout.read // self._batch_size if changes else 0
+            if layout.seeds_workers:
+                dataset = _PersistentStream(original)
+                changes.update(dataset=dataset, worker_init_fn=dataset.start_worker)
+            if not isinstance(original.dataset, IterDataPipe):
+                changes["persistent_workers"] = original.persistent_workers and layout.seeds_workers
+            collate = _CollateParts(original.collate_fn, parts, marks)
+            self._loader, self.layout = copy_loader(original, collate_fn=collate, **changes), layout
+        assert isinstance(self._loader.collate_fn, _CollateParts)
+        self._loader.collate_fn.marks_left = marks
+        return self._loader
 
 
-def _isolated_batches(loader: DataLoader[Any], randomness: PrivateRandomness) -> Iterator[Counted]:
+def _describe(layout: StreamLayout) -> str:
+    return (
+        f"{counted(max(layout.streams, 1), 'stream')} with num_workers={layout.workers}, "
+        f"read {counted(layout.read, 'sample')} at a time"
+    )
+
+
+def _isolated(loader: DataLoader[Any], randomness: PrivateRandomness) -> Iterator[list[Part]]:
     """The loader's batches, with a shuffle that the model's random draws cannot disturb."""
     with randomness.in_use():
-        batches = iter(loader)
+        reads = iter(loader)
     while True:
         with randomness.in_use():
-            counted = next(batches, None)
-        if counted is None:
+            parts = next(reads, None)
+        if parts is None:
             return
-        yield counted
+        yield parts
 
 
 class _ContentPickler(pickle.Pickler):
@@ -127,19 +252,31 @@ class _ContentPickler(pickle.Pickler):
         return tuple, ([dense.shape, dense.reshape(-1).view(torch.uint8).numpy().tobytes()],)
 
 
-def _differ(first: list[Counted]) -> bool:
+def _digest(parts: list[Part]) -> bytes:
+    """Of the first of these batches."""
+    content = io.BytesIO()
+    pickler = _ContentPickler(content)
+    pickler.fast = True  # Without the memo, equal values pickle alike however they are shared.
+    pickler.dump([part[:2] for part in parts[:1]])
+    return hashlib.blake2b(content.getvalue(), digest_size=16).digest()
+
+
+def _differ(first: list[list[Part]]) -> bool:
     """Whether the ranks' first batches differ."""
-    digest = None
-    if first and get_data_split()[1] > 1:
-        content = io.BytesIO()
-        pickler = _ContentPickler(content)
-        pickler.fast = True  # Without the memo, equal values pickle alike however they are shared.
-        pickler.dump(first)
-        digest = hashlib.blake2b(content.getvalue()).digest()
-    ranks = all_gather((bool(first), digest))
+    ranks = all_gather((bool(first), first and get_data_split()[1] > 1 and _digest(first[0])))
     if not any(has_batch for has_batch, _ in ranks):
         raise UsageError(
             "The iterable dataset gave no batch on any rank. Check its source, and that it holds "
             "a full batch if drop_last is set"
         )
-    return len(set(ranks)) > 1
+    return any(rank != ranks[0] for rank in ranks)
+
+
+def _check_alike(digests: list[Any], step: int) -> None:
+    if len(set(digests)) > 1:
+        raise UsageError(
+            f"The iterable dataset began alike on all ranks, but differs at step {step}, so taking "
+            "its batches in turn would repeat some samples and miss others. Seed its own "
+            "generators alike on every rank, or use the global ones. TORCHCREW_CHECKS=0 turns "
+            "this check off"
+        )

@@ -136,18 +136,18 @@ class _Forward:
     thread: int
     fork: _TorchFork
     numpy_bits: Any
-    watcher: "_Choices | None" = None
+    watcher: "_ChoiceWatcher | None" = None
 
 
 @dataclass
-class Streams:
+class OwnStreams:
     """What a checkpoint keeps of the rank's own streams."""
 
     own: dict[str, Any] | None = None  # Those of an interrupted pass.
     watch: int = 0  # The forward passes that are still to be watched for choices.
 
 
-_streams = Streams()
+_streams = OwnStreams()
 _lock = threading.RLock()  # A prefetcher's thread may begin or end a pass.
 _passes: set[object] = set()
 _fork: _PassFork | None = None
@@ -190,7 +190,7 @@ def _update_fork(*, resumed: bool = False, renew: bool = False) -> None:
 
 
 @contextmanager
-def common_streams() -> Iterator[Streams]:
+def common_streams() -> Iterator[OwnStreams]:
     """In this block the generators hold the common streams. It may read or change the rest."""
     global _fork
     with _lock:
@@ -232,7 +232,9 @@ def _enter_forward(model: nn.Module, inputs: Any, compiled: bool) -> None:
         # The compiler would compile the model twice, and does not show what it draws.
         if not (compiled or has_compiled_part(model)):
             samples = next((len(tensor) for tensor in leaves(inputs) if tensor.dim()), 0)
-            forward.watcher = _Choices((_fork.torch if _fork else forward.fork).replaced, samples)
+            forward.watcher = _ChoiceWatcher(
+                (_fork.torch if _fork else forward.fork).replaced, samples
+            )
             forward.watcher.__enter__()
 
 
@@ -252,7 +254,7 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> None:
         _update_fork()
 
 
-class _Choices(TorchFunctionMode):
+class _ChoiceWatcher(TorchFunctionMode):
     """Draws single numbers from the common stream: they choose for the whole batch."""
 
     def __init__(self, common: TorchStates, samples: int) -> None:

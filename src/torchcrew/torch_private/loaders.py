@@ -1,7 +1,9 @@
-"""A DataLoader's private state."""
+"""What loaders need of torch's private state. This module imports torch."""
 
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 
 def forget_workers(loader: Any) -> None:
@@ -13,3 +15,14 @@ def forget_workers(loader: Any) -> None:
         for name, value in vars(loader).items():
             if name.startswith("_") and isinstance(value, Iterator):
                 vars(loader)[name] = None
+
+
+def autograd_work() -> int:
+    """A number that grows with each operation that autograd records in this thread.
+
+    Where torch does not tell it, it stays 0, and only optimizer steps show a loop's progress.
+    """
+    return _sequence_number()
+
+
+_sequence_number = getattr(torch.autograd, "_get_sequence_nr", int)

@@ -1,0 +1,231 @@
+"""Which of the batches that a loader has handed out the loop has trained on.
+
+A loader sees only draws. A prefetcher draws a batch some steps early; a loop that accumulates, or
+skips a batch, also draws several for one step, and is done with them. They differ in their bursts,
+the draws with no autograd work in between: a prefetcher begins with a longer one than those that
+follow, and it keeps alive the batches that it holds.
+"""
+
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchcrew.data.steps import LoaderStep, on_main_thread
+from torchcrew.errors import UsageError
+from torchcrew.runtime import shares
+from torchcrew.runtime.nested import leaves
+from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.loaders import autograd_work
+
+Site = tuple[tuple[CodeType, int], ...]  # The calls that lead to a place in the code.
+
+_DRAWS_KEPT = 1024
+_SITES_KEPT = 16
+_STEPS_A_BATCH = 4  # A loader that is drawn from more rarely does not feed the training.
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    """One pass over a loader."""
+
+    number: int
+    epoch: int  # Its number in `epochs`, which differs once an epoch has made two passes.
+    site: Site  # Where it was begun.
+    steps_before: int  # The optimizer steps that were taken before it.
+    layout: Any = None  # How a stream is read.
+    drawn: int = 0
+    last_draw: int = 0  # Counted over all passes.
+    is_exhausted: bool = False
+    is_released: bool = False  # Whether the script has let go of its iterator.
+    is_left: bool = False  # Whether the script is done with it, and may close the epoch.
+
+
+class Draw(NamedTuple):
+    """A batch that was handed out."""
+
+    number: int
+    of_pass: LoaderPass
+    step: LoaderStep
+    tensors: list["weakref.ref[Any]"]
+
+    def is_alive(self) -> bool:
+        return not self.tensors or any(tensor() is not None for tensor in self.tensors)
+
+
+class Progress:
+    """Follows the draws from one loader, and the steps of all optimizers."""
+
+    def __init__(self, trains: bool = False) -> None:
+        self.steps = 0
+        self.trains = trains  # Whether optimizer steps follow its draws.
+        self.refusal: str | None = None  # Raised by the next step.
+        self._draws: deque[Draw] = deque(maxlen=_DRAWS_KEPT)
+        self._count = self._used = 0
+        self._used_by: dict[int, int] = {}  # At each optimizer's latest step.
+        self._steps_at_draw = self._work = 0
+        self._is_settled = False  # Whether there has been a step since the latest draw.
+        self._is_exhausted = False
+        self._thread = threading.get_ident()  # The one that draws.
+        self._burst = 0  # The draws since the latest work.
+        self._is_opening = False  # Whether that burst began a pass, with nothing in hand.
+        self._opening = 0  # The length of the latest that did.
+        self._sites: list[Site] = []  # Of its first draws.
+        self._bursts: Counter[int] = Counter()  # The lengths of the others.
+        self._marks = True
+        _watch_optimizers()
+        _all.add(self)
+
+    def note_draw(self, a_pass: LoaderPass, step: LoaderStep, batch: Any) -> None:
+        self._end_burst()
+        if not a_pass.drawn:
+            self._thread = threading.get_ident()
+            if not self.steps and self._alive(list(self._draws)) < self._burst:
+                self._burst = 0  # Those were no prefetcher's.
+            if not self._burst and (self._used == self._count or not self.steps):
+                self._is_opening, self._sites, self._marks = True, [], True
+        a_pass.drawn += 1
+        a_pass.last_draw = self._count = self._count + 1
+        self._burst += 1
+        self._note_site()
+        self._is_settled = self._is_exhausted = False
+        if self.steps != self._steps_at_draw:
+            is_in_step = self.steps - self._steps_at_draw <= _STEPS_A_BATCH
+            self.trains = is_in_step and torch.is_grad_enabled()
+            self._steps_at_draw = self.steps
+        tensors = [weakref.ref(tensor) for tensor in leaves(batch)] if self._marks else []
+        self._draws.append(Draw(self._count, a_pass, step, tensors))
+
+    def note_end(self) -> bool:
+        """A draw found no batch. Returns whether the loop has still to train on earlier ones."""
+        self._end_burst()
+        self._note_site()
+        self._is_settled, self._is_exhausted = False, True
+        return self._lead() > 0 or (self.trains and self._burst > 0) or not on_main_thread()
+
+    def forget(self, a_pass: LoaderPass) -> None:
+        """Take back the draws of a pass that was only a look, if they are the latest."""
+        while self._draws and self._draws[-1].of_pass is a_pass:
+            self._draws.pop()
+            self._count -= 1
+            self._burst = max(self._burst - 1, 0)
+
+    def last_used(self) -> Draw | None:
+        """The latest batch that the loop is done with."""
+        self._end_burst()
+        draws = list(self._draws)
+        used = self._used
+        if draws and not self._is_settled:
+            used = max(used, draws[-1].number - self._ahead(draws) - self._waiting())
+        return next((draw for draw in reversed(draws) if draw.number <= used), None)
+
+    def note_step(self, optimizer: object) -> None:
+        if not self._draws:
+            return
+        if self.refusal:
+            refusal, self.refusal = self.refusal, None
+            raise UsageError(refusal)
+        self.steps += 1
+        self.trains |= self.steps == 1
+        if self._used < self._count:
+            draws = list(self._draws)  # A copy, because another thread may be drawing.
+            count = draws[-1].number
+            self._end_burst()
+            used = count - self._ahead(draws)
+            # No draws keep time here, so each step is taken to use a batch at least.
+            if (self._is_exhausted and self._is_settled) or self._is_threaded():
+                used = max(used, self._used_by.get(id(optimizer), 0) + 1)
+            self._used = max(self._used, min(used, count))
+        self._used_by[id(optimizer)] = self._used
+        self._is_settled = True
+
+    def has_seen_work(self) -> bool:
+        return self._opening > 0
+
+    def _end_burst(self) -> None:
+        work = autograd_work() + self.steps
+        if work == self._work:
+            return
+        if self._is_opening:
+            self._opening = self._burst + self._is_exhausted
+            self._marks = self._opening > 1 or not on_main_thread()
+        elif self._burst and not self._is_exhausted:
+            self._bursts[self._burst] += 1
+        self._work, self._burst, self._is_opening = work, 0, False
+
+    def _note_site(self) -> None:
+        if self._is_opening and len(self._sites) < _SITES_KEPT:
+            self._sites.append(call_site())
+            if len(self._sites) == _SITES_KEPT:
+                self._marks = len(set(self._sites)) > 1 or not on_main_thread()
+
+    def _is_threaded(self) -> bool:
+        return self._thread != threading.get_ident()
+
+    def _ahead(self, draws: list[Draw]) -> int:
+        """How many batches were drawn after the one that the loop is at."""
+        ahead = len(draws) if self._is_threaded() else self._lead() - self._is_exhausted
+        if not self._bursts:  # Too early to tell by them, but a wrapped model may know.
+            ahead = max(ahead, shares.unused_steps(draws[-1].of_pass))
+        return max(self._alive(draws[-ahead - 1 :]) - 1, 0) if ahead > 0 else 0
+
+    def _waiting(self) -> int:
+        """The batches that the loop has at hand, if it is at the top of its body."""
+        if not self.trains or self._is_threaded() or (self._is_exhausted and self._lead() <= 0):
+            return 0
+        if not self.steps:
+            return int(self._burst == self._lead() + 1)
+        return min(self._burst, self._usual_burst() or 1)
+
+    def _lead(self) -> int:
+        """How many batches a prefetcher holds."""
+        if self._bursts:
+            usual = self._usual_burst()
+            return max(self._opening - usual, 0) if usual else 0
+        # Until then: a prefetcher fills up and refills at different places of its own code.
+        running = {code for code, _ in call_site()}
+        own = [[call for call in site if call[0] not in running] for site in self._sites]
+        return own.index(own[-1]) if own else 0
+
+    def _usual_burst(self) -> int:
+        """The length that most bursts have, or 0."""
+        total = self._bursts.total()
+        usual = (length for length, n in self._bursts.items() if 2 * n + (length == 1) > total)
+        return next(usual, 0)
+
+    @staticmethod
+    def _alive(draws: list[Draw]) -> int:
+        """How many of the latest batches the script still holds."""
+        return sum(1 for _ in itertools.takewhile(Draw.is_alive, reversed(draws)))
+
+
+_all: "weakref.WeakSet[Progress]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    @untraced
+    def after_step(optimizer: object, args: Any, kwargs: Any) -> None:
+        for progress in list(_all):
+            progress.note_step(optimizer)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def call_site() -> Site:
+    """Where the script is, without this package's own calls."""
+    calls = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__package__") != __package__:
+            calls.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(calls)

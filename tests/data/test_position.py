@@ -1,0 +1,248 @@
+"""A run that is saved at any step goes on with the batches and the noise of an unbroken one."""
+
+import collections
+import copy
+import itertools
+import queue
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchcrew as tc
+from tests.support.models import error_of
+from tests.support.ranks import on_ranks
+from torchcrew.runtime.seeds import get_random_state, set_random_state
+
+
+def plain(loader):
+    return ([batch] for batch in loader)
+
+
+def prefetched(loader):
+    batches = iter(loader)
+    following = next(batches, None)
+    while following is not None:
+        batch, following = following, next(batches, None)
+        yield [batch]
+
+
+class Prefetcher:
+    """Holds three batches, and converts their inputs."""
+
+    def __init__(self, loader):
+        self.batches, self.held = iter(loader), collections.deque()
+        for _ in range(3):
+            self.load()
+
+    def load(self):
+        for numbers, x in itertools.islice(self.batches, 1):
+            self.held.append((numbers, x * 1))
+
+    def __iter__(self):
+        while self.held:
+            self.load()
+            yield [self.held.popleft()]
+
+
+def grouped(loader):
+    batches = iter(loader)
+    while group := list(itertools.islice(batches, 2)):
+        yield group
+
+
+def filtered(loader):
+    """Leaves out the first batch and the fourth, which it tells by their samples."""
+    return ([batch] for batch in loader if batch[0][0] // 4 not in (0, 3))
+
+
+def threaded(loader):
+    batches = queue.Queue(2)
+
+    def fill():
+        for batch in itertools.chain(loader, [None]):
+            batches.put(batch)
+
+    threading.Thread(target=fill, daemon=True).start()
+    return ([batch] for batch in iter(batches.get, None))
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        number, x = super().__getitem__(index)
+        return number, x + torch.rand(()) + np.random.normal() + random.random()
+
+
+class Run:
+    """Two epochs of six batches, with a state taken in each step and after each epoch."""
+
+    def __init__(self, draw, *, every=1, keeps=False, noisy=True, augmented=False, at_top=False):
+        tc.seed_everything(0)
+        data = (Augmented if augmented else TensorDataset)(torch.arange(24), torch.randn(24, 3))
+        self.loader = tc.shard(DataLoader(data, 4 // tc.get_world_size(), draw is not filtered))
+        self.model = tc.wrap_model(nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5 * noisy)))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.draw, self.every, self.keeps, self.noisy, self.at_top = draw, every, keeps, noisy, at_top
+        self.events, self.states, self.kept = [], [], []
+
+    def save(self):
+        self.states.append((self.loader.state_dict(), get_random_state(), copy.copy(self.events)))
+
+    def train(self, state=None):
+        if state:
+            self.loader.load_state_dict(state[0])
+            set_random_state(state[1])
+            self.events = copy.copy(state[2])
+        for epoch in self.loader.epochs(2):
+            for group in self.draw(self.loader):
+                if self.at_top and self.events:
+                    self.save()
+                for numbers, x in group:
+                    noise = torch.rand(1) + np.random.normal() if self.noisy else torch.zeros(1)
+                    output = self.model(x + noise)
+                    output.sum().backward()
+                    self.events.append((x.tolist(), noise.item(), (output == 0).tolist()))
+                    self.kept += [numbers] * self.keeps
+                # No step, as when a GradScaler finds an overflow, or the loop accumulates.
+                if len(self.events) % self.every == 0:
+                    self.optimizer.step()
+                self.save()
+            self.events.append(("closed", epoch))
+            self.save()
+        return self.events
+
+
+def _stops_that_go_wrong(draw, **options):
+    whole = Run(draw, **options)
+    events = whole.train()
+    assert len(events) == (10 if draw is filtered else 14)
+    resumed = [Run(draw, **options).train(state) for state in whole.states]
+    return [number for number, found in enumerate(resumed) if found != events]
+
+
+LOOPS = {
+    "plain": (plain, {"augmented": True}),
+    "saved at the top": (plain, {"at_top": True}),
+    "accumulating and keeping its batches": (plain, {"every": 4, "keeps": True}),
+    "prefetched": (prefetched, {}),
+    "prefetched and accumulating": (prefetched, {"every": 3, "keeps": True}),
+    "prefetched by three": (Prefetcher, {}),
+    "grouped": (grouped, {"keeps": True}),
+    "filtered": (filtered, {}),
+    "threaded": (threaded, {"noisy": False}),
+}
+
+
+def _all_loops():
+    loops = dict(LOOPS)
+    if tc.is_distributed():
+        loops["prefetched and augmented"] = prefetched, {"augmented": True}
+    return {name: _stops_that_go_wrong(draw, **options) for name, (draw, options) in loops.items()}
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_any_loop_resumes_from_any_step(world_size):
+    for found in on_ranks(world_size, _all_loops):
+        assert {name: stops for name, stops in found.items() if stops} == {}
+
+
+def numbers(**options):
+    return tc.shard(DataLoader(range(12), 2, shuffle=True, **options), seed=3)
+
+
+def listed(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def resumed(loader):
+    fresh = numbers()
+    fresh.load_state_dict(loader.state_dict())
+    return fresh
+
+
+@pytest.mark.parametrize("draw", [plain, prefetched])
+def test_an_evaluation_resumes_after_the_batch_that_it_has_seen(draw):
+    loader, whole = numbers(), listed(numbers())
+    for seen, _ in enumerate(draw(loader), 1):
+        if seen < len(whole):
+            assert listed(resumed(loader)) == whole[seen:]
+
+
+def test_batches_that_are_drawn_by_hand_count():
+    loader = numbers()
+    batches = iter(loader)
+    first = next(batches)
+    second = next(batches)
+    assert listed([first, second, *resumed(loader)]) == listed(numbers())
+
+
+def test_a_look_at_a_batch_uses_up_neither_an_epoch_nor_a_restored_pass(capsys):
+    loader, whole = numbers(), listed(numbers())
+    next(iter(loader))
+    for epoch in loader.epochs(1):
+        assert epoch == 0 and next(iter(loader)).tolist() == whole[0]
+        assert listed(itertools.islice(loader, 2)) == whole[:2]
+        again = resumed(loader)
+    held = iter(again)
+    assert next(held).tolist() == whole[2]
+    assert next(iter(again)).tolist() == whole[2]
+    assert listed(again) == whole[2:]
+    assert capsys.readouterr().err == "torchcrew: the loader resumes in pass 1, at step 3\n"
+
+
+def test_a_pass_that_is_left_early_resumes_until_it_is_ended():
+    unbroken = numbers()
+    passes = [listed(unbroken) for _ in range(3)]
+    loader = numbers()
+    for epoch in loader.epochs(2):
+        assert next(iter(loader)).tolist() == passes[epoch][0]
+        assert listed(resumed(loader)) == passes[epoch][1:]
+        dropped = resumed(loader)
+        dropped.end_pass()
+        loader.end_pass()
+        for each in resumed(loader), resumed(dropped), dropped:
+            assert list(each.epochs(3)) == [*range(epoch + 1, 3)]
+            assert listed(each) == passes[epoch + 1]
+    assert list(loader.epochs(2)) == []
+    assert "whole number" in error_of(loader.epochs, 2.5)
+
+
+def test_an_epoch_may_make_two_passes():
+    loader = numbers()
+    for epoch in loader.epochs(3):
+        assert listed(loader) != listed(loader)
+        assert list(resumed(loader).epochs(3)) == [*range(epoch + 1, 3)]
+
+
+def _rate(folder, *, by_epochs, each_step=False, stop=None):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loader = tc.shard(DataLoader(torch.ones(4, 1), 2))
+    checkpointer = tc.Checkpointer(folder, optimizer=optimizer, scheduler=scheduler, loader=loader)
+    step = checkpointer.restore()
+    next(iter(loader))
+    for _ in loader.epochs(3) if by_epochs else range(step // len(loader), 3):
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+            step += 1
+            if each_step:
+                scheduler.step()
+            if step == stop:
+                return checkpointer.save(step)
+        if not each_step:
+            scheduler.step()
+    return scheduler.get_last_lr()[0]
+
+
+def test_a_save_in_an_epochs_last_step_does_not_lose_the_schedulers_step(tmp_path):
+    _rate(tmp_path / "a", by_epochs=True, stop=2)
+    assert "loader.epochs(count)" in error_of(_rate, tmp_path / "a", by_epochs=False)
+    assert _rate(tmp_path / "a", by_epochs=True) == 0.5**3
+    _rate(tmp_path / "b", by_epochs=False, each_step=True, stop=2)
+    assert _rate(tmp_path / "b", by_epochs=False, each_step=True) == 0.5**6

@@ -1,0 +1,128 @@
+import itertools
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import torchcrew as tc
+from tests.data.test_shard import Stream, per_rank, steps
+from tests.support.models import error_of
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Files(IterableDataset):
+    """Three files of unequal length, split between the workers."""
+
+    epoch = offset = 0
+
+    def __init__(self, shuffle=False):
+        self.shuffle = shuffle
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        worker = get_worker_info()
+        files = range(worker.id, 3, worker.num_workers)
+        samples = [100 * file + line for file in files for line in range(7 + file)]
+        if self.shuffle:
+            random.shuffle(samples)
+            samples = np.random.permutation(samples)[torch.randperm(len(samples))].tolist()
+        return (sample + 1000 * self.epoch + self.offset for sample in samples)
+
+
+def load(dataset, batch_size, workers=2, **options):
+    options["multiprocessing_context"] = "fork" if workers else None
+    return tc.shard(DataLoader(dataset, batch_size, num_workers=workers, **options), seed=5)
+
+
+def test_workers_give_each_step_the_samples_of_one_process():
+    def passes():
+        return [steps(load(Files(), per_rank(6), drop_last=drops)) for drops in (False, True)]
+
+    alone = [DataLoader(Files(), 6, num_workers=2, drop_last=drops) for drops in (False, True)]
+    assert on_ranks(3, passes) == [[[batch.tolist() for batch in each] for each in alone]] * 3
+
+
+def _add_offset(worker):
+    get_worker_info().dataset.offset += 10_000
+
+
+def _with_pid(samples):
+    return torch.tensor(samples), os.getpid()
+
+
+def _persistent():
+    def build():
+        options = {"worker_init_fn": _add_offset, "collate_fn": _with_pid}
+        return load(Files(shuffle=True), 2, persistent_workers=True, **options)
+
+    loader, seen, pids = build(), [], set()
+    for _ in range(2):
+        for batch, pid in loader:
+            seen.append(loader.gather(batch).tolist())
+            pids.add(pid)
+            if len(seen) == 8:
+                (resumed := build()).load_state_dict(loader.state_dict())
+    return seen, [resumed.gather(batch).tolist() for batch, _ in resumed], len(pids)
+
+
+def test_persistent_workers_learn_of_each_pass_and_resume_it():
+    for seen, rest, workers in on_ranks(2, _persistent):
+        first, second = (list(itertools.chain(*half)) for half in (seen[:6], seen[6:]))
+        assert rest == seen[8:] and workers == 2 and min(first) == 10_000
+        assert sorted(first) == sorted(n - 1000 for n in second) and first[0] != second[0] - 1000
+
+
+def _head(dataset, workers):
+    loader = load(dataset(), 2, workers)
+    return steps(loader, 2), loader.state_dict()
+
+
+def _own_part():
+    return Stream(range(20 * tc.get_rank(), 20 * tc.get_rank() + 8))
+
+
+def test_a_stream_resumes_at_another_size_or_says_why_it_cannot():
+    ((head, state), (_, split)), _ = on_ranks(2, lambda: (_head(Files, 2), _head(_own_part, 0)))
+
+    def rest(state, *options):
+        loader = load(*options)
+        loader.load_state_dict(state)
+        return loader
+
+    for batch_size in 2, 4:
+        seen = itertools.chain(*head, *steps(rest(state, Files(), batch_size)))
+        assert sorted(seen) == [100 * file + n for file in range(3) for n in range(7 + file)]
+    assert "4 samples at a time" in error_of(list, rest(state, Files(), 3))
+    assert "num_workers=2" in error_of(list, rest(state, Files(), 4, 1))
+    assert "2 streams" in error_of(list, rest(split, _own_part(), 4, 0))
+    loader = rest(split, _own_part(), 4, 0)
+    loader.end_pass()
+    assert steps(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+class Lazy:
+    def __iter__(self):
+        return (random.randrange(12) + np.random.randint(12) for _ in range(16))
+
+
+def _after_version_1():
+    loaders = [
+        load(Files(shuffle=True), 2, persistent_workers=True),
+        load(Stream(range(16), shuffle=True), 2, 0),
+        load(range(16), 2, 0, shuffle=True),
+        load(range(24), 2, 0, sampler=Lazy()),
+    ]
+    for loader in loaders:
+        loader.load_state_dict({"version": 1, "seed": 7, "epoch": 1, "position": 8})
+    return [steps(loader) for loader in loaders]
+
+
+def test_a_state_of_version_1_goes_on_in_the_order_of_release_0_1_0():
+    assert on_ranks(2, _after_version_1)[0] == [[[1006, 1201, 1104, 1101], [1001, 1004, 1106, 1102], [1205, 1204, 1207, 1002], [1000, 1206, 1003, 1200]], [[1, 15, 12, 11], [5, 2, 10, 0]], [[9, 4, 14, 11], [0, 5, 8, 6]], [[6, 15, 2, 13], [13, 14, 14, 2]]]
