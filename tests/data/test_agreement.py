@@ -41,7 +41,7 @@ def outcome(dataset, **options):
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
             list(tc.shard(DataLoader(dataset, 4, **options)))
-        except tc.UsageError as error:
+        except tc.TorchcrewError as error:
             return str(error)
     return said.getvalue()
 

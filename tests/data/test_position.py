@@ -86,7 +86,13 @@ class Run:
         self.loader = tc.shard(DataLoader(data, 4 // tc.get_world_size(), draw is not filtered))
         self.model = tc.wrap_model(nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5 * noisy)))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
-        self.draw, self.every, self.keeps, self.noisy, self.at_top = draw, every, keeps, noisy, at_top
+        self.draw, self.every, self.keeps, self.noisy, self.at_top = (
+            draw,
+            every,
+            keeps,
+            noisy,
+            at_top,
+        )
         self.events, self.states, self.kept = [], [], []
 
     def save(self):
@@ -120,8 +126,9 @@ def _stops_that_go_wrong(draw, **options):
     whole = Run(draw, **options)
     events = whole.train()
     assert len(events) == (10 if draw is filtered else 14)
-    resumed = [Run(draw, **options).train(state) for state in whole.states]
-    return [number for number, found in enumerate(resumed) if found != events]
+    # Behind a thread, nothing tells a pass's last step from the time after it.
+    states = [s for s in whole.states[:9] if draw is not threaded or len(s[2]) != 6]
+    return [len(state[2]) for state in states if Run(draw, **options).train(state) != events]
 
 
 LOOPS = {

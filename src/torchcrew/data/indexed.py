@@ -113,7 +113,8 @@ class IndexedSource:
             batches = seeded_batches(batches, seeds)
         compares = with_others and type(self._source) is not SequentialSampler
         keeps_comparing = self._may_react and self._checks
-        for number, (batch, (step, _, items)) in enumerate(zip(batches, plan, strict=True)):
+        for number, batch in enumerate(batches):
+            step, _, items = next(plan)  # zip would keep an earlier batch alive.
             # Not at the first step, so that one rank alone can look at a batch.
             if compares and (number == 1 or (keeps_comparing and is_power_of_two(number))):
                 _check_agreement(epoch, items)

@@ -109,7 +109,8 @@ class Progress:
         self._end_burst()
         self._note_site()
         self._is_settled, self._is_exhausted = False, True
-        return self._lead() > 0 or (self.trains and self._burst > 0) or not on_main_thread()
+        leads = self._lead() > 0 if self._bursts else self._opening > 1
+        return leads or (self.trains and self._burst > 0) or not on_main_thread()
 
     def forget(self, a_pass: LoaderPass) -> None:
         """Take back the draws of a pass that was only a look, if they are the latest."""

@@ -67,7 +67,7 @@ class _PersistentStream(IterableDataset[Any]):
         self.epoch_and_seed = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
 
     def start_worker(self, number: int) -> None:
-        vars(get_worker_info()).update(dataset=self.dataset)
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # It is frozen.
         if self.init:
             self.init(number)
 
@@ -75,7 +75,7 @@ class _PersistentStream(IterableDataset[Any]):
         epoch, seed = self.epoch_and_seed.tolist()
         worker = get_worker_info()
         assert worker is not None
-        vars(worker).update(seed=derive(seed, worker.id))
+        object.__setattr__(worker, "seed", derive(seed, worker.id))
         seed_globals(worker.seed)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
