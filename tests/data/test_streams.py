@@ -1,5 +1,5 @@
 import itertools
-import os
+import multiprocessing
 import random
 
 import numpy as np
@@ -49,27 +49,25 @@ def test_workers_give_each_step_the_samples_of_one_process():
     assert on_ranks(3, passes) == [[[batch.tolist() for batch in each] for each in alone]] * 3
 
 
-def _add_offset(worker):
-    get_worker_info().dataset.offset += 10_000
-
-
-def _with_pid(samples):
-    return torch.tensor(samples), os.getpid()
-
-
 def _persistent():
-    def build():
-        options = {"worker_init_fn": _add_offset, "collate_fn": _with_pid}
-        return load(Files(shuffle=True), 2, persistent_workers=True, **options)
+    started = multiprocessing.get_context("fork").Value("i", 0)
 
-    loader, seen, pids = build(), [], set()
-    for _ in range(2):
-        for batch, pid in loader:
-            seen.append(loader.gather(batch).tolist())
-            pids.add(pid)
-            if len(seen) == 8:
-                (resumed := build()).load_state_dict(loader.state_dict())
-    return seen, [resumed.gather(batch).tolist() for batch, _ in resumed], len(pids)
+    def start(worker):
+        get_worker_info().dataset.offset += 10_000
+        with started.get_lock():
+            started.value += 1
+
+    def build():
+        return load(Files(shuffle=True), 2, persistent_workers=True, worker_init_fn=start)
+
+    loader, resumed = build(), build()
+    seen = steps(loader)
+    for batch in loader:
+        seen.append(loader.gather(batch).tolist())
+        if len(seen) == 8:
+            resumed.load_state_dict(loader.state_dict())
+    workers = started.value
+    return seen, steps(resumed), workers
 
 
 def test_persistent_workers_learn_of_each_pass_and_resume_it():

@@ -1,6 +1,7 @@
 """Checks that the ranks hold the same dataset, or streams that do not repeat each other."""
 
 import copy
+import random
 import time
 import zlib
 from collections import Counter
@@ -122,7 +123,7 @@ def _judge(
 
 def _spread(size: int, count: int) -> list[int]:
     """Indices from all over the dataset, in an order of which any start is spread too."""
-    return np.random.default_rng(0).choice(size, min(size, count), replace=False).tolist()
+    return random.Random(0).sample(range(size), min(size, count))
 
 
 def _load(loader: DataLoader[Any], indices: Sequence[int]) -> list[Fingerprint]:

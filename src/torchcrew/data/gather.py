@@ -81,7 +81,8 @@ class _Reader:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    is_array = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+    return len(value) if is_array or isinstance(value, list | tuple) else None
 
 
 def _join(parts: list[Any], counts: list[int] | None, name: str) -> Any:
@@ -117,8 +118,7 @@ def _are_columns(parts: list[Any], counts: list[int] | None) -> bool:
 
 def _check_lengths(parts: list[Any], counts: list[int] | None, name: str) -> None:
     for number, part in enumerate(parts):
-        is_array = isinstance(part, torch.Tensor | np.ndarray) and part.ndim > 0
-        if not (is_array or isinstance(part, list | tuple)):
+        if _length(part) is None:
             found = f"a single {type(part).__name__}"
         elif counts is not None and len(part) != counts[number]:
             found = f"{len(part)} long for a batch of {counts[number]}"

@@ -36,7 +36,7 @@ _READ_AHEAD = 16384
 # Their steps planned at a time. Between two batches the processor's caches are cold, and planning
 # takes several times as long.
 _PLAN_AHEAD = 64
-_PLAIN_ITERATORS = type(iter([])), type(iter(())), type(iter(range(0)))
+_PLAIN_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:

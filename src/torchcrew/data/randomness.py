@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # For each kind of generator: how to read its state, to write it, and to make one from a seed.
 _Kind = tuple[Callable[[Any], Any], Callable[[Any, Any], object], Callable[[Any, int], Any]]
@@ -95,15 +96,15 @@ def seeded_batches(batches: Iterator[Any], seeds: Iterator[int]) -> Iterator[Any
     """Load each batch under a seed of its own, as a worker does, and leave the script's streams."""
     bits = np.random.MT19937(0)
     while (seed := next(seeds, None)) is not None:
-        python, numpy = random.getstate(), np.random.get_bit_generator()
+        python, numpy = random.getstate(), get_bit_generator()
         state = torch.default_generator.get_state()
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         seed_globals(seed)
         try:
             batch = next(batches)
         finally:
             random.setstate(python)
-            np.random.set_bit_generator(numpy)
+            set_bit_generator(numpy)
             torch.default_generator.set_state(state)
         yield batch
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -94,9 +95,9 @@ class _PassFork:
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self.torch = _TorchFork()
-        self.common_bits = np.random.get_bit_generator()
+        self.common_bits = get_bit_generator()
         seed = _own_seed(pickle.dumps(self.common_bits.state))
-        np.random.set_bit_generator(type(self.common_bits)(seed))
+        set_bit_generator(type(self.common_bits)(seed))
         self.numpy_start = _numpy_digest()
         if saved:
             set_torch_states(saved["torch"])
@@ -107,7 +108,7 @@ class _PassFork:
         if not _seeded_by_script():
             self.torch.end()
         was_used = _numpy_digest() != self.numpy_start
-        np.random.set_bit_generator(self.common_bits)
+        set_bit_generator(self.common_bits)
         if was_used:
             np.random.random()
 
@@ -120,12 +121,12 @@ class _PassFork:
             "numpy_start": self.numpy_start,
         }
         set_torch_states(self.torch.replaced)
-        np.random.set_bit_generator(self.common_bits)
+        set_bit_generator(self.common_bits)
         return saved
 
 
 def _numpy_digest() -> bytes:
-    return hashlib.sha256(pickle.dumps(np.random.get_bit_generator().state)).digest()
+    return hashlib.sha256(pickle.dumps(get_bit_generator().state)).digest()
 
 
 @dataclass
@@ -225,8 +226,8 @@ def _enter_forward(model: nn.Module, inputs: Any, compiled: bool) -> None:
         forward = _Forward(model, threading.get_ident(), _TorchFork(), None)
         _forwards.append(forward)
         if _fork:  # In a model, NumPy serves to choose layers and branches.
-            forward.numpy_bits = np.random.get_bit_generator()
-            np.random.set_bit_generator(_fork.common_bits)
+            forward.numpy_bits = get_bit_generator()
+            set_bit_generator(_fork.common_bits)
     if _streams.watch and model.training and len(_forwards) == 1:
         _streams.watch -= 1
         # The compiler would compile the model twice, and does not show what it draws.
@@ -249,7 +250,7 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> None:
         if forward.watcher:
             forward.watcher.__exit__(None, None, None)
         if forward.numpy_bits:
-            np.random.set_bit_generator(forward.numpy_bits)
+            set_bit_generator(forward.numpy_bits)
         forward.fork.end()
         _update_fork()
 
