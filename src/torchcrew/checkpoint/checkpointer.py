@@ -12,6 +12,7 @@ from torchcrew.checkpoint.export import export_weights
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks
 from torchcrew.checkpoint.restoring import restore_newest
 from torchcrew.errors import UsageError
+from torchcrew.models.consistency.saved import find_fault
 from torchcrew.runtime import activity, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.torch_private.checkpoint_index import require_index
@@ -63,19 +64,23 @@ class Checkpointer:
         step = _whole_number("step", step, least=0)
         require_index()
         self._begin(f"save({step})")
+        fault = find_fault(self._state)
+        keep = None if fault else self._keep  # A faulty state must not evict a good one.
         context = saving.failed_to_save(self._directory, step)
         save = saving.plan_save(self._directory, step, self._state, self._start, self._damaged)
         try:
             with activity.expected_wait():
-                if blocking:
+                if blocking or fault:
                     run_on_all_ranks(context, save.write)
-                    run_on_all_ranks(context, lambda: save.finish(self._keep, self._damaged))
+                    run_on_all_ranks(context, lambda: save.finish(keep, self._damaged))
                 else:
                     run_on_all_ranks(context, save.writer.snapshot)
                     saving.start_in_background(save, self._keep, self._damaged)
         except CheckpointError:
             save.discard()
             raise
+        if fault:
+            raise fault
 
     def restore(self) -> int:
         """Load the newest checkpoint and return its step, or return 0 if there is none.
