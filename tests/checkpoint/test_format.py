@@ -1,6 +1,7 @@
 """Every release must open the stored checkpoints. Never write them again: add one for a new format.
 
-version-1 was written by `on_ranks(2, write_fixture, directory)`.
+version-1 was written by `on_ranks(2, write_fixture, directory)`, and version-2 likewise by
+`write_second_fixture`.
 """
 
 import shutil
@@ -59,6 +60,53 @@ def test_version_1_opens(tmp_path, world_size, strategy):
         own = rank if world_size == 2 else 0
         box = {"rank": own, 2: (torch.tensor([own]), b"x")}
         assert result == (1, weights, [[4, 5, 6, 7], [8, 9]], box)
+
+
+def test_version_1_says_whose_objects_the_ranks_get_at_another_size(tmp_path, capsys):
+    shutil.copytree(FIXTURE, tmp_path / "run")
+    box = Box()
+    restore = tc.Checkpointer(tmp_path / "run", box=box).restore
+    assert restore() == 1 and "every rank gets rank 0's box" in capsys.readouterr().err
+    box.merge_state_dicts = lambda states: [state[2][0].item() for state in states]
+    assert restore() == 1 and box.state == [0, 1]
+
+
+def _build_second(directory):
+    net = nn.Linear(2, 3)
+    nn.init.zeros_(net.weight), nn.init.zeros_(net.bias).requires_grad_(False)
+    model = tc.wrap_model(net)
+    optimizer = torch.optim.SGD([net.weight], lr=0.5)
+    history, box = tc.History(), Box(torch.tensor([tc.get_rank()]))
+    box.merge_state_dicts = lambda states: torch.cat(list(states))
+    checkpointer = tc.Checkpointer(
+        directory, model=model, optimizer=optimizer, history=history, box=box
+    )
+    checkpointer.restore()
+    return net, model, optimizer, history, box, checkpointer
+
+
+def write_second_fixture(directory):
+    net, model, optimizer, history, _, checkpointer = _build_second(directory)
+    optimizer.add_param_group({"params": [net.bias.requires_grad_()], "lr": 2.0})
+    with tc.no_sync(model):
+        model(torch.tensor([[1.0, 2.0 + tc.get_rank()]])).sum().backward()
+    history.update({"loss": tc.get_rank()})
+    checkpointer.save(1)
+
+
+def _continue_second(directory):
+    net, _, optimizer, history, box, _ = _build_second(directory)
+    optimizer.step()
+    weights = net.weight.tolist(), net.bias.tolist(), net.bias.requires_grad
+    return weights, history.flush()["loss"], box.state.tolist()
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_version_2_opens(tmp_path, world_size):
+    shutil.copytree(FIXTURE.with_name("version-2"), tmp_path / "run")
+    weights = [[-0.5, -1.25]] * 3, [-2.0] * 3, True
+    for rank, result in enumerate(on_ranks(world_size, _continue_second, tmp_path / "run")):
+        assert result == (weights, 0.5, [rank] if world_size == 2 else [0, 1])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

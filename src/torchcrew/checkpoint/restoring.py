@@ -33,6 +33,7 @@ from torchcrew.checkpoint.resizing import (
 from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import decode
+from torchcrew.data.loader import note_schedulers
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
@@ -141,6 +142,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     run_on_all_ranks(context, reader.read)
     for name, load in loads.items():
         run_on_all_ranks(f"Could not restore {name} from {folder}", load)
+    note_schedulers(state.values())
     if resumes:
         run_on_all_ranks(context, lambda: apply_changes(changes, state))
         run_on_all_ranks(context, load_gradients)
