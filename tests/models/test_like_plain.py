@@ -316,6 +316,24 @@ def optimizer_from_before_wrapping(wrap, samples):
     return fit_plainly(wrap(net), samples, optimizer=optimizer)
 
 
+@fsdp_script()
+def backward_to_chosen_parameters(wrap, samples):
+    model = wrap(Stack())
+    loss = torch.stack([model(x).square().mean() for _, x in samples]).mean()
+    loss.backward(inputs=[*model.blocks[1].parameters(), model.stem.weight])
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return tc.full_state_dict(model)
+
+
+@fsdp_script()
+def layers_that_derive_their_weights(wrap, samples):
+    normed = [nn.utils.spectral_norm(nn.Linear(4, 4)) for _ in range(2)]
+    net = Stack(lambda self, x: self.blocks(self.head(self.stem(x)[0])))
+    net.blocks, net.stem = nn.Sequential(*normed).eval(), nn.LSTM(4, 4)
+    nn.utils.parametrizations.weight_norm(net.head)
+    return fit_plainly(copy.deepcopy(wrap(net)), samples)
+
+
 @script("penalty", "added", "product", "in_forward")
 def weights_used_outside_their_layers(way, wrap, samples):
     def tied_decoder(self, x):
@@ -323,15 +341,18 @@ def weights_used_outside_their_layers(way, wrap, samples):
 
     model = wrap(Stack(tied_decoder if way == "in_forward" else None))
 
-    def loss_of(x, _):
-        loss = model(x).mean()
+    x = torch.cat([x for _, x in samples])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = (model(x) + x @ model.head.weight if way == "product" else model(x)).square().mean()
         if way == "added":
             loss += 0.1 * sum(torch.sum(p.abs()) for p in model.parameters() if p.dim() > 1)
         if way == "penalty":
-            return loss + 0.01 * sum(p.square().sum() for p in model.parameters())
-        return loss + x @ model.head.weight if way == "product" else loss
-
-    return fit(model, samples, loss_of)
+            loss = loss + 0.01 * sum(p.square().sum() for p in model.parameters())
+        loss.backward()
+        optimizer.step()
+    return tc.full_state_dict(model)
 
 
 @script("with_grad", "no_grad", "inference_mode")

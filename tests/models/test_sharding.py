@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchcrew as tc
 from tests.models.test_like_plain import Layer, Stack, odd_net, skipping
-from tests.support.models import assert_same, error_of
+from tests.support.models import assert_same, error_of, make_loader
 from tests.support.ranks import on_ranks
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
@@ -155,6 +155,21 @@ def test_scalars_mixed_types_and_copies_resume_at_another_world_size(tmp_path):
     on_ranks(2, _resumed, tmp_path / "moved", 2)
     assert_same(torch.load(tmp_path / "moved/average.bin"), _resumed(tmp_path / "moved", 2), 0)
     assert_same(_resumed(tmp_path / "moved", 3), expected, 1e-5)
+
+
+def _uneven_steps_without_forward():
+    torch.manual_seed(0)
+    model = shard(Stack().double())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, _ in make_loader(17):
+        optimizer.zero_grad()
+        model.head(model.encode(x[:, :4])).square().mean().backward()
+        optimizer.step()
+    return tc.full_state_dict(model)
+
+
+def test_methods_and_layers_are_weighed_by_their_samples():
+    assert_same(on_ranks(2, _uneven_steps_without_forward)[0], _uneven_steps_without_forward())
 
 
 def _compiled(how):

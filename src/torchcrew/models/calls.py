@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.rnn import PackedSequence
 
 from torchcrew.errors import UsageError
+from torchcrew.models import weighting
 from torchcrew.models.forwards import autocast_forward, is_replaced
 from torchcrew.models.sharding import is_recomputing
 from torchcrew.models.units import Unit
@@ -62,10 +63,12 @@ def _before(module: Any, args: Any, kwargs: Any) -> Any:
         inputs = _to_device(inputs, sharding.mesh.device_type)
     if settings.mp_policy and settings.mp_policy.cast_forward_inputs:
         inputs = _cast(inputs, settings.mp_policy.param_dtype)
+    stands_in = is_outermost and _stands_in(module)
+    if stands_in and not sharding.in_pass:
+        weighting.before_forward(sharding.units[0].module, *inputs)
     sharding.enter(unit)
     unit.depth, unit.in_own_call = 1, module is unit.module
-    if is_outermost and module is not sharding.units[0].module and not is_recomputing():
-        # What the hooks of the whole model would have done.
+    if stands_in:
         rank_streams.before_forward(module, *inputs)
         sharding.contexts.callback(rank_streams.after_forward, module, args, None)
     if is_outermost and _lacks_autocast(module):
@@ -87,7 +90,15 @@ def _after(module: Any, args: Any, output: Any) -> Any:
             output = map_leaves(lambda t: t.float() if t.dtype == settings.dtype else t, output)
     if settings.mp_policy:
         output = _cast(output, settings.mp_policy.output_dtype)
-    return sharding.leave(output, args)
+    output = sharding.leave(output, args)
+    if not sharding.calls and _stands_in(module):
+        weighting.after_forward(sharding.units[0].module, args, output)
+    return output
+
+
+def _stands_in(module: Any) -> bool:
+    """Whether an outermost call of `module` skips the hooks of the whole model."""
+    return module is not module.torchcrew_unit.sharding.units[0].module and not is_recomputing()
 
 
 def _lacks_autocast(module: Any) -> bool:

@@ -55,8 +55,8 @@ class ModuleInfo:
 
 
 @dataclass(frozen=True)
-class TensorFinding:
-    """One fault, such as TensorFinding("fc.weight", "gradient", "exploding")."""
+class Finding:
+    """One fault, such as Finding("fc.weight", "gradient", "exploding")."""
 
     name: str
     part: str  # "weight", "gradient" or "buffer"
@@ -99,7 +99,7 @@ def module_info(module: nn.Module) -> ModuleInfo:
     )
 
 
-def diagnose(module: nn.Module, *, exploding_above: float = 1e3) -> list[TensorFinding]:
+def diagnose(module: nn.Module, *, exploding_above: float = 1e3) -> list[Finding]:
     """The weights and gradients that look wrong. The list is empty for a healthy model.
 
     A tensor is "non-finite" with a NaN or an infinity, "exploding" with a magnitude above
@@ -113,11 +113,11 @@ def diagnose(module: nn.Module, *, exploding_above: float = 1e3) -> list[TensorF
         for part, tensor in (("weight", parameter), ("gradient", parameter.grad)):
             fault = _fault_of(tensor, exploding_above)
             if fault and not (fault == "dead" and part == "weight" and parameter.dim() < 2):
-                findings.append(TensorFinding(name, part, fault))
+                findings.append(Finding(name, part, fault))
     for name, buffer in module.named_buffers():
         # Masks hold infinities on purpose.
         if (values := _values(buffer)) is not None and values.isnan().any():
-            findings.append(TensorFinding(bare_name(module, name), "buffer", "non-finite"))
+            findings.append(Finding(bare_name(module, name), "buffer", "non-finite"))
     return findings
 
 

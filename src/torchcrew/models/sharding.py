@@ -8,7 +8,8 @@ outputs, so each backward pass repeats that order in reverse, whatever a rank ha
 import enum
 import functools
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.errors import UsageError
+from torchcrew.models.backward import around_backward
 from torchcrew.models.meshes import copy_from_first, groups_of
 from torchcrew.models.mixing import allow_mixing, place_gradient
 from torchcrew.models.paths import Paths
@@ -33,6 +35,8 @@ from torchcrew.torch_private.sharding import computed_after
 
 
 class _Event(enum.IntEnum):
+    """The moments at which the ranks compare what they are doing."""
+
     CALL = enum.auto()
     RECOMPUTE = enum.auto()
     REDUCE = enum.auto()
@@ -85,8 +89,13 @@ class Sharding:
         for unit in self._numbers:
             unit.sharding = self
 
+    @property
+    def in_pass(self) -> bool:
+        """Whether a call is running, or a method that has made one."""
+        return self._token is not None
+
     def enter(self, unit: Unit) -> None:
-        if self._token is None:
+        if not self.in_pass:
             self._begin_pass()
         try:
             if not is_recomputing():
@@ -120,7 +129,7 @@ class Sharding:
         self._watch_parameters()
         try:
             output = method()
-            if self._token is None or is_recomputing():
+            if not self.in_pass or is_recomputing():
                 return output
             self._await_turn(self._return)
             return self._tie(output)
@@ -161,7 +170,7 @@ class Sharding:
 
     def _end_pass_if_idle(self) -> None:
         if not (self.calls or self.in_method):
-            if self._token is not None and self._mixes and not torch.is_grad_enabled():
+            if self.in_pass and self._mixes and not torch.is_grad_enabled():
                 allow_mixing(self._was_mixing)
             self._token = None
 
@@ -184,6 +193,8 @@ class Sharding:
                 unit.close([], lambda _: None)
         copy_from_first((place.get() for place in self.scalars), self.mesh)  # After to_empty.
         self._started = True
+        _running.add(self)
+        _redirect_backward_inputs()
 
     def _await_turn(self, request: int) -> tuple[bool, bool]:
         """Help with the other ranks' calls until `request` is next.
@@ -353,6 +364,28 @@ class Sharding:
         )
 
 
+_running: "weakref.WeakSet[Sharding]" = weakref.WeakSet()
+
+
+@functools.cache
+def _redirect_backward_inputs() -> None:
+    """`backward(inputs=parameters)` names the shards, but the graph holds the whole weights."""
+
+    @contextmanager
+    def add_wholes(roots: object, options: dict[str, Any]) -> Iterator[None]:
+        if (inputs := options.get("inputs")) is not None:
+            if isinstance(inputs, Iterator):
+                inputs = options["inputs"] = list(inputs)
+            named = leaves(inputs)
+            units = [unit for each in _running for unit in [*each.units, *each.companions]]
+            wholes = {id(s): w for u in units for s, w in zip(u.shards, u.wholes, strict=False)}
+            if added := [wholes[id(tensor)] for tensor in named if id(tensor) in wholes]:
+                options["inputs"] = named + added
+        yield
+
+    around_backward(add_wholes)
+
+
 class _Tie(torch.autograd.Function):
     """The tensor unchanged, but a backward pass through it reaches the token too."""
 
@@ -368,7 +401,7 @@ class _Tie(torch.autograd.Function):
 
 
 @contextmanager
-def _grad_mode(enabled: bool) -> Any:
+def _grad_mode(enabled: bool) -> Iterator[None]:
     # FSDP keeps what it allocates, which would be useless for training if made in inference mode.
     with torch.inference_mode(False), torch.set_grad_enabled(enabled):
         yield

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torchcrew.errors import UsageError
 from torchcrew.models.places import Place, copy_attributes, inherit
 from torchcrew.models.wrapped import is_dtensor
-from torchcrew.torch_private.sharding import gradient_hooks, version_of
+from torchcrew.torch_private.gradients import version_of
+from torchcrew.torch_private.sharding import gradient_hooks
 
 _COMPARED_CALLS = 3  # Comparing values waits for the device, so later calls compare only versions.
 

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, synchronise
 from torchcrew.models.blocks import Layers, find_blocks
+from torchcrew.models.consistency.monitor import watch
 from torchcrew.models.ddp.agreement import gather, torch_shortfall
 from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
@@ -96,6 +97,7 @@ def wrap_model(
             is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
         fork_in_forward(model)
+        watch(model, mesh, options)
     if is_unfilled:
         Unfilled(model)
     _wrapped.add(bare)
@@ -204,7 +206,7 @@ def _shard(
     check_shardable(model, mesh)
     changes.apply()
     shard_model(model, blocks, mesh, changes.dtype, **options)
-    weigh_by_hooks(model)
+    weigh_by_hooks(model, changes.peers)
 
 
 def _device_of(model: nn.Module) -> torch.device:

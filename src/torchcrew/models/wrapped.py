@@ -37,7 +37,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     """
     require_module(model, "no_sync")
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in modules_with_companions(model):
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 stack.enter_context(module.no_sync())
             elif is_sharded(module) and module not in _unsynced:
@@ -114,6 +114,12 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def modules_with_companions(model: nn.Module) -> list[nn.Module]:
+    """The model's modules, and those outside it in which FSDP keeps weights of other types."""
+    shardings = dict.fromkeys(unit.sharding for unit in map(unit_of, model.modules()) if unit)
+    return [*model.modules(), *(unit.module for each in shardings for unit in each.companions)]
+
+
 def unit_of(module: nn.Module) -> Any:
     """The unit that gathers the module's weights, if wrap_model has sharded them."""
     return vars(module).get("torchcrew_unit")
@@ -168,7 +174,5 @@ def _norm_of(gradients: list[Any]) -> Tensor:
 
 
 def _sync_shards(module: Any, enabled: bool) -> None:
-    companions = unit.sharding.companions if (unit := unit_of(module)) else []
-    for each in module, *(companion.module for companion in companions):
-        each.set_requires_gradient_sync(enabled, recurse=False)
+    module.set_requires_gradient_sync(enabled, recurse=False)
     (_unsynced.discard if enabled else _unsynced.add)(module)

@@ -10,11 +10,6 @@ from torch import Tensor
 _torchs_own: list[object] = []  # DTensor's __torch_function__, while ours stands in for it.
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count of the changes in place."""
-    return getattr(tensor, "_version", 0)
-
-
 def computed_after(tensor: Tensor, other: Tensor) -> bool:
     """Whether autograd recorded `tensor` later than `other`. True if it does not tell."""
     nodes: Any = tensor.grad_fn, other.grad_fn
