@@ -147,7 +147,7 @@ def test_a_history_can_be_returned_or_passed_in_and_goes_on(tmp_path, stored):
 def test_a_returned_history_does_not_pass_one_ranks_values_for_the_mean():
     history = tc.History()
     on(2, lambda: history.update({"loss": tc.get_rank()}))()
-    with pytest.raises(tc.UsageError, match=r"flush\(\) before returning"):
+    with pytest.raises(tc.TorchcrewError, match=r"flush\(\) before returning"):
         history.flush()
 
 

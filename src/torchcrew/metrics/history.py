@@ -78,7 +78,7 @@ class History:
         self._feeds: Feeds | None = None
         self._flagged: set[str] = set()
         self._weighted: set[str] = set()  # The names that have been logged with a weight.
-        self._logged_on = 0  # The world size at which the unflushed values were logged, if any.
+        self._logged_by: tuple[int, int] | None = None  # The unflushed values' pid and world size.
         self._loaded: LoggedRun | None = None
 
     @classmethod
@@ -98,7 +98,7 @@ class History:
         """
         self._check_writable()
         self._journal.update(metrics, step, without_repeats(weight))
-        self._logged_on = self._logged_on or get_world_size()
+        self._logged_by = self._logged_by or (os.getpid(), get_world_size())
         if weight is not _UNWEIGHTED:
             self._weighted.update(metrics)
 
@@ -237,8 +237,8 @@ class History:
 
     def _flush(self, final: bool) -> Means:
         self._check_writable()
-        size, self._logged_on = self._logged_on, 0
-        if size > get_world_size():
+        (pid, size), self._logged_by = self._logged_by or (0, 1), None
+        if size > 1 and pid != os.getpid():
             self._journal.clear()
             raise UsageError(
                 f"this History was copied from one of {size} ranks, without the values that the "
