@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         OverlapConfig,
     )
     from torchcrew.models.ddp.parallel import DistributedDataParallel
+    from torchcrew.models.loading import load_state_dict
     from torchcrew.models.wrap import wrap_model
     from torchcrew.models.wrapped import clip_grad_norm, full_state_dict, no_sync, unwrap
     from torchcrew.runtime.collectives import all_gather, all_reduce, barrier, broadcast
@@ -60,6 +61,7 @@ _HOMES = {
     "runtime.rank_zero": "log rank_zero_first rank_zero_only",
     "runtime.lifecycle": "cleanup setup",
     "runtime.seeds": "seed_everything",
+    "models.loading": "load_state_dict",
     "models.wrap": "wrap_model",
     "models.wrapped": "clip_grad_norm full_state_dict no_sync unwrap",
 }
@@ -92,6 +94,7 @@ __all__ = [
     "is_distributed",
     "is_main",
     "job_load",
+    "load_state_dict",
     "log",
     "modules",
     "no_sync",

@@ -8,7 +8,7 @@ import tempfile
 import weakref
 import zlib
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats
@@ -40,9 +40,14 @@ def _begins_with(path: Path, mark: Mark) -> bool:
 class Spool:
     """A temporary file for the rows of a History that has no directory."""
 
-    def __init__(self) -> None:
+    def __init__(self, data: bytes = b"") -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        self.append(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._file.seek(0)
+        return Spool, (self._file.read(),)
 
     def append(self, data: bytes) -> None:
         self._file.seek(0, os.SEEK_END)
@@ -65,6 +70,9 @@ class Directory:
         self._origin: Path | None = None  # Where a restored run was kept when it was saved.
         self._lock: IO[bytes] | None = None
         self._inode: int | None = None  # That of metrics.jsonl, while it is ours to add to.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_inode": None}  # A copy claims the files anew.
 
     def check(self) -> None:
         """Refuse a path that cannot be a directory now, and not at the first flush."""
