@@ -35,6 +35,8 @@ def _refusals():
     assert_same(model(X), before, 0)
     messages = [error_of(pickle.dumps, model), error_of(model.blocks[tc.get_rank()], X)]
     messages.append(error_of(shard(Stack(clamping)), X))
+    model = shard(Stack(skipping, lambda: nn.BatchNorm1d(4)))
+    messages.append(error_of(model, X, tc.get_rank()))
     reentrant = functools.partial(checkpoint, use_reentrant=True)
     model = shard(Stack(functools.partial(skipping, call=reentrant)))
     loss = model(X.clone().requires_grad_(), 1 + tc.get_rank()).sum()
@@ -42,7 +44,8 @@ def _refusals():
 
 
 def test_what_cannot_be_right_is_refused_and_an_error_leaves_the_model_usable():
-    words = ["full_state_dict", "calls blocks.", "changes offset in place", "use_reentrant=False"]
+    words = ["full_state_dict", "calls blocks.", "changes offset in place"]
+    words += ["blocks.0, but its BatchNorm", "use_reentrant=False"]
     for messages in on_ranks(2, _refusals):
         for word, message in zip(words, messages, strict=True):
             assert word in message

@@ -168,7 +168,11 @@ def _tensor_parallel(directory):
     assert 'mesh["dp"]' in error_of(tc.wrap_model, model, strategy="fsdp", mesh=mesh)
     assert "tensor-parallel" in error_of(tc.wrap_model, model, mesh=mesh["dp"])
     result = _clipped_run(tc.wrap_model(model, strategy="fsdp", mesh=mesh["dp"]), loader)
-    tc.Checkpointer(directory, model=model).save(1)
+    twin, x = copy.deepcopy(model).eval(), torch.ones(2, 5).double()
+    tc.load_state_dict(model, _mlp(1).state_dict() if tc.is_main() else None)
+    assert_same(model.eval()(x), _mlp(1).eval()(x))
+    assert not torch.allclose(twin(x), model(x))
+    tc.Checkpointer(directory, model=twin).save(1)
     return result
 
 

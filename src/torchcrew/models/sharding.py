@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.errors import UsageError
 from torchcrew.models.backward import around_backward
+from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.meshes import copy_from_first, groups_of
 from torchcrew.models.mixing import allow_mixing, place_gradient
 from torchcrew.models.paths import Paths
@@ -206,6 +207,8 @@ class Sharding:
             event, (first, last), (_, any_grad) = self._exchange(_Event.CALL, request, with_grad)
             if not event or (first != last and not (self.calls or self.in_method)):
                 raise self._parted(_Event.CALL, request)
+            if first != last:
+                _require_skippable(self.units[first])
             if first == request:
                 return bool(any_grad), first == last
             self._open(self.units[first], bool(any_grad), False)
@@ -398,6 +401,14 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, ctx.token_gradient
+
+
+def _require_skippable(unit: Unit) -> None:
+    if any(layer.training and is_synchronised(layer) for layer in unit.module.modules()):
+        raise UsageError(
+            f"Only some ranks call {unit.name}, but its BatchNorm needs the batches of all. Skip "
+            "it on all ranks or on none, or pass sync_batchnorm=False to wrap_model"
+        )
 
 
 @contextmanager
