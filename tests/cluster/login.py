@@ -127,7 +127,7 @@ class Login(Workplace):
 
         with suppress(AssertionError):
             wait_for(lambda: not leftovers(), "", timeout)
-        assert not leftovers()
+        assert not (left := leftovers()), left
 
     def socket_folders(self):
         folders = (self.cluster.directory / host / "shm" / self.sockets.name for host in HOSTS)

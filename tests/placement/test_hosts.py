@@ -24,7 +24,8 @@ def read(tmp_path):
         "# our hosts\n\nnode1 slots=2 # old\n \n  node2:3#new\n#node3\n",
         "\ufeffnode1:2\r\nnode2:3\r\n",
         "node1:2\rnode2:3\r",
-        "# salle d'été\nnode1:2\nnode2:3\n",
+        "node1:2\r\nnode2:3\r\n".encode("utf-16"),
+        "# salle d'été\nnode1:2\nnode2:3\n".encode("cp1252"),
         "node1\tslots=2\t\n\tnode2\xa0slots = 3\n",
         "NODE1 SLOTS=2\nNode2 : 3\n",
         "node1\nnode1.Cluster.example.\nnode2:3\n",
@@ -34,12 +35,6 @@ def read(tmp_path):
 )
 def test_host_files_as_people_write_them_give_the_same_hosts(read, content):
     assert read(content) == [Host("node1", 2), Host("node2", 3)]
-
-
-@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
-def test_a_host_file_in_another_encoding_is_refused_with_the_one_to_use(read, encoding, line):
-    with pytest.raises(UsageError, match=rf"hosts\.txt, line {line} is not UTF-8"):
-        read("node1:2\r\n# salle d'été\r\nnode2:3\r\n".encode(encoding))
 
 
 def test_a_host_listed_once_leaves_its_slots_open(read):

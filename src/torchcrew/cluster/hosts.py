@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
+import webencodings
 
 from torchcrew.errors import UsageError
 
@@ -47,14 +48,13 @@ def is_this_host(name: str, env: Mapping[str, str] = os.environ) -> bool:
 def read_hostfile(path: str | os.PathLike[str], *, keep_case: bool = False) -> list[Host]:
     """The hosts of an Open MPI, MPICH or PBS host file, in the order of their first lines."""
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read the host file {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line_number = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line_number} is not UTF-8", "convert the file") from None
+    # A comment may be in any encoding. A name that is damaged here is refused with its line.
+    text, _ = webencodings.decode(data, "utf-8", errors="replace")
     mentions: list[_Mention] = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if entry := line.partition("#")[0].strip(" \t\xa0\ufeff\x1a"):
             mentions += _mentions(entry, f'{path}, line {number}: "{entry}"', keep_case)
     if not mentions:
