@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
-import webencodings
 
 from torchcrew.errors import UsageError
 
@@ -47,6 +46,8 @@ def is_this_host(name: str, env: Mapping[str, str] = os.environ) -> bool:
 
 def read_hostfile(path: str | os.PathLike[str], *, keep_case: bool = False) -> list[Host]:
     """The hosts of an Open MPI, MPICH or PBS host file, in the order of their first lines."""
+    import webencodings  # Few launches read a host file.
+
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
