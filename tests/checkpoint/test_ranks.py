@@ -71,7 +71,7 @@ def _save_objects(directory):
             {"best": float("nan"), "mean": torch.ones(9000), "updates": 40, "s": {"a", 1}}
         ),
         "differing": Box({"total": torch.tensor([1.0 + rank]), "same": 1}),
-        "counting": Box({"seen": {"samples": 160}, "tokens": torch.tensor(999)}),
+        "counting": Box({"seen": {"samples": 160}, "tokens": torch.tensor(999.0)}),
     }
     tc.Checkpointer(directory, optimizer=optimizer, norm=norm, **objects).save(2)
 

@@ -167,9 +167,15 @@ def test_a_scripts_global_model_starts_from_the_callers_weights_and_ends_up_trai
         def train():
             step()
 
+        @on_job
+        def rebuild():
+            model.weight = torch.nn.Parameter(torch.ones(2, 2))
+            return "kept"
+
         if __name__ == "__main__":
             torch.nn.init.constant_(model.weight, 10)
             train(), train()
-            print(model.weight.item())
+            print(model.weight.item(), rebuild())
         """
-    assert python(warm, source).stdout == "7.5\n"
+    done = python(warm, source)
+    assert done.stdout == "7.5 kept\n" and "rebuilt parts of the script's model" in done.stderr

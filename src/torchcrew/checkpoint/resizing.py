@@ -1,10 +1,11 @@
 """The state of a rank at another world size, from the states of all the ranks that saved."""
 
 import json
-import numbers
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchcrew.checkpoint.capture import State, kind_of
@@ -121,7 +122,8 @@ def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) 
     def grown(saved: Any, built: Any, path: KeyPath) -> Iterator[str]:
         if isinstance(saved, Mapping) and isinstance(built, Mapping):
             for key in saved if "bit_generator" not in saved else ():  # NumPy's random state.
-                yield from grown(saved[key], built.get(key), (*path, key))
+                start = built.get(key, 0 if isinstance(built, Counter | defaultdict) else None)
+                yield from grown(saved[key], start, (*path, key))
         elif _is_whole(saved) and _is_whole(built) and int(saved) - int(built) > steps + 1:
             yield f"{dotted(path)} ({int(saved)})"
 
@@ -133,9 +135,10 @@ def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) 
 
 
 def _is_whole(value: Any) -> bool:
-    if type(value) is torch.Tensor:
-        return value.numel() == 1 and not (value.is_floating_point() or value.is_complex())
-    return isinstance(value, numbers.Integral)
+    if type(value) is torch.Tensor and value.numel() == 1:
+        value = value.item()
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    return is_number and bool(abs(value) < 2**53 and value == int(value))
 
 
 def carry_random_state(saved: list[Any], step: int) -> None:

@@ -4,13 +4,14 @@ import sys
 from typing import Any
 
 from torchcrew.protocol.calls import Change
+from torchcrew.text import say
 
 
 def apply_changes(changes: list[Change]) -> None:
     """Tensors arrive on the CPU, and go where the caller has them."""
     for owner, kind, name, value in changes:
         if kind == "script":
-            vars(sys.modules["__main__"])[owner].load_state_dict(value)
+            _load_global(owner, value)
         elif kind == "removed":
             delattr(owner, name)
         elif kind == "tensor":
@@ -29,6 +30,16 @@ def apply_changes(changes: list[Change]) -> None:
     for owner, _, name, _ in changes:
         if name == "state" and isinstance(owner, _torch_class("optim", "Optimizer")):
             owner.load_state_dict(owner.state_dict())  # It moves the state to the parameters.
+
+
+def _load_global(name: str, state: Any) -> None:
+    try:
+        vars(sys.modules["__main__"])[name].load_state_dict(state)
+    except (RuntimeError, ValueError) as error:  # Raising would lose the call's result.
+        say(
+            f"WARNING: the function has rebuilt parts of the script's {name}, which do not come "
+            f"back. Pass it as an argument. {' '.join(str(error).split()):.300}"
+        )
 
 
 def _fill(tensor: Any, value: Any) -> None:

@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 
 from torchcrew.data.randomness import derive
 from torchcrew.errors import UsageError
-from torchcrew.models.wrapped import gather_state, is_dtensor, is_sharded, reshard, unwrap, whole_of
+from torchcrew.models.wrapped import is_dtensor, is_sharded, reshard, unwrap, whole_of
 from torchcrew.protocol import generators
 from torchcrew.protocol.calls import Change, Loan, has_state
 from torchcrew.runtime.checksums import checksum
@@ -136,8 +136,8 @@ class BorrowedObjects:
     def _script_changes(self) -> list[Change]:
         changes: list[Change] = []
         for name, (value, digest) in self._globals.items():
-            is_model = isinstance(value, nn.Module)
-            state = gather_state(value, keep=is_main()) if is_model else value.state_dict()
+            state = value.state_dict()
+            state.update({k: _whole_on_main(each) for k, each in state.items() if is_dtensor(each)})
             if self._digest(state) != digest:
                 changes.append((name, "script", "", state))
         return changes
