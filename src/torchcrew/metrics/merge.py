@@ -16,7 +16,7 @@ Array = NDArray[Any]
 Entry = tuple[int, str, float, float]  # Step, name, value, weight.
 
 
-class Groups:
+class KeyGroups:
     """The positions at which the keys are equal, in order of the keys, first key first."""
 
     def __init__(self, *keys: Array) -> None:
@@ -85,7 +85,7 @@ def condense(entries: Sequence[Entry]) -> tuple[list[str], Array, Array, Array, 
     codes = np.array([names.setdefault(entry[1], len(names)) for entry in kept], dtype=np.int32)
     values = np.array([entry[2] for entry in kept], dtype=np.float64)
     weights = np.array([entry[3] for entry in kept], dtype=np.float64)
-    cells = Groups(steps, codes)
+    cells = KeyGroups(steps, codes)
     means = cells.mean(values, weights)
     return list(names), cells.first(steps), cells.first(codes), means, cells.sum(weights)
 
@@ -104,7 +104,7 @@ class _Columns:
         self.weights = np.concatenate([share.weights for share in shares])
         self.ranks = np.repeat(np.arange(len(shares)), [len(share.steps) for share in shares])
 
-    def nonfinite_ranks(self, groups: Groups) -> dict[int, tuple[int, ...]]:
+    def nonfinite_ranks(self, groups: KeyGroups) -> dict[int, tuple[int, ...]]:
         found = defaultdict(set)
         for position in np.flatnonzero(~np.isfinite(self.values)):
             found[int(groups.member_of[position])].add(int(self.ranks[position]))
@@ -120,14 +120,14 @@ def merge(shares: Sequence[RankMetrics]) -> tuple[list[Row], Means]:
     times = {step: round(time, 6) for share in shares[::-1] for step, time in share.times.items()}
     rows = [Row(VERSION, step, times[step], stats) for step, stats in _by_step(table).items()]
     rows[-1].timers = _timers(shares)
-    metrics = Groups(table.codes)
+    metrics = KeyGroups(table.codes)
     means = dict(zip(table.names, metrics.mean(table.values, table.weights).tolist(), strict=True))
     flagged = {table.names[code]: ranks for code, ranks in table.nonfinite_ranks(metrics).items()}
     return rows, Means(means, rows[-1].step, set(rows[-1].timers), flagged)
 
 
 def _by_step(table: _Columns) -> dict[int, dict[str, Stat]]:
-    cells = Groups(table.steps, table.codes)
+    cells = KeyGroups(table.steps, table.codes)
     flagged = table.nonfinite_ranks(cells)
     columns = (
         cells.first(table.steps),

@@ -14,7 +14,7 @@ import numpy as np
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.formats import RunInfo
-from torchcrew.metrics.merge import Array, Groups
+from torchcrew.metrics.merge import Array, KeyGroups
 from torchcrew.text import say
 
 
@@ -155,7 +155,7 @@ def _one_per_step(series: Series) -> Series:
     """Sort by step, and pool a step that was logged on both sides of a flush."""
     if np.all(series.step[1:] > series.step[:-1]):
         return series
-    steps = Groups(series.step)
+    steps = KeyGroups(series.step)
     return Series(
         step=steps.first(series.step),
         time=steps.first(series.time),

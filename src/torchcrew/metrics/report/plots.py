@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from torchcrew.metrics.formats import Timer
-from torchcrew.metrics.merge import Array, Groups
+from torchcrew.metrics.merge import Array, KeyGroups
 from torchcrew.metrics.report import summary
 from torchcrew.metrics.run import LoggedRun, Series
 from torchcrew.metrics.text import duration, number, visible
@@ -66,7 +66,7 @@ def thin(series: Series, points: int) -> Curve:
     finite = np.isfinite(series.mean)
     count = int(finite.sum())
     span = max(1, -(-count // points))
-    buckets = Groups(np.arange(count) // span)
+    buckets = KeyGroups(np.arange(count) // span)
     mean, low, high = (
         np.clip(values[finite], -_LARGEST, _LARGEST)
         for values in (series.mean, series.min, series.max)
