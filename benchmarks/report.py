@@ -11,7 +11,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
-NAMES = "launch warm failures two_hosts scale ddp fsdp shard checkpoint should_stop history".split()
+NAMES = (
+    "launch warm failures two_hosts scale ddp fsdp checks shard checkpoint should_stop history"
+).split()
 NEEDS_ROOT = ("two_hosts",)
 
 
@@ -58,7 +60,7 @@ def write(name, section):
         f"The machine: {os.cpu_count()} {platform.machine()} cores, {platform.system()}, "
         f"Python {platform.python_version()}, torch {version('torch')}."
     )
-    parts = [f"<!-- {each} -->\n{sections[each].rstrip()}\n" for each in NAMES]
+    parts = [f"<!-- {each} -->\n{sections[each].rstrip()}\n" for each in NAMES if each in sections]
     introduction = re.sub("The machine: .*", machine, introduction).rstrip()
     PAGE.write_text("\n".join([f"{introduction}\n", *parts]))
     table = r"(?<=<!-- make bench -->\n)(\|.*\n)+"

@@ -27,6 +27,7 @@ def run(folder, starter, name, flags=""):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "torchcrew:0:" not in done.stderr, done.stderr  # The checks' warnings begin so.
     return done.stdout
 
 

@@ -15,7 +15,8 @@ def _use_groups():
     for number in range(1, 101):
         group = dist.new_group()
         options = {"process_group": group, "shared_memory": number % 2 == 0}
-        model = tc.DistributedDataParallel(torch.nn.Linear(2, 2), **options)
+        wrap = tc.wrap_model if number % 4 < 2 else tc.DistributedDataParallel
+        model = wrap(torch.nn.Linear(2, 2), **options)
         model(torch.ones(1, 2)).sum().backward()
         del model
         gc.collect()

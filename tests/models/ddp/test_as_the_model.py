@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import torchcrew as tc
 from tests.models.ddp.models import both_transports, mlp
@@ -85,6 +86,14 @@ def peeking(model, x, step):
     loss.backward()
 
 
+def with_a_separate_penalty(model, x, step):
+    error(model(x)).backward()
+    if tc.is_main():
+        with torch.no_grad():
+            model.generate(x)
+    sum(parameter.square().sum() for parameter in model.parameters()).backward()
+
+
 WAYS = {
     "a method": lambda model, x, _: model.loss(x).backward(),
     "a method with its own backward": lambda model, x, _: model.learn(x),
@@ -98,6 +107,7 @@ WAYS = {
     "accumulation": lambda model, x, _: accumulated(model, x),
     "forward and a method in turns": in_turns,
     "freezing": swapping,
+    "a separate penalty": with_a_separate_penalty,
     "a look from one rank": peeking,
 }
 
@@ -128,6 +138,46 @@ def train_in_every_way(shared):
 @both_transports
 def test_every_way_to_backward_gives_one_processs_weights(shared):
     on_ranks(2, train_in_every_way, shared)
+
+
+def on_uneven_batches(name):
+    """A mean over the rows that a mask keeps, of 8, 8 and 3 samples."""
+    model = tc.wrap_model(Net())
+    body, x = model.body, torch.randn(19, 4, generator=torch.Generator().manual_seed(1)).double()
+    backward = {
+        "a method": lambda x: model.loss(x).backward(),
+        "a method with its own backward": lambda x: model.learn(x),
+        "layers": lambda x: model.head(model.body(x))[x > 0].mean().backward(),
+        "a layer that was kept": lambda x: error(body(x)).backward(),
+    }[name]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in tc.shard(DataLoader(x, 8 // tc.get_world_size())):
+        optimizer.zero_grad()
+        backward(batch)
+        optimizer.step()
+    assert b"torchcrew" not in pickle.dumps(tc.unwrap(model))
+    return tc.full_state_dict(model)
+
+
+def on_all_uneven_batches():
+    names = "a method", "a method with its own backward", "layers", "a layer that was kept"
+    return {name: on_uneven_batches(name) for name in names}
+
+
+def test_methods_and_layers_weigh_the_ranks_as_forward_does():
+    assert_same(on_ranks(2, on_all_uneven_batches)[0], on_all_uneven_batches())
+
+
+def drop_out_in_a_method():
+    net = Net()
+    net.head = nn.Dropout()
+    model = tc.wrap_model(net)
+    return model.generate(torch.ones(16, 4).double()) == 0, torch.rand(())
+
+
+def test_forward_draws_each_ranks_own_numbers_when_a_method_calls_it():
+    (first, common), (second, also_common) = on_ranks(2, drop_out_in_a_method)
+    assert not torch.equal(first, second) and common == also_common
 
 
 def use_attributes():

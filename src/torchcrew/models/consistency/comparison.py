@@ -145,7 +145,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.reshape(-1).split(_PIECE)
+    return tuple(tensor.reshape(-1).split(_PIECE))
 
 
 def _shard_of(tensor: Any) -> object:

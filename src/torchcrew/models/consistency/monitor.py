@@ -48,6 +48,7 @@ def watch(model: nn.Module, mesh: DeviceMesh | None, options: Mapping[str, Any])
     if not findings.are_checks_on():
         return
     is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    groups: list[Any]
     groups = [model.process_group] if is_ddp else [group or world() for group in groups_of(mesh)]
     first = dist.get_global_rank(groups[0], 0) if is_ddp or mesh is None else int(mesh.mesh.min())
     shares_buffers = False not in map(options.get, ("broadcast_buffers", "forward_sync_buffers"))
@@ -97,9 +98,7 @@ class Monitor:
         if not self._inputs:
             self._buffers = {name: checksum(b) for name, b in self.buffers().items()}
             for record in self._recent_records():
-                self._handles += on_gradients(
-                    record.outside.values(), lambda p, ids=record.coupled: ids.add(id(p))
-                )
+                self._handles += on_gradients(record.outside.values(), record.couple)
         self._inputs.append(digest_of_inputs(inputs))
 
     def after_reduction(self) -> None:

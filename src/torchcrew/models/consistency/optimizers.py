@@ -59,6 +59,9 @@ class Record:
             if self._unreduced == _PATIENCE:
                 self._report_unreduced()
 
+    def couple(self, parameter: Tensor) -> None:
+        self.coupled.add(id(parameter))
+
     def _sort(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
         owners = {id(p): each for model, each in monitors.items() for p in model.parameters()}

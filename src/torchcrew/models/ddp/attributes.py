@@ -2,20 +2,34 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
+from torchcrew.models import weighting
 from torchcrew.models.ddp.base import Base
+from torchcrew.models.forwards import is_replaced, replace_forward
 from torchcrew.models.wrapped import unwrap
+from torchcrew.runtime import rank_streams
+from torchcrew.runtime.nested import leaves
+from torchcrew.torch_private.autograd import in_backward, untraced
 
 # Python and torch.compile look for these to learn what the wrapper itself is.
 _OWN_PREFIXES = ("__", "_torch")
 
+# The layers that a script has taken from a wrapper, and may call by themselves.
+_lent: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[PassThrough]]"
+_lent = weakref.WeakKeyDictionary()
+
 
 class PassThrough(Base):
     """A DDP whose model answers for every attribute that the wrapper lacks."""
+
+    _is_in_call = False
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -26,9 +40,7 @@ class PassThrough(Base):
         value = getattr(self.module, name)
         if inspect.ismethod(value) and isinstance(value.__self__, nn.Module):
             return self._as_own(value)
-        if callable(value) or isinstance(value, nn.Parameter):
-            self._expect_other_paths()
-        return value
+        return self._lend(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._belongs_to_model(name):
@@ -46,9 +58,7 @@ class PassThrough(Base):
             super().__delattr__(name)
 
     def __getitem__(self, key: Any) -> Any:
-        item = self.module[key]
-        self._expect_other_paths()
-        return item
+        return self._lend(self.module[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.module[key] = value
@@ -91,3 +101,68 @@ class PassThrough(Base):
             return self._call_method(method, args, kwargs)
 
         return call
+
+    def _call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        was_reached, count = self._is_reached, self._reductions.count
+        self._expect_other_paths()
+        with ExitStack() as hooks:
+            if self._weighs_samples and self.module.training:
+                model = self.module
+                before, after = rank_streams.before_forward, rank_streams.after_forward
+                hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(model.register_forward_hook(after, always_call=True))
+            output = self._call_part(method, args, kwargs)
+        if self._reductions.count == count and not any(t.requires_grad for t in leaves(output)):
+            vars(self)["_is_reached"] = was_reached  # It may have been one rank's generate().
+        return self._lend(output) if isinstance(output, nn.Module) else output
+
+    def _call_part(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Weigh and check a call that stands in for forward."""
+        trains = self._weighs_samples and torch.is_grad_enabled() and not in_backward()
+        if self._is_in_call or not (trains and leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        self._reductions.before_forward((args, kwargs))
+        weighting.before_forward(self, args, kwargs)
+        self._is_in_call = True
+        try:
+            return weighting.after_forward(self, (), function(*args, **kwargs))
+        finally:
+            self._is_in_call = False
+
+    @untraced
+    def _lend(self, value: Any) -> Any:
+        if callable(value) or isinstance(value, nn.Parameter):
+            self._expect_other_paths()
+        if isinstance(value, nn.Module) and value not in _lent:
+            own = set(self.module.modules())
+            for layer in value.modules():
+                if layer in own and next(layer.parameters(), None) is not None:
+                    _lent[layer] = weakref.ref(self)
+                    if not is_replaced(layer, _lent_forward):
+                        replace_forward(layer, _lent_forward, layer, layer.forward)
+        return value
+
+    def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
+        if _lent and torch.is_grad_enabled() and not self._has_other_paths:
+            for layer in [layer for layer, owner in _lent.items() if owner() in (self, None)]:
+                del _lent[layer]
+                _restore_forward(layer)
+        result = super()._before_forward(inputs, kwargs)
+        vars(self)["_is_in_call"] = True
+        return result
+
+    def _after_forward(self, output: Any, bypass: bool) -> Any:
+        vars(self)["_is_in_call"] = False
+        return super()._after_forward(output, bypass)
+
+
+def _lent_forward(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    wrapper = _lent[layer]() if layer in _lent else None  # A copy of the layer has none.
+    return wrapper._call_part(forward, args, kwargs) if wrapper else forward(*args, **kwargs)
+
+
+def _restore_forward(layer: Any) -> None:
+    if getattr(layer.forward, "func", None) is _lent_forward:
+        original = vars(layer).pop("forward").args[1]
+        if original != layer.forward:
+            layer.forward = original

@@ -1,6 +1,6 @@
 """The part of DistributedDataParallel that follows each step. Nothing here is public."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,8 +34,9 @@ class Base(ControlledDDP):
     _weighs_samples = False
     _is_ready = False
     _holds_back = False  # The latest step began under no_sync().
-    _has_other_paths = False  # Gradients may come in other ways than once from each forward.
-    _may_have_changed = False  # The script has reached into the model since the last step.
+    _is_reached = False  # The script has taken a part of the model since the last forward.
+    _has_other_paths = False  # Gradients have come in other ways than once from each forward.
+    _may_have_changed = False
     _NOT_COPIED = ("_built", "_reductions", "_unexpected", "_is_ready")
 
     def _start(
@@ -103,7 +104,7 @@ class Base(ControlledDDP):
         self._trainable = [parameter.requires_grad for parameter in self._managed]
         self._dtype = parameters[0].dtype
         self._stale = False
-        if self._unexpected or self._has_other_paths:
+        if self._unexpected:
             self._unexpected.watch(self._managed)
 
     def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -113,9 +114,10 @@ class Base(ControlledDDP):
             if self._is_out_of_date():
                 self._rebuild()
             self._begin_step()
+            vars(self)["_is_reached"] = False
             self._reductions.before_forward((inputs, kwargs))
         if self._weighs_samples:
-            return weighting.before_forward(self, inputs, kwargs) or (inputs, kwargs)
+            weighting.before_forward(self, inputs, kwargs)
         return inputs, kwargs
 
     def _after_forward(self, output: Any, bypass: bool) -> Any:
@@ -133,7 +135,8 @@ class Base(ControlledDDP):
         holds_back = vars(self)["_holds_back"] = not self.require_backward_grad_sync
         self._reductions.is_held_back |= holds_back
         self._unexpected.forget()
-        if self.process_group is None or not (self._has_other_paths or self._sync.is_new):
+        is_wanted = self._is_reached or self._has_other_paths or self._sync.is_new
+        if self.process_group is None or not is_wanted:
             self._unexpected.close()
         elif not self._unexpected:
             self._unexpected.watch(self._managed)
@@ -141,21 +144,12 @@ class Base(ControlledDDP):
     @untraced
     def _expect_other_paths(self, changed: bool = False) -> None:
         """The script has a part of the model in hand, and may train it without forward."""
-        vars(self).update(_has_other_paths=True, _may_have_changed=True)
+        vars(self).update(_is_reached=True, _may_have_changed=True)
         if self._built is None or self._is_traceable or in_backward():
             return
         self._begin_step()
         if changed and self._unexpected:
             self._unexpected.watch(self.module.parameters())
-
-    def _call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._expect_other_paths()
-        if torch.is_grad_enabled():
-            self._reductions.before_forward((args, kwargs))
-        if not self._weighs_samples:
-            return method(*args, **kwargs)
-        args, kwargs = weighting.before_forward(self, args, kwargs) or (args, kwargs)
-        return weighting.after_forward(self, (), method(*args, **kwargs))
 
     def _is_unexpected(self, is_repeat: bool) -> bool:
         """A backward pass through `unwrap(model)` is not: one rank alone may be running it."""
@@ -167,7 +161,7 @@ class Base(ControlledDDP):
             return False
         if sync.is_armed():
             return is_repeat
-        return self._has_other_paths or sync.watcher.is_below_output
+        return self._is_reached or self._has_other_paths or sync.watcher.is_below_output
 
     def _reduce_unexpected(self) -> None:
         if self._is_joining:
