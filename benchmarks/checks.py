@@ -15,8 +15,8 @@ import torchcrew as tc
 from benchmarks.commands import table
 from benchmarks.ddp import MODELS
 from tests.support.ranks import on_ranks
-from torchcrew.models.consistency.monitor import Monitor
-from torchcrew.models.consistency.optimizers import Record
+from torchcrew.models.consistency.monitor import ModelMonitor
+from torchcrew.models.consistency.optimizers import OptimizerRecord
 
 WAYS = {
     "DDP": {},
@@ -39,8 +39,11 @@ def _time_calls(owner, name):
 
 
 def _train(options, steps):
-    checks = _time_calls(Monitor, "after_reduction")
-    others = _time_calls(Monitor, "before_forward"), _time_calls(Record, "before_step")
+    checks = _time_calls(ModelMonitor, "after_reduction")
+    others = (
+        _time_calls(ModelMonitor, "before_forward"),
+        _time_calls(OptimizerRecord, "before_step"),
+    )
     ((build, shape),) = (each for name, each in MODELS.items() if "transformer" in name)
     model = tc.wrap_model(build(), **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)

@@ -23,7 +23,7 @@ from torchcrew.models.consistency.comparison import (
 )
 from torchcrew.models.consistency.findings import CheckFailed, differ
 from torchcrew.models.consistency.optimizers import (
-    Record,
+    OptimizerRecord,
     coupled_starts,
     monitors,
     names_of,
@@ -52,11 +52,11 @@ def watch(model: nn.Module, mesh: DeviceMesh | None, options: Mapping[str, Any])
     groups = [model.process_group] if is_ddp else [group or world() for group in groups_of(mesh)]
     first = dist.get_global_rank(groups[0], 0) if is_ddp or mesh is None else int(mesh.mesh.min())
     shares_buffers = False not in map(options.get, ("broadcast_buffers", "forward_sync_buffers"))
-    monitors[unwrap(model)] = Monitor(model, groups, first, shares_buffers)
+    monitors[unwrap(model)] = ModelMonitor(model, groups, first, shares_buffers)
     watch_optimizers()
 
 
-class State(NamedTuple):
+class RankState(NamedTuple):
     """What a rank adds to its checksums, to explain a difference."""
 
     may_differ: bool
@@ -64,7 +64,7 @@ class State(NamedTuple):
     learning_rates: list[float]
 
 
-class Monitor:
+class ModelMonitor:
     """The checks of one model. Every rank reaches each verdict from the same gathered facts."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Monitor:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Since the last check.
         self._inputs: list[bytes] = []
-        self._buffers: dict[str, Tensor] = {}  # Their checksums, before they were overwritten.
+        self._buffer_sums: dict[str, Tensor] = {}  # Their checksums, before they were overwritten.
         self._handles: list[RemovableHandle] = []
 
     def is_due(self, number: int) -> bool:
@@ -96,14 +96,14 @@ class Monitor:
         if _is_capturing() or len(self._inputs) >= _FIRST_STEPS:
             return
         if not self._inputs:
-            self._buffers = {name: checksum(b) for name, b in self.buffers().items()}
+            self._buffer_sums = {name: checksum(b) for name, b in self.buffers().items()}
             for record in self._recent_records():
                 self._handles += on_gradients(record.outside.values(), record.couple)
         self._inputs.append(digest_of_inputs(inputs))
 
     def after_reduction(self) -> None:
-        inputs, buffers = b"".join(self._inputs), self._buffers
-        self._inputs, self._buffers = [], {}
+        inputs, buffers = b"".join(self._inputs), self._buffer_sums
+        self._inputs, self._buffer_sums = [], {}
         while self._handles:
             self._handles.pop().remove()
         if _is_capturing():
@@ -144,10 +144,10 @@ class Monitor:
         is_local = self._steps_locally or reductions.is_held_back or reductions.is_custom
         return is_local or is_unwrapped or reductions.is_irregular
 
-    def state(self) -> State:
+    def state(self) -> RankState:
         groups = (group for each in self._optimizers for group in each.param_groups)
         rates = sorted(float(group.get("lr") or 0) for group in groups)
-        return State(self.may_differ(), self.is_bypassed, rates)
+        return RankState(self.may_differ(), self.is_bypassed, rates)
 
     def parameters(self) -> dict[str, Tensor]:
         model = self._model() or nn.Module()
@@ -178,7 +178,7 @@ class Monitor:
         self,
         weights: Difference | None,
         buffers: Difference | None,
-        states: Mapping[int, State],
+        states: Mapping[int, RankState],
         when: str,
     ) -> CheckFailed | None:
         """Give the warnings, and return what stops the run."""
@@ -207,7 +207,9 @@ class Monitor:
         differ_in_rates = all(rates) and rates[0] != rates[1]
         return findings.LEARNING_RATES if differ_in_rates else findings.UNKNOWN_CAUSE
 
-    def _judge_outside(self, record: Record, part: Part, found: Difference, when: str) -> None:
+    def _judge_outside(
+        self, record: OptimizerRecord, part: Part, found: Difference, when: str
+    ) -> None:
         far = found.beyond_rounding()
         shared = [name for name in far if found.gaps[name].began_equal]
         if shared or (far and not record.is_own):
@@ -225,7 +227,7 @@ class Monitor:
         if self._same_batches >= _SAME_BATCHES and not self._has_split_data:
             self._say("batches", findings.same_batch(type(self._model()).__name__))
 
-    def _outside_parts(self) -> Iterator[tuple[Record, Part]]:
+    def _outside_parts(self) -> Iterator[tuple[OptimizerRecord, Part]]:
         """Optimizers are matched between ranks by what they hold, since some may be missing."""
         labels: list[str] = []
         for record in self._recent_records():
@@ -234,7 +236,7 @@ class Monitor:
             label = f"{labels[-1]} {labels.count(labels[-1])}"
             yield record, Part(label, tensors, coupled_starts(tensors))
 
-    def _recent_records(self) -> list[Record]:
+    def _recent_records(self) -> list[OptimizerRecord]:
         return [each for key, each in records.items() if each.outside and key in self._stepped]
 
     def _rescaled(self) -> set[str]:

@@ -16,21 +16,21 @@ from torchcrew.models.consistency.comparison import checksum, is_plain
 from torchcrew.runtime.identity import is_main
 
 if TYPE_CHECKING:
-    from torchcrew.models.consistency.monitor import Monitor
+    from torchcrew.models.consistency.monitor import ModelMonitor
 
 _PATIENCE = 3  # Steps in a row, so that a skipped or an extra one says nothing.
 
-monitors: "weakref.WeakKeyDictionary[nn.Module, Monitor]" = weakref.WeakKeyDictionary()
-records: "weakref.WeakKeyDictionary[Optimizer, Record]" = weakref.WeakKeyDictionary()
+monitors: "weakref.WeakKeyDictionary[nn.Module, ModelMonitor]" = weakref.WeakKeyDictionary()
+records: "weakref.WeakKeyDictionary[Optimizer, OptimizerRecord]" = weakref.WeakKeyDictionary()
 
 
-class Record:
+class OptimizerRecord:
     """One optimizer's parameters, by the wrapped model that they are in, and its recent steps."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.kind = type(optimizer).__name__
         self.parameters: list[Tensor] = []
-        self.trains: list[Monitor] = []
+        self.trains: list[ModelMonitor] = []
         self.outside: dict[int, Tensor] = {}  # In no wrapped model. These three go by id.
         self.starts: dict[int, Tensor] = {}
         self.coupled: set[int] = set()  # Trained together with a wrapped model.
@@ -75,7 +75,7 @@ class Record:
     def _has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self.parameters)
 
-    def _report_idle(self, everyone: list["Monitor"]) -> None:
+    def _report_idle(self, everyone: list["ModelMonitor"]) -> None:
         text = findings.no_gradient(self.kind, names_of(self.parameters))
         is_alone = not any(record._had_gradients for record in records.values())
         shapes = {parameter.shape for parameter in self.parameters}
@@ -126,6 +126,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or not monitors:
         return
     if optimizer not in records:
-        records[optimizer] = Record(optimizer)
+        records[optimizer] = OptimizerRecord(optimizer)
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
     records[optimizer].before_step(optimizer, has_closure)
