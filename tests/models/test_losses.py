@@ -70,6 +70,15 @@ def guarded(logits, y):
     return logits[y == 2].square().mean() if (y == 2).any() else logits.sum() * 0
 
 
+def with_a_rare_term(logits, y):
+    loss = entropy(logits, y)
+    return loss + logits[y == 2].square().mean() if (y == 2).any() else loss
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def gradient_penalty(model, x, y):
     x = x.clone().requires_grad_()
     logits = model(x)
@@ -93,6 +102,7 @@ OF_LOGITS = {
     "by the inverse": lambda logits, y: each(logits, y).sum() * (1 / tokens(y)),
     "selected": lambda logits, y: logits[y >= 0].square().mean(),
     "guarded": guarded,
+    "a rare term": with_a_rare_term,
     "for each sentence": lambda logits, y: (each(logits, y).sum(1) / (y >= 0).sum(1)).mean(),
     "looped": lambda logits, y: sum(map(F.cross_entropy, logits, y)) / len(y),
     "indexed": lambda logits, y: torch.stack(
@@ -121,14 +131,14 @@ OF_MODEL = {
     "inside": lambda model, x, y: model(x, y, entropy)["loss"] / 2,
     "stashed": lambda model, x, y: entropy(model(x), y) + tc.unwrap(model).penalty,
     "L2": lambda model, x, y: (
-        entropy(model(x), y) + 0.1 * sum(p.square().sum() for p in model.parameters())
+        entropy(model(x), y) + 0.1 * whole(sum(p.square().sum() for p in model.parameters()))
     ),
     "gradient penalty": gradient_penalty,
     "learnt weight": lambda model, x, y: (
         entropy(model(x), y) * (-tc.unwrap(model).log_variance).exp()
     ),
 }
-ONLY_DDP = {"L2", "gradient penalty", "learnt weight"}
+ONLY_DDP = {"gradient penalty", "learnt weight"}
 
 
 def trained(model, batches, loss):
@@ -165,7 +175,8 @@ def _every_loss(strategy, size):
 
 # The last step has 5 samples, which divide unevenly, or 2, which leave a rank with a repeat.
 @pytest.mark.parametrize(
-    ("ranks", "strategy", "size"), [(2, "ddp", 17), (3, "ddp", 14), (2, "fsdp", 17)]
+    ("ranks", "strategy", "size"),
+    [(2, "ddp", 17), (3, "ddp", 14), (2, "fsdp", 17), (2, "fsdp", 13)],
 )
 def test_each_form_of_loss(ranks, strategy, size):
     results = on_ranks(ranks, _every_loss, strategy, size)[-1]
@@ -356,8 +367,7 @@ def _float16_errors(strategy):
         with tc.no_sync(model):
             scaler.scale(F.mse_loss(model(x), y) * 0.5e-5).backward()
         scaler.scale(F.mse_loss(model(x), y) * 0.5e-5).backward()
-        whole = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
-        got = torch.cat([each.flatten() for each in whole]) / scaler.get_scale()
+        got = torch.cat([whole(p.grad).flatten() for p in model.parameters()]) / scaler.get_scale()
         errors.append(float((got - expected).norm() / expected.norm()))
     sizes = []
     for _ in range(12):  # Too large for float16 at first, on one rank.

@@ -18,8 +18,9 @@ from torchcrew.torch_private.autograd import store_of
 Group = dist.ProcessGroup | None
 
 # How long a rank waits under no_sync, if the others are known to keep in step, and if not.
-_PATIENCE_SECONDS = 120.0
+_PATIENCE_SECONDS = 60.0
 _FIRST_PATIENCE_SECONDS = 5.0
+_REDUCTIONS_EXPECTED = 100  # For so many after a meeting, a rank says that it comes to none.
 
 
 def gather(value: Any, groups: Sequence[Group]) -> tuple[list[Any], int]:
@@ -56,7 +57,7 @@ class Meetings:
         self._rank, self._size = group.rank(), group.size()
         self.reductions = 0
         self.count = 0  # Since the latest reduction.
-        self._are_expected = True
+        self._expected_until = 0
         self._have_met = False
         self._is_off = self._has_waited_in_vain = False
         self._spent: list[str] = []
@@ -86,14 +87,14 @@ class Meetings:
 
     def close(self) -> None:
         """This rank has reached a backward pass that reduces: nobody is to wait for it."""
-        if self._store is not None and (self.count or self._are_expected):
+        if self._store is not None and (self.count or self.reductions <= self._expected_until):
             self._store.set(key := self._key(self.count + 1), "off")
-            if not self._is_off and self.count:
-                self._spent.append(key)
+            self._spent.append(key)
 
     def reopen(self, counts: Sequence[int]) -> None:
         """That backward pass has shown how many meetings each rank came to."""
-        self._are_expected = any(counts)
+        if any(counts):
+            self._expected_until = self.reductions + _REDUCTIONS_EXPECTED
         self._has_waited_in_vain &= len(set(counts)) > 1
         self._is_off, self.count = False, 0
         self.reductions += 1

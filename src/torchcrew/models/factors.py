@@ -45,7 +45,7 @@ class TermAccount(NamedTuple):
         return self.kind == "sum" and 0.0 in self.multipliers
 
 
-class Table:
+class RankNumbers:
     """The ranks' numbers as vectors. `values` holds those from devices, a row for each rank."""
 
     def __init__(self, values: Tensor | None) -> None:
@@ -65,11 +65,40 @@ class Table:
         return column
 
 
-def factors_of(rows: Sequence[TermAccount], table: Table) -> Tensor:
+def line_up(losses: Sequence[list[TermAccount]]) -> list[list[TermAccount]] | None:
+    """Each term's accounts from all ranks. None if the ranks' terms cannot be paired.
+
+    A rank may lack the last ones, as after `if chosen.any(): loss += errors[chosen].mean()`.
+    """
+    longest, shortest = max(losses, key=len), min(map(len, losses))
+    if shortest < len(longest):
+        forms = [row.form() for row in longest]
+        is_loop = not shortest or any(row.is_per_sample for row in longest)
+        is_loop = is_loop or (
+            forms[shortest] == forms[shortest - 1] and longest[-1].shape is not None
+        )
+        if is_loop or any([row.form() for row in loss] != forms[: len(loss)] for loss in losses):
+            return None
+
+    def absent(row: TermAccount, loss: list[TermAccount]) -> TermAccount:
+        is_masked = row.shape is None or (
+            row.kind == "sum" and row.elements != math.prod(row.shape)
+        )
+        if is_masked and (row.kind == "mean" or row.divisors):
+            return TermAccount("sum", 0, False, True, multipliers=(0.0,))
+        return TermAccount("absent", loss[0].samples, loss[0].is_real, True)
+
+    return [
+        [loss[number] if number < len(loss) else absent(row, loss) for loss in losses]
+        for number, row in enumerate(longest)
+    ]
+
+
+def factors_of(rows: Sequence[TermAccount], table: RankNumbers) -> Tensor:
     """Each rank's factor for a term, of which `rows` holds each rank's account."""
     usual = next((row for row in rows if not row.is_stand_in()), rows[0])
     rows = [
-        usual._replace(is_real=False, samples=0)
+        usual._replace(is_real=False, samples=0, own_divisor=0.0, elements=0.0)
         if row.is_stand_in() and row.form() != usual.form()
         else row
         for row in rows
@@ -85,7 +114,7 @@ def factors_of(rows: Sequence[TermAccount], table: Table) -> Tensor:
     return _by_divisors(rows, table, real)
 
 
-def by_samples(samples: Sequence[int], table: Table) -> Tensor:
+def by_samples(samples: Sequence[int], table: RankNumbers) -> Tensor:
     return _shares(table.column(samples))
 
 
@@ -99,7 +128,7 @@ def _hides_its_divisor(rows: Sequence[TermAccount]) -> bool:
     return len(scales) == 1 and not counted and len({r.samples for r in rows if r.is_real}) > 1
 
 
-def _by_divisors(rows: Sequence[TermAccount], table: Table, real: Tensor) -> Tensor:
+def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) -> Tensor:
     first, is_padded = rows[0], not all(row.is_real for row in rows)
     count = table.column([row.own_divisor for row in rows])
     elements = table.column([row.elements for row in rows])
@@ -112,8 +141,9 @@ def _by_divisors(rows: Sequence[TermAccount], table: Table, real: Tensor) -> Ten
             # A rank without elements often divides by 1, where it should count as 0.
             divisor = torch.where(_alike(divisor, elements.clamp(min=1)), elements, divisor)
             if is_padded:
-                by_hand = _alike(divisor, elements.mean()) | _alike(divisor, elements.sum())
-                summed.append((elements, by_hand))
+                is_times_ranks = len(rows) in first.multipliers
+                total = elements.sum() if is_times_ranks else elements.mean()
+                summed.append((elements, _alike(divisor, total)))
         outer = outer * divisor
     weights = count * outer
     varying = [
@@ -123,7 +153,8 @@ def _by_divisors(rows: Sequence[TermAccount], table: Table, real: Tensor) -> Ten
     ]
     if varying:
         samples = table.column([row.samples or 1 for row in rows])
-        scale = torch.stack(varying).prod(0).abs()
+        stack = torch.stack(varying)
+        scale = torch.where((stack == stack[:, :1]).all(1, keepdim=True), 1, stack).prod(0).abs()
         weights = _without_hand_weights(scale, count, outer, samples)
         if is_padded:
             summed.append((count, _alike(scale, count / count.mean())))
@@ -142,7 +173,9 @@ def _without_hand_weights(scale: Tensor, count: Tensor, outer: Tensor, samples: 
     """
     whole = count * outer
     ratio = count / scale
-    is_inverse = (scale <= 1).all() & _alike(ratio, ratio.round())
+    is_inverse = (
+        (scale <= 1) & ((ratio - ratio.round()).abs() <= (1e-6 * ratio).clamp(max=0.005))
+    ).all()
     is_weight = is_inverse | _in_proportion(scale, samples)
     weights = torch.where(is_weight & (scale > 0).all(), whole / scale, whole)
     weights = torch.where(_in_proportion(scale, count), outer, weights)

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchcrew.errors import UsageError
 from torchcrew.models import backward, terms
 from torchcrew.models.backward import Roots
+from torchcrew.runtime.identity import get_world_size
 
 _FIRST_SCALE = 2.0**11  # Few models overflow at it, so that few lose their first steps.
 _LARGEST_SCALE = 2.0**24
@@ -29,6 +30,7 @@ class _Scale:
     factor: float = _FIRST_SCALE
     good_steps: int = 0
     is_applied: bool = False
+    awaits_step: bool = False  # Other steps may be one rank's alone.
 
 
 _models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -76,7 +78,8 @@ def _scaled(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
         backward.inner_watchers.pop()
         gradients = _multiply(list(covered.values()), 1 / factor)
     # Until DDP has reduced them, an overflow is known to one rank only.
-    is_shared = all(forward.is_synced for forward in forwards)
+    is_shared = get_world_size() == 1 or (forwards and all(each.is_synced for each in forwards))
+    _scale.awaits_step |= bool(is_shared)
     if is_shared and factor > 1 and _overflowed(gradients):
         _scale.factor, _scale.good_steps = factor / 2, 0
         for gradient in gradients:
@@ -126,6 +129,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             "With dtype=torch.float16 the gradients are scaled until backward() returns, so an "
             "optimizer cannot step inside it. Step afterwards, or use torch.bfloat16"
         )
-    _scale.good_steps += 1
+    if not _scale.awaits_step:
+        return
+    _scale.good_steps, _scale.awaits_step = _scale.good_steps + 1, False
     if _scale.good_steps % _STEPS_TO_GROW == 0:
         _scale.factor = min(2 * _scale.factor, _LARGEST_SCALE)

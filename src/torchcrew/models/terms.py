@@ -45,7 +45,7 @@ CURVES: dict[str, tuple[Callable[[Any], Any], Callable[..., tuple[Tensor, ...]]]
 
 
 @dataclass
-class Curve:
+class NonlinearNode:
     """A function of means or sums that is not linear, such as the root of a mean square."""
 
     node: Node
@@ -101,10 +101,10 @@ def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
 
 def read_loss(
     roots: Iterable[tuple[Tensor, Tensor | None]],
-) -> tuple[list[Term], list[Curve]]:
+) -> tuple[list[Term], list[NonlinearNode]]:
     """The terms of the tensors that backward starts from, each given with its gradient."""
     terms: list[Term] = []
-    curves: list[Curve] = []
+    curves: list[NonlinearNode] = []
     edges: set[object] = set()
     unmarked: set[Node] = set()
     for root, gradient in roots:
@@ -139,7 +139,7 @@ def _children(term: Term, node: Node, **changes: Any) -> list[Term]:
     ]
 
 
-def _parts(term: Term, curves: list[Curve]) -> list[Term] | None:
+def _parts(term: Term, curves: list[NonlinearNode]) -> list[Term] | None:
     """The single values that this one is computed from. None where those end."""
     node, kind = term.node, kind_of(term.node)
     if kind in _LINEAR:
@@ -163,7 +163,7 @@ def _parts(term: Term, curves: list[Curve]) -> list[Term] | None:
         return None
     if torch.is_tensor(power) or any(type(each) is not Tensor for each in operands):
         return None
-    curves.append(curve := Curve(node, kind, operands, power, [[] for _ in operands]))
+    curves.append(curve := NonlinearNode(node, kind, operands, power, [[] for _ in operands]))
     return [
         replace(part, below=(*part.below, curve.terms[part.parent[1]]))  # type: ignore[index]
         for part in _children(term, node)
@@ -288,6 +288,14 @@ def is_undivided(term: Term) -> bool:
     if term.kind != "sum" or term.divisors or term.below or term.forward is None:
         return False
     return not any(kind_of(node) in ("Mean", "Div") for node in term.way)
+
+
+def is_of_shards(term: Term) -> bool:
+    """Whether it is a penalty on sharded weights, whose gradient no reduction averages."""
+    return term.forward is None and any(
+        kind_of(node) == "_ToTorchTensor" or hasattr(getattr(node, "variable", 0), "device_mesh")
+        for node in term.way
+    )
 
 
 def may_be_mean(term: Term) -> bool:

@@ -22,8 +22,16 @@ from torchcrew.errors import UsageError
 from torchcrew.models import exchange, terms
 from torchcrew.models.backward import Roots, around_backward
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
-from torchcrew.models.factors import OnDevice, TermAccount, Sent, Table, by_samples, factors_of
-from torchcrew.models.terms import Curve, Number, Term
+from torchcrew.models.factors import (
+    OnDevice,
+    RankNumbers,
+    Sent,
+    TermAccount,
+    by_samples,
+    factors_of,
+    line_up,
+)
+from torchcrew.models.terms import NonlinearNode, Number, Term
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves
@@ -31,7 +39,7 @@ from torchcrew.torch_private.autograd import is_joining, untraced
 
 
 @dataclass
-class Forward:
+class MarkedForward:
     """A forward pass of a wrapped model, as the graph remembers it."""
 
     model: "weakref.ref[nn.Module]"
@@ -61,7 +69,7 @@ class _Closure:
     correction: Number = 0.0  # From this rank's loss to its part of the joined one.
 
 
-_latest: "weakref.WeakKeyDictionary[nn.Module, Forward]" = weakref.WeakKeyDictionary()
+_latest: "weakref.WeakKeyDictionary[nn.Module, MarkedForward]" = weakref.WeakKeyDictionary()
 _closures: list[_Closure] = []
 
 
@@ -96,7 +104,7 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     else:
         groups = vars(model).get("_weighed_over", Groups([None])).groups
         replicated, reduces = False, True
-    _latest[model] = Forward(weakref.ref(model), groups, replicated, share, samples, reduces)
+    _latest[model] = MarkedForward(weakref.ref(model), groups, replicated, share, samples, reduces)
 
 
 @untraced
@@ -131,36 +139,42 @@ def _weigh(roots: Roots, is_whole: bool, undo: ExitStack) -> None:
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
     accounts, place = _exchange(account, forward, is_whole)
-    if _closures and accounts:
-        _closures[-1].groups = forward.groups
-    wholes = [Term(root.grad_fn, root.output_nr) for root, _ in roots]  # type: ignore[arg-type]
     factors: list[Any]
     if not accounts:  # The others may never come. The loader's counts are all that is known.
         factors = [(term.forward or forward).share.weight for term in found]
     elif not values and all(each == account for each in accounts):
-        size = math.prod(map(dist.get_world_size, forward.groups))
-        factors = [size if row.is_total else 1 for row in account.rows]
+        factors = [_ranks_of(forward) if row.is_total else 1 for row in account.rows]
     else:
-        table = _table(accounts, values, forward)
-        if len({(len(each.rows), *map(len, each.operands)) for each in accounts}) > 1:
-            found = wholes
-            factors = [by_samples([each.samples for each in accounts], table)[place]] * len(found)
-        else:
-            columns = zip(*(each.rows for each in accounts), strict=True)
-            everyones = [factors_of(rows, table) for rows in columns]
-            for number, curve in enumerate(curves):
-                operands = zip(*(each.operands[number] for each in accounts), strict=True)
-                _join_curve(curve, [table.column(each) for each in operands], everyones, undo)
-            factors = [each[place] for each in everyones]
+        everyones = _compare(accounts, curves, _table(accounts, values, forward), undo)
+        factors = [each[place].item() if each.is_cpu else each[place] for each in everyones]
+        factors = [factors[min(number, len(factors) - 1)] for number in range(len(found))]
     _scale_terms(found, factors, undo)
-    if _closures and factors and roots[0][0].numel() == 1:
-        factor = next(
-            (f for f, term in zip(factors, found, strict=True) if term.forward), factors[0]
-        )
-        _closures[-1].correction += (factor - 1) * roots[0][0].reshape(())
+    if _closures and accounts and found and roots[0][0].numel() == 1:
+        first = next((number for number, term in enumerate(found) if term.forward), 0)
+        _closures[-1].groups = forward.groups
+        _closures[-1].correction += (factors[first] - 1) * roots[0][0].reshape(())
 
 
-def _by_leaves(roots: Roots) -> Forward | None:
+def _compare(
+    accounts: list[_LossAccount], curves: list[NonlinearNode], table: RankNumbers, undo: ExitStack
+) -> list[Tensor]:
+    """All ranks' factors for each term, or one set for all terms if they cannot be paired."""
+    columns = line_up([each.rows for each in accounts])
+    if columns is None:
+        return [by_samples([each.samples for each in accounts], table)]
+    factors = [factors_of(rows, table) for rows in columns]
+    if len({(len(each.rows), *map(len, each.operands)) for each in accounts}) == 1:
+        for number, curve in enumerate(curves):
+            operands = zip(*(each.operands[number] for each in accounts), strict=True)
+            _join_curve(curve, [table.column(each) for each in operands], factors, undo)
+    return factors
+
+
+def _ranks_of(forward: MarkedForward) -> int:
+    return math.prod(map(dist.get_world_size, forward.groups))
+
+
+def _by_leaves(roots: Roots) -> MarkedForward | None:
     """The forward pass that waits for a loss which reaches its parameters, but no output."""
     nodes = terms.walk([root.grad_fn for root, _ in roots], set())
     reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
@@ -175,7 +189,7 @@ def _by_leaves(roots: Roots) -> Forward | None:
 
 
 def _account(
-    found: list[Term], curves: list[Curve], forward: Forward, values: list[Tensor]
+    found: list[Term], curves: list[NonlinearNode], forward: MarkedForward, values: list[Tensor]
 ) -> _LossAccount:
     """`values` receives the numbers that lie on a device."""
 
@@ -184,7 +198,7 @@ def _account(
             return float(abs(number) if isinstance(number, complex) else number)
         if hasattr(number, "to_local"):
             number = number.to_local()
-        if number.is_cpu:
+        if _is_at_hand(number):
             return send(number.item())
         values.append(number)
         return OnDevice(len(values) - 1)
@@ -195,6 +209,9 @@ def _account(
     loops = sum(picks) % (forward.samples or 1) == 0
     rows = []
     for term, is_sum, is_pick in zip(found, sums, picks, strict=True):
+        if terms.is_of_shards(term):
+            rows.append(TermAccount("other", 1, is_real=True, is_of_data=False))
+            continue
         own = term.forward or forward
         # Weights that add up to 1 make a mean of a sum.
         is_weighted = is_sum and not (term.multipliers or has_total or terms.is_unweighted(term))
@@ -217,8 +234,12 @@ def _account(
         )
     operands = [tuple(map(send, curve.operands)) for curve in curves]
     meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
-    samples = max((row.samples for row in rows), default=forward.samples)
+    samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
     return _LossAccount(rows, operands, samples, len(values), meetings)
+
+
+def _is_at_hand(number: Tensor) -> bool:
+    return number.is_cpu
 
 
 def _is_total(term: Term) -> bool:
@@ -228,13 +249,13 @@ def _is_total(term: Term) -> bool:
         return False
     scale = abs(math.prod(map(float, term.multipliers)))
     is_loss_scale = scale >= terms.SMALLEST_LOSS_SCALE and math.frexp(scale)[0] == 0.5
-    size = math.prod(map(dist.get_world_size, term.forward.groups))
+    size = _ranks_of(term.forward)
     is_bare = scale == 1 or (is_loss_scale and len(term.multipliers) == 1 and scale != size)
     return is_bare and terms.is_unweighted(term)
 
 
 def _exchange(
-    account: _LossAccount, forward: Forward, is_whole: bool
+    account: _LossAccount, forward: MarkedForward, is_whole: bool
 ) -> tuple[list[_LossAccount], int]:
     """The ranks' accounts and this rank's place. Only its own if all are known to be the same."""
     if not forward.is_replicated:
@@ -257,19 +278,21 @@ def _exchange(
     return accounts, place
 
 
-def _table(accounts: list[_LossAccount], values: list[Tensor], forward: Forward) -> Table:
+def _table(
+    accounts: list[_LossAccount], values: list[Tensor], forward: MarkedForward
+) -> RankNumbers:
     length = max(account.on_device for account in accounts)
     if not length:
-        return Table(None)
+        return RankNumbers(None)
     device = get_device()
     own = torch.zeros(length, dtype=torch.float64, device=device)
     if values:
         own[: len(values)] = torch.stack([v.to(device, torch.float64).reshape(()) for v in values])
-    return Table(exchange.gather_on_device(own, forward.groups))
+    return RankNumbers(exchange.gather_on_device(own, forward.groups))
 
 
 def _join_curve(
-    curve: Curve, operands: list[Tensor], factors: list[Tensor], undo: ExitStack
+    curve: NonlinearNode, operands: list[Tensor], factors: list[Tensor], undo: ExitStack
 ) -> None:
     """Take the curve's derivatives at the operands of the joined batch."""
     joined = [
@@ -314,8 +337,8 @@ def _scale_branches(branches: list[tuple[Term, Any]], undo: ExitStack) -> Any:
         )
     for stored, factor in {t.stored: f for t, f in branches if t.stored is not None}.items():
         undo.callback(stored.data.copy_, stored.clone())
-        ratio = torch.as_tensor(common / factor if torch.is_tensor(factor) else 1.0)
-        stored.data.mul_(ratio.nan_to_num(1.0, 1.0).to(stored.device))
+        ratio = torch.ones_like(stored, dtype=torch.float64) * common / factor
+        stored.data.mul_(ratio.nan_to_num(1.0, 1.0))
     return common
 
 

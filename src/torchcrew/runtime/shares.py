@@ -8,6 +8,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -129,9 +130,10 @@ def _find_step(passes: list[_FollowedPass], inputs: Any) -> tuple[_FollowedPass,
     memory, sizes = _marks(inputs)
     held = set(map(id, memory))
     running = [known for known in passes if known.is_under_way()]
-    for known in running or passes:
+    for known in dict.fromkeys([*running, *passes]):
         # A script may keep its batches to train on them again, and then the last one matters.
-        for step in itertools.chain(known.likely(), [known.steps[-1]]):
+        is_open = known in running or not running
+        for step in itertools.chain(known.likely() if is_open else (), [known.steps[-1]]):
             if any(id(reference()) in held for reference in step.memory):
                 return known, step
     # A prefetcher may begin the next pass before the loop has finished this one.
@@ -156,7 +158,10 @@ def _marks(batch: Any) -> tuple[list[Any], list[int]]:
     """The storages of the batch's tensors, and their lengths."""
     tensors = [tensor for tensor in leaves(batch) if type(tensor) is torch.Tensor and tensor.dim()]
     dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
-    return [tensor.untyped_storage() for tensor in dense], [tensor.size(0) for tensor in tensors]
+    storages = []
+    with suppress(NotImplementedError):  # Inside torch.func's transforms there are none.
+        storages = [tensor.untyped_storage() for tensor in dense]
+    return storages, [tensor.size(0) for tensor in tensors]
 
 
 def finish_step() -> None:
