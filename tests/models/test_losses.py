@@ -100,6 +100,14 @@ OF_LOGITS = {
     "masked, often empty": lambda logits, y: masked(logits, y, y == 2),
     "divided first": lambda logits, y: (each(logits, y) / tokens(y)).sum(),
     "by the inverse": lambda logits, y: each(logits, y).sum() * (1 / tokens(y)),
+    "mask of sum 1": lambda logits, y: (each(logits, y) * ((y >= 0) / tokens(y))).sum(),
+    "mask of mean 1": lambda logits, y: (
+        each(logits, y) * ((y >= 0) * (y.numel() / tokens(y)))
+    ).mean(),
+    "clamped": lambda logits, y: entropy(logits, y).clamp(max=100),
+    "dice": lambda logits, y: (
+        1 - 2 * (logits.sigmoid() * CLASS_WEIGHTS).sum() / (logits.sigmoid().sum() + tokens(y))
+    ),
     "selected": lambda logits, y: logits[y >= 0].square().mean(),
     "guarded": guarded,
     "a rare term": with_a_rare_term,
@@ -311,6 +319,17 @@ def _joining_two_batches():
 
 def test_a_forward_pass_that_joins_padding_with_another_batch_is_refused():
     assert all("drop_last=True" in error for error in on_ranks(2, _joining_two_batches))
+
+
+def _a_mean_for_each_class():
+    model = tc.wrap_model(Net())
+    logits = model(sentences(2).tensors[0])[:, 0]
+    classes = torch.tensor([0, tc.get_rank()])
+    return error_of(sum(logits[classes == c].mean() for c in classes.unique()).backward)
+
+
+def test_means_that_cannot_be_paired_are_refused():
+    assert all("[1, 2]" in error for error in on_ranks(2, _a_mean_for_each_class))
 
 
 def _line_search():

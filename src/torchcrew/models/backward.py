@@ -45,7 +45,7 @@ def _backward(
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
         for context in _contexts:
             stack.enter_context(context(roots, options))
-        return backward(*zip(*roots, strict=True), *args, **kwargs)
+        return backward(*zip(*roots, strict=True), **options)
 
 
 def _roots(tensors: Any, gradients: Any) -> Roots:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcrew.errors import UsageError
+
 
 class OnDevice(NamedTuple):
     """A number that travels from device to device, by its place among its rank's."""
@@ -31,6 +33,7 @@ class TermAccount(NamedTuple):
     is_of_data: bool
     is_total: bool = False  # A sum that the script does not mean to be averaged.
     is_per_sample: bool = False  # It is of one sample, or its divisor is among its weights.
+    is_selection: bool = False
     shape: tuple[int, ...] | None = ()
     own_divisor: Sent = 1.0
     elements: Sent = 0.0
@@ -73,11 +76,17 @@ def line_up(losses: Sequence[list[TermAccount]]) -> list[list[TermAccount]] | No
     longest, shortest = max(losses, key=len), min(map(len, losses))
     if shortest < len(longest):
         forms = [row.form() for row in longest]
-        is_loop = not shortest or any(row.is_per_sample for row in longest)
-        is_loop = is_loop or (
-            forms[shortest] == forms[shortest - 1] and longest[-1].shape is not None
-        )
-        if is_loop or any([row.form() for row in loss] != forms[: len(loss)] for loss in losses):
+        if not shortest or any(row.is_per_sample for loss in losses for row in loss):
+            return None
+        if all(row.is_selection and row.kind == "mean" for row in longest[shortest - 1 :]):
+            raise UsageError(
+                f"The ranks' losses add up different numbers of means, {list(map(len, losses))}, "
+                "each over chosen elements, so nothing says which belong together. Keep every "
+                "term on every rank, as (values * chosen).sum() / chosen.sum().clamp(min=1)"
+            )
+        is_prefix = all([row.form() for row in loss] == forms[: len(loss)] for loss in losses)
+        is_loop = forms[shortest] == forms[shortest - 1] and not longest[shortest].is_selection
+        if is_loop or not is_prefix:
             return None
 
     def absent(row: TermAccount, loss: list[TermAccount]) -> TermAccount:

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -79,4 +79,14 @@ def autocast_forward(
     with torch.autocast(device_type, dtype):
         output = forward(*args, **kwargs)
     # The loss is computed outside autocast, where 16 bits would be too few.
-    return map_leaves(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
+    return map_leaves(functools.partial(_widened, dtype), output, _is_tensor_or_cache)
+
+
+def _widened(dtype: torch.dtype, value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+
+def _is_tensor_or_cache(value: Any) -> bool:
+    """A cache, as of attention's keys, goes back into the model, and stays as it is."""
+    is_cache = hasattr(value, "update") and not isinstance(value, Mapping)
+    return is_cache or isinstance(value, torch.Tensor)

@@ -22,6 +22,7 @@ Number = float | Tensor
 _LINEAR = {
     *("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "NanToNum"),
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
+    *("Clamp", "ClampMin", "ClampMax", "Relu", "Where"),  # In pieces.
 }
 # Each output of these is the input at the same place.
 _IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
@@ -71,6 +72,7 @@ class Term:
     elements: Number = 0  # How many a sum adds up, without those that a mask hides.
     shape: tuple[int, ...] | None = ()  # Of what it reduces. None if it counts for itself.
     way: list[Node] = field(default_factory=list)  # The nodes from it towards the model.
+    is_selection: bool = False  # Whether an index has chosen its elements.
     is_single: bool = True  # False for a tensor that backward is given a gradient for.
     stored: Tensor | None = None  # See compiled_loss.Branch.
 
@@ -204,13 +206,14 @@ def _first_child(node: Node) -> Node | None:
 def _traced(term: Term, unmarked: set[Node]) -> Term:
     """The term with its way, and its forward pass. No mark lies below an `unmarked` node."""
     way: list[Node] = []
+    forward = term.forward
     node: Node | None = term.node
     while node and len(way) < _WAY_LENGTH and kind_of(node) not in _LAYERS:
-        if way and mark_of(node):
+        if way and (found := mark_of(node)):
+            forward = forward or found
             break
         way.append(node)
         node = _first_child(node)
-    forward = term.forward
     if forward is None:
         passed = []
         for node in walk([term.node], unmarked):
@@ -247,10 +250,31 @@ def _reductions(term: Term) -> list[Term]:
     else:
         return [term]
     if any(kind_of(each) in _SELECTIONS for each in term.way):
-        shape = None
+        term, shape = replace(term, is_selection=True), None
     if reduction == _MEAN:
+        if kind == "Mean" and (weights := _weights_of(term)) is not None:
+            share = weights.count_nonzero().double() / max(weights.numel(), 1)
+            count = count * torch.where(_is_scaled_mask(weights, weights.numel()), share, 1.0)
         return [replace(term, kind="mean", count=count, shape=shape)]
+    weights = None if term.divisors else _weights_of(term)
+    if weights is not None and _is_scaled_mask(weights, 1):
+        return [replace(term, kind="mean", count=weights.count_nonzero(), shape=None)]
     return [_summed(replace(term, kind="sum", elements=count, shape=shape))]
+
+
+def _weights_of(term: Term) -> Any:
+    """The tensor by which a mean's or sum's elements were multiplied last, if any."""
+    node = term.way[1] if len(term.way) > 1 else None
+    weights = constant_of(node, "Mul") if node and kind_of(node) == "Mul" else None
+    is_plain = type(weights) is Tensor and weights.is_floating_point()
+    return weights if is_plain and weights.numel() > 1 else None
+
+
+def _is_scaled_mask(weights: Tensor, total: int) -> Tensor:
+    """Whether the weights are a mask that was divided so as to add up to `total`."""
+    top = weights.max()
+    is_even = ((weights == 0) | (weights == top)).all()
+    return is_even & ((top.double() * weights.count_nonzero() / total - 1).abs() < 1e-5)
 
 
 def _summed(term: Term) -> Term:

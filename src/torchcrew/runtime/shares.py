@@ -82,7 +82,8 @@ _splits: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyD
 
 def enter_step(a_pass: object, share: Share, batch: Any = None) -> None:
     """A loader hands out `batch`."""
-    if get_world_size() == 1:
+    # Until a model is wrapped, only uneven steps matter, and following the rest slows a loader.
+    if not (_splits or _passes or share.padded or share.weight != 1):
         return
     known = _passes.pop(a_pass, None) or _FollowedPass()
     number = known.steps[-1].number + 1 if known.steps else 0
