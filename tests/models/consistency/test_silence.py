@@ -140,6 +140,17 @@ def evaluation_on_one_rank(way, folder):
     save(folder, model=model, optimizer=train(model, 17, after=evaluate))
 
 
+def evaluation_with_batchnorm_on_one_rank(way, folder):
+    @torch.no_grad()
+    def evaluate(*_):
+        if tc.is_main():
+            copy.deepcopy(model.eval())(model(batch(0)))
+            model.train()
+
+    model = wrap(net(nn.BatchNorm1d(4)), way)
+    save(folder, model=model, optimizer=train(model, after=evaluate))
+
+
 def timing_on_one_rank(way, folder):
     model = wrap(net(), way)
     train(model, 17, after=lambda *_: tc.is_main() and model.get_overlap_stats())
@@ -194,6 +205,7 @@ COMMON = [
 ONLY_DDP = [
     joining,
     evaluation_on_one_rank,
+    evaluation_with_batchnorm_on_one_rank,
     timing_on_one_rank,
     parameters_that_ddp_ignores,
     a_sharded_optimizer,

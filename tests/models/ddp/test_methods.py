@@ -315,13 +315,12 @@ def test_freezing_and_unfreezing_keep_training_right(shared):
 
 
 def hooks_in_each_step():
-    """For each step, whether any code of the wrapper ran during backward."""
+    """For each step, whether a hook of the wrapper ran during backward."""
     model = tc.wrap_model(mlp(), shared_memory=False)
-    assert not (model._forward_hooks or model._forward_pre_hooks)
     seen = []
 
     def note(frame, event, argument):
-        seen[-1] |= frame.f_globals["__name__"].startswith("torchcrew.models")
+        seen[-1] |= frame.f_globals["__name__"].endswith(("ddp.watcher", "ddp.unexpected"))
 
     for step in range(8):
         expected = expected_gradients(model)

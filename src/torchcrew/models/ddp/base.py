@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchcrew.errors import UsageError
 from torchcrew.models import weighting
+from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.ddp import agreement
 from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
 from torchcrew.models.ddp.config import MIB, Choices
@@ -33,6 +34,7 @@ class Base(ControlledDDP):
     _stale = False
     _weighs_samples = False
     _is_ready = False
+    _has_equal_buffers = False
     _holds_back = False  # The latest step began under no_sync().
     _is_reached = False  # The script has taken a part of the model since the last forward.
     _has_other_paths = False  # Gradients have come in other ways than once from each forward.
@@ -104,6 +106,7 @@ class Base(ControlledDDP):
         self._trainable = [parameter.requires_grad for parameter in self._managed]
         self._dtype = parameters[0].dtype
         self._stale = False
+        self._has_equal_buffers = _only_joined_statistics(self.module, group)
         if self._unexpected:
             self._unexpected.watch(self._managed)
 
@@ -130,6 +133,11 @@ class Base(ControlledDDP):
                 joining=self._is_joining,
             )
         return weighting.after_forward(self, (), output) if self._weighs_samples else output
+
+    def will_sync_module_buffers(self) -> bool:
+        """Where there is nothing to overwrite, one rank alone can evaluate."""
+        is_needless = self._weighs_samples and self._has_equal_buffers
+        return not is_needless and super().will_sync_module_buffers()
 
     def _begin_step(self) -> None:
         holds_back = vars(self)["_holds_back"] = not self.require_backward_grad_sync
@@ -311,3 +319,12 @@ class Base(ControlledDDP):
         with twin._starting(twin.module):
             twin._build_again()
         return twin
+
+
+def _only_joined_statistics(module: nn.Module, group: dist.ProcessGroup | None) -> bool:
+    """Whether all its buffers are those of BatchNorm layers that span the group."""
+    return all(
+        is_synchronised(layer) and getattr(layer, "process_group", None) in (None, group)
+        for layer in module.modules()
+        if next(layer.buffers(recurse=False), None) is not None
+    )
