@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+from asyncio.sslproto import SSLProtocol
 from contextlib import AsyncExitStack, suppress
 
 import msgspec
@@ -22,6 +23,12 @@ from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.folders import make_folder, socket_path
 from torchcrew.system.network import listen
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
+
+
+class _LeanTLS(SSLProtocol):
+    """asyncio's TLS layer with a smaller read buffer. Its own takes 256 KB for each host."""
+
+    max_size = 32 << 10
 
 
 def main() -> None:
@@ -84,13 +91,15 @@ async def _listen(server: Server, keys: Keys, *, findable: bool) -> int:
     """Returns the port. A `findable` one is among those that a client can tell from the keys."""
     from torchcrew.protocol.keys import candidate_ports, tls_context
 
-    context = tls_context(keys, server=True)
+    context, loop = tls_context(keys, server=True), asyncio.get_running_loop()
+
+    def accept() -> _LeanTLS:
+        return _LeanTLS(loop, server.accept(remote=True), context, None, server_side=True)
+
     for port in [*(candidate_ports(keys) if findable else ()), 0]:
         with suppress(OSError):
             sock = listen(port, loopback=False)
-            await asyncio.get_running_loop().create_server(
-                lambda: server.accept(remote=True), sock=sock, ssl=context, backlog=4096
-            )
+            await loop.create_server(accept, sock=sock, backlog=4096)
             return int(sock.getsockname()[1])
     raise TorchcrewError(f"cannot open a port on {socket.gethostname()} for the agents")
 
