@@ -143,6 +143,16 @@ async def test_a_hub_of_another_version_is_an_error(hub):
         await hub.agent
 
 
+def test_a_hub_that_hangs_up_before_the_agent_serves_ends_it():
+    async def hang_up_first():
+        hub = Hub()
+        hub.link.connection_lost(None)
+        await asyncio.wait_for(hub.agent, 60)
+
+    with pytest.raises(TorchcrewError, match="the hub"):
+        asyncio.run(hang_up_first())
+
+
 @with_an_agent
 async def test_output_waits_for_credit_and_a_signal_does_not(hub):
     await hub.start("exec yes")

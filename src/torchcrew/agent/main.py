@@ -59,7 +59,7 @@ async def serve(link: Link, join: m.Join, setup: SetupChanges) -> None:
     link.send(join)
     link.keep_alive()
     try:
-        reason = await closed
+        reason = link.close_reason or await closed
     finally:
         agent.close()
     if reason.kind == "other_version" or not link.has_heard:  # A hub pings those that it admits.

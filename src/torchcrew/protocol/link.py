@@ -36,6 +36,7 @@ class Link(asyncio.Protocol):
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_close: Callable[[CloseReason], None] = lambda reason: None
         self.closed = self.has_heard = False
+        self.close_reason: CloseReason | None = None  # For whoever sets `on_close` too late.
         self.transport: asyncio.Transport
         self._parser = FrameParser(incoming | Ping)
         self._silence = 0.0
@@ -110,6 +111,6 @@ class Link(asyncio.Protocol):
 
     def abort(self, reason: CloseReason) -> None:
         if not self.closed:
-            self.closed = True
+            self.closed, self.close_reason = True, reason
             self.transport.abort()
             self.on_close(reason)
