@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchcrew.diagnosis.observations import Call, Snapshot
-from torchcrew.diagnosis.stalls import diagnose
+from torchcrew.diagnosis.stalls import diagnose, is_deadlock
 
 
 def waiting(operation="all_reduce", number=412, tensors="float[4]", group="0", members=(), **more):
@@ -98,3 +98,29 @@ def test_the_one_rank_that_is_behind_is_blamed(size, data):
     states = [BEHIND if rank == culprit else waiting() for rank in range(size)]
     report = diagnose(snapshots(states), 20).report
     assert (report.rank, report.likely, len(report.text.splitlines())) == (culprit, False, 3)
+
+
+def transfer(kind, peer):
+    return waiting(kind, 0, "", "", (peer,), kind=kind, peer=peer)
+
+
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        ([waiting(), {"state": "exited"}], True),
+        ([{**waiting(), "excused": True}, {"state": "exited"}], True),
+        ([waiting(), waiting("broadcast")], True),
+        ([transfer("recv", 1), transfer("recv", 0)], True),
+        ([transfer("recv", 1), waiting()], True),
+        ([waiting("init_process_group", 0)] * 2, True),
+        ([waiting(), BEHIND], False),
+        ([waiting(), {"state": "unwatched"}], False),
+        ([waiting(), waiting()], False),
+        ([transfer("send", 1), transfer("recv", 0), {"state": "exited"}], False),
+        ([transfer("unknown", 1), transfer("unknown", 0)], False),
+        ([{"state": "exited"}, waiting(**PAIR), waiting(**PAIR)], False),
+    ],
+)
+def test_a_deadlock_is_a_wait_of_all_ranks_in_which_no_call_can_be_at_work(states, expected):
+    assert is_deadlock(snapshots(states), 2) is expected
+    assert not is_deadlock(snapshots(states), 21)

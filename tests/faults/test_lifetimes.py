@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -115,6 +116,31 @@ def test_ctrl_c_reaches_a_rank_that_waits_in_a_collective(warm):
     os.killpg(run.pid, signal.SIGINT)
     assert run.wait() == 130
     assert "Root cause" not in run.err
+
+
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_after_ctrl_c_a_rank_may_wait_for_one_that_saves(warm, own_handler):
+    job = script(
+        warm,
+        f"""
+        if {own_handler}: signal.signal(signal.SIGINT, lambda *_: sys.exit() if not rank else None)
+        try:
+            print("up")
+            if not rank: time.sleep(600)
+        finally:
+            if not rank: time.sleep(4)
+            else: print("waiting")
+            reduce()
+            print("saved")
+        """,
+    )
+    run = warm.start("run", "--shutdown-timeout", 600, job)
+    run.expect("up", 2)
+    run.expect("waiting")
+    time.sleep(1)
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.wait() == 130
+    assert "saved" in run.out
 
 
 def test_sigterm_gives_the_ranks_time_to_save(warm):

@@ -1,5 +1,9 @@
 """A rank's exit, while its GPU still has work queued."""
 
+import os
+import signal
+import time
+
 import pytest
 
 from tests.gpu.scripts import script
@@ -74,3 +78,51 @@ def test_the_exit_starts_no_device_that_the_script_has_not_used(warm, code):
     )
     before, after = warm.run("run", "-n", 1, "job.py").stdout.splitlines()
     assert after == before
+
+
+@pytest.mark.parametrize(
+    ("wait", "closes_files"),
+    [
+        ("time.sleep(600)", True),
+        ("with contextlib.suppress(KeyboardInterrupt): time.sleep(600)", True),
+        ("torch.save(x, 'weights.pt')", False),
+    ],
+    ids=["interrupted", "caught", "gil"],
+)
+def test_ctrl_c_ends_a_rank_whose_last_collective_nobody_makes(warm, wait, closes_files):
+    body = f"""
+        import contextlib
+        log = open(f"log{{rank}}", "w")
+        log.write("whole")
+        if rank == 0:
+            dist.all_reduce(x)
+        print("up")
+        time.sleep(600 * rank)
+        {wait}
+        """
+    run = warm.start("run", "--shutdown-timeout", 600, script(warm, body))
+    run.expect("up", 2)
+    time.sleep(1)
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.wait() == 130
+    assert not closes_files or (warm.folder / "log0").read_text() == "whole"
+
+
+def test_a_failed_rank_of_setup_closes_its_files_without_waiting_for_its_device(warm):
+    body = """
+        import time, torch, torch.distributed as dist, torchcrew
+        from tests.gpu import device
+        rank = torchcrew.setup()
+        device.assert_cuda_and_nccl(torchcrew.get_device())
+        device.run_ahead()
+        x = torch.ones(2).to(torchcrew.get_device())
+        dist.all_reduce(x)
+        x.tolist()
+        time.sleep(600 * rank)
+        log = open("log", "w")
+        log.write("whole")
+        dist.all_reduce(x)
+        raise ValueError("bad batch")
+        """
+    warm.run("run", warm.write("job.py", body).name, status=1)
+    assert (warm.folder / "log").read_text() == "whole"

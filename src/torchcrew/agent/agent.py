@@ -58,7 +58,7 @@ class Agent:
 
     def _on_message(self, message: m.HubToAgent) -> None:
         match message:
-            case m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize():
+            case m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize() | m.Deadlocked():
                 if self._attempt:
                     self._attempt.control(message)
             case m.Configure():

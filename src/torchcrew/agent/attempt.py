@@ -86,7 +86,7 @@ class LocalAttempt:
         if self._template.death:
             raise TorchcrewError(self._template.death)
 
-    def control(self, message: m.Control) -> None:
+    def control(self, message: m.Control | m.Deadlocked) -> None:
         match message:
             case m.Signal():
                 self._signal(message.number, stop=message.stop)
@@ -98,6 +98,9 @@ class LocalAttempt:
             case m.DebugLine():
                 if rank := self._ranks.get(message.rank):
                     rank.send_to_monitor(message)
+            case m.Deadlocked():
+                for each in self._ranks.values():
+                    each.send_to_monitor(message)
             case m.Resize():
                 for stream in (stream for rank in self._ranks.values() for stream in rank.streams):
                     if stream.number in message.terminals:

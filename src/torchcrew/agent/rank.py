@@ -85,8 +85,6 @@ class RankProcess:
             os.kill(-self.pid if whole_group else self.pid, number)
             if stop:
                 os.kill(self.pid, signal.SIGCONT)
-        if stop and number == signal.SIGINT:
-            self.send_to_monitor(m.Signal(number))
 
     @property
     def is_failing(self) -> bool:

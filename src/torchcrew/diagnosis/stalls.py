@@ -54,6 +54,26 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
     return Stall(report, (report.rank, first.state, place(first.stack)), permanent)
 
 
+def is_deadlock(snapshots: Sequence[Snapshot], seconds: float) -> bool:
+    """Whether each rank that lives has waited this long, in a call that does no work."""
+    ranks = {each.rank: each for each in snapshots}
+    waits = [each.wait for each in snapshots if each.state != "exited"]
+    if not all(call and (call.waited or 0) >= seconds for call in waits):
+        return False
+    calls = list({_identity(call): call for call in waits if call}.values())
+    return bool(_mismatch(calls, ranks)) or not any(_may_work(call, ranks) for call in calls)
+
+
+def _may_work(call: Call, ranks: Mapping[int, Snapshot]) -> bool:
+    """A call in which all of its members take part may only be slow."""
+    members = _members(call, ranks)
+    if call.kind == "collective":
+        is_joining = call.operation == "init_process_group"
+        return not is_joining and all(_has_entered(member, call) for member in members)
+    theirs = {member.wait.kind for member in members if member.wait} - {"collective"}
+    return "unknown" in theirs or bool(theirs - {call.kind})
+
+
 def _identity(call: Call) -> Hashable:
     return call.group, call.number, call.operation, call.members
 

@@ -82,6 +82,10 @@ class Signal(Message):
     at_once: bool = False  # Give the ranks no time to save.
 
 
+class Deadlocked(Message):
+    """The ranks of a stopped run all wait in vain. Those that are exiting are to go on."""
+
+
 class Input(Message):
     """A piece of rank 0's standard input. An empty one ends it."""
 
@@ -471,9 +475,10 @@ _Sync = FileChunk | Commit
 ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
-HubToAgent = Configure | Payload | Prepare | Start | Control | GetSnapshots | Finish | _Sync
+_ForAttempt = Prepare | Start | Control | GetSnapshots | Deadlocked | Finish
+HubToAgent = Configure | Payload | _ForAttempt | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
-AgentToRank = GetSnapshots | Payload | DebugLine | Signal
+AgentToRank = GetSnapshots | Payload | DebugLine | Deadlocked
 RankToAgent = MonitorReady | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

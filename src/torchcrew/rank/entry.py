@@ -81,7 +81,7 @@ def _on_breakpoint(monitor: Monitor, /, *args: object, **options: object) -> Non
 
 
 def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> int:
-    """Reorder the exit status, or minus the signal to die of."""
+    """Returns the exit status, or minus the signal to die of."""
     ending = _describe_exit(failure, spawn)
     if not monitor.is_ours():  # A child that the script forked has run to the script's end.
         if ending.printed:
@@ -129,6 +129,8 @@ def _end_process(status: int, monitor: Monitor, *, quickly: bool) -> NoReturn:
 
     `quickly` does all that a script can see of a normal exit, without its second of teardown.
     """
+    if status:
+        activity.cut_short = True
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException:  # noqa: BLE001 - As the interpreter does, it reports and goes on.
@@ -150,7 +152,7 @@ def _end_process(status: int, monitor: Monitor, *, quickly: bool) -> NoReturn:
 
 
 def _finish_device_work(monitor: Monitor) -> bool:
-    """Wait for the work queued on the devices in use. Reorder False if time runs out.
+    """Wait for the work queued on the devices in use. Returns False if time runs out.
 
     The CPU runs ahead of them, and the other ranks need this one's part in the last collectives.
     """
@@ -167,10 +169,10 @@ def _finish_device_work(monitor: Monitor) -> bool:
     # A thread, since the wait has no timeout of its own. It prints a device's error, if any.
     waiter = threading.Thread(target=synchronize, name="torchcrew-exit", daemon=True)
     seconds = max(monitor.spawn.exit_timeout, 2 * _SENDING_SECONDS)
-    with activity.expected_wait(), suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt):
         waiter.start()
-        waiter.join(seconds)
-        if waiter.is_alive():
+        activity.join(waiter, seconds)
+        if waiter.is_alive() and not activity.cut_short:
             rank = monitor.spawn.rank
             monitor.send(m.Notice(NoticeCode.DEVICE_WORK_DROPPED, {"rank": rank, "limit": seconds}))
     return not waiter.is_alive()

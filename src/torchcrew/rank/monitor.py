@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
@@ -23,7 +22,6 @@ from torchcrew.runtime import activity
 from torchcrew.system.processes import DUMP_SIGNAL
 from torchcrew.torch_private import recorder
 
-_INTERRUPT_SECONDS = 1.0
 _SPARE_THREADS = 256  # On one host, for the recorders' servers of ranks on the CPU.
 
 
@@ -42,7 +40,6 @@ class Monitor:
         self._dumps = dumps
         self._pid = os.getpid()
         self._main = _thread.get_ident()
-        self._interrupted = 0.0  # When Ctrl-C came.
         self._working = threading.Lock()
         self._watch = WaitWatch(spawn.report_after)
         self._serving = False  # The agent can read its flight recorder.
@@ -111,15 +108,13 @@ class Monitor:
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
-            case m.Signal() | None:
+            case m.Deadlocked():
+                activity.cut_short = True
+            case None:
                 pass
         self._watch.report_after = self._report_after()
         self._beat({})
         waited = self._watch.tick(self._frame())
-        if isinstance(message, m.Signal):
-            self._interrupted = time.monotonic()
-        elif self._interrupted:
-            self._exit_if_blocked(time.monotonic() - self._interrupted)
         if waited:
             self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))
         elif waited is not None:
@@ -140,14 +135,6 @@ class Monitor:
             excused=activity.expected_waits > 0,
             handling=stacks.one_line(error) if error else "",
         )
-
-    def _exit_if_blocked(self, since_ctrl_c: float) -> None:
-        """Python runs no handler while the main thread waits in a collective."""
-        unmoved = self._watch.unmoved_for()
-        if _INTERRUPT_SECONDS < since_ctrl_c <= unmoved and any(
-            call.waited is not None for call in current_calls(self._frame(), unmoved)
-        ):
-            os._exit(128 + signal.SIGINT)
 
     def _on_thread_error(self, args: threading.ExceptHookArgs) -> None:
         if args.exc_value is not None and args.exc_type is not SystemExit:

@@ -5,6 +5,8 @@ These are plain attributes, so they cost nothing when nobody reads them.
 
 import re
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +31,7 @@ class LaunchInfo:
 launch: LaunchInfo | None = None
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
+cut_short = False  # The script has failed or been interrupted, or its run is deadlocked.
 stop_signal = 0  # The signal for which should_stop() has returned True.
 lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 
@@ -58,6 +61,19 @@ def expected_wait() -> Iterator[None]:
         yield
     finally:
         expected_waits -= 1
+
+
+def join(thread: threading.Thread, seconds: float) -> None:
+    """Wait for a thread that waits for the device, but only a second if the script is cut short.
+
+    Its last collectives may then be ones that the other ranks never make.
+    """
+    deadline = time.monotonic() + seconds
+    with expected_wait():
+        while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
+            thread.join(min(left, 1.0))
+            if cut_short:
+                return
 
 
 def lift_timeout(timeout: timedelta) -> timedelta:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, root_cause
 from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
 from torchcrew.diagnosis.report import Report
-from torchcrew.diagnosis.stalls import Stall, diagnose
+from torchcrew.diagnosis.stalls import Stall, diagnose, is_deadlock
 from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Node, Placement
@@ -23,6 +23,7 @@ SETTLE_SECONDS = 0.3
 CULPRIT_SECONDS = 5.0  # A culprit may close its connections long before it exits.
 CULPRIT_SECONDS_AFTER_TIMEOUT = 1.0
 FAILURE_GRACE_SECONDS = 5.0
+DEADLOCK_SECONDS = 2.0
 KILL_SECONDS = 20.0
 CHECK_INTERVAL = 0.1
 
@@ -100,10 +101,7 @@ class AttemptState:
             yield
         survivors = (yield from self._find_culprit()) if self._is_failing() else []
         failed = self._is_failing()  # Before the ranks are stopped, which makes more of them fail.
-        grace = self._stop_ranks()
-        yield from self._wait(
-            AttemptPhase.STOPPING, lambda: self._all_gone() or self._at_once, grace
-        )
+        yield from self._await_exits(self._stop_ranks())
         self.phase = AttemptPhase.KILLING
         yield from self.placement.finish(KILL_SECONDS)
         self._subscribers.resume_all()
@@ -148,6 +146,24 @@ class AttemptState:
         if self._stop_signal in (0, signal.SIGPIPE):
             return min(self._spec.shutdown_timeout, FAILURE_GRACE_SECONDS)
         return self._spec.shutdown_timeout
+
+    def _await_exits(self, grace: float) -> Steps[None]:
+        """Python runs no handler in a collective, so after Ctrl-C the ranks may all be stuck."""
+        deadline = self._context.now + grace
+
+        def is_over() -> bool:
+            return self._all_gone() or self._at_once or self._context.reached(deadline)
+
+        while not is_over():
+            yield from self._wait(AttemptPhase.STOPPING, is_over, DEADLOCK_SECONDS / 2)
+            if self._stop_signal == signal.SIGINT and not is_over():
+                snapshots = yield from self.placement.snapshots(unless=is_over)
+                if is_deadlock(snapshots, DEADLOCK_SECONDS):
+                    self.placement.broadcast(m.Deadlocked())
+                    # A rank that waits for its device at its exit has yet to close its files.
+                    exiting = any(each.excused for each in snapshots)
+                    deadline = min(deadline, self._context.now + exiting * FAILURE_GRACE_SECONDS)
+                    yield from self._context.until(is_over)
 
     def _verdict(self, failed: bool, survivors: list[Snapshot]) -> Report | None:
         exits = list(self._exits.values())
