@@ -223,3 +223,33 @@ def test_an_epoch_may_make_two_passes():
     for epoch in loader.epochs(3):
         assert listed(loader) != listed(loader)
         assert list(resumed(loader).epochs(3)) == [*range(epoch + 1, 3)]
+
+
+def _rate(folder, *, by_epochs, each_step=False, stop=None):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loader = tc.shard(DataLoader(torch.ones(4, 1), 2))
+    checkpointer = tc.Checkpointer(folder, optimizer=optimizer, scheduler=scheduler, loader=loader)
+    step = checkpointer.restore()
+    next(iter(loader))
+    for _ in loader.epochs(3) if by_epochs else range(step // len(loader), 3):
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+            step += 1
+            if each_step:
+                scheduler.step()
+            if step == stop:
+                return checkpointer.save(step)
+        if not each_step:
+            scheduler.step()
+    return scheduler.get_last_lr()[0]
+
+
+def test_a_save_in_an_epochs_last_step_does_not_lose_the_schedulers_step(tmp_path):
+    _rate(tmp_path / "a", by_epochs=True, stop=2)
+    assert "loader.epochs(count)" in error_of(_rate, tmp_path / "a", by_epochs=False)
+    assert _rate(tmp_path / "a", by_epochs=True) == 0.5**3
+    _rate(tmp_path / "b", by_epochs=False, each_step=True, stop=2)
+    assert _rate(tmp_path / "b", by_epochs=False, each_step=True) == 0.5**6
