@@ -157,6 +157,32 @@ def test_any_loop_resumes_from_any_step(world_size):
         assert {name: stops for name, stops in found.items() if stops} == {}
 
 
+def _saved_after_a_break(folder, stop=None):
+    run = Run(plain, augmented=True)
+    checkpointer = tc.Checkpointer(folder, loader=run.loader)
+    step, seen = checkpointer.restore(), []
+    for _ in run.loader.epochs(2):
+        for _, x in run.loader:
+            seen.append(((run.model(x) == 0).tolist(), x.tolist(), np.random.rand()))
+            run.optimizer.step()
+            next(iter(run.loader))
+            if (step := step + 1) == stop:
+                break
+        if step == stop:
+            break
+    checkpointer.save(step)
+    return seen
+
+
+def test_a_run_that_saves_after_leaving_its_loop_resumes_with_the_same_noise(tmp_path):
+    def runs():
+        parts = [_saved_after_a_break(tmp_path / "parts", stop) for stop in (2, 6, None)]
+        return _saved_after_a_break(tmp_path / "whole"), [*itertools.chain(*parts)]
+
+    for whole, parts in on_ranks(2, runs):
+        assert len(whole) == 12 and whole == parts
+
+
 def numbers(**options):
     return tc.shard(DataLoader(range(12), 2, shuffle=True, **options), seed=3)
 
@@ -247,6 +273,7 @@ def _rate(folder, *, by_epochs, each_step=False, stop=None):
     return scheduler.get_last_lr()[0]
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
 def test_a_save_in_an_epochs_last_step_does_not_lose_the_schedulers_step(tmp_path):
     _rate(tmp_path / "a", by_epochs=True, stop=2)
     assert "loader.epochs(count)" in error_of(_rate, tmp_path / "a", by_epochs=False)

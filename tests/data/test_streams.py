@@ -105,6 +105,35 @@ def test_a_stream_resumes_at_another_size_or_says_why_it_cannot():
     assert steps(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
+class SelfSeeded(IterableDataset):
+    def __init__(self):
+        self.python, self.numpy = random.Random(0), np.random.default_rng(0)
+        self.torch = torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        order = self.numpy.permutation(torch.randperm(12, generator=self.torch)).tolist()
+        return iter(self.python.sample(order, 12))
+
+
+def _self_seeded(folder, stop=None):
+    loader, seen = load(SelfSeeded(), per_rank(4), 0), []
+    checkpointer = tc.Checkpointer(folder, loader=loader)
+    step = checkpointer.restore()
+    for _ in loader.epochs(3):
+        for batch in loader:
+            seen.append(loader.gather(batch).tolist())
+            if (step := step + 1) == stop:
+                checkpointer.save(step)
+                return seen
+    return seen
+
+
+def test_a_stream_with_generators_of_its_own_resumes_in_a_later_pass(tmp_path):
+    plain = DataLoader(SelfSeeded(), 4)
+    parts = _self_seeded(tmp_path, 4) + on_ranks(2, _self_seeded, tmp_path, 6)[0]
+    assert parts + _self_seeded(tmp_path) == [batch.tolist() for _ in range(3) for batch in plain]
+
+
 class Lazy:
     def __iter__(self):
         return (random.randrange(12) + np.random.randint(12) for _ in range(16))

@@ -78,7 +78,8 @@ def check_datasets(loader: DataLoader[Any], size: int) -> None:
         for index, sample in zip(again, loads, strict=False)
         for field in _differing(sample, rows[index][get_rank()], width)
     }
-    changing = changing.union(*all_gather(changing if loads[len(again) - 1 :] else range(width)))
+    is_sure = len(loads) >= min(len(again), _ENOUGH)
+    changing = changing.union(*all_gather(changing if is_sure else range(width)))
     for index, row in rows.items():
         for rank, sample in enumerate(row):
             if _differing(sample, row[0], width) - changing:

@@ -13,12 +13,9 @@ from torch.utils.data import (
     DataLoader,
     RandomSampler,
     SequentialSampler,
-    Subset,
-    TensorDataset,
-    default_collate,
 )
 
-from torchcrew.data.randomness import PrivateRandomness, SeededIndices, derive, seeded_batches
+from torchcrew.data.randomness import PrivateRandomness, SeededIndices, SeededLoading, derive
 from torchcrew.data.steps import (
     LoaderStep,
     copy_loader,
@@ -36,6 +33,9 @@ _READ_AHEAD = 16384
 # Their steps planned at a time. Between two batches the processor's caches are cold, and planning
 # takes several times as long.
 _PLAN_AHEAD = 64
+# Seeding a batch costs a fast loader a third of its time. So until a dataset is seen to draw
+# random numbers, only the first batches and one in so many are seeded.
+_SEED_EVERY = 64
 _PLAIN_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 
 
@@ -65,9 +65,10 @@ class IndexedSource:
 
     layout = None  # The order depends on nothing but the seed.
 
-    def __init__(self, loader: DataLoader[Any], *, checks: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], loading: SeededLoading, *, checks: bool) -> None:
         self._samplers = samplers_of(loader)
         self._checks = checks
+        self._loading = loading
         kinds = {type(sampler) for sampler in self._samplers} - {range}
         self._may_react = any(kind.__module__ != BatchSampler.__module__ for kind in kinds)
         outer = self._samplers[0]
@@ -107,18 +108,21 @@ class IndexedSource:
         batches: Iterator[Any] = iter(self._loader)
         # Another thread must touch neither the script's generators nor its collectives.
         with_others = ways > 1 and on_main_thread()
-        if with_others and not self._loader.num_workers and _may_draw(self._loader):
-            plan, places = itertools.tee(plan)
-            seeds = (derive(seed, epoch, step.position, index) for step, _, _ in places)
-            batches = seeded_batches(batches, seeds)
+        seeds_here = with_others and not self._loader.num_workers
+        loading, stride = self._loading, self.stride()
         compares = with_others and type(self._source) is not SequentialSampler
         keeps_comparing = self._may_react and self._checks
-        for number, batch in enumerate(batches):
-            step, _, items = next(plan)  # zip would keep an earlier batch alive.
+        for number, (step, _, items) in enumerate(plan):
+            is_due = (count := position // stride + number) < 4 or count % _SEED_EVERY == 0
+            if seeds_here and (is_due or loading.draws is not False):
+                batch = loading.load(batches, derive(seed, epoch, step.position, index))
+            else:
+                batch = next(batches)
             # Not at the first step, so that one rank alone can look at a batch.
             if compares and (number == 1 or (keeps_comparing and is_power_of_two(number))):
                 _check_agreement(epoch, items)
             yield step, batch
+        next(batches, None)  # This stops the workers.
 
     def _plan(self, seed: int, epoch: int, position: int) -> Iterator[tuple[LoaderStep, Any, Any]]:
         """Each step, this rank's indices in it, and all ranks' items."""
@@ -191,15 +195,6 @@ def _length_of(source: Any) -> int:
         return len(source)
     except (TypeError, NotImplementedError):
         return -1
-
-
-def _may_draw(loader: DataLoader[Any]) -> bool:
-    """Whether loading a batch runs any code of the user's, which may draw random numbers."""
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    is_plain = type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, range)
-    return not is_plain or loader.collate_fn is not default_collate
 
 
 def _check_agreement(epoch: int, items: Iterable[Any]) -> None:

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from torchcrew.data.agreement import check_datasets
+from torchcrew.data.agreement import check_datasets, fingerprint
 from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
-from torchcrew.data.progress import LoaderPass, Progress, Site, call_site
+from torchcrew.data.progress import Draw, LoaderPass, Progress, Site, call_site
+from torchcrew.data.randomness import SeededLoading, get_generator_states, set_generator_states
 from torchcrew.data.steps import LoaderStep
 from torchcrew.data.streamed import StreamedSource
 from torchcrew.errors import UsageError
@@ -86,8 +87,13 @@ class ShardedLoader:
 
     def __init__(self, loader: DataLoader[Any], seed: int, *, checks: bool = True) -> None:
         self._original = loader
-        source = StreamedSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
-        self._source = source(loader, checks=checks)
+        self._stream = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
+        self._loading = SeededLoading()
+        self._source = (
+            IndexedSource(loader, self._loading, checks=checks)
+            if self._stream is None
+            else StreamedSource(loader, checks=checks)
+        )
         self._seed = seed
         self._epoch: int | None = None  # The number that `epochs` is at.
         self._go_to(_Bookmark(), is_restored=False)
@@ -116,7 +122,7 @@ class ShardedLoader:
         passes: list[LoaderPass] = []
         batches = self._batches(passes)
         # A prefetcher exhausts the iterator before the last step, and lets go of it afterwards.
-        weakref.finalize(batches, _release, passes).atexit = False
+        weakref.finalize(batches, _release, passes, self._progress).atexit = False
         return batches
 
     def _batches(self, passes: list[LoaderPass]) -> Iterator[Any]:
@@ -140,11 +146,12 @@ class ShardedLoader:
         if self._latest and (self._latest.is_released or self._latest.is_exhausted):
             self._leave(self._latest)
         epoch = start.epoch - start.extra_passes if self._epoch is None else self._epoch
-        self._latest = this = LoaderPass(start.epoch, epoch, call_site(), self._progress.steps)
+        steps, generators = self._progress.steps, get_generator_states(self._stream)
+        self._latest = this = LoaderPass(start.epoch, epoch, call_site(), steps, generators)
         passes.append(this)
         self._before = start, is_restored, get_random_state() if is_restored else None
         self._next, self._is_restored = _Bookmark.after(this), False
-        rank_streams.begin_pass(this, resumed=is_restored)
+        rank_streams.begin_pass(this, restored=is_restored, position=start.position)
         return this
 
     def _run(self, this: LoaderPass, start: _Bookmark) -> Iterator[Any]:
@@ -162,6 +169,9 @@ class ShardedLoader:
                 yield batch
                 if this is self._ended:
                     return
+                if self._latest is not this and self._is_look(held=False):
+                    self._rewind()
+                    self._latest = this
         except Exception:
             rank_streams.end_pass(this)  # A traceback keeps the iterator alive.
             raise
@@ -241,6 +251,7 @@ class ShardedLoader:
         self._progress.forget(self._latest)
         self._progress.refusal = None
         rank_streams.end_pass(self._latest)
+        set_generator_states(self._stream, self._latest.generators)
         self._latest = None
         self._next, self._is_restored, random_state = self._before
         if self._is_restored:
@@ -262,15 +273,27 @@ class ShardedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop has used. It is the same on every rank."""
+        used = self._progress.last_used()
+        reached = self._reached(used)
+        passes = [self._latest, used and used.of_pass]
+        begun = [each.generators for each in passes if each and each.number == reached.epoch]
         return {
             "version": _STATE_VERSION,
             "seed": self._seed,
-            **dataclasses.asdict(self._reached()),
+            **dataclasses.asdict(reached),
             "trains": self._progress.trains,
+            "draws": self._loading.draws,
+            "generators": begun[0] if begun else get_generator_states(self._stream),
         }
 
-    def _reached(self) -> _Bookmark:
-        used = self._progress.last_used()
+    def merge_state_dicts(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """The state for a new world size. It leaves out generators that are seeded by rank."""
+        state = dict(min(states, key=operator.itemgetter("epoch", "position")))
+        if len({fingerprint(each.get("generators")) for each in states}) > 1:
+            state["generators"] = {}
+        return state
+
+    def _reached(self, used: Draw | None) -> _Bookmark:
         if used is None:
             return self._start
         this, step = used.of_pass, used.step
@@ -279,13 +302,14 @@ class ShardedLoader:
         is_last = step.last or (this.is_exhausted and used.number == this.last_draw)
         if this.is_left and (is_last or not this.is_exhausted):
             return _Bookmark.after(this)
+        is_last &= self._stream is None  # A stream is read again, which moves its generators on.
         layout = this.layout and list(this.layout)
         return _Bookmark(this.number, step.position, is_last, this.number - this.epoch, layout)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass continue from `state`, which may come from another world size."""
         fields = [field.name for field in dataclasses.fields(_Bookmark)]
-        by_version = {1: fields[:2], _STATE_VERSION: [*fields, "trains"]}
+        by_version = {1: fields[:2], _STATE_VERSION: [*fields, "trains", "draws", "generators"]}
         keys = by_version.get(state.get("version", 0)) if isinstance(state, dict) else None
         if not keys or state.keys() != {"version", "seed", *keys}:
             raise UsageError(
@@ -293,7 +317,8 @@ class ShardedLoader:
                 f"{_STATE_VERSION}. Pass what state_dict() returned, and upgrade torchcrew if a "
                 "newer one saved it"
             )
-        self._seed = state["seed"]
+        self._seed, self._loading.draws = state["seed"], state.get("draws")
+        set_generator_states(self._stream, state.get("generators", {}))
         start = _Bookmark(**{name: state[name] for name in fields if name in state})
         self._go_to(start, is_restored=True, trains=state.get("trains", False))
         if is_main():
@@ -334,11 +359,12 @@ def note_schedulers(restored: Iterable[object]) -> None:
                 loader._pending_scheduler = type(scheduler).__name__
 
 
-def _release(passes: list[LoaderPass]) -> None:
+def _release(passes: list[LoaderPass], progress: Progress) -> None:
     for each in passes:
         each.is_released = True
         each.is_left |= each.is_exhausted
-        rank_streams.end_pass(each)
+        has_trained = progress.steps > each.steps_before or (progress.trains and each.drawn > 1)
+        rank_streams.end_pass(each, may_resume=has_trained)
 
 
 def move(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:

@@ -41,6 +41,7 @@ class LoaderPass:
     epoch: int  # Its number in `epochs`, which differs once an epoch has made two passes.
     site: Site  # Where it was begun.
     steps_before: int  # The optimizer steps that were taken before it.
+    generators: dict[str, Any]  # The states of a stream's own, at its start.
     layout: Any = None  # How a stream is read.
     drawn: int = 0
     last_draw: int = 0  # Counted over all passes.

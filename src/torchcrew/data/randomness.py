@@ -59,15 +59,29 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def _generators_of(owner: object) -> dict[str, Any]:
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if type(value) in _KINDS}
+
+
+def get_generator_states(owner: object) -> dict[str, Any]:
+    """The states of the generators among an object's attributes, by name."""
+    return {name: _KINDS[type(each)][0](each) for name, each in _generators_of(owner).items()}
+
+
+def set_generator_states(owner: object, states: dict[str, Any]) -> None:
+    for name, generator in _generators_of(owner).items():
+        if name in states:
+            _KINDS[type(generator)][1](generator, states[name])
+
+
 class PrivateRandomness:
     """Stand-in states for the global generators, and for those that `owners` hold."""
 
     def __init__(self, seed: int, owners: Iterable[object] = ()) -> None:
         found = {random: _PYTHON, np.random: _NUMPY, torch.default_generator: _TORCH}
         for owner in owners:
-            for value in getattr(owner, "__dict__", {}).values():
-                if type(value) in _KINDS:
-                    found[value] = _KINDS[type(value)]
+            found |= {each: _KINDS[type(each)] for each in _generators_of(owner).values()}
         self._generators = list(found.items())
         self.reseed(seed)
 
@@ -92,21 +106,33 @@ class PrivateRandomness:
             self._states[number] = state
 
 
-def seeded_batches(batches: Iterator[Any], seeds: Iterator[int]) -> Iterator[Any]:
-    """Load each batch under a seed of its own, as a worker does, and leave the script's streams."""
-    bits = np.random.MT19937(0)
-    while (seed := next(seeds, None)) is not None:
+class SeededLoading:
+    """Loads a batch under a seed of its own, as a worker does, and leaves the script's streams."""
+
+    def __init__(self) -> None:
+        self._bits = np.random.MT19937(0)
+        self.draws: bool | None = None  # Whether loading has ever drawn a number, once known.
+
+    def load(self, batches: Iterator[Any], seed: int) -> Any:
         python, numpy = random.getstate(), get_bit_generator()
         state = torch.default_generator.get_state()
-        set_bit_generator(bits)
-        seed_globals(seed)
+        set_bit_generator(self._bits)
         try:
+            seed_globals(seed)
             batch = next(batches)
+            if not self.draws:
+                after = _next_numbers()
+                seed_globals(seed)
+                self.draws = after != _next_numbers()
+            return batch
         finally:
             random.setstate(python)
             set_bit_generator(numpy)
             torch.default_generator.set_state(state)
-        yield batch
+
+
+def _next_numbers() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), device="cpu").item()
 
 
 @dataclass

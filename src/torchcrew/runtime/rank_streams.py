@@ -83,8 +83,11 @@ class _TorchFork:
         _seed_torch()
         self.start = get_torch_states()
 
+    def was_used(self) -> bool:
+        return get_torch_states() != self.start
+
     def end(self) -> None:
-        was_used = get_torch_states() != self.start
+        was_used = self.was_used()
         set_torch_states(self.replaced)
         if was_used:
             torch.randint(2, (), device="cpu")
@@ -112,17 +115,17 @@ class _PassFork:
         if was_used:
             np.random.random()
 
-    def interrupt(self) -> dict[str, Any]:
-        """Put the common streams back as they were, and return what a new fork goes on from."""
-        saved = {
+    def was_used(self) -> bool:
+        return self.torch.was_used() or _numpy_digest() != self.numpy_start
+
+    def saved(self) -> dict[str, Any]:
+        """What a new fork goes on from."""
+        return {
             "torch": get_torch_states(),
             "torch_start": self.torch.start,
             "numpy": np.random.get_state(legacy=False),
             "numpy_start": self.numpy_start,
         }
-        set_torch_states(self.torch.replaced)
-        set_bit_generator(self.common_bits)
-        return saved
 
 
 def _numpy_digest() -> bytes:
@@ -156,11 +159,20 @@ _forwards: list[_Forward] = []
 _is_choice: dict[tuple[Any, int], bool] = {}  # By the place in the code that draws.
 
 
-def begin_pass(a_pass: object, *, resumed: bool) -> None:
-    if get_data_split()[1] > 1:
-        with _lock:
-            _passes.add(a_pass)
-            _update_fork(resumed=resumed)
+def begin_pass(a_pass: object, *, restored: bool, position: int) -> None:
+    """A `restored` pass goes on with the own streams that were saved."""
+    if get_data_split()[1] == 1:
+        return
+    with _lock:
+        if restored and _streams.own and "common_after" in _streams.own:
+            # The loop was left before the save, which moved the common streams on.
+            if position and not _fork and _streams.own["common_after"] == _common_digest():
+                set_torch_states(_streams.own["common_torch"])
+                get_bit_generator().state = _streams.own["common_numpy"]
+            else:
+                _streams.own = None
+        _passes.add(a_pass)
+        _update_fork(resumed=restored)
 
 
 def continue_pass() -> None:
@@ -169,12 +181,25 @@ def continue_pass() -> None:
         _seed_torch()
 
 
-def end_pass(a_pass: object) -> None:
+def end_pass(a_pass: object, *, may_resume: bool = False) -> None:
     with _lock:
-        if a_pass in _passes:
-            _passes.remove(a_pass)
-            # Also while others are open, which after a resume may not have begun yet.
-            _update_fork(renew=True)
+        if a_pass not in _passes:
+            return
+        _passes.remove(a_pass)
+        own = None
+        if may_resume and _fork and not _forwards and _fork.was_used():
+            common = {"common_torch": _fork.torch.replaced, "common_numpy": _fork.common_bits.state}
+            own = _fork.saved() | common
+        # Also while others are open, which after a resume may not have begun yet.
+        _update_fork(renew=True)
+        if own:
+            _streams.own = own | {"common_after": _common_digest()}
+
+
+def _common_digest() -> bytes:
+    states = _fork.torch.replaced if _fork else get_torch_states()
+    bits = _fork.common_bits if _fork else get_bit_generator()
+    return hashlib.sha256(b"".join([*states.values(), pickle.dumps(bits.state)])).digest()
 
 
 def _update_fork(*, resumed: bool = False, renew: bool = False) -> None:
@@ -198,7 +223,10 @@ def common_streams() -> Iterator[OwnStreams]:
         if _forwards or not _fork:
             yield _streams
             return
-        _streams.own, _fork = _fork.interrupt(), None
+        _streams.own = _fork.saved()
+        set_torch_states(_fork.torch.replaced)
+        set_bit_generator(_fork.common_bits)
+        _fork = None
         try:
             yield _streams
         finally:
