@@ -181,7 +181,7 @@ def test_a_pass_resumes_at_another_world_size_without_loading_what_it_skips():
     ranks = on_ranks(3, _resume, middle)
     assert head + ranks[0][0] == whole
     assert [loaded for _, _, loaded in ranks] == [3, 3, 3]
-    assert (end["epoch"], end["position"]) == (ranks[0][1]["epoch"], ranks[0][1]["position"])
+    assert ranks[0][1] == end
     in_last_step = _resume(start, 5)[1]
     assert _resume(in_last_step)[0] == _resume(end)[0] != whole, "both lead to the next pass"
 

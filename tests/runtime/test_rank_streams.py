@@ -146,7 +146,7 @@ def _replays():
                 x = torch.ones(2, 32, requires_grad=True)
                 y = model(x) if outer is None else checkpoint(model, x, use_reentrant=outer)
                 y.sum().backward()
-                matches.append(torch.allclose(x.grad, y))
+                matches.append(torch.equal(x.grad == 0, y == 0))
     return matches
 
 

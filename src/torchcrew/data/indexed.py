@@ -35,7 +35,7 @@ _READ_AHEAD = 16384
 _PLAN_AHEAD = 64
 # Seeding a batch costs a fast loader a third of its time. So until a dataset is seen to draw
 # random numbers, only the first batches and one in so many are seeded.
-_SEED_EVERY = 64
+_SEED_EVERY = 128
 _PLAIN_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 
 
@@ -113,8 +113,8 @@ class IndexedSource:
         compares = with_others and type(self._source) is not SequentialSampler
         keeps_comparing = self._may_react and self._checks
         for number, (step, _, items) in enumerate(plan):
-            is_due = (count := position // stride + number) < 4 or count % _SEED_EVERY == 0
-            if seeds_here and (is_due or loading.draws is not False):
+            is_due = (count := position // stride + number) < 2 or count % _SEED_EVERY == 0
+            if seeds_here and (is_due or loading.draws):
                 batch = loading.load(batches, derive(seed, epoch, step.position, index))
             else:
                 batch = next(batches)

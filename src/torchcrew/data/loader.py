@@ -164,7 +164,7 @@ class ShardedLoader:
                     batch = move(batch, device, non_blocking=self._original.pin_memory)
                 self._current, this.layout = (step, batch), self._source.layout
                 progress.note_draw(this, step, batch)
-                shares.enter_step(this, step.share(), batch)
+                shares.enter_step(this, step.share, batch)
                 rank_streams.continue_pass()
                 yield batch
                 if this is self._ended:
@@ -289,6 +289,7 @@ class ShardedLoader:
     def merge_state_dicts(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """The state for a new world size. It leaves out generators that are seeded by rank."""
         state = dict(min(states, key=operator.itemgetter("epoch", "position")))
+        state["draws"] = True  # A lone rank does not find out.
         if len({fingerprint(each.get("generators")) for each in states}) > 1:
             state["generators"] = {}
         return state
@@ -317,7 +318,7 @@ class ShardedLoader:
                 f"{_STATE_VERSION}. Pass what state_dict() returned, and upgrade torchcrew if a "
                 "newer one saved it"
             )
-        self._seed, self._loading.draws = state["seed"], state.get("draws")
+        self._seed, self._loading.draws = state["seed"], state.get("draws", True)
         set_generator_states(self._stream, state.get("generators", {}))
         start = _Bookmark(**{name: state[name] for name in fields if name in state})
         self._go_to(start, is_restored=True, trains=state.get("trains", False))

@@ -14,7 +14,7 @@ import weakref
 from collections import Counter, deque
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -29,7 +29,7 @@ from torchcrew.torch_private.loaders import autograd_work
 Site = tuple[tuple[CodeType, int], ...]  # The calls that lead to a place in the code.
 
 _DRAWS_KEPT = 1024
-_SITES_KEPT = 16
+_SITES_KEPT = 12
 _STEPS_A_BATCH = 4  # A loader that is drawn from more rarely does not feed the training.
 
 
@@ -50,7 +50,8 @@ class LoaderPass:
     is_left: bool = False  # Whether the script is done with it, and may close the epoch.
 
 
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
     """A batch that was handed out."""
 
     number: int

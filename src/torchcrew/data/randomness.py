@@ -111,7 +111,7 @@ class SeededLoading:
 
     def __init__(self) -> None:
         self._bits = np.random.MT19937(0)
-        self.draws: bool | None = None  # Whether loading has ever drawn a number, once known.
+        self.draws = False  # Whether loading has been seen to draw a number.
 
     def load(self, batches: Iterator[Any], seed: int) -> Any:
         python, numpy = random.getstate(), get_bit_generator()

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,9 +20,10 @@ class LoaderStep:
     counts: list[int]  # The samples in each share. One with 0 is padded with a repeat.
     position: int  # How far the pass has come once this step is done.
     last: bool = False  # True only where that is known beforehand.
+    share: Share = field(init=False)
 
-    def share(self) -> Share:
-        return Share.of(self.counts, self.index)
+    def __post_init__(self) -> None:
+        self.share = Share.of(self.counts, self.index)
 
 
 def even_counts(samples: int, ways: int) -> list[int]:

@@ -1,6 +1,6 @@
 """What loaders need of torch's private state. This module imports torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,6 @@ def forget_workers(loader: Any) -> None:
                 vars(loader)[name] = None
 
 
-def autograd_work() -> int:
-    """A number that grows with each operation that autograd records in this thread.
-
-    Where torch does not tell it, it stays 0, and only optimizer steps show a loop's progress.
-    """
-    return _sequence_number()
-
-
-_sequence_number = getattr(torch.autograd, "_get_sequence_nr", int)
+# A number that grows with each operation that autograd records in this thread. Where torch does
+# not tell it, it stays 0, and only optimizer steps show a loop's progress.
+autograd_work: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
