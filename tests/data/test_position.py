@@ -183,6 +183,23 @@ def test_a_run_that_saves_after_leaving_its_loop_resumes_with_the_same_noise(tmp
         assert len(whole) == 12 and whole == parts
 
 
+@pytest.mark.parametrize("sample", [torch.tensor, str])
+@pytest.mark.parametrize("before", [list, lambda loader: next(iter(loader)), lambda loader: None])
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_pass_with_no_training_is_not_taken_for_a_prefetcher(sample, before, inline):
+    loader = tc.shard(DataLoader([sample(number) for number in range(40)], 2))
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    kept, batches = [before(loader)], iter(loader)
+    following = next(batches) if inline else None
+    for step in range(1, 6):
+        batch, following = (following, next(batches)) if inline else (next(batches), None)
+        kept.append(batch)
+        weight.sum().backward()
+        optimizer.step()
+        assert step == 1 or loader.state_dict()["position"] == 2 * step
+
+
 def numbers(**options):
     return tc.shard(DataLoader(range(12), 2, shuffle=True, **options), seed=3)
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,13 @@ from torchcrew.data.randomness import PrivateRandomness, SeededIndices, SeededLo
 from torchcrew.data.steps import (
     LoaderStep,
     copy_loader,
-    even_counts,
     is_power_of_two,
     on_main_thread,
+    spread,
 )
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather
-from torchcrew.runtime.shares import get_data_split
+from torchcrew.runtime.shares import EVEN, Share, get_data_split
 
 # Samples drawn at a time from torch's own samplers, which do not react to training. Changing the
 # random streams for each step would slow a fast loader.
@@ -129,16 +129,15 @@ class IndexedSource:
         index, ways = get_data_split()
         least = self.stride() if self._drop_last else 1
         length = _length_of(self._source)
+        counts, share = None, EVEN
         for items in self._strides(seed, epoch, position):
             if len(items) < least:
                 return
             position += len(items)
-            counts, indices = self._split(items, index, ways)
-            yield (
-                LoaderStep(index, counts, position, 0 <= length - position < least),
-                indices,
-                items,
-            )
+            before, (counts, indices) = counts, self._split(items, index, ways)
+            share = share if counts is before else Share.of(counts, index)
+            is_last = 0 <= length - position < least
+            yield LoaderStep(index, counts, share, position, is_last), indices, items
 
     def _strides(self, seed: int, epoch: int, position: int) -> Iterator[Any]:
         """All ranks' items for each step from `position` on, and then empty ones for ever."""
@@ -160,12 +159,13 @@ class IndexedSource:
             return torch.randperm(len(source), generator=generator, device="cpu").numpy()
         return None
 
-    def _split(self, items: Any, index: int, ways: int) -> tuple[list[int], Any]:
+    def _split(self, items: Any, index: int, ways: int) -> tuple[Sequence[int], Any]:
         if self._batch_size is None:
-            counts = [len(item) if self._batched else 1 for item in items]
-            return counts + [0] * (ways - len(items)), items[index % len(items)]
-        counts = even_counts(len(items), ways)
-        start = sum(counts[:index]) if counts[index] else index % len(items)
+            sizes = [len(item) if self._batched else 1 for item in items]
+            return sizes + [0] * (ways - len(items)), items[index % len(items)]
+        counts = spread(len(items), ways)
+        each, extra = divmod(len(items), ways)
+        start = index * each + min(index, extra) if counts[index] else index % len(items)
         own = items[start : start + (counts[index] or 1)]
         return counts, own.tolist() if isinstance(own, np.ndarray) else list(own)
 

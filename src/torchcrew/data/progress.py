@@ -90,14 +90,18 @@ class Progress:
         self._end_burst()
         if not a_pass.drawn:
             self._thread = threading.get_ident()
-            if not self.steps and self._alive(list(self._draws)) < self._burst:
-                self._burst = 0  # Those were no prefetcher's.
+            # Unless a prefetcher fills up across the end of a pass, those draws served another end.
+            earlier = itertools.islice(reversed(self._draws), self._burst)
+            is_held = all(draw.tensors and draw.is_alive() for draw in earlier)
+            if not (self.steps or (self._is_exhausted and is_held)):
+                self._burst = 0
             if not self._burst and (self._used == self._count or not self.steps):
                 self._is_opening, self._sites, self._marks = True, [], True
         a_pass.drawn += 1
         a_pass.last_draw = self._count = self._count + 1
         self._burst += 1
-        self._note_site()
+        if self._is_opening and len(self._sites) < _SITES_KEPT:
+            self._note_site()
         self._is_settled = self._is_exhausted = False
         if self.steps != self._steps_at_draw:
             is_in_step = self.steps - self._steps_at_draw <= _STEPS_A_BATCH

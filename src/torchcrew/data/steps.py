@@ -1,8 +1,10 @@
 """One step of a pass over a loader, and what both kinds of source need to make it."""
 
 import copy
+import functools
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,18 +19,17 @@ class LoaderStep:
     """One step of a pass: how its samples are shared among the ranks."""
 
     index: int  # Which share this rank takes.
-    counts: list[int]  # The samples in each share. One with 0 is padded with a repeat.
+    counts: Sequence[int]  # The samples in each share. One with 0 is padded with a repeat.
+    share: Share
     position: int  # How far the pass has come once this step is done.
     last: bool = False  # True only where that is known beforehand.
-    share: Share = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.share = Share.of(self.counts, self.index)
 
 
-def even_counts(samples: int, ways: int) -> list[int]:
+@functools.lru_cache(maxsize=64)
+def spread(samples: int, ways: int) -> tuple[int, ...]:
+    """The sizes of `ways` parts that are as even as can be."""
     each, extra = divmod(samples, ways)
-    return [each + 1] * extra + [each] * (ways - extra)
+    return (each + 1,) * extra + (each,) * (ways - extra)
 
 
 def is_power_of_two(number: int) -> bool:

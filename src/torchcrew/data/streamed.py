@@ -19,10 +19,10 @@ from torch.utils.data import (
 
 from torchcrew.data.agreement import STREAM_SAMPLES, StreamOverlap, marks_of
 from torchcrew.data.randomness import PrivateRandomness, derive, seed_globals
-from torchcrew.data.steps import LoaderStep, copy_loader, even_counts, is_power_of_two
+from torchcrew.data.steps import LoaderStep, copy_loader, is_power_of_two, spread
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather, broadcast
-from torchcrew.runtime.shares import get_data_split
+from torchcrew.runtime.shares import Share, get_data_split
 from torchcrew.text import counted
 
 Part = tuple[int, Any, bytes]  # The number of samples, their batch, and their marks.
@@ -55,7 +55,7 @@ class _CollateParts:
         rest = iter(samples)
         return [
             (count, self.collate(list(itertools.islice(rest, count))), marks) if count else _NO_PART
-            for count in even_counts(len(samples), self.parts)
+            for count in spread(len(samples), self.parts)
         ]
 
 
@@ -148,7 +148,7 @@ class StreamedSource:
                 spare = broadcast([batch], src=donor)[0]
                 batch = batch if fed[index] else spare
                 fed = [True] * ways
-            yield LoaderStep(index, counts, position), batch
+            yield LoaderStep(index, counts, Share.of(counts, index), position), batch
 
     def _open(self, seed: int, epoch: int, saved: StreamLayout | None) -> Iterator[Part]:
         """This rank's stream: seeded like the others' if it is the same one, else on its own."""
