@@ -64,6 +64,16 @@ def test_fsdp_takes_a_model_from_the_cpu_on_three_ranks(on_one_cpu):
     assert_same(on_gpus(3, run)[0], on_one_cpu, 1e-6)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_weights_that_only_rank_zero_has_on_the_cpu_are_loaded(on_one_cpu, strategy):
+    def run():
+        model = tc.wrap_model(make_net(seed=5).cuda(), strategy=strategy)
+        tc.load_state_dict(model, make_net().state_dict() if tc.is_main() else None)
+        return train(model, make_loader(SAMPLES))
+
+    assert_same(on_gpus(2, run)[0], on_one_cpu, 1e-6)
+
+
 def test_workers_and_pinned_memory_feed_the_same_batches(on_one_cpu):
     def run():
         options = {"pin_memory": True, "num_workers": 1, "persistent_workers": True}
@@ -144,6 +154,17 @@ def test_an_unused_parameter_is_named():
         model.module.forward = lambda x: x @ model.module.weight
         with pytest.raises(RuntimeError, match="bias"):
             model(torch.ones(2, 2, device=tc.get_device())).sum().backward()
+
+    on_gpus(2, run)
+
+
+def test_replicas_that_drift_apart_stop_the_run():
+    def run():
+        model = wrapped()
+        with pytest.raises(tc.TorchcrewError, match=r"drifted apart.*head\.bias"):
+            for batch in make_loader(120):
+                train(model, [batch])
+                model.module.head.bias.data += tc.get_rank()
 
     on_gpus(2, run)
 
