@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchcrew.errors import UsageError
-from torchcrew.runtime import devices
+from torchcrew.runtime import activity, devices
 from torchcrew.runtime.identity import get_rank, get_world_size
 from torchcrew.system.processes import await_gloo_threads
 from torchcrew.torch_private.groups import keep, release_ended
@@ -72,7 +72,7 @@ def end_groups() -> None:
     thread = threading.Thread(target=_destroy, name="cleanup", daemon=True)
     with suppress(RuntimeError):  # Python 3.12 starts no thread at exit, which ends them anyway.
         thread.start()
-        thread.join(_DESTROY_SECONDS)
+        activity.join(thread, _DESTROY_SECONDS)
     await_gloo_threads()
 
 

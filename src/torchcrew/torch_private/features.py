@@ -136,6 +136,10 @@ class Feature(Enum):
         "torch:Tensor._post_accumulate_grad_hooks",
         "torch:Tensor._version",
     )
+    AUTOGRAD_COUNTER = (
+        "a loader that is saved between two optimizer steps may repeat a batch after the resume",
+        "torch.autograd:_get_sequence_nr",
+    )
 
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss
