@@ -157,6 +157,24 @@ def test_any_loop_resumes_from_any_step(world_size):
         assert {name: stops for name, stops in found.items() if stops} == {}
 
 
+def test_a_prefetcher_that_draws_across_passes_resumes_at_the_end_of_one():
+    def train(steps, state=None):
+        run = Run(plain)
+        if state:
+            run.loader.load_state_dict(state)
+        seen = []
+        endless = itertools.chain.from_iterable(itertools.repeat(run.loader))
+        for [(numbers, x)] in itertools.islice(prefetched(endless), steps):
+            run.model(x).sum().backward()
+            run.optimizer.step()
+            seen.append(numbers.tolist())
+        return seen, run.loader.state_dict()
+
+    head, state = train(5)
+    middle, state = train(3, state)
+    assert head + middle + train(2, state)[0] == train(10)[0]
+
+
 def _saved_after_a_break(folder, stop=None):
     run = Run(plain, augmented=True)
     checkpointer = tc.Checkpointer(folder, loader=run.loader)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -60,6 +61,21 @@ def test_no_two_samples_share_noise_and_the_common_stream_stays_common(strategy)
     assert len({*own, *other}) == len(own) + len(other)
     assert common == other_common
     assert repeats[0] == repeats[1]
+
+
+def _noise_on_a_mesh():
+    tc.seed_everything(0)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = tc.wrap_model(nn.Sequential(nn.Linear(1, 64), nn.Dropout()), mesh=mesh["dp"])
+    with torch.no_grad():
+        passes = [(x.tolist(), torch.rand(2).tolist()) for x in tc.shard(DataLoader(Noise(), 2))]
+        return passes, model(torch.ones(1)).tolist()
+
+
+def test_tensor_parallel_peers_draw_alike():
+    first, first_peer, second, second_peer = on_ranks(4, _noise_on_a_mesh)
+    assert first == first_peer and second == second_peer
+    assert first[0] != second[0] and first[1] != second[1]
 
 
 def test_a_lone_process_draws_what_a_plain_script_draws():

@@ -231,7 +231,7 @@ class ShardedLoader:
         if self._progress.steps > latest.steps_before:
             return False
         if was_restored and self._progress.trains:
-            return not (latest.is_exhausted and self._progress.has_seen_work())
+            return not (latest.is_exhausted and self._progress.may_train())
         return latest.drawn == 1 and not latest.is_left and (held or latest.is_released)
 
     def _take_back_look(self, site: Site) -> None:

@@ -90,11 +90,8 @@ class Progress:
         self._end_burst()
         if not a_pass.drawn:
             self._thread = threading.get_ident()
-            # Unless a prefetcher fills up across the end of a pass, those draws served another end.
-            earlier = itertools.islice(reversed(self._draws), self._burst)
-            is_held = all(draw.tensors and draw.is_alive() for draw in earlier)
-            if not (self.steps or (self._is_exhausted and is_held)):
-                self._burst = 0
+            if not (self.steps or self._is_filling_up()):
+                self._burst = 0  # Those draws served another end.
             if not self._burst and (self._used == self._count or not self.steps):
                 self._is_opening, self._sites, self._marks = True, [], True
         a_pass.drawn += 1
@@ -154,8 +151,14 @@ class Progress:
         self._used_by[id(optimizer)] = self._used
         self._is_settled = True
 
-    def has_seen_work(self) -> bool:
-        return self._opening > 0
+    def may_train(self) -> bool:
+        """Whether there has been autograd work, or a prefetcher holds all that was drawn."""
+        return self._opening > 0 or self._is_filling_up()
+
+    def _is_filling_up(self) -> bool:
+        """Whether a prefetcher draws on across the end of a pass."""
+        burst = list(self._draws)[len(self._draws) - self._burst :]
+        return self._is_exhausted and all(draw.tensors and draw.is_alive() for draw in burst)
 
     def _end_burst(self) -> None:
         work = autograd_work() + self.steps
