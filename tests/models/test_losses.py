@@ -137,6 +137,9 @@ OF_LOGITS = {
 }
 OF_MODEL = {
     "inside": lambda model, x, y: model(x, y, entropy)["loss"] / 2,
+    "all checkpointed": lambda model, x, y: entropy(
+        checkpoint(model, x.clone().requires_grad_(), use_reentrant=True), y
+    ),
     "stashed": lambda model, x, y: entropy(model(x), y) + tc.unwrap(model).penalty,
     "L2": lambda model, x, y: (
         entropy(model(x), y) + 0.1 * whole(sum(p.square().sum() for p in model.parameters()))
@@ -184,7 +187,12 @@ def _every_loss(strategy, size):
 # The last step has 5 samples, which divide unevenly, or 2, which leave a rank with a repeat.
 @pytest.mark.parametrize(
     ("ranks", "strategy", "size"),
-    [(2, "ddp", 17), (3, "ddp", 14), (2, "fsdp", 17), (2, "fsdp", 13)],
+    [
+        (2, "ddp", 17),
+        (3, "ddp", 14),
+        (2, "fsdp", 13),
+        pytest.param(2, "fsdp", 17, marks=pytest.mark.integration),
+    ],
 )
 def test_each_form_of_loss(ranks, strategy, size):
     results = on_ranks(ranks, _every_loss, strategy, size)[-1]
@@ -276,22 +284,36 @@ def test_each_form_of_loop(ranks, strategy, size):
     assert differing(results, _every_loop(strategy, size)) == {}
 
 
-def _compiled(backend):
+def _compiled():
     losses = {name: OF_LOGITS[name] for name in ("ignored", "masked", "two divisors")}
     results = {}
     for name, loss in losses.items():
         torch.compiler.reset()
         model = tc.wrap_model(Net())
         if tc.get_world_size() > 1:
-            model = torch.compile(model, backend=backend)
+            model = torch.compile(model, backend="aot_eager")
         results[name] = trained(model, sharded(11), lambda m, x, y, f=loss: m(x, y, f)["loss"])
     return results
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("backend", ["aot_eager"])
-def test_a_loss_inside_a_compiled_model(backend):
-    assert differing(on_ranks(2, _compiled, backend)[0], _compiled(backend)) == {}
+def test_a_loss_inside_a_compiled_model():
+    assert differing(on_ranks(2, _compiled)[0], _compiled()) == {}
+
+
+def _fused_means():
+    def loss(logits, y):
+        return masked(logits, y) + logits.square().mean()
+
+    model = torch.compile(tc.wrap_model(Net()), backend="aot_eager")
+    x, y = sentences(2).tensors
+    y = y.clamp(min=0).masked_fill(torch.arange(LENGTH) > tc.get_rank(), -100)
+    return error_of(model(x, y, loss)["loss"].backward)
+
+
+@pytest.mark.integration
+def test_means_that_the_compiler_has_fused_are_refused():
+    assert all("outside the compiled code" in error for error in on_ranks(2, _fused_means))
 
 
 def _unequal_steps_without_sync():
@@ -309,6 +331,22 @@ def test_ranks_may_take_unequal_numbers_of_steps_without_sync():
     one_step = Net().log_variance.detach().exp() / WORDS
     for gradient in on_ranks(2, _unequal_steps_without_sync):
         assert_same(gradient, (4 * one_step).expand(WORDS))
+
+
+def _one_rank_alone():
+    model = tc.wrap_model(Net())
+    x, y = sentences(2, seed=tc.get_rank()).tensors
+    (entropy(model(x), y) + entropy(model(-x), y)).backward()
+    model.zero_grad()
+    if tc.is_main():
+        entropy(tc.unwrap(model)(x), y).backward()
+    return tc.unwrap(model).head.bias.grad
+
+
+def test_one_rank_alone_may_run_backward_through_the_bare_model():
+    x, y = sentences(2, seed=0).tensors
+    entropy((net := Net())(x), y).backward()
+    assert_same(on_ranks(2, _one_rank_alone), [net.head.bias.grad, None])
 
 
 def _joining_two_batches():

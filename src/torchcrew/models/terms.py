@@ -101,6 +101,7 @@ def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
             queue.extend(child for child, _ in node.next_functions)
 
 
+@torch.no_grad()
 def read_loss(
     roots: Iterable[tuple[Tensor, Tensor | None]],
 ) -> tuple[list[Term], list[NonlinearNode]]:

@@ -48,6 +48,8 @@ class MarkedForward:
     share: shares.Share
     samples: int
     is_synced: bool  # False under DDP's no_sync.
+    has_graph: bool
+    is_recent: bool = True  # Whether no backward pass has run since.
     is_spent: bool = False  # DDP reduces once for each forward pass.
 
 
@@ -89,7 +91,9 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     share = shares.take_step(inputs)
     if share.padded:
         prepare_for_padding(model)
-    if not torch.is_grad_enabled():
+    # A reentrant checkpoint runs a training step's forward pass without a graph at first.
+    is_waiting = model in _latest and _latest[model].is_recent and _latest[model].has_graph
+    if not torch.is_grad_enabled() and (is_waiting or not model.training):
         return
     if not any(parameter.requires_grad for parameter in model.parameters()):
         _latest.pop(model, None)  # Its backward pass does not communicate.
@@ -104,7 +108,9 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     else:
         groups = vars(model).get("_weighed_over", Groups([None])).groups
         replicated, reduces = False, True
-    _latest[model] = MarkedForward(weakref.ref(model), groups, replicated, share, samples, reduces)
+    _latest[model] = MarkedForward(
+        weakref.ref(model), groups, replicated, share, samples, reduces, torch.is_grad_enabled()
+    )
 
 
 @untraced
@@ -123,19 +129,28 @@ def _install() -> None:
 
 @contextmanager
 def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+    found, curves = terms.read_loss(roots) if _latest and dist.is_initialized() else ([], [])
+    forward = next((term.forward for term in found if term.forward), None) or _by_leaves(roots)
+    if forward is None or not dist.is_initialized():
+        yield
+        return
     with ExitStack() as undo:
-        if _latest and dist.is_initialized():
-            with torch.no_grad():
-                _weigh(roots, options.get("inputs") is None, undo)
+        with torch.no_grad():
+            _weigh(roots, found, curves, forward, options.get("inputs") is None, undo)
         yield
     shares.finish_step()
+    for each in list(_latest.values()):
+        each.is_recent = False
 
 
-def _weigh(roots: Roots, is_whole: bool, undo: ExitStack) -> None:
-    found, curves = terms.read_loss(roots)
-    forward = next((term.forward for term in found if term.forward), None) or _by_leaves(roots)
-    if forward is None:
-        return
+def _weigh(
+    roots: Roots,
+    found: list[Term],
+    curves: list[NonlinearNode],
+    forward: MarkedForward,
+    is_whole: bool,
+    undo: ExitStack,
+) -> None:
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
     accounts, place = _exchange(account, forward, is_whole)
@@ -176,16 +191,23 @@ def _ranks_of(forward: MarkedForward) -> int:
 
 def _by_leaves(roots: Roots) -> MarkedForward | None:
     """The forward pass that waits for a loss which reaches its parameters, but no output."""
-    nodes = terms.walk([root.grad_fn for root, _ in roots], set())
+    waiting = [pair for pair in list(_latest.items()) if pair[1].is_recent and pair[1].is_synced]
+    nodes = list(terms.walk([root.grad_fn for root, _ in roots], set())) if waiting else []
     reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    for model, forward in list(_latest.items()):
-        if (
-            forward.is_synced
-            and not forward.is_spent
-            and not reached.isdisjoint(map(id, model.parameters()))
-        ):
+    for model, forward in waiting:
+        if forward.has_graph and not reached.isdisjoint(map(id, model.parameters())):
+            return forward
+        if not forward.has_graph and any(_recomputes(node, model) for node in nodes):
             return forward
     return None
+
+
+def _recomputes(node: Any, model: nn.Module) -> bool:
+    """Whether the node is a reentrant checkpoint of the model, or of what may call it."""
+    function = getattr(node, "run_function", None)
+    owner = getattr(function, "__self__", function)
+    is_layer = isinstance(owner, nn.Module) and model not in owner.modules()
+    return function is not None and not is_layer
 
 
 def _account(
