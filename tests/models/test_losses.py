@@ -125,6 +125,9 @@ OF_LOGITS = {
     "product": lambda logits, y: entropy(logits, y) * logits.square().mean(),
     "ratio": ratio,
     "sum": functools.partial(entropy, reduction="sum"),
+    "sum after pooling": lambda logits, y: F.mse_loss(
+        (logits / 3).mean(-2).sigmoid(), logits.detach()[:, 0] * 0, reduction="sum"
+    ),
     "sum times the ranks": lambda logits, y: each(logits, y).sum() * tc.get_world_size(),
     "by hand": lambda logits, y: each(logits, y).sum() / tc.all_reduce(tokens(y), "mean"),
     "as Hugging Face": lambda logits, y: (
@@ -333,6 +336,30 @@ def test_ranks_may_take_unequal_numbers_of_steps_without_sync():
         assert_same(gradient, (4 * one_step).expand(WORDS))
 
 
+class Normalised(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(LENGTH, track_running_stats=False).double()
+
+    def forward(self, x):
+        return super().forward(checkpoint(self.norm, x.sin(), use_reentrant=False))
+
+    def last_penalty(self):
+        return self.penalty
+
+
+def _with_batchnorm():
+    losses = gradient_penalty, lambda model, x, y: entropy(model(x), y) + model.last_penalty()
+    return [
+        trained(tc.wrap_model(Normalised()), ahead(sharded(7), torch.clone), loss)
+        for loss in losses
+    ]
+
+
+def test_padding_stays_out_of_batchnorm_in_derivatives_and_recomputations():
+    assert_same(on_ranks(2, _with_batchnorm), [_with_batchnorm()] * 2)
+
+
 def _one_rank_alone():
     model = tc.wrap_model(Net())
     x, y = sentences(2, seed=tc.get_rank()).tensors
@@ -388,7 +415,7 @@ def test_a_line_search_sees_the_loss_of_the_joined_batch():
     assert_same(on_ranks(2, _line_search), [_line_search()] * 2, 1e-7)
 
 
-def _contrastive():
+def _contrastive(size=11):
     def loss(model, x, y):
         queries, keys = model(x)[:, :2].unbind(1)
         parts = tc.all_gather({"keys": keys, "size": len(keys)})
@@ -397,7 +424,11 @@ def _contrastive():
         spread = torch.cat(tc.all_gather(queries)).var(0).mean()
         return F.cross_entropy(logits, first + torch.arange(len(x))) + spread
 
-    return trained(tc.wrap_model(Net()), sharded(11), loss)
+    return trained(tc.wrap_model(Net()), sharded(size), loss)
+
+
+def test_padding_among_the_negatives_is_refused():
+    assert all("drop_last=True" in error for error in on_ranks(2, error_of, _contrastive, 7))
 
 
 def test_gradients_flow_back_through_all_gather():

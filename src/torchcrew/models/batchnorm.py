@@ -126,8 +126,10 @@ def _normalise(
     eps: float,
 ) -> Tensor:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
-    counted = values if current_share().weight else values[:0]
-    count, mean, variance = _joined_moments(counted, peers)
+    is_real = current_share().weight > 0
+    count, mean, variance = _joined_moments(values if is_real else values[:0], peers)
+    if not is_real:  # A derivative of the repeats, as in a gradient penalty, must stay here.
+        mean, variance = (each.detach() + 0 * each for each in (mean, variance))
     if count == 1:
         raise ValueError(
             "BatchNorm needs more than 1 value per channel when training, and all ranks together "

@@ -1,5 +1,6 @@
 """Read from a loss's graph which means and sums it adds up, and what each is divided by."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,12 @@ _LINEAR = {
     *("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "NanToNum"),
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     *("Clamp", "ClampMin", "ClampMax", "Relu", "Where"),  # In pieces.
+}
+_PROPORTIONAL = {
+    *_LINEAR,
+    *("Sum", "Nansum", "Mean", "Mul", "Div", "MaskedFill", "Expand"),
+    *("Index", "IndexSelect", "MaskedSelect", "Gather", "Select", "Slice", "Cat", "Stack"),
+    *("T", "Transpose", "Permute"),
 }
 # Each output of these is the input at the same place.
 _IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
@@ -266,7 +273,7 @@ def _reductions(term: Term) -> list[Term]:
 def _weights_of(term: Term) -> Any:
     """The tensor by which a mean's or sum's elements were multiplied last, if any."""
     node = term.way[1] if len(term.way) > 1 else None
-    weights = constant_of(node, "Mul") if node and kind_of(node) == "Mul" else None
+    weights: Any = constant_of(node, "Mul") if node and kind_of(node) == "Mul" else None
     is_plain = type(weights) is Tensor and weights.is_floating_point()
     return weights if is_plain and weights.numel() > 1 else None
 
@@ -291,8 +298,7 @@ def _summed(term: Term) -> Term:
             return replace(term, elements=constant.count_nonzero())
     losses = [node for node in term.way if kind_of(node).startswith("NllLoss")]
     if losses and term.divisors and saved(losses[0], "reduction") == _NONE:
-        ignored = saved(losses[0], "ignore_index")
-        ignored -= 2**64 if ignored >= 2**63 else 0  # torch hands it out without its sign.
+        ignored = _signed(saved(losses[0], "ignore_index"))
         return replace(term, elements=(saved(losses[0], "target") != ignored).sum())
     return term
 
@@ -312,7 +318,26 @@ def is_undivided(term: Term) -> bool:
     """Whether the term is a sum over the data that nothing on its way makes a mean."""
     if term.kind != "sum" or term.divisors or term.below or term.forward is None:
         return False
-    return not any(kind_of(node) in ("Mean", "Div") for node in term.way)
+    if any(kind_of(node) == "Div" for node in _linear_way(term)):
+        return False
+    means = (node for node in term.way if kind_of(node) == "Mean")
+    return all(_keeps_samples(node, term.forward.samples or 1) for node in means)
+
+
+def _keeps_samples(mean: Node, samples: int) -> bool:
+    dimensions, sizes = saved(mean, "dim"), saved(mean, "self_sym_sizes")
+    if not (dimensions and sizes) or sizes[0] != samples:
+        return False
+    return all(_signed(dimension) % len(sizes) for dimension in dimensions)
+
+
+def _signed(number: int) -> int:
+    return number - 2**64 if number >= 2**63 else number  # torch hands them out without a sign.
+
+
+def _linear_way(term: Term) -> Iterator[Node]:
+    """The way as far as a factor on it is a factor of the whole term."""
+    return itertools.takewhile(lambda node: kind_of(node) in _PROPORTIONAL, term.way)
 
 
 def is_of_shards(term: Term) -> bool:
@@ -332,7 +357,7 @@ def may_be_mean(term: Term) -> bool:
 
 def is_unweighted(term: Term) -> bool:
     """Whether only masks multiply a sum's elements. Other weights may add up to 1."""
-    for node in term.way:
+    for node in _linear_way(term):
         if kind_of(node) == "Mul":
             mask = constant_of(node, "Mul")
             if not (torch.is_tensor(mask) and ((mask == 0) | (mask == 1)).all()):

@@ -20,6 +20,7 @@ from torchcrew.runtime.groups import backends, cpu_group, world
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.runtime.objects import broadcast_object, gather_objects
+from torchcrew.runtime.shares import current_share
 
 T = TypeVar("T")
 
@@ -177,6 +178,7 @@ class _Gathered(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, received: list[list[torch.Tensor]], *own: torch.Tensor) -> Any:
+        ctx.is_padded = current_share().padded
         ctx.first = sum(map(len, received[: get_rank()]))
         ctx.devices = [tensor.device for tensor in own[1:]]
         return tuple(tensor.detach() for part in received for tensor in part)
@@ -184,6 +186,11 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.is_padded:
+            raise UsageError(
+                "This loss uses the result of all_gather in a step with fewer samples than ranks, "
+                "where some ranks hold only padding. Pass drop_last=True to the DataLoader"
+            )
         flat = torch.cat([each.reshape(-1).to(gradients[0].device) for each in gradients])
         total = _reduce_across(flat, _describe(flat), "sum")
         sums = zip(gradients, total.split([each.numel() for each in gradients]), strict=True)
