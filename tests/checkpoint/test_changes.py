@@ -261,6 +261,19 @@ def test_used_gradients_are_not_stored(tmp_path):
     assert '"gradients": {}' in (tmp_path / "step-00000001" / "rank-0.json").read_text()
 
 
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_a_resumed_run_may_begin_with_its_schedulers_step(tmp_path):
+    for _ in range(2):
+        run = Plain("ddp")
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
+        checkpointer = tc.Checkpointer(tmp_path, optimizer=run.optimizer, scheduler=scheduler)
+        if not checkpointer.restore():
+            run.step(0)
+            checkpointer.save(1)
+        scheduler.step()
+    assert scheduler.get_last_lr() == [0.005]
+
+
 def test_a_checkpointer_built_just_for_the_save_keeps_what_is_trainable(tmp_path):
     run, resumed = AddedGroup("ddp"), AddedGroup("ddp")
     run.net[0].requires_grad_(True)

@@ -38,6 +38,7 @@ from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
 from torchcrew.runtime.seeds import set_random_state
+from torchcrew.torch_private.gradients import mark_stepped
 
 
 def restore_newest(directory: Path, state: State, on_damage: Callable[[str], None]) -> int:
@@ -148,6 +149,8 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
         run_on_all_ranks(context, load_gradients)
         for optimizer in optimizers_in(state).values():
             updates.counts[optimizer] = own.get("updates", 0)
+            if own.get("updates", manifest.step):
+                mark_stepped(optimizer)
     if same_size:
         run_on_all_ranks(context, lambda: set_random_state(decode(own["random"], (), no_tensor)))
         return

@@ -135,12 +135,12 @@ class ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self, file: io.BytesIO, received: list[Any], stand_in: Callable[[Any], Any]
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._indices = {id(each): index for index, each in enumerate(received)}
+        self._positions = {id(each): index for index, each in enumerate(received)}
         self._stand_in = stand_in
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._indices:
-            return callers_own, (self._indices[id(value)],)
+        if id(value) in self._positions:
+            return callers_own, (self._positions[id(value)],)
         if (other := self._stand_in(value)) is not value:
             return same, (other,)
         return super().reducer_override(value)

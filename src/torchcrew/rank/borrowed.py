@@ -98,8 +98,8 @@ class BorrowedObjects:
     def __init__(self, loan: Loan) -> None:
         self._objects = loan.objects
         self._numbers = {id(each): number for number, each in enumerate(self._objects)}
-        self._modules = [each for each in self._objects if isinstance(each, nn.Module)]
-        self._parameters = [dict(each.named_parameters(recurse=False)) for each in self._modules]
+        self._layers = [each for each in self._objects if isinstance(each, nn.Module)]
+        self._originals = [dict(each.named_parameters(recurse=False)) for each in self._layers]
         self._whole: dict[int, Any] = {}  # What stands for each sharded tensor, by its id.
         if any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in self._objects):
             # A pickled optimizer loses the scheduler's mark on its step, which serves only to warn.
@@ -129,7 +129,7 @@ class BorrowedObjects:
             if self._whole:
                 from torchcrew.models.fsdp import as_plain
 
-                for module in self._modules:
+                for module in self._layers:
                     stack.enter_context(as_plain(module))
             yield changes + self._member_changes()
 
@@ -161,9 +161,9 @@ class BorrowedObjects:
 
     def _gather(self) -> None:
         """Put the shards together. FSDP's parameters stand for those that they have replaced."""
-        for module in filter(is_sharded, self._modules):
+        for module in filter(is_sharded, self._layers):
             reshard(module)
-        for module, originals in zip(self._modules, self._parameters, strict=True):
+        for module, originals in zip(self._layers, self._originals, strict=True):
             for name, parameter in module.named_parameters(recurse=False):
                 original = originals.get(name)
                 is_new = id(parameter) not in self._whole and is_dtensor(parameter)
@@ -171,7 +171,7 @@ class BorrowedObjects:
                     self._whole[id(parameter)] = original
                     original.grad, original.data = None, _whole_on_main(parameter)
                     original.requires_grad_(parameter.requires_grad)
-        others = [p for module in self._modules for p in module.parameters()]
+        others = [p for module in self._layers for p in module.parameters()]
         for optimizer in (each for each in self._objects if isinstance(each, Optimizer)):
             others += [value for state in optimizer.state.values() for value in state.values()]
         for tensor in others:

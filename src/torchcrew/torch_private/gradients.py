@@ -1,4 +1,4 @@
-"""Gradients that torch keeps out of sight, and changes to tensors. This module imports torch."""
+"""What torch keeps out of sight about gradients and updates. This module imports torch."""
 
 from typing import Any
 
@@ -10,6 +10,11 @@ from torchcrew.torch_private.features import Feature, available
 def version_of(tensor: Tensor) -> int:
     """A number that grows with each change in place."""
     return tensor._version if available(Feature.TENSOR_VERSION) else 0
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it steps before the optimizer has."""
+    optimizer._opt_called = True
 
 
 def unreduced_gradients(unit: Any) -> dict[int, Tensor]:
