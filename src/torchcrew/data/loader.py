@@ -289,6 +289,8 @@ class ShardedLoader:
     def merge_state_dicts(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """The state for a new world size. It leaves out generators that are seeded by rank."""
         state = dict(min(states, key=operator.itemgetter("epoch", "position")))
+        if state["version"] == 1:
+            return state
         state["draws"] = True  # A lone rank does not find out.
         if len({fingerprint(each.get("generators")) for each in states}) > 1:
             state["generators"] = {}
