@@ -52,6 +52,10 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
     def _after_forward(self, output: Any, bypass: bool) -> Any:
         raise NotImplementedError
 
+    def _arm(self, arm: Callable[[Any], Any], output: Any) -> Any:
+        """Call `arm`, which arms the reducer for the tensors that it is given, and returns them."""
+        raise NotImplementedError
+
     def _before_builtin_hook(self) -> None:
         raise NotImplementedError
 
@@ -217,7 +221,7 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
             if self.require_forward_param_sync != reduce:  # Setting a module's attribute is slow.
                 self.require_forward_param_sync = reduce
         else:
-            output = super()._post_forward(output)  # This is what arms the reducer.
+            output = self._arm(super()._post_forward, output)
         return self._after_forward(output, bypass)
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:

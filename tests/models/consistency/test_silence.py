@@ -83,6 +83,17 @@ def a_stream_that_splits_itself(way, folder):
     train(wrap(net(), way), loss=lambda model, step: model(next(batches)).square().mean())
 
 
+def one_sample(way, folder):
+    model, loader = wrap(net(), way), tc.shard(DataLoader(batch(0, rank=0)[:1]))
+    for _ in range(4):
+        for x in loader:
+            model(x).square().mean().backward()
+
+
+def a_group_of_one(way, folder):
+    train(wrap(net(), way, process_group=dist.new_subgroups(1)[0]))
+
+
 def an_average_and_a_fast_forwarded_optimizer(way, folder):
     model = wrap(net(), way)
     idle = torch.optim.SGD(model.parameters())
@@ -198,12 +209,14 @@ COMMON = [
     buffers_of_each_ranks_own,
     overflows,
     a_stream_that_splits_itself,
+    one_sample,
     an_average_and_a_fast_forwarded_optimizer,
     a_loss_that_is_reduced_by_hand,
     a_probe_on_one_rank,
 ]
 ONLY_DDP = [
     joining,
+    a_group_of_one,
     evaluation_on_one_rank,
     evaluation_with_batchnorm_on_one_rank,
     timing_on_one_rank,

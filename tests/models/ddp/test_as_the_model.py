@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -138,6 +139,25 @@ def train_in_every_way(shared):
 @both_transports
 def test_every_way_to_backward_gives_one_processs_weights(shared):
     on_ranks(2, train_in_every_way, shared)
+
+
+class Boxed(Net):
+    def forward(self, x):
+        return types.SimpleNamespace(used=self.body(x), unused=self.head(x))
+
+
+def train_through_an_object(shared):
+    def way(model, x, step):
+        error(model(x).used).backward()
+
+    for option in ("find_unused_parameters", "static_graph"):
+        model = tc.wrap_model(Boxed(), shared_memory=shared, **{option: True})
+        assert_same(train(model, way, parts=2), train(Boxed(), way))
+
+
+@both_transports
+def test_unused_parameters_are_found_from_outputs_of_any_class(shared):
+    on_ranks(2, train_through_an_object, shared)
 
 
 def on_uneven_batches(name):

@@ -36,6 +36,7 @@ from torchcrew.models.meshes import groups_of
 from torchcrew.models.reductions import Reductions, reductions_of
 from torchcrew.models.wrapped import bare_name, is_sharded, unwrap
 from torchcrew.runtime.groups import world
+from torchcrew.runtime.shares import current_share
 from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp, unsaved_buffers
 
 _FIRST_STEPS = 4
@@ -102,7 +103,9 @@ class ModelMonitor:
         self._inputs.append(digest_of_inputs(inputs))
 
     def after_reduction(self) -> None:
-        inputs, buffers = b"".join(self._inputs), self._buffer_sums
+        # In a padded step, some ranks repeat the others' samples.
+        inputs = b"" if current_share().padded else b"".join(self._inputs)
+        buffers = self._buffer_sums
         self._inputs, self._buffer_sums = [], {}
         while self._handles:
             self._handles.pop().remove()
@@ -128,7 +131,8 @@ class ModelMonitor:
             is_everywhere = all(part.label in theirs for theirs in labels.values())
             if is_everywhere and part.label in differences:
                 self._judge_outside(record, part, differences[part.label], when)
-        self._judge_batches(set(batches.values()))
+        if len(batches) > 1:
+            self._judge_batches(set(batches.values()))
 
     def note_step(self, optimizer: Optimizer, holds_it: bool) -> None:
         self.reductions.catch_up()

@@ -1,6 +1,6 @@
 """The part of DistributedDataParallel that follows each step. Nothing here is public."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from torchcrew.models.ddp.unexpected import UnexpectedGradients, can_train
 from torchcrew.models.ddp.watcher import accumulator_of
 from torchcrew.models.reductions import Reductions
 from torchcrew.models.wrapped import bare_name
+from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.groups import keep
 from torchcrew.torch_private.reducer import BucketPlan, ControlledDDP, buckets_of, module_in
@@ -122,6 +123,15 @@ class Base(ControlledDDP):
         if self._weighs_samples:
             weighting.before_forward(self, inputs, kwargs)
         return inputs, kwargs
+
+    def _arm(self, arm: Callable[[Any], Any], output: Any) -> Any:
+        """torch would find no tensor in an object of the model's own class."""
+        follows_graph = self.find_unused_parameters or self.static_graph
+        tensors = {id(t): t for t in leaves(output) if t.requires_grad} if follows_graph else {}
+        if not tensors:
+            return arm(output)
+        armed = dict(zip(tensors, arm(list(tensors.values())), strict=True))
+        return map_leaves(lambda tensor: armed.get(id(tensor), tensor), output)
 
     def _after_forward(self, output: Any, bypass: bool) -> Any:
         if self._built is not None and torch.is_grad_enabled() and not self._is_traceable:

@@ -45,8 +45,7 @@ class HeldRoute:
             self._begun = False
             raise UsageError(
                 "The last backward pass was not reduced. It raised, or it was made of reentrant "
-                "checkpoints alone: return tensors from forward, alone or in lists, tuples, dicts "
-                "or dataclasses"
+                "checkpoints alone: compute the loss from tensors that forward returns"
             )
 
 

@@ -1,9 +1,8 @@
 """Following a backward pass: when it runs, what it leaves out, and where its time goes."""
 
-import dataclasses
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from torchcrew.errors import PeerLost, TorchcrewError
 from torchcrew.models.ddp.buckets import ParameterTable
 from torchcrew.models.reductions import Reductions
+from torchcrew.runtime.nested import leaves
 from torchcrew.text import rank_list, some
 from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, untraced
 
@@ -30,8 +30,7 @@ _REMEDY = (
 )
 _REMEDY_IF_TOLERANT = (
     "With static_graph=True, every step must use the same parameters. With "
-    "find_unused_parameters=True, compute the loss from tensors that forward returns, alone or "
-    "in lists, tuples, dicts or dataclasses"
+    "find_unused_parameters=True, compute the loss from tensors that forward returns"
 )
 
 
@@ -241,7 +240,7 @@ class Watcher:
     def watch_output(self, output: object) -> None:
         """One hook on each output is enough to see backward begin."""
         found = False
-        for tensor in _tensors_in(output):
+        for tensor in leaves(output):
             # A view loses its own node when it is changed in place, and its base does not.
             base = base_of(tensor)
             node = (base is not None and base.grad_fn) or tensor.grad_fn
@@ -299,19 +298,6 @@ def accumulator_of(parameter: Tensor) -> Node:
     """The node that stores the parameter's gradient. It only lives while someone holds it."""
     with torch.enable_grad():
         return get_gradient_edge(parameter).node
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-        return
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
 
 
 class UnusedParameters(TorchcrewError, RuntimeError):
