@@ -82,6 +82,7 @@ class Feature(Enum):
         "torch.distributed:Reducer._set_optimizer_in_backward",
         "torch.distributed:Reducer._set_static_graph",
         "torch.distributed:Reducer.get_backward_stats",
+        "torch.distributed:Reducer.prepare_for_backward",
     )
     BACKWARD_CALLBACK = (
         _OWN_DDP,

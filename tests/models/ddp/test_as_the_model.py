@@ -142,22 +142,38 @@ def test_every_way_to_backward_gives_one_processs_weights(shared):
 
 
 class Boxed(Net):
-    def forward(self, x):
-        return types.SimpleNamespace(used=self.body(x), unused=self.head(x))
+    def forward(self, x, layers):
+        return types.SimpleNamespace(**{name: getattr(self, name)(x) for name in layers})
 
 
-def train_through_an_object(shared):
-    def way(model, x, step):
-        error(model(x).used).backward()
+def leave_the_head_out(shared):
+    def penalty(model):
+        return sum(parameter.square().sum() for parameter in model.parameters())
 
-    for option in ("find_unused_parameters", "static_graph"):
+    losses = [
+        ("static_graph", lambda model, x: error(model(x, ["body"]).body)),
+        ("find_unused_parameters", lambda model, x: error(model(x, ["body", "head"]).body)),
+        (
+            "find_unused_parameters",
+            lambda model, x: error(model(x, ["body"]).body) + penalty(model),
+        ),
+        (
+            "find_unused_parameters",
+            lambda model, x: error(model(x, ["body"]).body + model(x, ["head"]).head),
+        ),
+    ]
+    for option, loss in losses:
+
+        def way(model, x, step, loss=loss):
+            loss(model, x).backward()
+
         model = tc.wrap_model(Boxed(), shared_memory=shared, **{option: True})
         assert_same(train(model, way, parts=2), train(Boxed(), way))
 
 
 @both_transports
-def test_unused_parameters_are_found_from_outputs_of_any_class(shared):
-    on_ranks(2, train_through_an_object, shared)
+def test_the_loss_decides_which_parameters_are_unused(shared):
+    on_ranks(2, leave_the_head_out, shared)
 
 
 def on_uneven_batches(name):

@@ -1,5 +1,7 @@
 """The part of DistributedDataParallel that follows each step. Nothing here is public."""
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from torchcrew.errors import UsageError
 from torchcrew.models import weighting
+from torchcrew.models.backward import Roots, around_backward
 from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.ddp import agreement
 from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
@@ -24,6 +27,8 @@ from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.groups import keep
 from torchcrew.torch_private.reducer import BucketPlan, ControlledDDP, buckets_of, module_in
+
+_seeking_unused: "weakref.WeakSet[Synchronizer]" = weakref.WeakSet()
 
 
 class Base(ControlledDDP):
@@ -142,6 +147,9 @@ class Base(ControlledDDP):
                 tolerant=self.find_unused_parameters or self.static_graph,
                 joining=self._is_joining,
             )
+            if self._weighs_samples and self.find_unused_parameters and not self.static_graph:
+                _follow_losses()
+                _seeking_unused.add(self._built)
         return weighting.after_forward(self, (), output) if self._weighs_samples else output
 
     def will_sync_module_buffers(self) -> bool:
@@ -329,6 +337,18 @@ class Base(ControlledDDP):
         with twin._starting(twin.module):
             twin._build_again()
         return twin
+
+
+@functools.cache
+def _follow_losses() -> None:
+    around_backward(_show_loss)
+
+
+@contextmanager
+def _show_loss(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+    for sync in list(_seeking_unused):
+        sync.seek_unused_from([root for root, _ in roots])
+    yield
 
 
 def _only_joined_statistics(module: nn.Module, group: dist.ProcessGroup | None) -> bool:

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.averager import Averager, Registered
@@ -65,6 +66,12 @@ class Synchronizer:
         if self.watcher.reductions.is_expected or self.watcher.route is not None:
             return True
         return self._reducer is not None and not is_finalized(self._reducer)
+
+    def seek_unused_from(self, losses: list[Tensor]) -> None:
+        """The reducer has looked from the outputs, and a loss may reach more, as a penalty does."""
+        is_waiting = self.watcher.route is self._by_reducer
+        if is_waiting and self._reducer is not None and is_finalized(self._reducer):
+            self._reducer.prepare_for_backward(losses)
 
     def succeed(self, earlier: "Synchronizer") -> None:
         """Carry on from where `earlier` was."""
