@@ -85,7 +85,6 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.epochs * len(train))
     history = tc.History(args.out, config=args)
-    tc.seed_everything(0, per_rank=True)  # Or every rank would add the same noise.
 
     wanted = torch.arange(10).repeat_interleave(16)
     progress = trange(1, args.epochs + 1, unit="epoch", disable=None if tc.is_main() else True)

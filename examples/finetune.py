@@ -79,7 +79,6 @@ def main():
     val = tc.shard(DataLoader(windows[: args.eval_windows], args.batch_size))
     train = tc.shard(DataLoader(windows[args.eval_windows :], args.batch_size, shuffle=True))
     history = tc.History(args.out, config=args)
-    tc.seed_everything(0, per_rank=True)  # Each rank draws its own dropout.
 
     history.update(evaluate(model, val), step=0)
     tc.log(history.flush())
