@@ -32,7 +32,7 @@ def prefetched(loader):
 
 
 class Prefetcher:
-    """Holds three batches, and converts their inputs."""
+    """Holds copies of three batches."""
 
     def __init__(self, loader):
         self.batches, self.held = iter(loader), collections.deque()
@@ -41,12 +41,33 @@ class Prefetcher:
 
     def load(self):
         for numbers, x in itertools.islice(self.batches, 1):
-            self.held.append((numbers, x * 1))
+            self.held.append((numbers * 1, x * 1))
 
     def __iter__(self):
         while self.held:
             self.load()
             yield [self.held.popleft()]
+
+
+def queued(loader):
+    """Holds copies of two batches, and lets go of the loader's iterator before the last steps."""
+    held = collections.deque()
+    for batch in loader:
+        held.append([tensor.clone() for tensor in batch])
+        if len(held) > 2:
+            yield [held.popleft()]
+    while held:
+        yield [held.popleft()]
+
+
+def collected(loader):
+    group = []
+    for batch in loader:
+        group.append(batch)
+        if len(group) == 4:
+            yield group
+            group = []
+    yield group
 
 
 def grouped(loader):
@@ -138,6 +159,8 @@ LOOPS = {
     "prefetched": (prefetched, {}),
     "prefetched and accumulating": (prefetched, {"every": 3, "keeps": True}),
     "prefetched by three": (Prefetcher, {}),
+    "queued and accumulating": (queued, {"every": 4}),
+    "collected": (collected, {}),
     "grouped": (grouped, {"keeps": True}),
     "filtered": (filtered, {}),
     "threaded": (threaded, {"noisy": False}),

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchcrew.data.agreement import check_datasets, fingerprint
+from torchcrew.data.callers import Site, call_site, keep_while_drawing
 from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
-from torchcrew.data.progress import Draw, LoaderPass, Progress, Site, call_site
+from torchcrew.data.progress import Draw, LoaderPass, Progress
 from torchcrew.data.randomness import SeededLoading, get_generator_states, set_generator_states
 from torchcrew.data.steps import LoaderStep
 from torchcrew.data.streamed import StreamedSource
@@ -120,12 +121,13 @@ class ShardedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         passes: list[LoaderPass] = []
-        batches = self._batches(passes)
+        batches = self._batches(passes, lambda: reference())
+        reference = weakref.ref(batches)
         # A prefetcher exhausts the iterator before the last step, and lets go of it afterwards.
         weakref.finalize(batches, _release, passes, self._progress).atexit = False
         return batches
 
-    def _batches(self, passes: list[LoaderPass]) -> Iterator[Any]:
+    def _batches(self, passes: list[LoaderPass], itself: Callable[[], object]) -> Iterator[Any]:
         self._take_back_look(call_site())
         start = self._next
         yield from self._run(this := self._begin(passes), start)
@@ -140,6 +142,8 @@ class ShardedLoader:
             yield from self._run(this, start)
         if not (this.drawn or start.position):
             raise UsageError(self._why_no_steps())
+        if not this.is_left:
+            keep_while_drawing(itself(), but=self._progress.loop_code)
 
     def _begin(self, passes: list[LoaderPass]) -> LoaderPass:
         start, is_restored = self._next, self._is_restored

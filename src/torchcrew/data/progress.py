@@ -3,30 +3,30 @@
 A loader sees only draws. A prefetcher draws a batch some steps early; a loop that accumulates, or
 skips a batch, also draws several for one step, and is done with them. They differ in their bursts,
 the draws with no autograd work in between: a prefetcher begins with a longer one than those that
-follow, and it keeps alive the batches that it holds.
+follow, and it keeps alive the batches that it holds. Where it is a generator with a queue, the
+queue's length says how many those are.
 """
 
 import functools
 import itertools
-import sys
 import threading
 import weakref
 from collections import Counter, deque
+from collections.abc import Sized
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchcrew.data.callers import Site, call_site, empty_queues
 from torchcrew.data.steps import LoaderStep, on_main_thread
 from torchcrew.errors import UsageError
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
 from torchcrew.torch_private.autograd import untraced
 from torchcrew.torch_private.loaders import autograd_work
-
-Site = tuple[tuple[CodeType, int], ...]  # The calls that lead to a place in the code.
 
 _DRAWS_KEPT = 1024
 _SITES_KEPT = 12
@@ -83,6 +83,9 @@ class Progress:
         self._sites: list[Site] = []  # Of its first draws.
         self._bursts: Counter[int] = Counter()  # The lengths of the others.
         self._marks = True
+        self._queues: list[Sized] = []  # Those that may be a prefetcher's.
+        self._queued_at_end = 0
+        self.loop_code: set[CodeType] = set()  # The functions that ran at the first step.
         _watch_optimizers()
         _all.add(self)
 
@@ -92,8 +95,11 @@ class Progress:
             self._thread = threading.get_ident()
             if not (self.steps or self._is_filling_up()):
                 self._burst = 0  # Those draws served another end.
-            if not self._burst and (self._used == self._count or not self.steps):
+            is_idle = self._used == self._count or not self.steps or self._queued() == 0
+            if not self._burst and is_idle:
                 self._is_opening, self._sites, self._marks = True, [], True
+                self._queues = empty_queues()
+        self._check_queues()
         a_pass.drawn += 1
         a_pass.last_draw = self._count = self._count + 1
         self._burst += 1
@@ -112,8 +118,15 @@ class Progress:
         self._end_burst()
         self._note_site()
         self._is_settled, self._is_exhausted = False, True
+        self._check_queues()
+        self._queued_at_end = sum(map(len, self._queues))
         leads = self._lead() > 0 if self._bursts else self._opening > 1
-        return leads or (self.trains and self._burst > 0) or not on_main_thread()
+        return (
+            leads
+            or self._queued_at_end > 0
+            or (self.trains and self._burst > 0)
+            or not on_main_thread()
+        )
 
     def forget(self, a_pass: LoaderPass) -> None:
         """Take back the draws of a pass that was only a look, if they are the latest."""
@@ -127,7 +140,7 @@ class Progress:
         self._end_burst()
         draws = list(self._draws)
         used = self._used
-        if draws and not self._is_settled:
+        if draws and (self._queues or not self._is_settled):
             used = max(used, draws[-1].number - self._ahead(draws) - self._waiting())
         return next((draw for draw in reversed(draws) if draw.number <= used), None)
 
@@ -138,14 +151,16 @@ class Progress:
             refusal, self.refusal = self.refusal, None
             raise UsageError(refusal)
         self.steps += 1
-        self.trains |= self.steps == 1
+        if self.steps == 1:
+            self.trains, self.loop_code = True, {code for code, _ in call_site()}
         if self._used < self._count:
             draws = list(self._draws)  # A copy, because another thread may be drawing.
             count = draws[-1].number
             self._end_burst()
             used = count - self._ahead(draws)
             # No draws keep time here, so each step is taken to use a batch at least.
-            if (self._is_exhausted and self._is_settled) or self._is_threaded():
+            is_in_tail = self._is_exhausted and self._is_settled and self._queued() is None
+            if is_in_tail or self._is_threaded():
                 used = max(used, self._used_by.get(id(optimizer), 0) + 1)
             self._used = max(self._used, min(used, count))
         self._used_by[id(optimizer)] = self._used
@@ -167,9 +182,25 @@ class Progress:
         if self._is_opening:
             self._opening = self._burst + self._is_exhausted
             self._marks = self._opening > 1 or not on_main_thread()
+            # A prefetcher has handed a batch on, and a generator of groups has kept them all.
+            has_filled = self._opening > 1
+            self._queues = [q for q in self._queues if has_filled and len(q) < self._burst][:1]
         elif self._burst and not self._is_exhausted:
             self._bursts[self._burst] += 1
         self._work, self._burst, self._is_opening = work, 0, False
+
+    def _check_queues(self) -> None:
+        """A prefetcher's queue takes each batch of the opening burst."""
+        if self._queues and self._is_opening:
+            self._queues = [each for each in self._queues if len(each) == self._burst]
+
+    def _queued(self) -> int | None:
+        """How many batches the prefetcher's queue holds, if there is one that tells."""
+        if not self._queues or self._is_opening or len(self._queues[0]) > self._opening:
+            return None
+        held = len(self._queues[0])
+        # It may go through its last batches without taking them out.
+        return None if self._is_exhausted and 0 < held == self._queued_at_end else held
 
     def _note_site(self) -> None:
         if self._is_opening and len(self._sites) < _SITES_KEPT:
@@ -182,10 +213,14 @@ class Progress:
 
     def _ahead(self, draws: list[Draw]) -> int:
         """How many batches were drawn after the one that the loop is at."""
+        if (queued := self._queued()) is not None:
+            return queued
         ahead = len(draws) if self._is_threaded() else self._lead() - self._is_exhausted
         if not self._bursts:  # Too early to tell by them, but a wrapped model may know.
             ahead = max(ahead, shares.unused_steps(draws[-1].of_pass))
-        return max(self._alive(draws[-ahead - 1 :]) - 1, 0) if ahead > 0 else 0
+        if ahead <= 0 or (self._opening > 1 and not self._is_threaded() and self._filled()):
+            return max(ahead, 0)  # It may hold copies.
+        return max(self._alive(draws[-ahead - 1 :]) - 1, 0)
 
     def _waiting(self) -> int:
         """The batches that the loop has at hand, if it is at the top of its body."""
@@ -200,7 +235,10 @@ class Progress:
         if self._bursts:
             usual = self._usual_burst()
             return max(self._opening - usual, 0) if usual else 0
-        # Until then: a prefetcher fills up and refills at different places of its own code.
+        return self._filled()
+
+    def _filled(self) -> int:
+        """How many batches a prefetcher drew at another place of its code than the one after."""
         running = {code for code, _ in call_site()}
         own = [[call for call in site if call[0] not in running] for site in self._sites]
         return own.index(own[-1]) if own else 0
@@ -228,14 +266,3 @@ def _watch_optimizers() -> None:
             progress.note_step(optimizer)
 
     register_optimizer_step_post_hook(after_step)
-
-
-def call_site() -> Site:
-    """Where the script is, without this package's own calls."""
-    calls = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if frame.f_globals.get("__package__") != __package__:
-            calls.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(calls)

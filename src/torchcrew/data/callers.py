@@ -1,0 +1,47 @@
+"""Who draws from a loader: the script's calls, and the generators between it and its loop."""
+
+import inspect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Collection, Iterator, Sized
+from types import CodeType, FrameType
+
+Site = tuple[tuple[CodeType, int], ...]  # The calls that lead to a place in the code.
+
+
+def _frames() -> Iterator[FrameType]:
+    """The running frames, the innermost first, without this package's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__package__") != __package__:
+            yield frame
+        frame = frame.f_back
+
+
+def _generators() -> Iterator[FrameType]:
+    return itertools.takewhile(
+        lambda frame: frame.f_code.co_flags & inspect.CO_GENERATOR, _frames()
+    )
+
+
+def call_site() -> Site:
+    return tuple((frame.f_code, frame.f_lasti) for frame in _frames())
+
+
+def empty_queues() -> list[Sized]:
+    """The empty deques and lists of the drawing generators, which a prefetcher is about to fill."""
+    found: list[Sized] = []
+    for frame in _generators():
+        variables = frame.f_locals
+        found += [each for each in variables.values() if type(each) in (deque, list) and not each]
+        if type(variables) is dict:  # A copy that the frame keeps, up to Python 3.12.
+            variables.clear()
+    return found
+
+
+def keep_while_drawing(value: object, but: Collection[CodeType]) -> None:
+    """Keep `value` alive until the drawing generators have finished, except those of `but`."""
+    for frame in _generators():
+        if frame.f_code not in but:
+            frame.f_locals["torchcrew pass"] = value
