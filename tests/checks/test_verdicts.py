@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from torchcrew.checks import environment, limits, software, training
-from torchcrew.checks.check import combine
+from torchcrew.checks.check import combine, warn
 from torchcrew.checks.doctor import Doctor
 from torchcrew.checks.facts import HostFacts, Interface, RankFacts, TorchFacts
 from torchcrew.checks.host_probe import gpu_vendors
@@ -213,3 +213,10 @@ def test_a_host_without_dev_shm_or_forks_as_on_macos_has_no_fault():
     mac = replace(HEALTHY, shared_memory=None, forked=False)
     verdicts = [*limits.shared_memory(mac), *software.fork(mac, "", "", supported=False)]
     assert [verdict.status for verdict in verdicts] == ["skip", "skip"]
+
+
+def test_all_problems_of_one_host_are_listed_but_not_those_of_all_hosts():
+    own = [warn(f"problem {number}", host="node0") for number in range(12)]
+    others = [warn(f"problem of {number}", host=f"node{number}") for number in range(1, 20)]
+    lines = combine("torch", own + others).message.splitlines()
+    assert lines == [*(each.message for each in own), "and 19 more"]

@@ -51,13 +51,20 @@ def combine(name: str, verdicts: Iterable[Verdict], *, name_hosts: bool = False)
     problems = [verdict for verdict in ordered if verdict.status in ("fail", "warn")]
     groups = grouped(problems or ordered, lambda verdict: verdict.message)
     lines = []
-    for group in groups[:_MOST_LINES]:
+    # The limit is for many hosts that each have a problem. The first one's are all shown.
+    first = ordered[0].host
+    shown = [
+        group
+        for at, group in enumerate(groups)
+        if at < _MOST_LINES or (first and group[0].host == first)
+    ]
+    for group in shown:
         hosts = [verdict.host for verdict in group if verdict.host]
         named = name_hosts and hosts and (problems or len(groups) > 1)
         lines.append(f"{some(hosts)}: {group[0].message}" if named else group[0].message)
-    if len(groups) > _MOST_LINES:
-        lines.append(f"and {len(groups) - _MOST_LINES} more")
-    remedies = dict.fromkeys(group[0].remedy for group in groups[:_MOST_LINES] if group[0].remedy)
+    if len(groups) > len(shown):
+        lines.append(f"and {len(groups) - len(shown)} more")
+    remedies = dict.fromkeys(group[0].remedy for group in shown if group[0].remedy)
     culprits = dict.fromkeys(verdict.host for verdict in problems if verdict.host)
     return Check(name, ordered[0].status, "\n".join(lines), "\n".join(remedies), tuple(culprits))
 
