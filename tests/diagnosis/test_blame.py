@@ -36,7 +36,8 @@ WAYS = {
     },
     "watchdog": {
         "status": -signal.SIGABRT,
-        "stderr": "Watchdog caught collective operation timeout",
+        "stderr": "[E1229 19:04:25 ProcessGroupNCCL.cpp:741] "
+        "Watchdog caught collective operation timeout",
     },
     "stopped": {"status": -signal.SIGTERM, "stopped": True},
 }

@@ -44,8 +44,14 @@ def test_exceptions(name):
         (ERRORS["stderr"]["watchdog"], Category.TIMEOUT),
         (ERRORS["stderr"]["remote_error"], Category.CONNECTION_LOST),
         ("Timed out waiting for the data server: Connection reset by peer", Category.OWN),
+        ("retrying after a DistNetworkError\nfree(): invalid pointer", Category.OWN),
+        (
+            "terminate called after throwing an instance of 'gloo::IoException'\n"
+            "  what():  [gloo/transport/tcp/pair.cc:553] Connection closed by peer",
+            Category.CONNECTION_LOST,
+        ),
     ],
-    ids=["watchdog", "remote error", "the script's own words"],
+    ids=["watchdog", "remote error", "the script's own words", "its own log", "uncaught"],
 )
 def test_aborts(stderr, category):
     assert category_of(RankExit(rank=0, host="", status=-signal.SIGABRT, stderr=stderr)) is category

@@ -28,6 +28,8 @@ _TEXTS = {
     # torch turns an exception in a future's callback into a RuntimeError that names its type.
     r"\bPeerLost: ": Category.CONNECTION_LOST,
 }
+# How torch's log of an error begins, and C++'s last words. What comes before is the script's own.
+_NATIVE_ERROR = re.compile(r"\[[EF]\d* [^\]]*\.cpp:\d+\]|terminat(e called|ing )")
 _TIMED_OUT = re.compile(r"timed out|timeout(?!\(ms\))", re.IGNORECASE)
 _SAME_TENSORS = re.compile(r"all_?reduce$|broadcast|reduce$|_?all_?gather|_?reduce_scatter")
 _PEER = re.compile(r"(->|<-)(\d+)")
@@ -54,8 +56,8 @@ def category_of(ending: RankExit) -> Category:
         return Category.SIZE_MISMATCH
     if ending.error:
         return ending.error.category
-    aborted = ending.status == -signal.SIGABRT
-    return categorize("RuntimeError", ending.stderr) if aborted else Category.OWN
+    native = _NATIVE_ERROR.search(ending.stderr) if ending.status == -signal.SIGABRT else None
+    return categorize("RuntimeError", ending.stderr[native.start() :]) if native else Category.OWN
 
 
 def _match(text: str) -> Category:
