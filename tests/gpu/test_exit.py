@@ -126,3 +126,42 @@ def test_a_failed_rank_of_setup_closes_its_files_without_waiting_for_its_device(
         """
     warm.run("run", warm.write("job.py", body).name, status=1)
     assert (warm.folder / "log").read_text() == "whole"
+
+
+@pytest.mark.parametrize(
+    ("last_call", "saved"), [("", "[4.0, 4.0]\n"), ("if rank == 1: ", "")], ids=["saves", "stuck"]
+)
+def test_after_sigterm_a_rank_that_exits_with_a_status_does_its_part(warm, last_call, saved):
+    body = f"""
+        import signal, sys
+        log = open(f"log{{rank}}", "w")
+        log.write("whole")
+        stops = []
+        signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
+        print("up", file=sys.stderr)
+        while not stops:
+            time.sleep(0.01)
+        device.keep_busy(1 + 2 * rank)
+        {last_call}dist.all_reduce(x)
+        if rank == 0 and {bool(saved)}:
+            torch.save(x, "weights.pt")
+            print(torch.load("weights.pt").tolist())
+        sys.exit(143)
+        """
+    run = warm.start("run", "--shutdown-timeout", 600, script(warm, body))
+    run.expect("up", 2)
+    run.process.terminate()
+    assert (run.wait(), run.out) == (143, saved)
+    assert (warm.folder / "log1").read_text() == "whole"
+
+
+def test_a_rank_that_fails_the_run_with_a_status_closes_its_files(warm):
+    body = """
+        time.sleep(600 * rank)
+        log = open("log", "w")
+        log.write("whole")
+        dist.all_reduce(x)
+        raise SystemExit(3)
+        """
+    warm.run("run", script(warm, body), status=3)
+    assert (warm.folder / "log").read_text() == "whole"

@@ -102,11 +102,12 @@ class Agent(Peer):
 
     def show(self, *, waiting=False, **more):
         """Answer the request for snapshots."""
-        calls = (Call("world", "all_reduce", 7, waited=1.0),) if waiting else ()
+        calls = (Call("world", "all_reduce", 7, waited=3.0),) if waiting else ()
         snapshot = Snapshot(rank=self.index, host=self.host, calls=calls, **more)
         self.answer(m.GetSnapshots, m.Snapshots([snapshot]))
 
     def finish(self):
+        self.take(m.StopWaiting)
         self.answer(m.Finish, m.Done())
 
 

@@ -117,10 +117,21 @@ def test_a_culprit_that_never_reports_is_inspected_before_it_is_stopped(job):
 def test_ranks_that_are_stopped_have_their_time(job, number, grace):
     job.start().client.send(m.Signal(number, stop=True))
     job.wait(grace - 0.1)
-    assert job.agents[0].inbox == [STOP]
+    assert job.agents[0].take(m.Signal) == [STOP] and not job.agents[0].take(m.Finish)
     job.wait(0.2)
     job.finish()
     assert job.client.inbox == [m.Ended(128 + number)]
+
+
+@pytest.mark.parametrize(("number", "killed"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
+def test_only_ctrl_c_kills_deadlocked_ranks_early(job, number, killed):
+    job.start().client.send(m.Signal(number, stop=True))
+    while not any(isinstance(each, m.GetSnapshots) for each in job.agents[0].inbox):
+        job.wait(0.1)
+    job.agents[0].show(waiting=True)
+    job.agents[1].show(state="exited")
+    assert job.agents[0].take(m.StopWaiting)
+    assert bool(job.agents[0].take(m.Finish)) is killed
 
 
 def test_a_second_ctrl_c_kills_at_once(job):

@@ -58,7 +58,9 @@ class Agent:
 
     def _on_message(self, message: m.HubToAgent) -> None:
         match message:
-            case m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize() | m.Deadlocked():
+            case (
+                m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize() | m.StopWaiting()
+            ):
                 if self._attempt:
                     self._attempt.control(message)
             case m.Configure():

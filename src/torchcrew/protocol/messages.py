@@ -82,8 +82,8 @@ class Signal(Message):
     at_once: bool = False  # Give the ranks no time to save.
 
 
-class Deadlocked(Message):
-    """The ranks of a stopped run all wait in vain. Those that are exiting are to go on."""
+class StopWaiting(Message):
+    """The run has failed or is deadlocked, so an exiting rank's device may never finish."""
 
 
 class Input(Message):
@@ -475,10 +475,10 @@ _Sync = FileChunk | Commit
 ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
-_ForAttempt = Prepare | Start | Control | GetSnapshots | Deadlocked | Finish
+_ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | Finish
 HubToAgent = Configure | Payload | _ForAttempt | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
-AgentToRank = GetSnapshots | Payload | DebugLine | Deadlocked
+AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting
 RankToAgent = MonitorReady | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

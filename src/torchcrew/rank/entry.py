@@ -87,6 +87,8 @@ def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> 
         if ending.printed:
             print(ending.printed, file=sys.stderr)
         return ending.status or 0
+    # Not for a mere status: after a stopping signal, rank 0 may save while the others exit with 1.
+    activity.cut_short |= ending.error is not None
     if failure is not None and ending.raised:
         _call_own_excepthook(failure)
         own = not ending.raised.category.is_communication
@@ -129,19 +131,17 @@ def _end_process(status: int, monitor: Monitor, *, quickly: bool) -> NoReturn:
 
     `quickly` does all that a script can see of a normal exit, without its second of teardown.
     """
-    if status:
-        activity.cut_short = True
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException:  # noqa: BLE001 - As the interpreter does, it reports and goes on.
         traceback.print_exc()
     atexit._run_exitfuncs()
-    # After a failure, queued work may wait for ranks that will never come.
-    stuck = status == 0 and monitor.is_ours() and not _finish_device_work(monitor)
+    stuck = monitor.is_ours() and not _finish_device_work(monitor)
     monitor.stop()
     await_gloo_threads()
     slowly = not quickly or any(name in sys.modules for name in _NEED_TEARDOWN)
-    if status >= 0 and slowly and not stuck:  # The interpreter's exit could wait for the device.
+    # The interpreter's exit could wait for the device, and only a failed rank is killed in the end.
+    if slowly and (status > 0 or (status == 0 and not stuck)):
         sys.exit(status)
     _finalized = _finalize_objects()  # Kept, since freeing them would call __del__ again.
     _flush_standard_streams()
@@ -152,12 +152,14 @@ def _end_process(status: int, monitor: Monitor, *, quickly: bool) -> NoReturn:
 
 
 def _finish_device_work(monitor: Monitor) -> bool:
-    """Wait for the work queued on the devices in use. Returns False if time runs out.
+    """Wait for the work queued on the devices in use. Returns False if it may not have finished.
 
     The CPU runs ahead of them, and the other ranks need this one's part in the last collectives.
     """
     if not (devices := used_devices()):
         return True
+    if activity.cut_short:  # Its queued work may wait for ranks that will never come.
+        return False
 
     def synchronize() -> None:
         torch = sys.modules["torch"]

@@ -108,7 +108,7 @@ class Monitor:
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.DebugLine():
                 self.inbox.put(message)
-            case m.Deadlocked():
+            case m.StopWaiting():
                 activity.cut_short = True
             case None:
                 pass

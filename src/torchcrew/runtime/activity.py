@@ -31,7 +31,7 @@ class LaunchInfo:
 launch: LaunchInfo | None = None
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 expected_waits = 0
-cut_short = False  # The script has failed or been interrupted, or its run is deadlocked.
+cut_short = False  # An exception has ended the script, or its run has failed or is deadlocked.
 stop_signal = 0  # The signal for which should_stop() has returned True.
 lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 

@@ -144,26 +144,29 @@ class AttemptState:
         if not self._is_ending():
             self.placement.broadcast(m.Signal(signal.SIGTERM, stop=True))
         if self._stop_signal in (0, signal.SIGPIPE):
+            if not self._all_gone():
+                self.placement.broadcast(m.StopWaiting())
             return min(self._spec.shutdown_timeout, FAILURE_GRACE_SECONDS)
         return self._spec.shutdown_timeout
 
     def _await_exits(self, grace: float) -> Steps[None]:
-        """Python runs no handler in a collective, so after Ctrl-C the ranks may all be stuck."""
-        deadline = self._context.now + grace
+        """A stopping signal finds the ranks at different calls, so they may all get stuck."""
+        deadline, is_ctrl_c = self._context.now + grace, self._stop_signal == signal.SIGINT
+        pause = DEADLOCK_SECONDS / 2 if is_ctrl_c else FAILURE_GRACE_SECONDS
 
         def is_over() -> bool:
             return self._all_gone() or self._at_once or self._context.reached(deadline)
 
-        while not is_over():
-            yield from self._wait(AttemptPhase.STOPPING, is_over, DEADLOCK_SECONDS / 2)
-            if self._stop_signal == signal.SIGINT and not is_over():
-                snapshots = yield from self.placement.snapshots(unless=is_over)
-                if is_deadlock(snapshots, DEADLOCK_SECONDS):
-                    self.placement.broadcast(m.Deadlocked())
-                    # A rank that waits for its device at its exit has yet to close its files.
+        while True:
+            yield from self._wait(AttemptPhase.STOPPING, is_over, pause)
+            if is_over():
+                return
+            snapshots = yield from self.placement.snapshots(unless=is_over)
+            if is_deadlock(snapshots, DEADLOCK_SECONDS):
+                self.placement.broadcast(m.StopWaiting())
+                if is_ctrl_c:  # A rank that waits for its device at its exit has files to close.
                     exiting = any(each.excused for each in snapshots)
                     deadline = min(deadline, self._context.now + exiting * FAILURE_GRACE_SECONDS)
-                    yield from self._context.until(is_over)
 
     def _verdict(self, failed: bool, survivors: list[Snapshot]) -> Report | None:
         exits = list(self._exits.values())

@@ -79,7 +79,7 @@ class Send(Struct):
 
 
 class Close(Struct):
-    """HangVerdict up."""
+    """Hang up."""
 
     connection: Connection
 
