@@ -1,14 +1,13 @@
 """The moments at which a model's gradients are reduced, and so all its ranks are in one place."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from torchcrew.models.ddp.unexpected import on_gradients
 from torchcrew.models.wrapped import is_dtensor, is_sharded
 from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.features import Feature, available
@@ -125,3 +124,20 @@ def _before_sharded_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     if (reductions := _sharded.get(model)) and torch.is_grad_enabled() and not in_backward():
         reductions.follow(model)
         reductions.before_forward((args, kwargs))
+
+
+def on_gradients(
+    parameters: Iterable[Tensor], hook: Callable[[Tensor], None]
+) -> list[RemovableHandle]:
+    """Call `hook` when a parameter has got a gradient, also one that is unfrozen only later."""
+    handles = []
+    for parameter in filter(can_train, parameters):
+        was = parameter.requires_grad
+        handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
+        parameter.requires_grad_(was)
+    return handles
+
+
+def can_train(parameter: Tensor) -> bool:
+    is_real_number = parameter.is_floating_point() or parameter.is_complex()
+    return is_real_number and not parameter.is_inference()

@@ -31,9 +31,8 @@ from torchcrew.models.consistency.optimizers import (
     watch_optimizers,
 )
 from torchcrew.models.ddp.agreement import gather
-from torchcrew.models.ddp.unexpected import on_gradients
 from torchcrew.models.meshes import groups_of
-from torchcrew.models.reductions import Reductions, reductions_of
+from torchcrew.models.reductions import Reductions, on_gradients, reductions_of
 from torchcrew.models.wrapped import bare_name, is_sharded, unwrap
 from torchcrew.runtime.groups import world
 from torchcrew.runtime.shares import current_share

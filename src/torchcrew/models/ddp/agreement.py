@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.config import Choices
-from torchcrew.models.ddp.unexpected import can_train
 from torchcrew.models.ddp.watcher import name_some
+from torchcrew.models.reductions import can_train
 from torchcrew.models.wrapped import bare_name, require_module
 from torchcrew.runtime.groups import backends
 from torchcrew.runtime.objects import gather_objects

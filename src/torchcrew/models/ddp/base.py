@@ -19,9 +19,9 @@ from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
 from torchcrew.models.ddp.config import MIB, Choices
 from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
-from torchcrew.models.ddp.unexpected import UnexpectedGradients, can_train
+from torchcrew.models.ddp.unexpected import UnexpectedGradients
 from torchcrew.models.ddp.watcher import accumulator_of
-from torchcrew.models.reductions import Reductions
+from torchcrew.models.reductions import Reductions, can_train
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import in_backward, untraced

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from torchcrew.models.reductions import on_gradients
 from torchcrew.torch_private.autograd import untraced
 from torchcrew.torch_private.reducer import after_whole_backward
 
@@ -59,20 +60,3 @@ class UnexpectedGradients:
         self.forget()
         if found and (reduce := self._reduce()):
             reduce()
-
-
-def on_gradients(
-    parameters: Iterable[Tensor], hook: Callable[[Tensor], None]
-) -> list[RemovableHandle]:
-    """Call `hook` when a parameter has got a gradient, also one that is unfrozen only later."""
-    handles = []
-    for parameter in filter(can_train, parameters):
-        was = parameter.requires_grad
-        handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
-        parameter.requires_grad_(was)
-    return handles
-
-
-def can_train(parameter: Tensor) -> bool:
-    is_real_number = parameter.is_floating_point() or parameter.is_complex()
-    return is_real_number and not parameter.is_inference()
