@@ -3,8 +3,9 @@
 import sys
 from types import ModuleType
 
-from torchcrew.models import batchnorm, forwards, weighting
+from torchcrew.models import batchnorm, precision
 from torchcrew.models.ddp import config, parallel
+from torchcrew.models.losses import weighting
 
 _STORED: dict[str, dict[str, object]] = {
     "batchnorm": {
@@ -12,7 +13,7 @@ _STORED: dict[str, dict[str, object]] = {
         "_Peers": batchnorm.Groups,
         "_forward": batchnorm.joined_forward,
     },
-    "precision": {"_autocast": forwards.autocast_forward},
+    "precision": {"_autocast": precision.autocast_forward},
     "weighting": {
         "_unweigh_inputs": weighting.before_forward,
         "_weigh_outputs": weighting.after_forward,

@@ -5,7 +5,8 @@ from torch import nn
 import torchcrew as tc
 from tests.support.models import assert_same, make_loader
 from tests.support.ranks import on_ranks
-from torchcrew.models import batchnorm, weighting
+from torchcrew.models import batchnorm
+from torchcrew.models.losses import weighting
 
 
 class WithActivation(nn.BatchNorm2d):

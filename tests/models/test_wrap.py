@@ -20,7 +20,7 @@ from tests.support.models import (
     train_step,
 )
 from tests.support.ranks import on_ranks
-from torchcrew.models.blocks import find_blocks
+from torchcrew.models.fsdp.blocks import find_blocks
 from torchcrew.models.wrapped import is_sharded
 
 STRATEGIES = ["ddp", "fsdp"]

@@ -63,7 +63,7 @@ def _on_cpu(model: nn.Module, weights: dict[str, Any]) -> Any:
     }
     if unit_of(model) is None:
         return copy.deepcopy(model, memo)
-    from torchcrew.models.fsdp import as_plain
+    from torchcrew.models.fsdp.setup import as_plain
 
     with as_plain(model):
         return copy.deepcopy(model, memo)

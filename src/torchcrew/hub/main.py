@@ -94,7 +94,8 @@ async def _listen(server: Server, keys: Keys, *, findable: bool) -> int:
     context, loop = tls_context(keys, server=True), asyncio.get_running_loop()
 
     def accept() -> _LeanTLS:
-        return _LeanTLS(loop, server.accept(remote=True), context, None, server_side=True)
+        link = server.accept(remote=True)
+        return _LeanTLS(loop, link, context, None, server_side=True)  # type: ignore[arg-type]
 
     for port in [*(candidate_ports(keys) if findable else ()), 0]:
         with suppress(OSError):

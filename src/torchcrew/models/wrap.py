@@ -14,16 +14,16 @@ from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, synchronise
-from torchcrew.models.blocks import Layers, find_blocks
 from torchcrew.models.consistency.monitor import watch
 from torchcrew.models.ddp.agreement import gather, torch_shortfall
 from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
-from torchcrew.models.forwards import compute_in, lower_precision
+from torchcrew.models.fsdp.blocks import Layers, find_blocks
+from torchcrew.models.losses.weighting import weigh_by_hooks
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
 from torchcrew.models.meta import Unfilled, allocate, meta_names
 from torchcrew.models.places import all_places_in
-from torchcrew.models.weighting import weigh_by_hooks
+from torchcrew.models.precision import compute_in, lower_precision
 from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unit_of, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
@@ -200,7 +200,7 @@ def _shard(
     options: dict[str, Any],
 ) -> None:
     # Importing FSDP takes seconds, which other runs need not spend.
-    from torchcrew.models.fsdp import check_shardable, shard_model
+    from torchcrew.models.fsdp.setup import check_shardable, shard_model
 
     assert mesh is not None
     check_shardable(model, mesh)

@@ -127,7 +127,7 @@ class BorrowedObjects:
         changes = self._script_changes()
         with ExitStack() as stack:
             if self._whole:
-                from torchcrew.models.fsdp import as_plain
+                from torchcrew.models.fsdp.setup import as_plain
 
                 for module in self._layers:
                     stack.enter_context(as_plain(module))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchcrew.models import weighting
 from torchcrew.models.ddp.base import Base
 from torchcrew.models.forwards import is_replaced, replace_forward
+from torchcrew.models.losses import weighting
 from torchcrew.models.wrapped import unwrap
 from torchcrew.runtime import rank_streams
 from torchcrew.runtime.nested import leaves

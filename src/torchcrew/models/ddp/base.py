@@ -11,8 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchcrew.errors import UsageError
-from torchcrew.models import weighting
-from torchcrew.models.backward import Roots, around_backward
 from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.ddp import agreement
 from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
@@ -21,6 +19,8 @@ from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.ddp.unexpected import UnexpectedGradients
 from torchcrew.models.ddp.watcher import accumulator_of
+from torchcrew.models.losses import weighting
+from torchcrew.models.losses.backward import Roots, around_backward
 from torchcrew.models.reductions import Reductions, can_train
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.nested import leaves, map_leaves

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
-from torchcrew.models import backward, terms
-from torchcrew.models.backward import Roots
+from torchcrew.models.losses import backward, terms
+from torchcrew.models.losses.backward import Roots
 from torchcrew.runtime.identity import get_world_size
 
 _FIRST_SCALE = 2.0**11  # Few models overflow at it, so that few lose their first steps.

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
-from torchcrew.models import exchange, terms
-from torchcrew.models.backward import Roots, around_backward
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
-from torchcrew.models.factors import (
+from torchcrew.models.losses import exchange, terms
+from torchcrew.models.losses.backward import Roots, around_backward
+from torchcrew.models.losses.factors import (
     OnDevice,
     RankNumbers,
     Sent,
@@ -31,7 +31,7 @@ from torchcrew.models.factors import (
     factors_of,
     line_up,
 )
-from torchcrew.models.terms import NonlinearNode, Number, Term
+from torchcrew.models.losses.terms import NonlinearNode, Number, Term
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves

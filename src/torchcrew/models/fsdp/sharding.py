@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.errors import UsageError
-from torchcrew.models.backward import around_backward
 from torchcrew.models.batchnorm import is_synchronised
+from torchcrew.models.fsdp.mixing import allow_mixing, place_gradient
+from torchcrew.models.fsdp.paths import Paths
+from torchcrew.models.fsdp.units import Companion, Unit
+from torchcrew.models.losses.backward import around_backward
 from torchcrew.models.meshes import copy_from_first, groups_of
-from torchcrew.models.mixing import allow_mixing, place_gradient
-from torchcrew.models.paths import Paths
 from torchcrew.models.places import Place
-from torchcrew.models.units import Companion, Unit
 from torchcrew.models.wrapped import is_dtensor
 from torchcrew.runtime.devices import synchronize
 from torchcrew.runtime.nested import leaves, map_leaves

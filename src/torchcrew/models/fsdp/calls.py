@@ -14,10 +14,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.rnn import PackedSequence
 
 from torchcrew.errors import UsageError
-from torchcrew.models import weighting
 from torchcrew.models.forwards import autocast_forward, is_replaced
-from torchcrew.models.sharding import is_recomputing
-from torchcrew.models.units import Unit
+from torchcrew.models.fsdp.sharding import is_recomputing
+from torchcrew.models.fsdp.units import Unit
+from torchcrew.models.losses import weighting
 from torchcrew.models.wrapped import full_state_dict, shard_like
 from torchcrew.runtime import rank_streams
 from torchcrew.runtime.nested import map_leaves

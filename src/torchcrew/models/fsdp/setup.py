@@ -17,14 +17,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from torchcrew.errors import UsageError
-from torchcrew.models import calls
 from torchcrew.models.batchnorm import is_synchronised
+from torchcrew.models.fsdp import calls
+from torchcrew.models.fsdp.paths import Paths
+from torchcrew.models.fsdp.sharding import Sharding
+from torchcrew.models.fsdp.units import Companion, Unit
 from torchcrew.models.meshes import copy_from_first
 from torchcrew.models.meta import allocate
-from torchcrew.models.paths import Paths
 from torchcrew.models.places import Place, all_places_in, copy_attributes, places_in
-from torchcrew.models.sharding import Sharding
-from torchcrew.models.units import Companion, Unit
 from torchcrew.models.wrapped import reshard, shard_like
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.groups import backends

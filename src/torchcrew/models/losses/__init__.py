@@ -1,0 +1,1 @@
+"""Making the ranks' losses give the gradient that one process would get."""
