@@ -61,8 +61,8 @@ def measure(quick: bool = False) -> str:
     for name, options in WAYS.items():
         spent, whole, count = max(on_ranks(2, _train, options, 8 if quick else 1000))
         cells = f"{whole:.0f} s", count, f"{spent * 1e3:.0f} ms", f"{spent / whole:.2%}"
-        rows.append((name, *cells, "under 1%"))
-    return table(("strategy", "the run", "checks", "time in them", "share", "target"), *rows)
+        rows.append((name, *cells))
+    return table(("strategy", "the run", "checks", "time in them", "share"), *rows)
 
 
 if __name__ == "__main__":

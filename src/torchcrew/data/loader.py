@@ -51,7 +51,7 @@ class _Bookmark:
 def shard(loader: DataLoader[Any], *, seed: int | None = None) -> "ShardedLoader":
     """This rank's share of `loader`, with its settings kept and its batches on the device.
 
-    Call it on every rank. LoaderStep k of W ranks with batch size B covers the samples of step k of
+    Call it on every rank. Step k of W ranks with batch size B covers the samples of step k of
     one rank with batch size W x B, and each pass shuffles anew. `seed` fixes the order; by
     default rank 0 draws it from the loader's generator, or else from torch's.
     """

@@ -2,18 +2,14 @@
 
 import copy
 import functools
-import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
-from torchcrew.models.losses.scaling import scale_losses_of
 
-
-class _Replacement(functools.partial[Any]):
+class Replacement(functools.partial[Any]):
     """A forward that stands in for another. A copy of the module keeps it.
 
     A pickle holds the other one, so that it opens without torchcrew.
@@ -26,19 +22,17 @@ class _Replacement(functools.partial[Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         original, args = copy.deepcopy((self.__wrapped__, self.args), memo)
-        if self.func is autocast_forward and args[1] == torch.float16:
-            scale_losses_of(getattr(inspect.unwrap(original), "__self__", None), is_copy=True)
-        return _replacement(original, self.func, args)
+        return self.of(original, self.func, *args)
 
-
-def _replacement(original: Callable[..., Any], function: Any, args: Any) -> Callable[..., Any]:
-    # Hugging Face's generate() reads the signature of forward.
-    return functools.update_wrapper(_Replacement(function, *args), original, updated=())
+    @classmethod
+    def of(cls, original: Callable[..., Any], function: Any, *args: Any) -> Callable[..., Any]:
+        # Hugging Face's generate() reads the signature of forward.
+        return functools.update_wrapper(cls(function, *args), original, updated=())
 
 
 def replace_forward(module: nn.Module, function: Callable[..., Any], *args: Any) -> None:
     """Make `module` call `function(*args, ...)` in place of its forward."""
-    module.forward = _replacement(module.forward, function, args)
+    module.forward = Replacement.of(module.forward, function, *args)
 
 
 def is_replaced(module: nn.Module, function: Callable[..., Any]) -> bool:

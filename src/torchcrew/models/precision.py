@@ -1,6 +1,7 @@
 """Computing a forward pass in 16 bits."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,11 +9,21 @@ import torch
 from torch import nn
 
 from torchcrew.errors import UsageError
-from torchcrew.models.forwards import replace_forward
+from torchcrew.models.forwards import Replacement
 from torchcrew.models.losses.scaling import scale_losses_of
 from torchcrew.runtime.nested import map_leaves
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": None}
+
+
+class _Autocast(Replacement):
+    """A forward under autocast. In float16, the losses of a copy are scaled too."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        copied = super().__deepcopy__(memo)
+        if self.args[1] == torch.float16:
+            scale_losses_of(getattr(inspect.unwrap(copied), "__self__", None), is_copy=True)
+        return copied
 
 
 def lower_precision(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -30,7 +41,8 @@ def compute_in(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     """Put `model.forward` under autocast, in place of any earlier call's. Weights stay as is."""
     if getattr(model.forward, "func", None) is autocast_forward:
         model.forward = model.forward.args[0]  # type: ignore[attr-defined]
-    replace_forward(model, autocast_forward, model.forward, dtype, device_type)
+    forward = model.forward
+    model.forward = _Autocast.of(forward, autocast_forward, forward, dtype, device_type)
     if dtype == torch.float16:
         scale_losses_of(model)
 

@@ -14,10 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.rnn import PackedSequence
 
 from torchcrew.errors import UsageError
-from torchcrew.models.forwards import autocast_forward, is_replaced
+from torchcrew.models.forwards import is_replaced
 from torchcrew.models.fsdp.sharding import is_recomputing
 from torchcrew.models.fsdp.units import Unit
 from torchcrew.models.losses import weighting
+from torchcrew.models.precision import autocast_forward
 from torchcrew.models.wrapped import full_state_dict, shard_like
 from torchcrew.runtime import rank_streams
 from torchcrew.runtime.nested import map_leaves
