@@ -1,11 +1,11 @@
 """Training steps against torch's DistributedDataParallel.
 
-Whole steps (forward, backward and SGD) on two CPU ranks of one host, with one thread each. Four
-copies of a model take turns of about 0.1 s, in an order that rotates: torch's class, ours as it
-comes, ours with `shared_memory=False`, and the bare model, which does not communicate and so is
-the limit. A turn counts as long as its slower rank took. Each figure is torch's time divided by
-the other's in the same round, so higher is faster: the median of the rounds, with the quartiles
-in brackets.
+Whole steps (forward, backward and SGD) on two CPU ranks of one host, with one thread each. Copies
+of a model take turns of about 0.1 s, in an order that rotates. Our class reduces through shared
+memory, and "over Gloo" is with `shared_memory=False`. `wrap_model` adds the weighing of losses,
+each rank's random stream and the checks. The bare model does not communicate, and so is the limit.
+A turn counts as long as its slower rank took. Each figure is torch's time divided by the other's in
+the same round, so higher is faster: the median of the rounds, with the quartiles in brackets.
 """
 
 import json
@@ -22,8 +22,9 @@ import torchcrew as tc
 from benchmarks.commands import table
 
 TURN_SECONDS = 0.1
-SECONDS_PER_MODEL = 22
-WARM_UP_STEPS = 3  # torch's reducer rebuilds its buckets in the second.
+SECONDS_PER_MODEL = 30
+WARM_UP_STEPS = 10  # torch's reducer rebuilds its buckets, and ours watches the first steps.
+PLAIN_BACKWARD = torch.autograd.backward  # wrap_model wraps it, which the others must not pay for.
 
 
 def _mlp():
@@ -49,18 +50,21 @@ MODELS = {
 }
 WRAPPERS = {
     "torch": nn.parallel.DistributedDataParallel,
-    "ours": tc.DistributedDataParallel,
-    "gloo": lambda model: tc.DistributedDataParallel(model, shared_memory=False),
+    "our class": tc.DistributedDataParallel,
+    "our class over Gloo": lambda model: tc.DistributedDataParallel(model, shared_memory=False),
+    "`wrap_model`": tc.wrap_model,
+    "`wrap_model` over Gloo": lambda model: tc.wrap_model(model, shared_memory=False),
     "bare": lambda model: model,
 }
 
 
-def _seconds_per_step(model, optimizer, batch, steps):
+def _seconds_per_step(model, optimizer, batch, is_wrapped, steps):
     tc.barrier()
     start = perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        backward = torch.autograd.backward if is_wrapped else PLAIN_BACKWARD
+        backward(model(batch).square().mean())
         optimizer.step()
     return tc.all_reduce((perf_counter() - start) / steps, op="max")
 
@@ -72,9 +76,10 @@ def _race(build, shape, quick):
     for name, wrap in WRAPPERS.items():
         torch.manual_seed(0)
         model = wrap(build())
-        runners[name] = model, torch.optim.SGD(model.parameters(), lr=1e-3), batch
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        runners[name] = model, optimizer, batch, "wrap_model" in name
         _seconds_per_step(*runners[name], WARM_UP_STEPS)
-    if runners["ours"][0].get_overlap_stats()["transport"] != "shared memory":
+    if runners["our class"][0].get_overlap_stats()["transport"] != "shared memory":
         raise SystemExit("Shared memory is not available here, so there is nothing to compare")
     steps = max(2, round(TURN_SECONDS / _seconds_per_step(*runners["torch"], WARM_UP_STEPS)))
     order, times, spent = list(runners), {name: [] for name in runners}, 0.0
@@ -118,16 +123,16 @@ def measure(quick: bool = False) -> str:
         timeout=600,
     )
     results = json.loads(output[output.index("{") : output.rindex("}") + 1])
+    _, *others = WRAPPERS
     rows = [
         (
             name,
             f"{statistics.median(times['torch']) * 1e3:.1f} ms",
-            *(_speed_up(times, each) for each in ("ours", "gloo", "bare")),
+            *(_speed_up(times, each) for each in others),
         )
         for name, times in results.items()
     ]
-    speeds = ("speed of ours", "with `shared_memory=False`", "with no communication")
-    return table(("model", "torch's step", *speeds), *rows)
+    return table(("model", "torch's step", *others), *rows)
 
 
 if __name__ == "__main__":

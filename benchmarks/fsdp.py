@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import torchcrew as tc
+from benchmarks.ddp import PLAIN_BACKWARD
 
 VOCABULARY = 512
 
@@ -48,6 +49,7 @@ def _median_steps(width: int, rounds: int) -> list[float]:
     net = Transformer(width)
     models = [_by_hand(copy.deepcopy(net)), tc.wrap_model(net, strategy="fsdp")]
     optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    torch.manual_seed(tc.get_rank())
     tokens = torch.randint(VOCABULARY, (8, 32))
     samples: list[list[float]] = [[], []]
     for number in range(rounds + 2):
@@ -55,7 +57,8 @@ def _median_steps(width: int, rounds: int) -> list[float]:
             tc.barrier()
             start = perf_counter()
             optimizers[side].zero_grad()
-            nn.functional.nll_loss(models[side](tokens), tokens.flatten()).backward()
+            loss = nn.functional.nll_loss(models[side](tokens), tokens.flatten())
+            (torch.autograd.backward if side else PLAIN_BACKWARD)(loss)
             optimizers[side].step()
             samples[side].append(perf_counter() - start)
     return [statistics.median(seconds[2:]) for seconds in samples]

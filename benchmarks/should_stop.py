@@ -45,14 +45,14 @@ def _median_steps(rounds: int) -> list[float]:
 
 def measure(quick: bool = False) -> str:
     lines = [
-        "| ranks | step | with `should_stop` | added | all-reduce by hand adds | target |",
-        "|---|---|---|---|---|---|",
+        "| ranks | step | with `should_stop` | added | all-reduce by hand adds |",
+        "|---|---|---|---|---|",
     ]
     for ranks in (2, 4):
         plain, ours, by_hand = on_ranks(ranks, _median_steps, 3 if quick else 300)[0]
         lines.append(
             f"| {ranks} | {plain * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / plain - 1:.2%} "
-            f"| {by_hand / plain - 1:.2%} | the same as by hand |"
+            f"| {by_hand / plain - 1:.2%} |"
         )
     return "\n".join(lines)
 
