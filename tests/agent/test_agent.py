@@ -5,6 +5,8 @@ import functools
 import os
 import signal
 import sys
+import time
+from subprocess import PIPE, Popen
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from torchcrew.protocol import link as links
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.frames import MAGIC, FrameParser, encode
 from torchcrew.protocol.spec import Command, RunSpec, pack
+from torchcrew.system.processes import our_python
 
 WINDOW = 1 << 14
 SLEEPER = "echo $$; exec sleep 600"
@@ -208,3 +211,24 @@ async def test_a_missing_folder_is_refused_as_bad_usage(hub):
 async def test_an_unexpected_exception_goes_to_the_hub_with_its_traceback(hub):
     hub.send(m.Start(0, 1, 1, 0, 1, "127.0.0.1", 1, 0))  # Nothing has been prepared.
     assert "in _start\n" in (await hub.expect(m.Crashed)).traceback
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(("said", "pause"), [(0, 0), (1, 0), (2, 0), (2, 0.02), (2, 0.3)])
+def test_a_hub_that_hangs_up_while_an_agent_starts_leaves_nothing(work, said, pause):
+    spec = replace(run_of(""), command=Command("code", "pass"), env=pack(work.environment()))
+    messages = [
+        m.Configure("node0", "job-0", WINDOW),
+        m.Prepare(m.AttemptId(1, 0), spec, alone=True, first=True),
+    ]
+    program = our_python("agent.main", "stdio", "0")
+    agent = Popen(program, env=work.environment(), stdin=PIPE, stdout=PIPE)
+    with agent.stdout:
+        with agent.stdin:
+            agent.stdin.write(b"".join(map(encode, messages[:said])))
+            agent.stdin.flush()
+            if pause:
+                assert agent.stdout.read1()
+                time.sleep(pause)
+        agent.wait(60)
+    work.assert_nothing_is_left()
