@@ -129,6 +129,9 @@ def reconciled(c):
     """Without what one process could not run either, or what the manual says is refused."""
     if c.order in ("batch_sampler", "split_stream"):  # Their steps depend on the world size.
         c = replace(c, legs=tuple(leg._replace(ranks=c.legs[0].ranks) for leg in c.legs))
+    if c.loss.startswith("contrastive") and _may_pad(c):
+        order = "sampler" if c.order == "batch_sampler" else c.order
+        c = replace(c, order=order, drop_last=True, full_steps=c.full_steps or 1)
     if not c.full_steps or c.order == "batch_sampler":
         c = replace(c, drop_last=False)
     if c.extra == "gradient_penalty":
@@ -143,6 +146,12 @@ def reconciled(c):
     if c.accumulation == 1:
         c = replace(c, no_sync=False)
     return c
+
+
+def _may_pad(c):
+    """Whether a rank may be left without a sample of its own."""
+    rest, ranks = c.samples % c.joined_batch, max(leg.ranks for leg in c.legs)
+    return c.order == "batch_sampler" or 0 < rest < (c.joined_batch if c.order == "stream" else ranks)
 
 
 def simpler(c):
