@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import torchcrew as tc
+from tests.differential.compositions import compose
 from tests.differential.libraries import Crew, Plain
 from tests.differential.script import Script
 from tests.support.ranks import on_ranks
@@ -104,7 +105,7 @@ def _watched(path):
 
 def _difference(c, folder):
     """The first thing that a rank has seen otherwise than one process, or None."""
-    wanted = _in_one_process(c)
+    wanted = in_one_process(c)
     seen = {}
     for path in sorted(folder.glob("*.pt")):
         for name, value in torch.load(path).items():
@@ -127,7 +128,7 @@ def _difference(c, folder):
     return None
 
 
-def _in_one_process(c):
+def in_one_process(c):
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -138,7 +139,7 @@ def _in_one_process(c):
 
 
 def report(c, fault):
-    return (
-        f"Seed {c.seed} fails: {c}\n{fault.rstrip()}\n"
-        f"Repeat it with: python -m tests.differential {c.seed}\n"
-    )
+    text = f"Seed {c.seed} fails: {c}\n{fault.rstrip()}\n"
+    if c == compose(c.seed):
+        text += f"Repeat it with: python -m tests.differential {c.seed}\n"
+    return text

@@ -151,7 +151,9 @@ def reconciled(c):
 def _may_pad(c):
     """Whether a rank may be left without a sample of its own."""
     rest, ranks = c.samples % c.joined_batch, max(leg.ranks for leg in c.legs)
-    return c.order == "batch_sampler" or 0 < rest < (c.joined_batch if c.order == "stream" else ranks)
+    return c.order == "batch_sampler" or 0 < rest < (
+        c.joined_batch if c.order == "stream" else ranks
+    )
 
 
 def simpler(c):

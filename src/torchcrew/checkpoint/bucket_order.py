@@ -34,7 +34,7 @@ def replay_bucket_order(state: State, orders: Orders) -> None:
     """Collective. Take a backward pass in which zeros arrive in the saved order."""
     for key, model in _regrouping(state):
         parameters = _parameters(model)
-        if sorted(orders.get(key, ())) == sorted(parameters):
+        if key in orders and sorted(orders[key]) == sorted(parameters):
             reducer.replay_order(model, [parameters[name] for name in orders[key]])
 
 

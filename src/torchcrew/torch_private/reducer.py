@@ -42,6 +42,9 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         """These parameters are reduced from now on, by a new reducer if there is a group."""
         raise NotImplementedError
 
+    def _look_at(self, output: Any) -> None:
+        """The module's forward has returned, and the reducer is not armed yet."""
+
     def _bypasses_reducer(self) -> bool:
         """Whether the next backward pass is reduced in another way."""
         raise NotImplementedError
@@ -215,6 +218,7 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
 
     @untraced
     def _post_forward(self, output: Any) -> Any:
+        self._look_at(output)
         bypass = self._bypasses_reducer()
         if bypass:
             reduce = torch.is_grad_enabled() and self.require_backward_grad_sync

@@ -19,7 +19,7 @@ from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.ddp.unexpected import UnexpectedGradients
 from torchcrew.models.ddp.watcher import accumulator_of
-from torchcrew.models.losses import weighting
+from torchcrew.models.losses import terms, weighting
 from torchcrew.models.losses.backward import Roots, around_backward
 from torchcrew.models.reductions import Reductions, can_train
 from torchcrew.models.wrapped import bare_name
@@ -44,6 +44,7 @@ class Base(ControlledDDP):
     _holds_back = False  # The latest step began under no_sync().
     _is_reached = False  # The script has taken a part of the model since the last forward.
     _has_other_paths = False  # Gradients have come in other ways than once from each forward.
+    _hides_parameters = False  # Its graph does not show all that backward will reach.
     _may_have_changed = False
     _NOT_COPIED = ("_built", "_reductions", "_unexpected", "_is_ready")
 
@@ -128,6 +129,13 @@ class Base(ControlledDDP):
         if self._weighs_samples:
             weighting.before_forward(self, inputs, kwargs)
         return inputs, kwargs
+
+    def _look_at(self, output: Any) -> None:
+        """The reducer would take the parameters inside a reentrant checkpoint for unused."""
+        seeks_unused = self.find_unused_parameters and not self.static_graph
+        if seeks_unused and self._built and self._built.is_new and not self._bypasses_reducer():
+            nodes = terms.walk([tensor.grad_fn for tensor in leaves(output)], set())
+            self._hides_parameters = any(terms.kind_of(n) == "CheckpointFunction" for n in nodes)
 
     def _arm(self, arm: Callable[[Any], Any], output: Any) -> Any:
         """torch would find no tensor in an object of the model's own class."""
@@ -233,7 +241,7 @@ class Base(ControlledDDP):
 
     def _bypasses_reducer(self) -> bool:
         return self.process_group is None or (
-            self._shm is not None
+            (self._shm is not None or self._hides_parameters)
             and not (self._sync.user_hook or self._sync.has_builtin_hook)
             and not (self._is_joining or self._is_traceable)
             and "buffer_hook" not in vars(self)

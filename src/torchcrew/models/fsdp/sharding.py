@@ -268,7 +268,7 @@ class Sharding:
             self._hold_weights()
         if unit is not None and not unit.in_backward:
             unit.in_backward = True
-            if 0 < self._numbers[unit] < len(self.units):
+            if 0 < self._numbers[unit] < len(self.units) and not self._holds_weights:
                 self._trail = (self._trail * 8191 + self._numbers[unit]) % (2**61 - 1)
 
     def _before_reducing(self, unit: Unit, gradient: Tensor) -> None:
