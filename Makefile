@@ -10,9 +10,10 @@ CARD_VENV := .venv-card
 CARD_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 WHEELS ?= build/card-wheels
 REPORT ?= build/card.json
+SEEDS ?= 0:2000
 
 .PHONY: demo lint bench soak card-wheels
-.PHONY: test test-integration test-cluster test-cuda test-card test-versions
+.PHONY: test test-integration test-differential test-cluster test-cuda test-card test-versions
 
 demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
@@ -23,6 +24,10 @@ test: $(VENV)/.test
 # Other people's frameworks, the trackers, the examples and the long runs. It downloads distilgpt2.
 test-integration: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist loadfile -m "integration and not cluster"
+
+# Generated training scripts on ranks, against one plain process. `make test` runs a few of them.
+test-differential: $(VENV)/.test
+	$(BIN)/python -m tests.differential $(SEEDS)
 
 # Real Slurm, ssh and MPI on three hosts. It needs root on Debian, and installs their packages.
 test-cluster: $(VENV)/.dev

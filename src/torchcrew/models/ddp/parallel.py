@@ -241,7 +241,7 @@ class DistributedDataParallel(PassThrough):
     def _transport(self) -> str | None:
         if self.process_group is None:
             return None
-        if self._bypasses_reducer():
+        if self._shm is not None and self._bypasses_reducer():
             return "shared memory"
         return backends(self.process_group)[self.device_type]
 
