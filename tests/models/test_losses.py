@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -127,6 +128,28 @@ OF_LOGITS = {
     "sum": functools.partial(entropy, reduction="sum"),
     "sum after pooling": lambda logits, y: F.mse_loss(
         (logits / 3).mean(-2).sigmoid(), logits.detach()[:, 0] * 0, reduction="sum"
+    ),
+    "a weighted sum": lambda logits, y: 0.03 * logits.tanh().square().sum(),
+    "a sum of weighted squares": lambda logits, y: (0.1 * logits.tanh() ** 2).sum(),
+    "a sum of products": lambda logits, y: (logits.tanh() * logits.sigmoid()).sum() * 0.1,
+    "a mean and a sum": lambda logits, y: entropy(logits, y) + 0.01 * logits.abs().sum(),
+    "soft labels": lambda logits, y: -(logits.detach().softmax(-1) * logits.tanh()).sum(),
+    "by the inverse batch size": lambda logits, y: logits.square().sum() * (1 / len(y)),
+    "by the inverse of a Python count": lambda logits, y: (
+        logits.square().sum() * (1 / int(tokens(y)))
+    ),
+    "norm": lambda logits, y: (logits - 1).norm(),
+    "squared norm": lambda logits, y: (logits - 1).norm() ** 2 / len(y),
+    "root of a sum": lambda logits, y: 0.3 * logits.square().sum().sqrt(),
+    "nested": lambda logits, y: -20 * torch.log10(1 / (entropy(logits, y) + 1).sqrt()) / 20,
+    "scale-invariant": lambda logits, y: (
+        (errors := logits[y >= 0] - 1).square().mean() - 0.85 * errors.mean() ** 2
+    ).sqrt(),
+    "focal": lambda logits, y: (1 - (-(loss := entropy(logits, y))).exp()) ** 2 * loss,
+    "used twice": lambda logits, y: (root := entropy(logits, y).sqrt()) * root.log1p(),
+    "free bits": lambda logits, y: entropy(logits, y).clamp(min=2.05),
+    "a ratio for each sample": lambda logits, y: (
+        sum((row.sigmoid()[0].sum() + 1) / (row.exp().sum() + 1) for row in logits) / len(y)
     ),
     "sum times the ranks": lambda logits, y: each(logits, y).sum() * tc.get_world_size(),
     "by hand": lambda logits, y: each(logits, y).sum() / tc.all_reduce(tokens(y), "mean"),
@@ -395,6 +418,28 @@ def _a_mean_for_each_class():
 
 def test_means_that_cannot_be_paired_are_refused():
     assert all("[1, 2]" in error for error in on_ranks(2, _a_mean_for_each_class))
+
+
+def _statistics():
+    model = tc.wrap_model(Net())
+    x, _ = next(iter(sharded(6)))
+    errors = [error_of(take(model(x)).backward) for take in (torch.var, torch.max)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(x).var(1).mean().backward()
+        torch.cat(tc.all_gather(model(x))).var().backward()
+        for _ in range(2):
+            model(x).mean(0).square().sum().backward()
+    return errors, [str(each.message) for each in caught]
+
+
+def test_statistics_across_samples_are_refused_or_named():
+    (errors, said), (others, unsaid) = on_ranks(2, _statistics)
+    assert errors == others
+    assert "the var across" in errors[0]
+    assert "the max across" in errors[1]
+    assert [("a mean across" in line, "all_gather" in line) for line in said] == [(True, True)]
+    assert unsaid == []
 
 
 def _line_search():

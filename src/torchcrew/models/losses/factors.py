@@ -32,6 +32,7 @@ class TermAccount(NamedTuple):
     is_real: bool
     is_of_data: bool
     is_total: bool = False  # A sum that the script does not mean to be averaged.
+    constant: float | None = None  # Its factor, if only that says so.
     is_per_sample: bool = False  # It is of one sample, or its divisor is among its weights.
     is_selection: bool = False
     shape: tuple[int, ...] | None = ()
@@ -39,6 +40,7 @@ class TermAccount(NamedTuple):
     elements: Sent = 0.0
     divisors: tuple[Sent, ...] = ()
     multipliers: tuple[Sent, ...] = ()
+    statistic: tuple[str, bool] | None = None  # See terms.statistic_in.
 
     def form(self) -> tuple[str, int, int]:
         return self.kind, len(self.divisors), len(self.multipliers)
@@ -113,7 +115,7 @@ def factors_of(rows: Sequence[TermAccount], table: RankNumbers) -> Tensor:
         for row in rows
     ]
     real = table.column([row.is_real for row in rows])
-    if all(row.is_total for row in rows):
+    if all(row.is_total and row.constant == usual.constant for row in rows):
         return real * len(rows)
     is_undivided = usual.kind == "sum" and usual.is_of_data and not usual.divisors
     if is_undivided and all(len(rows) in row.multipliers for row in rows):
@@ -167,7 +169,7 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
         weights = _without_hand_weights(scale, count, outer, samples)
         if is_padded:
             summed.append((count, _alike(scale, count / count.mean())))
-    factors = _shares(weights * real)
+    factors = _shares(weights * real) * real
     for counts, by_hand in summed:  # The script has counted the repeats too.
         true = (real * counts).sum()
         factors = torch.where(by_hand & (true > 0), real * counts.sum() / true, factors)

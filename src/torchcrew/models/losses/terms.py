@@ -1,9 +1,8 @@
 """Read from a loss's graph which means and sums it adds up, and what each is divided by."""
 
-import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from torchcrew.models.losses.curves import NORM, Curve, Number, Operand, curve_of
 from torchcrew.torch_private.autograd import saved
 from torchcrew.torch_private.compiled_loss import branches_of
 
@@ -18,49 +18,19 @@ _MARK = "torchcrew"  # The key, in a node's metadata, of the forward pass whose 
 
 SMALLEST_LOSS_SCALE = 128
 
-Number = float | Tensor
-
-_LINEAR = {
+LINEAR = {
     *("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "NanToNum"),
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     *("Clamp", "ClampMin", "ClampMax", "Relu", "Where"),  # In pieces.
-}
-_PROPORTIONAL = {
-    *_LINEAR,
-    *("Sum", "Nansum", "Mean", "Mul", "Div", "MaskedFill", "Expand"),
-    *("Index", "IndexSelect", "MaskedSelect", "Gather", "Select", "Slice", "Cat", "Stack"),
-    *("T", "Transpose", "Permute"),
 }
 # Each output of these is the input at the same place.
 _IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
 _NONE, _MEAN, _SUM = 0, 1, 2  # The values of a built-in loss's `reduction`.
 _SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
 _LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
+_STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp"}
+_CURVED = {"Mul", "Div", "Pow", "Log", "Sqrt", "Abs", "Relu", "Clamp", "ClampMin"}
 _WAY_LENGTH = 10
-
-# For each function of batch-wide values: its operands, and its derivatives at other operands.
-CURVES: dict[str, tuple[Callable[[Any], Any], Callable[..., tuple[Tensor, ...]]]] = {
-    "Sqrt": (lambda get: [get("result") ** 2], lambda _, a: (0.5 * a.rsqrt(),)),
-    "Exp": (lambda get: [get("result").log()], lambda _, a: (a.exp(),)),
-    "Reciprocal": (lambda get: [1 / get("result")], lambda _, a: (-1 / a**2,)),
-    "Log": (lambda get: [get("self")], lambda _, a: (1 / a,)),
-    "Log10": (lambda get: [get("self")], lambda _, a: (1 / (a * math.log(10)),)),
-    "Abs": (lambda get: [get("self")], lambda _, a: (a.sign(),)),
-    "Pow": (lambda get: [get("self")], lambda power, a: (power * a ** (power - 1),)),
-    "Mul": (lambda get: [get("self"), get("other")], lambda _, a, b: (b, a)),
-    "Div": (lambda get: [get("self"), get("other")], lambda _, a, b: (1 / b, -a / b**2)),
-}
-
-
-@dataclass
-class NonlinearNode:
-    """A function of means or sums that is not linear, such as the root of a mean square."""
-
-    node: Node
-    kind: str
-    operands: list[Tensor]
-    power: float | None
-    terms: list[list[int]]  # The numbers of the terms below each operand.
 
 
 @dataclass(frozen=True)
@@ -73,7 +43,8 @@ class Term:
     forward: Any = None  # The mark of the forward pass from which it comes.
     divisors: tuple[Number, ...] = ()  # On the way from the loss.
     multipliers: tuple[Number, ...] = ()
-    below: tuple[list[int], ...] = ()  # The operands of curves that it is part of.
+    below: tuple[Operand, ...] = ()  # Of the curves that it is part of, the innermost last.
+    coefficient: Number = 1.0  # With which it enters the innermost.
     kind: str = "other"  # Or "mean" or "sum".
     count: Number = 1  # A mean's own divisor.
     elements: Number = 0  # How many a sum adds up, without those that a mask hides.
@@ -111,10 +82,10 @@ def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
 @torch.no_grad()
 def read_loss(
     roots: Iterable[tuple[Tensor, Tensor | None]],
-) -> tuple[list[Term], list[NonlinearNode]]:
+) -> tuple[list[Term], list[Curve]]:
     """The terms of the tensors that backward starts from, each given with its gradient."""
     terms: list[Term] = []
-    curves: list[NonlinearNode] = []
+    curves: list[Curve] = []
     edges: set[object] = set()
     unmarked: set[Node] = set()
     for root, gradient in roots:
@@ -134,9 +105,9 @@ def read_loss(
             if (parts := _parts(term, curves)) is not None:
                 stack.extend(reversed(parts))
                 continue
-            for leaf in _reductions(_traced(term, unmarked)):
+            for leaf in _reductions(_traced(term, unmarked), curves):
                 for operand in leaf.below:
-                    operand.append(len(terms))
+                    operand.terms.append(len(terms))
                 terms.append(leaf)
     return terms, curves
 
@@ -149,35 +120,52 @@ def _children(term: Term, node: Node, **changes: Any) -> list[Term]:
     ]
 
 
-def _parts(term: Term, curves: list[NonlinearNode]) -> list[Term] | None:
+def _parts(term: Term, curves: list[Curve]) -> list[Term] | None:
     """The single values that this one is computed from. None where those end."""
     node, kind = term.node, kind_of(term.node)
-    if kind in _LINEAR:
-        return _children(term, node)
+    if (constant := constant_of(node, kind)) is not None:
+        if kind == "Mul":
+            parts = _children(term, node, multipliers=(*term.multipliers, constant))
+        else:
+            parts = _children(term, node, divisors=(*term.divisors, constant))
+        return [_times(part, constant, 1 if kind == "Mul" else -1) for part in parts]
+    if kind != NORM and (curve := _enter_curve(term, curves)):
+        return [
+            replace(part, below=(*term.below, curve.operands[part.parent[1]]))  # type: ignore[index]
+            for part in _children(term, node, coefficient=1.0)
+        ]
+    if kind in LINEAR:
+        return [_times(part, _sign_of(part)) for part in _children(term, node)]
     if kind in _IDENTITIES:
         return [part for part in _children(term, node) if part.parent == (node, term.output)]
-    if kind in ("Mean", "Sum"):
-        return _stacked(term, kind)
-    if kind not in CURVES:
-        return None
-    constant = constant_of(node, kind)
-    if constant is not None:
-        if kind == "Mul":
-            return _children(term, node, multipliers=(*term.multipliers, constant))
-        return _children(term, node, divisors=(*term.divisors, constant))
-    power = saved(node, "exponent")
-    try:
-        with torch.no_grad():
-            operands = [each.detach() for each in CURVES[kind][0](lambda name: saved(node, name))]
-    except (AttributeError, TypeError):  # Another form of the operation, or another torch.
-        return None
-    if torch.is_tensor(power) or any(type(each) is not Tensor for each in operands):
-        return None
-    curves.append(curve := NonlinearNode(node, kind, operands, power, [[] for _ in operands]))
-    return [
-        replace(part, below=(*part.below, curve.terms[part.parent[1]]))  # type: ignore[index]
-        for part in _children(term, node)
-    ]
+    return _stacked(term, kind) if kind in ("Mean", "Sum") else None
+
+
+def _enter_curve(term: Term, curves: list[Curve]) -> Curve | None:
+    """The term's node as a curve, if it is one. Several others may take its result."""
+    curve = next((each for each in curves if each.node is term.node), None)
+    if curve is None and (curve := curve_of(term.node, kind_of(term.node))):
+        curves.append(curve)
+    if curve and term.below:
+        term.below[-1].inner.append((curve, term.coefficient))
+    return curve
+
+
+def _times(term: Term, number: Number, power: int = 1) -> Term:
+    if not term.below:
+        return term
+    number = number.double() if isinstance(number, Tensor) else number
+    return replace(term, coefficient=term.coefficient * number**power)
+
+
+def _sign_of(part: Term) -> float:
+    """The factor with which a sum, a difference or a negation takes this part."""
+    assert part.parent is not None
+    node, place = part.parent
+    kind = kind_of(node)
+    if (kind, place) in (("Neg", 0), ("Add", 1), ("Sub", 1), ("Rsub", 0)):
+        return (saved(node, "alpha") or 1) * (1 if kind == "Add" else -1)
+    return 1
 
 
 def constant_of(node: Node, kind: str) -> Any:
@@ -203,7 +191,8 @@ def _stacked(term: Term, kind: str) -> list[Term] | None:
         node = _first_child(node)
     if node and kind_of(node) == "Stack" and len(node.next_functions) == size:
         divisors = (*term.divisors, size) if kind == "Mean" else term.divisors
-        return _children(term, node, divisors=divisors)
+        parts = _children(term, node, divisors=divisors)
+        return [_times(part, 1 / size if kind == "Mean" else 1) for part in parts]
     return None
 
 
@@ -232,8 +221,10 @@ def _traced(term: Term, unmarked: set[Node]) -> Term:
     return replace(term, way=way, forward=forward)
 
 
-def _reductions(term: Term) -> list[Term]:
+def _reductions(term: Term, curves: list[Curve]) -> list[Term]:
     node, kind = term.node, kind_of(term.node)
+    if kind == NORM and term.forward and (curve := _enter_curve(term, curves)):
+        term, kind = replace(term, below=(*term.below, *curve.operands)), "Sum"
     if kind == "CompiledFunction":
         return [
             replace(
@@ -298,7 +289,7 @@ def _summed(term: Term) -> Term:
             return replace(term, elements=constant.count_nonzero())
     losses = [node for node in term.way if kind_of(node).startswith("NllLoss")]
     if losses and term.divisors and saved(losses[0], "reduction") == _NONE:
-        ignored = _signed(saved(losses[0], "ignore_index"))
+        ignored = signed(saved(losses[0], "ignore_index"))
         return replace(term, elements=(saved(losses[0], "target") != ignored).sum())
     return term
 
@@ -314,30 +305,33 @@ def picks_one_sample(term: Term, samples: int) -> bool:
     return False
 
 
-def is_undivided(term: Term) -> bool:
-    """Whether the term is a sum over the data that nothing on its way makes a mean."""
-    if term.kind != "sum" or term.divisors or term.below or term.forward is None:
-        return False
-    if any(kind_of(node) == "Div" for node in _linear_way(term)):
-        return False
-    means = (node for node in term.way if kind_of(node) == "Mean")
-    return all(_keeps_samples(node, term.forward.samples or 1) for node in means)
+def statistic_in(term: Term) -> tuple[str, bool] | None:
+    """An operation across this rank's samples that cannot be weighed, and whether it surely is."""
+    samples = term.forward.share.samples if term.forward else None
+    if not samples or samples < 2 or picks_one_sample(term, samples):
+        return None
+    is_curved = False
+    for node in term.way:
+        kind = kind_of(node)
+        if kind in _STATISTICS or (is_curved and kind in ("Mean", "Sum")):
+            sizes = saved(node, "self_sym_sizes") or getattr(saved(node, "self"), "shape", ())
+            if sizes and sizes[0] == samples and kind_of(_first_child(node) or node) != "Stack":
+                along = saved(node, "dim")
+                along = [along] if isinstance(along, int) else along or [0]
+                if any(signed(each) % len(sizes) == 0 for each in along) and not _is_gathered(node):
+                    return kind.lower(), node is term.node and term.is_single
+        constant = constant_of(node, kind)
+        is_by_column = kind == "Div" and getattr(constant, "ndim", 0) > 0
+        is_curved |= is_by_column or (kind in _CURVED and constant is None)
+    return None
 
 
-def _keeps_samples(mean: Node, samples: int) -> bool:
-    dimensions, sizes = saved(mean, "dim"), saved(mean, "self_sym_sizes")
-    if not (dimensions and sizes) or sizes[0] != samples:
-        return False
-    return all(_signed(dimension) % len(sizes) for dimension in dimensions)
+def _is_gathered(node: Node) -> bool:
+    return any(kind_of(each) == "_Gathered" for each in walk([node], set()))
 
 
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
     return number - 2**64 if number >= 2**63 else number  # torch hands them out without a sign.
-
-
-def _linear_way(term: Term) -> Iterator[Node]:
-    """The way as far as a factor on it is a factor of the whole term."""
-    return itertools.takewhile(lambda node: kind_of(node) in _PROPORTIONAL, term.way)
 
 
 def is_of_shards(term: Term) -> bool:
@@ -353,13 +347,3 @@ def may_be_mean(term: Term) -> bool:
     if term.kind == "mean" or term.divisors:
         return True
     return term.is_single and any(kind_of(n) in ("Mean", "CompiledFunction") for n in term.way[:2])
-
-
-def is_unweighted(term: Term) -> bool:
-    """Whether only masks multiply a sum's elements. Other weights may add up to 1."""
-    for node in _linear_way(term):
-        if kind_of(node) == "Mul":
-            mask = constant_of(node, "Mul")
-            if not (torch.is_tensor(mask) and ((mask == 0) | (mask == 1)).all()):
-                return False
-    return True

@@ -7,6 +7,7 @@ which mixes the ranks' gradients.
 
 import functools
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,8 +21,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
-from torchcrew.models.losses import exchange, terms
+from torchcrew.models.losses import exchange, sums, terms
 from torchcrew.models.losses.backward import Roots, around_backward
+from torchcrew.models.losses.curves import Curve, Number, Operand
 from torchcrew.models.losses.factors import (
     OnDevice,
     RankNumbers,
@@ -31,7 +33,7 @@ from torchcrew.models.losses.factors import (
     factors_of,
     line_up,
 )
-from torchcrew.models.losses.terms import NonlinearNode, Number, Term
+from torchcrew.models.losses.terms import Term
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves
@@ -57,7 +59,7 @@ class _LossAccount(NamedTuple):
     """What a rank tells the others at the start of a backward pass."""
 
     rows: list[TermAccount]
-    operands: list[tuple[Sent, ...]]
+    operands: list[tuple[Sent, ...]]  # For each curve: values, each with its inner coefficients.
     samples: int  # For ranks whose losses have different terms.
     on_device: int
     meetings: int
@@ -73,6 +75,8 @@ class _Closure:
 
 _latest: "weakref.WeakKeyDictionary[nn.Module, MarkedForward]" = weakref.WeakKeyDictionary()
 _closures: list[_Closure] = []
+# For each model's sums, by their place in the loss: the factor so far, if it is a fixed weight.
+_weights: "weakref.WeakKeyDictionary[Any, dict[object, float | None]]" = weakref.WeakKeyDictionary()
 
 
 def weigh_by_hooks(model: nn.Module, peers: Groups | None = None) -> None:
@@ -119,6 +123,9 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> Any:
         for tensor in leaves(output):
             if tensor.grad_fn is not None:
                 terms.mark(tensor.grad_fn, forward)
+        for tensor in leaves(args):  # A gradient penalty's graph leads here, past the outputs.
+            if type(tensor) is Tensor and tensor.is_leaf and tensor.requires_grad:
+                terms.mark(torch.autograd.graph.get_gradient_edge(tensor).node, forward)
     return output
 
 
@@ -146,7 +153,7 @@ def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
 def _weigh(
     roots: Roots,
     found: list[Term],
-    curves: list[NonlinearNode],
+    curves: list[Curve],
     forward: MarkedForward,
     is_whole: bool,
     undo: ExitStack,
@@ -154,13 +161,14 @@ def _weigh(
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
     accounts, place = _exchange(account, forward, is_whole)
+    _report_statistics(accounts, place)
     factors: list[Any]
     if not accounts:  # The others may never come. The loader's counts are all that is known.
         factors = [(term.forward or forward).share.weight for term in found]
     elif not values and all(each == account for each in accounts):
         factors = [_ranks_of(forward) if row.is_total else 1 for row in account.rows]
     else:
-        everyones = _compare(accounts, curves, _table(accounts, values, forward), undo)
+        everyones = _compare(accounts, found, curves, _table(accounts, values, forward), undo)
         factors = [each[place].item() if each.is_cpu else each[place] for each in everyones]
         factors = [factors[min(number, len(factors) - 1)] for number in range(len(found))]
     _scale_terms(found, factors, undo)
@@ -170,8 +178,35 @@ def _weigh(
         _closures[-1].correction += (factors[first] - 1) * roots[0][0].reshape(())
 
 
+def _report_statistics(accounts: list[_LossAccount], place: int) -> None:
+    seen = [row.statistic for each in accounts for row in each.rows if row.statistic]
+    if not seen:
+        return
+    name, is_sure = max(seen, key=lambda statistic: statistic[1])
+    remedy = "Apply it to torch.cat(torchcrew.all_gather(values)) for the result of one process"
+    if is_sure:
+        raise UsageError(
+            f"This loss takes the {name} across the batch, and each rank sees only its own "
+            f"samples. {remedy}"
+        )
+    if place == 0 and dist.get_rank() == 0:
+        _warn_once(
+            f"This loss likely uses a {name} across the batch, and each rank sees only its own "
+            f"samples. {remedy}"
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn_explicit(message, RuntimeWarning, "torchcrew", 0, module="torchcrew")
+
+
 def _compare(
-    accounts: list[_LossAccount], curves: list[NonlinearNode], table: RankNumbers, undo: ExitStack
+    accounts: list[_LossAccount],
+    found: list[Term],
+    curves: list[Curve],
+    table: RankNumbers,
+    undo: ExitStack,
 ) -> list[Tensor]:
     """All ranks' factors for each term, or one set for all terms if they cannot be paired."""
     columns = line_up([each.rows for each in accounts])
@@ -179,9 +214,12 @@ def _compare(
         return [by_samples([each.samples for each in accounts], table)]
     factors = [factors_of(rows, table) for rows in columns]
     if len({(len(each.rows), *map(len, each.operands)) for each in accounts}) == 1:
-        for number, curve in enumerate(curves):
-            operands = zip(*(each.operands[number] for each in accounts), strict=True)
-            _join_curve(curve, [table.column(each) for each in operands], factors, undo)
+        columns_of = {
+            curve: [table.column(column) for column in zip(*sent, strict=True)]
+            for curve, *sent in zip(curves, *(each.operands for each in accounts), strict=True)
+        }
+        for curve, values in _joined_operands(columns_of, found, factors).items():
+            undo.callback(curve.derive_at(values).remove)
     return factors
 
 
@@ -211,7 +249,7 @@ def _recomputes(node: Any, model: nn.Module) -> bool:
 
 
 def _account(
-    found: list[Term], curves: list[NonlinearNode], forward: MarkedForward, values: list[Tensor]
+    found: list[Term], curves: list[Curve], forward: MarkedForward, values: list[Tensor]
 ) -> _LossAccount:
     """`values` receives the numbers that lie on a device."""
 
@@ -225,18 +263,18 @@ def _account(
         values.append(number)
         return OnDevice(len(values) - 1)
 
-    sums = [terms.is_undivided(term) for term in found]
-    has_total = any(is_sum and _is_total(term) for is_sum, term in zip(sums, found, strict=True))
+    constants = [_total_factor(term, (number, len(found))) for number, term in enumerate(found)]
+    has_total = 1 in constants
     picks = [terms.picks_one_sample(term, forward.samples or 1) for term in found]
     loops = sum(picks) % (forward.samples or 1) == 0
     rows = []
-    for term, is_sum, is_pick in zip(found, sums, picks, strict=True):
+    for term, constant, is_pick in zip(found, constants, picks, strict=True):
         if terms.is_of_shards(term):
             rows.append(TermAccount("other", 1, is_real=True, is_of_data=False))
             continue
-        own = term.forward or forward
+        own, is_sum = term.forward or forward, sums.is_undivided(term)
         # Weights that add up to 1 make a mean of a sum.
-        is_weighted = is_sum and not (term.multipliers or has_total or terms.is_unweighted(term))
+        is_weighted = is_sum and not (term.multipliers or has_total or sums.is_unweighted(term))
         # With a script's own batches, what may be a sum is averaged, as DDP does.
         is_counted = own.share.samples is not None or terms.may_be_mean(term)
         rows.append(
@@ -245,7 +283,8 @@ def _account(
                 samples=own.samples if is_counted else 1,
                 is_real=own.share.weight > 0,
                 is_of_data=term.forward is not None and not term.below,
-                is_total=is_sum and has_total,
+                is_total=constant is not None or (is_sum and has_total),
+                constant=None if has_total else constant,
                 is_per_sample=is_weighted or (is_pick and (loops or term.is_selection)),
                 is_selection=term.is_selection,
                 shape=term.shape,
@@ -253,9 +292,22 @@ def _account(
                 elements=send(term.elements) if term.divisors else 0.0,
                 divisors=tuple(map(send, term.divisors)),
                 multipliers=tuple(map(send, term.multipliers)),
+                statistic=terms.statistic_in(term) if _ranks_of(own) > 1 else None,
             )
         )
-    operands = [tuple(map(send, curve.operands)) for curve in curves]
+    of_one_sample = {
+        number for number, row in enumerate(rows) if row.is_per_sample and picks[number]
+    }
+
+    def numbers_of(curve: Curve) -> Iterator[Number]:
+        below = {number for operand in curve.operands for number in operand.terms}
+        if 0 < len(below & of_one_sample) * (forward.samples or 1) <= len(of_one_sample):
+            return  # It is of one sample, in a loop over them, and right as it is.
+        for operand in curve.operands:
+            yield operand.value
+            yield from (coefficient for _, coefficient in operand.inner)
+
+    operands = [tuple(map(send, numbers_of(curve))) for curve in curves]
     meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
     return _LossAccount(rows, operands, samples, len(values), meetings)
@@ -265,16 +317,18 @@ def _is_at_hand(number: Tensor) -> bool:
     return number.is_cpu
 
 
-def _is_total(term: Term) -> bool:
-    """Whether a sum can only be meant as one. A factor may be a hand-made divisor."""
-    samples = term.forward.share.samples
-    if samples is None or (term.shape is not None and math.prod(term.shape) % (samples or 1)):
-        return False
-    scale = abs(math.prod(map(float, term.multipliers)))
-    is_loss_scale = scale >= terms.SMALLEST_LOSS_SCALE and math.frexp(scale)[0] == 0.5
-    size = _ranks_of(term.forward)
-    is_bare = scale == 1 or (is_loss_scale and len(term.multipliers) == 1 and scale != size)
-    return is_bare and terms.is_unweighted(term)
+def _total_factor(term: Term, place: object) -> float | None:
+    """The factor of a sum that can only be meant as one. One over a count changes in time."""
+    if term.kind != "sum" or term.forward is None or (model := term.forward.model()) is None:
+        return None
+    factor = sums.constant_factor(term, _ranks_of(term.forward))
+    known = _weights.setdefault(model, {})
+    if factor == 1 and not term.divisors:
+        is_one_over_one = known.get(place, 1) is None and 1 in map(float, term.multipliers)
+        return None if is_one_over_one else factor
+    is_fixed = known[place] == factor if place in known else factor and sums.is_weight(term, factor)
+    known[place] = factor if is_fixed else None
+    return known[place]
 
 
 def _exchange(
@@ -314,23 +368,37 @@ def _table(
     return RankNumbers(exchange.gather_on_device(own, forward.groups))
 
 
-def _join_curve(
-    curve: NonlinearNode, operands: list[Tensor], factors: list[Tensor], undo: ExitStack
-) -> None:
-    """Take the curve's derivatives at the operands of the joined batch."""
-    joined = [
-        _times(values, factors[below[0]] if below else 1).mean()
-        for values, below in zip(operands, curve.terms, strict=True)
-    ]
-    slopes = terms.CURVES[curve.kind][1](curve.power, *joined)
+def _joined_operands(
+    columns_of: dict[Curve, list[Tensor]], found: list[Term], factors: list[Tensor]
+) -> dict[Curve, list[Tensor]]:
+    """Each curve's operands on the joined batch, from what the ranks have sent for it."""
 
-    def derive(inputs: Any, outputs: Any) -> Any:
-        return tuple(
-            old if old is None else (outputs[0] * slope).to(old).reshape(old.shape)
-            for old, slope in zip(inputs, slopes, strict=True)
-        )
+    def factor_of(operand: Operand) -> tuple[Tensor, Tensor]:
+        """The ranks' factors for what lies right below it, and the same with a mean of 1."""
+        if not operand.terms:
+            return (one := torch.ones((), device="cpu")), one
+        is_direct = {n: found[n].below[-1] is operand for n in operand.terms}
+        best = max(operand.terms, key=lambda n: (is_direct[n], found[n].forward is not None))
+        even = factors[best] / factors[best].mean()
+        return factors[best] if is_direct[best] else even, even
 
-    undo.callback(curve.node.register_hook(derive).remove)
+    @functools.cache
+    def join(curve: Curve) -> tuple[list[Tensor], list[Tensor]]:
+        columns, owns, joined = iter(columns_of[curve]), [], []
+        for operand in curve.operands:
+            owns.append(rest := next(columns))
+            factor, even = factor_of(operand)
+            total: Number = 0.0
+            for inner, _ in operand.inner:
+                coefficients = next(columns)
+                if columns_of[inner]:
+                    on_ranks, on_all = (inner.at(*values) for values in join(inner))
+                    rest = rest - coefficients * on_ranks
+                    total = total + _times(coefficients, even).mean() * on_all
+            joined.append(total + _times(rest, factor).mean())
+        return owns, joined
+
+    return {curve: join(curve)[1] for curve, columns in columns_of.items() if columns}
 
 
 def _scale_terms(found: list[Term], factors: list[Any], undo: ExitStack) -> None:

@@ -1,0 +1,146 @@
+"""Tell a sum that is meant as one from a mean that a script has made by hand out of a sum."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from torchcrew.models.losses.terms import (
+    LINEAR,
+    SMALLEST_LOSS_SCALE,
+    Term,
+    constant_of,
+    kind_of,
+    signed,
+)
+from torchcrew.torch_private.autograd import saved
+
+_PROPORTIONAL = {
+    *LINEAR,
+    *("Sum", "Nansum", "Mean", "Mul", "Div", "MaskedFill", "Expand"),
+    *("Index", "IndexSelect", "MaskedSelect", "Gather", "Select", "Slice", "Cat", "Stack"),
+    *("T", "Transpose", "Permute"),
+}
+
+
+def is_undivided(term: Term) -> bool:
+    """Whether the term is a sum over the data that nothing on its way makes a mean."""
+    return not term.divisors and _is_sum(term)
+
+
+def is_unweighted(term: Term) -> bool:
+    """Whether nothing multiplies a sum's elements that may make a mean of it."""
+    return _inner_factors(term) == []
+
+
+def constant_factor(term: Term, ranks: int) -> float | None:
+    """The factor of a sum over a sharded batch: 1 for a bare one. None if it may be a count's."""
+    if not _is_sum(term) or (samples := term.forward.share.samples) is None:
+        return None
+    if term.shape is not None and math.prod(term.shape) % (samples or 1):
+        return None
+    if not all(map(_is_written, term.divisors)) or (inner := _inner_factors(term)) is None:
+        return None
+    factors = [(each, abs(float(each))) for each in (*term.multipliers, *inner)]
+    if not term.divisors and math.prod(size for _, size in factors) == 1:
+        return 1.0
+    if any(size == ranks for _, size in factors):
+        return None  # The script has undone the averaging itself.
+    weights = [each for each, size in factors if size != 1 and not _is_loss_scale(size)]
+    if not (weights or term.divisors):
+        return 1.0
+    if not all(map(_is_written, weights)) or _leaves_some_out(term):
+        return None
+    divisor = math.prod(abs(float(each)) for each in term.divisors)
+    return math.prod(abs(float(each)) for each in weights) / divisor if divisor else None
+
+
+def is_weight(term: Term, factor: float) -> bool:
+    """Whether a sum's constant factor is one that people write, and not one over a count."""
+    samples = term.forward.share.samples or 1
+    count = round(1 / factor, 6) if factor else 0.0
+    if term.divisors:
+        whole = not any(getattr(each, "is_floating_point", bool)() for each in term.divisors)
+        return whole and math.prod(abs(float(each)) for each in term.divisors) < samples
+    if count in (0, samples, term.elements) or not math.isclose(factor, float(f"{factor:.2g}")):
+        return False
+    return count % samples != 0 or factor == 0.5 or math.log10(count).is_integer()
+
+
+def _is_sum(term: Term) -> bool:
+    if term.kind != "sum" or term.forward is None:
+        return False
+    # In a ratio it does not matter, as long as all sums are treated alike.
+    if not all(operand.is_sole and len(operand.terms) == 1 for operand in term.below):
+        return False
+    if any(kind_of(node) == "Div" for node in _linear_way(term)):
+        return False
+    means = (node for node in term.way if kind_of(node) == "Mean")
+    return all(_keeps_samples(node, term.forward.samples or 1) for node in means)
+
+
+def _keeps_samples(mean: Node, samples: int) -> bool:
+    dimensions, sizes = saved(mean, "dim"), saved(mean, "self_sym_sizes")
+    if not (dimensions and sizes) or sizes[0] != samples:
+        return False
+    return all(signed(dimension) % len(sizes) for dimension in dimensions)
+
+
+def _linear_way(term: Term) -> Iterator[Node]:
+    """The way as far as a factor on it is a factor of the whole term."""
+    return itertools.takewhile(lambda node: kind_of(node) in _PROPORTIONAL, term.way)
+
+
+def _inner_factors(term: Term) -> list[Tensor] | None:
+    """The single numbers that multiply a sum's elements. None if weights may add up to 1."""
+    factors = []
+    for node in (node for node in _linear_way(term) if kind_of(node) == "Mul"):
+        constant = constant_of(node, "Mul")
+        if constant is None:
+            both = saved(node, "self"), saved(node, "other")
+            if any(type(each) is not Tensor or _is_one(each.sum()) for each in both):
+                return None
+        elif type(constant) is not Tensor:
+            return None
+        elif not (((constant == 0) | (constant == 1)).all() or _are_soft_labels(constant, term)):
+            if constant.numel() > 1:
+                return None
+            factors.append(constant)
+    return factors
+
+
+def _are_soft_labels(weights: Tensor, term: Term) -> bool:
+    is_by_sample = weights.dim() > 1 and len(weights) == (term.forward.samples or 1)
+    is_one_each = is_by_sample and (_is_one(weights.sum(1)) or _is_one(weights.sum(-1)))
+    return is_one_each and not _is_one(weights.sum())
+
+
+def _is_one(values: Tensor) -> bool:
+    return bool(((values - 1).abs() < 1e-4).all())
+
+
+def _is_loss_scale(size: float) -> bool:
+    return size >= SMALLEST_LOSS_SCALE and math.frexp(size)[0] == 0.5
+
+
+def _is_written(number: Any) -> bool:
+    """Whether it may have been a Python number. Autograd keeps those as tensors of 64 bits."""
+    return not torch.is_tensor(number) or (number.is_cpu and number.element_size() == 8)
+
+
+def _leaves_some_out(term: Term) -> bool:
+    """Whether a mask may hide elements, so that their count could be any number."""
+    for node in term.way:
+        kind = kind_of(node)
+        if kind.startswith("NllLoss"):
+            target = saved(node, "target")
+            if not target.is_cpu or (target == signed(saved(node, "ignore_index"))).any():
+                return True
+        mask = constant_of(node, kind)
+        if kind in ("MaskedFill", "Where", "Nansum") or getattr(mask, "ndim", 0):
+            return True
+    return term.is_selection
