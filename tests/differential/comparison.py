@@ -59,17 +59,14 @@ def _launch(tasks, leg, ranks):
         while tasks:
             (c, folder), *tasks = tasks
             logs = {log.stem: log.read_text() for log in sorted(folder.glob(f"leg-{leg}-*.log"))}
-            words = "".join(f"{name}:\n{text}" for name, text in logs.items() if _is_news(text))
+            news = {text: name for name, text in reversed(logs.items()) if _EXPECTED.sub("", text)}
+            words = "".join(f"{name}:\n{text}" for text, name in reversed(news.items()))
             if not (folder / f"leg-{leg}-done").exists():
                 faults[c] = words or str(failure)
                 break
             if words:
                 faults[c] = words
     return faults
-
-
-def _is_news(text):
-    return bool(_EXPECTED.sub("", text))
 
 
 def _run_legs(tasks, leg):

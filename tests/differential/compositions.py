@@ -85,7 +85,10 @@ CHOICES = {
         *("class_weights", "smoothed", "masked_mean", "selected_mean", "sample_weights"),
         *("contrastive", "contrastive_on_all"),
     ],
-    "extra": ["none", "none", "none", "stashed", "z_loss", "weight_penalty", "gradient_penalty"],
+    "extra": [
+        *("none", "none", "none", "none", "stashed", "z_loss"),
+        *("weight_penalty", "gradient_penalty", "separate_penalty"),
+    ],
     "order": [
         *("sequential", "shuffle", "shuffle", "weighted", "sampler", "batch_sampler"),
         *("stream", "split_stream"),
@@ -110,7 +113,8 @@ STRATEGIES = [
     *("fsdp", "fsdp", "fsdp_by_layer", "fsdp_kept_gathered", "hsdp", "hsdp"),
 ]
 EVENTS = ["evaluate", "evaluate", "freeze", "unfreeze", "copy", "reload", "save"]
-TOKEN_LOSSES = ("token_mean", "token_sum", "smoothed", "masked_mean", "selected_mean")
+_DERIVATIVES = ("gradient_penalty", "separate_penalty")
+_TOKEN_LOSSES = ("token_mean", "token_sum", "smoothed", "masked_mean", "selected_mean")
 
 
 def compose(seed):
@@ -134,12 +138,12 @@ def reconciled(c):
         c = replace(c, order=order, drop_last=True, full_steps=c.full_steps or 1)
     if not c.full_steps or c.order == "batch_sampler":
         c = replace(c, drop_last=False)
-    if c.extra == "gradient_penalty":
+    if c.extra in _DERIVATIVES:
         c = replace(c, inputs="features")
-    if c.checkpointing == "reentrant" and c.extra in ("gradient_penalty", "stashed"):
+    if c.checkpointing == "reentrant" and c.extra in (*_DERIVATIVES, "stashed"):
         c = replace(c, checkpointing="each_block")
     # Anything else would count the padding, which depends on the batch.
-    if c.loss not in TOKEN_LOSSES or c.blocks == "batchnorm" or c.extra != "none":
+    if c.loss not in _TOKEN_LOSSES or c.blocks == "batchnorm" or c.extra != "none":
         c = replace(c, ragged=False)
     if c.branch in ("experts", "rare"):
         c = replace(c, ragged=False)

@@ -7,7 +7,21 @@ from tests.differential.loaders import IGNORED
 from tests.differential.networks import CLASSES, OUTPUTS
 
 
-def loss_of(c, model, batch, library):
+def losses_of(c, model, batch, library):
+    """Each gets a backward pass of its own."""
+    if c.extra != "separate_penalty":
+        return [_loss_of(c, model, batch, library)]
+    x = batch["x"].clone().requires_grad_()
+    penalty = _gradient_penalty(logits_of(c, model, x, batch["route"]), x)
+    return [_loss_of(c, model, batch, library), penalty]
+
+
+def _gradient_penalty(outputs, x):
+    (slopes,) = torch.autograd.grad(outputs.sum(), x, create_graph=True)
+    return 0.1 * (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+
+
+def _loss_of(c, model, batch, library):
     x = batch["x"].requires_grad_() if c.extra == "gradient_penalty" else batch["x"]
     logits = logits_of(c, model, x, batch["route"])
     if c.call == "twice":
@@ -21,8 +35,7 @@ def loss_of(c, model, batch, library):
         case "weight_penalty":
             return loss + 0.01 * sum(weight.square().sum() for weight in model.parameters())
         case "gradient_penalty":
-            (slopes,) = torch.autograd.grad(logits.tanh().sum(), x, create_graph=True)
-            return loss + 0.1 * (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+            return loss + _gradient_penalty(logits.tanh(), x)
     return loss
 
 

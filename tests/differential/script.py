@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader
 
 from tests.differential.loaders import drawn_ahead, loader_of, samples_of
-from tests.differential.losses import logits_of, loss_of
+from tests.differential.losses import logits_of, losses_of
 from tests.differential.networks import Network, part_of
 
 # The usual eps would magnify the rounding of a gradient that is zero in theory.
@@ -84,9 +84,9 @@ class Script:
         is_last = self.batches % c.accumulation == 0
         waits = c.no_sync and not is_last
         with library.no_sync(self.model) if waits else contextlib.nullcontext():
-            loss = loss_of(c, self.model, batch, library)
             is_divided = c.accumulation > 1 and c.loss != "sum"  # Sums just add up.
-            (loss / c.accumulation if is_divided else loss).backward()
+            for loss in losses_of(c, self.model, batch, library):
+                (loss / c.accumulation if is_divided else loss).backward()
         for block in self.model.blocks:
             block.stash = None  # A recomputation has made another, which cannot be copied.
         if not is_last:

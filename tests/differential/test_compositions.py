@@ -35,6 +35,8 @@ FOUND = [
     _on((2, "ddp_by_group"), branch="experts", checkpointing="reentrant"),
     _on((3, "ddp_by_group", 2), (3, "ddp_by_group"), ema="copy"),
     _on((2, "fsdp"), branch="experts", extra="gradient_penalty"),
+    _on((2, "ddp"), extra="separate_penalty", batch=2, rest=3),
+    _on((2, "fsdp"), extra="separate_penalty", batch=2, rest=3),
 ]
 
 

@@ -46,7 +46,7 @@ class Base(ControlledDDP):
     _has_other_paths = False  # Gradients have come in other ways than once from each forward.
     _hides_parameters = False  # Its graph does not show all that backward will reach.
     _may_have_changed = False
-    _NOT_COPIED = ("_built", "_reductions", "_unexpected", "_is_ready")
+    _NOT_COPIED = ("_built", "_reductions", "_unexpected", "_is_ready", "_inputs")
 
     def _start(
         self,
@@ -128,6 +128,7 @@ class Base(ControlledDDP):
             self._reductions.before_forward((inputs, kwargs))
         if self._weighs_samples:
             weighting.before_forward(self, inputs, kwargs)
+            vars(self)["_inputs"] = inputs
         return inputs, kwargs
 
     def _look_at(self, output: Any) -> None:
@@ -158,7 +159,9 @@ class Base(ControlledDDP):
             if self._weighs_samples and self.find_unused_parameters and not self.static_graph:
                 _follow_losses()
                 _seeking_unused.add(self._built)
-        return weighting.after_forward(self, (), output) if self._weighs_samples else output
+        if not self._weighs_samples:
+            return output
+        return weighting.after_forward(self, vars(self).pop("_inputs", ()), output)
 
     def will_sync_module_buffers(self) -> bool:
         """Where there is nothing to overwrite, one rank alone can evaluate."""
@@ -195,7 +198,8 @@ class Base(ControlledDDP):
             return False
         if sync.is_armed():
             return is_repeat
-        return self._is_reached or self._has_other_paths or sync.watcher.is_below_output
+        is_from_forward = sync.watcher.is_below_output or sync.watcher.has_made_graph
+        return self._is_reached or self._has_other_paths or is_from_forward
 
     def _reduce_unexpected(self) -> None:
         if self._is_joining:

@@ -176,6 +176,7 @@ class Watcher:
         self.route: Route | None = None
         self.running = False
         self.measuring = False
+        self.has_made_graph = False  # With create_graph=True. That graph leads past the outputs.
         self.iteration = 0
         self.reduced_steps = 0  # The backward passes that it has seen reduced.
         self.iteration_open = False
@@ -265,6 +266,7 @@ class Watcher:
         if not self.running:
             self._begin()
         self._from_output = True
+        self.has_made_graph |= torch.is_grad_enabled()
 
     @untraced
     def _on_gradient(self, index: int, _: object, gradients: tuple[Tensor | None]) -> None:

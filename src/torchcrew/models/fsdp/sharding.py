@@ -28,6 +28,7 @@ from torchcrew.models.losses.backward import around_backward
 from torchcrew.models.meshes import copy_from_first, groups_of
 from torchcrew.models.places import Place
 from torchcrew.models.wrapped import is_dtensor
+from torchcrew.runtime import updates
 from torchcrew.runtime.devices import synchronize
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import after_backward, base_of, in_backward, may_be_view
@@ -85,6 +86,7 @@ class Sharding:
         self._mixes = not any(is_dtensor(blank) for unit in units for blank in unit.blanks)
         self._was_mixing = False
         self._holds_weights = False
+        self._held_until: int | None = None  # The count of steps at the last ordinary pass.
         self._in_backward = False
         self._trail = 0  # A hash of the blocks that this backward pass has gathered.
         for unit in self._numbers:
@@ -102,7 +104,9 @@ class Sharding:
             if not is_recomputing():
                 self._open(unit, *self._await_turn(self._numbers[unit]))
                 return
-            if not unit.in_backward:
+            if self._holds_weights:
+                self._on_backward(unit)  # All are whole, so the ranks need not agree on this.
+            elif not unit.in_backward:
                 self._agree(_Event.RECOMPUTE, self._numbers[unit])
             self._open(unit, torch.is_grad_enabled(), True)
         finally:
@@ -142,6 +146,8 @@ class Sharding:
     def _begin_pass(self) -> None:
         if not is_recomputing():
             self._forget_backward()
+            if self._held_until is not None and _steps() != self._held_until:
+                self._release_weights(False)
             self.before_pass()
         if not self._started:
             self._start()
@@ -261,7 +267,7 @@ class Sharding:
             return output
         return map_leaves(lambda t: _Tie.apply(t, token) if t.requires_grad else t, output)
 
-    def _on_backward(self, unit: Unit | None, gradient: Tensor) -> None:
+    def _on_backward(self, unit: Unit | None, gradient: Tensor | None = None) -> None:
         if not self._in_backward and available(Feature.BACKWARD_CALLBACK):
             self._in_backward = True
             after_backward(self._finish_backward)  # Before FSDP's, which reduces what is left.
@@ -288,7 +294,8 @@ class Sharding:
             self._forget_backward()
         self._average([scalar.grad for scalar in scalars if scalar.grad is not None])
         if self._holds_weights:
-            after_backward(functools.partial(self._release_weights, self._needs_weights_later()))
+            after_backward(functools.partial(self._release_weights, True))
+            self._held_until = None if self._needs_weights_later() else _steps()
         if self.in_method and not self.calls:
             self._token = self._new_token()  # The method may go on to another step.
         elif not self._needs_weights_later():
@@ -299,7 +306,7 @@ class Sharding:
         return torch.is_grad_enabled() or bool(self.calls)
 
     def _hold_weights(self) -> None:
-        """FSDP does not see later uses, so weights stay whole until an ordinary pass has ended."""
+        """FSDP does not see later uses, so weights stay whole until the step has been taken."""
         if self._holds_weights or self._needs_weights_later():
             self._holds_weights = True
             with _grad_mode(False):
@@ -309,7 +316,8 @@ class Sharding:
                         unit.module.unshard()
 
     def _release_weights(self, are_needed: bool) -> None:
-        self._holds_weights = are_needed
+        if not are_needed:
+            self._holds_weights, self._held_until = False, None
         for unit in self._numbers:
             if any(unit in call.units for call in self.calls):
                 continue
@@ -404,7 +412,10 @@ class _Tie(torch.autograd.Function):
 
 
 def _require_skippable(unit: Unit) -> None:
-    if any(layer.training and is_synchronised(layer) for layer in unit.module.modules()):
+    inner = [each for each in unit.sharding.units if each is not unit]  # They get their own turn.
+    layers = set(unit.module.modules())
+    layers -= {layer for each in inner if each.module in layers for layer in each.module.modules()}
+    if any(layer.training and is_synchronised(layer) for layer in layers):
         raise UsageError(
             f"Only some ranks call {unit.name}, but its BatchNorm needs the batches of all. Skip "
             "it on all ranks or on none, or pass sync_batchnorm=False to wrap_model"
@@ -416,6 +427,10 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
     # FSDP keeps what it allocates, which would be useless for training if made in inference mode.
     with torch.inference_mode(False), torch.set_grad_enabled(enabled):
         yield
+
+
+def _steps() -> int:
+    return sum(updates.counts.values())
 
 
 def is_recomputing() -> bool:
