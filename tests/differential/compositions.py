@@ -142,6 +142,10 @@ def reconciled(c):
         c = replace(c, inputs="features")
     if c.checkpointing == "reentrant" and c.extra in (*_DERIVATIVES, "stashed"):
         c = replace(c, checkpointing="each_block")
+    has_two_gradients = c.call == "twice" or c.extra == "weight_penalty"
+    is_strict_ddp = c.branch == "none" and any("ddp" in leg.strategy for leg in c.legs)
+    if c.checkpointing == "reentrant" and has_two_gradients and is_strict_ddp:
+        c = replace(c, checkpointing="each_block")
     # Anything else would count the padding, which depends on the batch.
     if c.loss not in _TOKEN_LOSSES or c.blocks == "batchnorm" or c.extra != "none":
         c = replace(c, ragged=False)

@@ -202,6 +202,8 @@ def without_repeats(weight: Any) -> Any:
 def set_data_split(index: int, count: int) -> None:
     """Record that the data is split `count` ways, of which this rank takes number `index`."""
     _splits[dist.group.WORLD] = index, count
+    for known in list(_passes.values()):  # A new model gets no batch that an earlier loop has left.
+        known.is_followed &= not known.has_ended
 
 
 def get_data_split() -> tuple[int, int]:

@@ -125,7 +125,7 @@ class PassThrough(Base):
         weighting.before_forward(self, args, kwargs)
         self._is_in_call = True
         try:
-            return weighting.after_forward(self, (), function(*args, **kwargs))
+            return weighting.after_forward(self, args, function(*args, **kwargs))
         finally:
             self._is_in_call = False
 
