@@ -87,13 +87,17 @@ def race():
 
     tc.setup(device="cuda", backend="nccl")
 
+    plain_backward = torch.autograd.backward  # wrap_model wraps it, which torch must not pay for.
+
     def seconds_per_step(model, optimizer, batch, steps):
+        is_ours = isinstance(model, tc.DistributedDataParallel)
+        backward = torch.autograd.backward if is_ours else plain_backward
         tc.synchronize()
         tc.barrier()
         began = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
-            model(batch).square().mean().backward()
+            backward(model(batch).square().mean())
             optimizer.step()
         tc.synchronize()
         return tc.all_reduce((time.perf_counter() - began) / steps, op="max")

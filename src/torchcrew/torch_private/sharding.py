@@ -57,13 +57,14 @@ def draw_whole_tensors() -> None:
     """
     from torch.distributed.tensor import DTensor, distribute_tensor
 
+    @torch.no_grad()
     def draw(operation: Any, args: Any, kwargs: Any) -> Tensor:
         target, *rest = args
-        local = target._local_tensor
+        local = target.to_local()
         if not local.is_meta:
             whole = operation(local.new_empty(target.shape), *rest, **kwargs)
             drawn = distribute_tensor(whole, target.device_mesh, target.placements)
-            local.copy_(drawn._local_tensor)
+            local.copy_(drawn.to_local())
         return target  # type: ignore[no-any-return]
 
     handlers = getattr(getattr(DTensor, "_op_dispatcher", None), "_custom_op_handlers", {})
