@@ -7,7 +7,7 @@ import sys
 from tests.differential.comparison import faults_of, report
 from tests.differential.compositions import compose, simpler
 
-_AT_ONCE = 500
+_AT_ONCE = 250
 
 
 def _seeds(text):

@@ -115,7 +115,8 @@ def factors_of(rows: Sequence[TermAccount], table: RankNumbers) -> Tensor:
         for row in rows
     ]
     real = table.column([row.is_real for row in rows])
-    if all(row.is_total and row.constant == usual.constant for row in rows):
+    counted = [row for row in rows if row.is_real] or rows
+    if all(row.is_total and row.constant == counted[0].constant for row in counted):
         return real * len(rows)
     is_undivided = usual.kind == "sum" and usual.is_of_data and not usual.divisors
     if is_undivided and all(len(rows) in row.multipliers for row in rows):
@@ -146,16 +147,19 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
     outer = torch.ones_like(count)
     # Counts that the script has added up over the ranks itself, and whether it has done so.
     summed: list[tuple[Tensor, Tensor]] = []
+    by_own_count = torch.zeros_like(count[0], dtype=torch.bool)
     for numbers in zip(*(row.divisors for row in rows), strict=True):
         divisor = table.column(numbers).abs()
         if first.kind == "sum":
             # A rank without elements often divides by 1, where it should count as 0.
-            divisor = torch.where(_alike(divisor, elements.clamp(min=1)), elements, divisor)
+            is_own = _alike(divisor, elements.clamp(min=1))
+            divisor, by_own_count = torch.where(is_own, elements, divisor), by_own_count | is_own
             if is_padded:
                 is_times_ranks = len(rows) in first.multipliers
                 total = elements.sum() if is_times_ranks else elements.mean()
                 summed.append((elements, _alike(divisor, total)))
         outer = outer * divisor
+    summed = [(counts, by_hand & ~by_own_count) for counts, by_hand in summed]
     weights = count * outer
     varying = [
         table.column(numbers)
