@@ -375,6 +375,12 @@ def trained_without_forward(way, wrap, samples):
 
 
 @script()
+def container_without_forward(wrap, samples):
+    model = wrap(nn.ModuleDict({"first": Layer(), "second": Layer()}))
+    return fit(model, samples, lambda x, _: model["second"](model["first"](x)))
+
+
+@script()
 def method_that_ends_sooner_on_some_ranks(wrap, samples):
     model = wrap(Stack())
     fit_plainly(model, samples, steps=1)

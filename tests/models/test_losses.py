@@ -420,6 +420,19 @@ def test_means_that_cannot_be_paired_are_refused():
     assert all("[1, 2]" in error for error in on_ranks(2, _a_mean_for_each_class))
 
 
+def _sums_over_small_numbers():
+    def over(divisor):
+        model = tc.wrap_model(Net())
+        return trained(model, sharded(17), lambda m, x, y: m(x).tanh().sum() / divisor(y))
+
+    # The second is a count that happens to be the same on both ranks.
+    return over(lambda y: 2), over(lambda y: torch.tensor(4 // tc.get_world_size()))
+
+
+def test_a_number_in_the_script_is_told_from_a_count():
+    assert_same(on_ranks(2, _sums_over_small_numbers), [_sums_over_small_numbers()] * 2)
+
+
 def _statistics():
     model = tc.wrap_model(Net())
     x, _ = next(iter(sharded(6)))

@@ -40,12 +40,12 @@ def _refusals():
     reentrant = functools.partial(checkpoint, use_reentrant=True)
     model = shard(Stack(functools.partial(skipping, call=reentrant)))
     loss = model(X.clone().requires_grad_(), 1 + tc.get_rank()).sum()
-    return [*messages, error_of(loss.backward)]
+    return [*messages, error_of(loss.backward), error_of(shard, nn.Embedding(4, 4, sparse=True))]
 
 
 def test_what_cannot_be_right_is_refused_and_an_error_leaves_the_model_usable():
     words = ["full_state_dict", "calls blocks.", "changes offset in place"]
-    words += ["blocks.0, but its BatchNorm", "use_reentrant=False"]
+    words += ["blocks.0, but its BatchNorm", "use_reentrant=False", "sparse=False"]
     for messages in on_ranks(2, _refusals):
         for word, message in zip(words, messages, strict=True):
             assert word in message

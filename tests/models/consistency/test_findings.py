@@ -119,6 +119,13 @@ def the_wrapper_dropped(way, folder):
     save(folder, model=model)
 
 
+@case(("fsdp", "hsdp"), stops=r"added to a sharded model after wrap_model: 0\.weight, 0\.bias")
+def a_layer_replaced_after_sharding(way, folder):
+    model = wrap(net(), way)
+    model[0] = net()[0]
+    train(model, 1)
+
+
 class Centres(nn.Module):
     def __init__(self, start=1.0):
         super().__init__()

@@ -58,7 +58,8 @@ BYPASSED = (
 UNKNOWN_CAUSE = (
     "Likely a step, a load or a change of the weights or gradients was made on some ranks only, "
     "from a rank's own data or random numbers, or through unwrap(model). Make it alike on every "
-    "rank. For steps that are meant to be local, use torchcrew.no_sync"
+    "rank, and draw noise for weights from a torch.Generator that all ranks seed alike. "
+    "For steps that are meant to be local, use torchcrew.no_sync"
 )
 
 
@@ -95,6 +96,14 @@ def unreduced(difference: str, when: str) -> CheckFailed:
         "began equal and are trained with it, but nothing averages their gradients. Give the "
         "module that holds them to wrap_model too, or make it part of the model. If each rank is "
         "meant to have its own, initialise them differently on each"
+    )
+
+
+def added_later(names: Iterable[str]) -> CheckFailed:
+    return CheckFailed(
+        f"Parameters were added to a sharded model after wrap_model: {some(names)}. Nothing "
+        "averages their gradients. Add the layer before wrap_model, or give it to wrap_model by "
+        "itself and keep it outside the model"
     )
 
 

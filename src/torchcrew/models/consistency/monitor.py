@@ -1,7 +1,7 @@
 """Checking a wrapped model between its ranks, just after some of its reductions."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ from torchcrew.models.consistency.optimizers import (
 from torchcrew.models.ddp.agreement import gather
 from torchcrew.models.meshes import groups_of
 from torchcrew.models.reductions import Reductions, on_gradients, reductions_of
-from torchcrew.models.wrapped import bare_name, is_sharded, unwrap
+from torchcrew.models.wrapped import bare_name, is_dtensor, is_sharded, unwrap
 from torchcrew.runtime.groups import world
 from torchcrew.runtime.shares import current_share
 from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp, unsaved_buffers
@@ -87,6 +87,7 @@ class ModelMonitor:
         self._inputs: list[bytes] = []
         self._buffer_sums: dict[str, Tensor] = {}  # Their checksums, before they were overwritten.
         self._handles: list[RemovableHandle] = []
+        self._never_sharded = self._unsharded().keys()
 
     def is_due(self, number: int) -> bool:
         is_power_of_two = number & (number - 1) == 0
@@ -139,6 +140,18 @@ class ModelMonitor:
         if holds_it:
             self._optimizers.add(optimizer)
             self._steps_locally |= self.reductions.is_held_back
+
+    def require_sharded(self, trained: Collection[int]) -> None:
+        """Nothing reduces a parameter that came after FSDP. `trained` holds an optimizer's ids."""
+        new = self._unsharded().items()
+        if names := [n for n, p in new if id(p) in trained and n not in self._never_sharded]:
+            raise findings.added_later(names)
+
+    def _unsharded(self) -> dict[str, Tensor]:
+        model = self._model()
+        if model is None or not is_sharded(model):
+            return {}
+        return {name: p for name, p in self.parameters().items() if not is_dtensor(p)}
 
     def may_differ(self) -> bool:
         """Whether the script has asked for something that lets replicas part."""

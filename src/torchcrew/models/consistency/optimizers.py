@@ -66,6 +66,8 @@ class OptimizerRecord:
         self.parameters = parameters
         owners = {id(p): each for model, each in monitors.items() for p in model.parameters()}
         self.trains = list(dict.fromkeys(owners[id(p)] for p in parameters if id(p) in owners))
+        for monitor in self.trains:
+            monitor.require_sharded(set(map(id, parameters)))
         self.outside = {id(p): p for p in parameters if id(p) not in owners and is_plain(p)}
         for key in self.outside.keys() - self.starts.keys():
             self.starts[key] = checksum(self.outside[key])

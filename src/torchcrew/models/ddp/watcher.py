@@ -24,7 +24,8 @@ Span = tuple[Stamp, Stamp]
 _POLL_SECONDS = 0.0005
 _NAMES_SHOWN = 20
 _REMEDY = (
-    "Pass find_unused_parameters=True, freeze them, or use them in the loss. If another "
+    "Pass find_unused_parameters=True, freeze them, or use them in the loss. If their layer was "
+    "replaced after wrapping, call the model's register_gradient_hooks(). If another "
     "backward() is to reach them before the next forward, pass "
     "overlap_config=OverlapConfig(detect_unused_parameters=False)"
 )

@@ -52,6 +52,13 @@ class Settings:
 
 
 def check_shardable(model: nn.Module, mesh: DeviceMesh) -> None:
+    for name, layer in model.named_modules():
+        is_sparse = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+        if is_sparse and any(parameter.requires_grad for parameter in layer.parameters()):
+            raise UsageError(
+                f"FSDP cannot reduce the sparse gradients of {name or 'the model'}. Build it with "
+                'sparse=False, or use strategy="ddp"'
+            )
     if mesh.size() != get_world_size():
         return
     tensors = {place.name: place.get() for place in all_places_in(model)}
@@ -118,6 +125,9 @@ def _shard(
     over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
     with ExitStack() as stack:
         _hide(scalars, stack)
+        if isinstance(model, nn.ModuleList | nn.ModuleDict):  # FSDP refuses one with no forward.
+            stack.callback(setattr, model, "__class__", type(model))
+            model.__class__ = type("Container", (type(model),), {"forward": None})
         for unit in [*companions, *(units[block] for block in blocks), units[model]]:
             prepare(unit.places)
             unit.shard(mesh=mesh, mp_policy=_policy(kinds.get(unit), settings), **settings.options)

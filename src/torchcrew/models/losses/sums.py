@@ -128,8 +128,12 @@ def _is_loss_scale(size: float) -> bool:
 
 
 def _is_written(number: Any) -> bool:
-    """Whether it may have been a Python number. Autograd keeps those as tensors of 64 bits."""
-    return not torch.is_tensor(number) or (number.is_cpu and number.element_size() == 8)
+    """Whether it was a Python number. Autograd keeps it as a tensor that widens no other type."""
+    if not torch.is_tensor(number):
+        return True
+    dtype = torch.float16 if number.is_floating_point() else torch.int8
+    narrow = torch.zeros((), dtype=dtype, device="cpu")
+    return number.element_size() == 8 and torch.result_type(number, narrow) == dtype
 
 
 def _leaves_some_out(term: Term) -> bool:
@@ -138,7 +142,7 @@ def _leaves_some_out(term: Term) -> bool:
         kind = kind_of(node)
         if kind.startswith("NllLoss"):
             target = saved(node, "target")
-            if not target.is_cpu or (target == signed(saved(node, "ignore_index"))).any():
+            if (target == signed(saved(node, "ignore_index"))).any():
                 return True
         mask = constant_of(node, kind)
         if kind in ("MaskedFill", "Where", "Nansum") or getattr(mask, "ndim", 0):

@@ -321,8 +321,10 @@ def _total_factor(term: Term, place: object) -> float | None:
     """The factor of a sum that can only be meant as one. One over a count changes in time."""
     if term.kind != "sum" or term.forward is None or (model := term.forward.model()) is None:
         return None
-    factor = sums.constant_factor(term, _ranks_of(term.forward))
     known = _weights.setdefault(model, {})
+    if term.divisors and known.get(place, 1) is None:
+        return None  # A closer look may wait for the device.
+    factor = sums.constant_factor(term, _ranks_of(term.forward))
     if factor == 1 and not term.divisors:
         is_one_over_one = known.get(place, 1) is None and 1 in map(float, term.multipliers)
         return None if is_one_over_one else factor
