@@ -151,6 +151,9 @@ OF_LOGITS = {
     "a ratio for each sample": lambda logits, y: (
         sum((row.sigmoid()[0].sum() + 1) / (row.exp().sum() + 1) for row in logits) / len(y)
     ),
+    "a root for each sample": lambda logits, y: (
+        sum(row.square().mean().sqrt() for row in logits.split(1)) / len(y)
+    ),
     "sum times the ranks": lambda logits, y: each(logits, y).sum() * tc.get_world_size(),
     "by hand": lambda logits, y: each(logits, y).sum() / tc.all_reduce(tokens(y), "mean"),
     "as Hugging Face": lambda logits, y: (

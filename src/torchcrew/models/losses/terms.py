@@ -28,7 +28,7 @@ _IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
 _NONE, _MEAN, _SUM = 0, 1, 2  # The values of a built-in loss's `reduction`.
 _SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
 _LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
-_STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp"}
+_STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Topk"}
 _CURVED = {"Mul", "Div", "Pow", "Log", "Sqrt", "Abs", "Relu", "Clamp", "ClampMin"}
 _WAY_LENGTH = 10
 
@@ -298,8 +298,9 @@ def picks_one_sample(term: Term, samples: int) -> bool:
     """Whether the term is of a single row, as in a loop over the batch's samples."""
     for node in term.way:
         kind = kind_of(node)
-        if kind in ("Select", "Slice", "Unbind") and saved(node, "dim") == 0:
+        if kind in ("Select", "Slice", "Split", "Unbind") and saved(node, "dim") == 0:
             is_row = kind != "Slice" or saved(node, "end") == (saved(node, "start") or 0) + 1
+            is_row &= kind != "Split" or saved(node, "split_size") == 1
             if is_row and (saved(node, "self_sym_sizes") or [samples])[0] == samples:
                 return True
     return False
