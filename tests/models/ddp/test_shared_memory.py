@@ -21,6 +21,7 @@ from torchcrew.runtime import activity
 
 
 def count_collectives():
+    os.environ["TORCHCREW_CHECKS"] = "0"  # They go through Gloo.
     model = tc.wrap_model(mlp())
     before = dist.group.WORLD._get_sequence_number_for_group()
     assert_training_is_right(model)
@@ -31,7 +32,8 @@ def count_collectives():
 
 def test_it_is_automatic_and_tells_the_launcher_of_each_reduction():
     first, *others = on_ranks(3, count_collectives)
-    assert (first[0], *first[2:]) == (0, (0, 1, 2), 3, 3)
+    # Each of the three steps compares the ranks' losses, then reduces.
+    assert (first[0], *first[2:]) == (0, (0, 1, 2), 6, 6)
     assert others == [first, first]
 
 
