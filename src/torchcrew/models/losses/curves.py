@@ -69,7 +69,8 @@ class Curve:
     operands: list[Operand]
 
     def at(self, *values: Tensor) -> Tensor:
-        return _FUNCTIONS[self.kind][0](*values, *self.settings)
+        result: Tensor = _FUNCTIONS[self.kind][0](*values, *self.settings)
+        return result
 
     def slopes_at(self, *values: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad():

@@ -145,6 +145,6 @@ def _leaves_some_out(term: Term) -> bool:
             if (target == signed(saved(node, "ignore_index"))).any():
                 return True
         mask = constant_of(node, kind)
-        if kind in ("MaskedFill", "Where", "Nansum") or getattr(mask, "ndim", 0):
+        if kind in ("MaskedFill", "Where", "Nansum") or (torch.is_tensor(mask) and mask.dim()):
             return True
     return term.is_selection
