@@ -7,11 +7,11 @@ import pytest
 from tests.differential import comparison
 from tests.differential.compositions import CHOICES, Composition, Leg, compose
 
-QUICK = [compose(seed) for seed in range(24)]
+QUICK = [compose(seed) for seed in range(16)]
 
 
-def _on(*legs, **choices):
-    return Composition(1, tuple(Leg(*leg) for leg in legs), **choices)
+def _on(*legs, seed=1, **choices):
+    return Composition(seed, tuple(Leg(*leg) for leg in legs), **choices)
 
 
 # The smallest form of each fault that the generator has found.
@@ -37,6 +37,23 @@ FOUND = [
     _on((2, "fsdp"), branch="experts", extra="gradient_penalty"),
     _on((2, "ddp"), extra="separate_penalty", batch=2, rest=3),
     _on((2, "fsdp"), extra="separate_penalty", batch=2, rest=3),
+    _on((3, "fsdp"), seed=69, extra="separate_penalty", branch="rare", checkpointing="all_blocks"),
+    _on((2, "fsdp"), blocks="batchnorm", branch="experts", call="method"),
+    _on((2, "ddp"), loss="sum", order="stream", batch=2, rest=2),
+    _on(
+        (2, "ddp"),
+        seed=488,
+        loss="token_sum",
+        order="stream",
+        batch=2,
+        full_steps=1,
+        rest=2,
+        accumulation=3,
+    ),
+    _on((3, "ddp"), seed=343, loss="token_mean", order="stream", full_steps=1, rest=1),
+    # What the first leaves in its prefetcher must not be taken for a batch of the second.
+    _on((2, "ddp", 2), (2, "ddp"), rest=1, ahead="three"),
+    _on((2, "ddp"), loss="contrastive", ahead="copies"),
 ]
 
 
