@@ -146,6 +146,9 @@ def reconciled(c):
     is_strict_ddp = c.branch == "none" and any("ddp" in leg.strategy for leg in c.legs)
     if c.checkpointing == "reentrant" and has_two_gradients and is_strict_ddp:
         c = replace(c, checkpointing="each_block")
+    skips_shards = c.branch in ("experts", "rare") and any("sdp" in leg.strategy for leg in c.legs)
+    if skips_shards and c.extra == "separate_penalty":  # That loss depends on none of the outputs.
+        c = replace(c, call="forward" if c.call == "method" else c.call)
     # Anything else would count the padding, which depends on the batch.
     if c.loss not in _TOKEN_LOSSES or c.blocks == "batchnorm" or c.extra != "none":
         c = replace(c, ragged=False)
