@@ -119,11 +119,9 @@ class StreamedSource:
         width = 1 if self._splits_itself else ways
         stream = itertools.islice(stream, position // self._batch_size * width // ways, None)
         overlap = StreamOverlap() if self._splits_itself and self._looks_for_overlap else None
-        batch, fed = None, [False] * ways
         for number in itertools.count(1):
             parts = list(itertools.islice(stream, width))
-            count, own, marks = parts[index % width] if index % width < len(parts) else _NO_PART
-            batch = own if count else batch
+            count, batch, marks = parts[index % width] if index % width < len(parts) else _NO_PART
             is_due = self._checks and is_power_of_two(number)
             ranks = all_gather((index, count, bool(parts), is_due and width > 1 and _digest(parts)))
             _check_alike([digest for *_, digest in ranks], number)
@@ -142,12 +140,10 @@ class StreamedSource:
             position += self.stride()
             if not any(counts):
                 continue
-            fed = [before or count > 0 for before, count in zip(fed, counts, strict=True)]
-            if not all(fed):  # Some rank has had no batch, and so has none to repeat.
+            if not all(counts):  # An earlier batch could use parameters that this step does not.
                 donor = next(rank for rank, (_, count, *_) in enumerate(ranks) if count)
-                spare = broadcast([batch], src=donor)[0]
-                batch = batch if fed[index] else spare
-                fed = [True] * ways
+                spare = broadcast([batch], src=donor)[0] if width == 1 else parts[0][1]
+                batch = batch if count else spare
             yield LoaderStep(index, counts, Share.of(counts, index), position), batch
 
     def _open(self, seed: int, epoch: int, saved: StreamLayout | None) -> Iterator[Part]:

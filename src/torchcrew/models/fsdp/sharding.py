@@ -213,12 +213,21 @@ class Sharding:
             event, (first, last), (_, any_grad) = self._exchange(_Event.CALL, request, with_grad)
             if not event or (first != last and not (self.calls or self.in_method)):
                 raise self._parted(_Event.CALL, request)
-            if first != last:
-                _require_skippable(self.units[first])
-            if first == request:
+            turn = first if first == last else self._skippable(first, last)
+            if turn == request:
                 return bool(any_grad), first == last
-            self._open(self.units[first], bool(any_grad), False)
+            self._open(self.units[turn], bool(any_grad), False)
             self.leave(None)
+
+    def _skippable(self, first: int, last: int) -> int:
+        """One of two requests that some ranks can serve alone. The other may yet come from all."""
+        for number in first, last:
+            if number != self._return and not _needs_all_ranks(self.units[number]):
+                return number
+        raise UsageError(
+            f"Only some ranks call {self.units[first].name}, but its BatchNorm needs the batches "
+            "of all. Skip it on all ranks or on none, or pass sync_batchnorm=False to wrap_model"
+        )
 
     def _open(self, unit: Unit, with_grad: bool, by_all: bool) -> None:
         assert self._token is not None
@@ -411,15 +420,11 @@ class _Tie(torch.autograd.Function):
         return gradient, ctx.token_gradient
 
 
-def _require_skippable(unit: Unit) -> None:
+def _needs_all_ranks(unit: Unit) -> bool:
     inner = [each for each in unit.sharding.units if each is not unit]  # They get their own turn.
     layers = set(unit.module.modules())
     layers -= {layer for each in inner if each.module in layers for layer in each.module.modules()}
-    if any(layer.training and is_synchronised(layer) for layer in layers):
-        raise UsageError(
-            f"Only some ranks call {unit.name}, but its BatchNorm needs the batches of all. Skip "
-            "it on all ranks or on none, or pass sync_batchnorm=False to wrap_model"
-        )
+    return any(layer.training and is_synchronised(layer) for layer in layers)
 
 
 @contextmanager

@@ -153,7 +153,8 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
         if first.kind == "sum":
             # A rank without elements often divides by 1, where it should count as 0.
             is_own = _alike(divisor, elements.clamp(min=1))
-            divisor, by_own_count = torch.where(is_own, elements, divisor), by_own_count | is_own
+            by_own_count = by_own_count | is_own | (divisor != divisor[0]).any()
+            divisor = torch.where(is_own, elements, divisor)
             if is_padded:
                 is_times_ranks = len(rows) in first.multipliers
                 total = elements.sum() if is_times_ranks else elements.mean()
