@@ -32,6 +32,12 @@ def is_undivided(term: Term) -> bool:
     return not term.divisors and _is_sum(term)
 
 
+def is_over_a_count(term: Term) -> bool:
+    """Whether the term is a sum that an integer tensor divides, as `mask.sum()` does."""
+    computed = (each for each in term.divisors if not _is_written(each))
+    return term.kind == "sum" and not all(torch.as_tensor(n).is_floating_point() for n in computed)
+
+
 def is_unweighted(term: Term) -> bool:
     """Whether nothing multiplies a sum's elements that may make a mean of it."""
     return _inner_factors(term) == []

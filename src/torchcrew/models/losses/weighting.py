@@ -287,7 +287,7 @@ def _account(
                 constant=None if has_total else constant,
                 is_per_sample=is_weighted or (is_pick and (loops or term.is_selection)),
                 is_selection=term.is_selection,
-                shape=term.shape,
+                shape=None if sums.is_over_a_count(term) else term.shape,
                 own_divisor=send(term.count),
                 elements=send(term.elements) if term.divisors else 0.0,
                 divisors=tuple(map(send, term.divisors)),
