@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from tests.differential.comparison import faults_of, report
+from tests.differential.comparison import diverges, faults_of, report
 from tests.differential.compositions import compose, simpler
 
 _AT_ONCE = 250
@@ -35,10 +35,13 @@ def main():
     for start in range(0, len(compositions), _AT_ONCE):
         lot = compositions[start : start + _AT_ONCE]
         faults = faults_of(lot)
-        for c, fault in faults.items():
-            print(report(*_shrunk(c, fault) if arguments.shrink else (c, fault)))
         passed |= {str(c) for c in lot if c not in faults}
-        failed += len(faults)
+        for c, fault in faults.items():
+            if diverges(c):
+                print(f"Seed {c.seed} diverges in one process too, and is left out")
+                continue
+            failed += 1
+            print(report(*_shrunk(c, fault) if arguments.shrink else (c, fault)))
         print(f"{len(passed)} distinct compositions pass, and {failed} fail", flush=True)
     return int(failed > 0)
 

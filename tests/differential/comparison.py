@@ -135,6 +135,11 @@ def in_one_process(c):
         torch.set_default_dtype(usual)
 
 
+def diverges(c):
+    """Whether one plain process ends with numbers that are not finite, and so is no reference."""
+    return not all(value.isfinite().all() for value in in_one_process(c).values())
+
+
 def report(c, fault):
     text = f"Seed {c.seed} fails: {c}\n{fault.rstrip()}\n"
     if c == compose(c.seed):
