@@ -18,7 +18,7 @@ from torchcrew.runtime.identity import is_main
 if TYPE_CHECKING:
     from torchcrew.models.consistency.monitor import ModelMonitor
 
-_PATIENCE = 3  # Steps in a row, so that a skipped or an extra one says nothing.
+_STEPS_IN_A_ROW = 3  # So that a skipped or an extra one says nothing.
 
 monitors: "weakref.WeakKeyDictionary[nn.Module, ModelMonitor]" = weakref.WeakKeyDictionary()
 records: "weakref.WeakKeyDictionary[Optimizer, OptimizerRecord]" = weakref.WeakKeyDictionary()
@@ -51,12 +51,12 @@ class OptimizerRecord:
             self._unreduced = 0
             self._had_gradients = self._had_gradients or self._has_gradients()
             self._idle += not self._had_gradients and any(p.requires_grad for p in self.parameters)
-            if self._idle == _PATIENCE:
+            if self._idle == _STEPS_IN_A_ROW:
                 self._idle += 1
                 self._report_idle(everyone)
         elif self.trains and self._has_gradients():
             self._unreduced += 1
-            if self._unreduced == _PATIENCE:
+            if self._unreduced == _STEPS_IN_A_ROW:
                 self._report_unreduced()
 
     def couple(self, parameter: Tensor) -> None:

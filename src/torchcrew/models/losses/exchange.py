@@ -18,8 +18,8 @@ from torchcrew.torch_private.autograd import store_of
 Group = dist.ProcessGroup | None
 
 # How long a rank waits under no_sync, if the others are known to keep in step, and if not.
-_PATIENCE_SECONDS = 60.0
-_FIRST_PATIENCE_SECONDS = 5.0
+_TIMEOUT = 60.0
+_FIRST_TIMEOUT = 5.0
 _REDUCTIONS_EXPECTED = 100  # For so many after a meeting, a rank says that it comes to none.
 
 
@@ -72,9 +72,7 @@ class Meetings:
         if store.add(f"{key}/arrived", 1) == self._size:
             store.compare_set(key, "", "on")
         elif not self._has_waited_in_vain:
-            self._wait(
-                key, _PATIENCE_SECONDS if in_step or self._have_met else _FIRST_PATIENCE_SECONDS
-            )
+            self._wait(key, _TIMEOUT if in_step or self._have_met else _FIRST_TIMEOUT)
         if store.compare_set(key, "", "off") != b"on":
             self._is_off = True
             return None
@@ -107,7 +105,7 @@ class Meetings:
         while not self._store.check([key]):
             if (waited := time.monotonic() - start) > seconds:
                 self._has_waited_in_vain = True
-                if seconds == _PATIENCE_SECONDS:
+                if seconds == _TIMEOUT:
                     say(
                         f"rank {dist.get_rank()} waited {seconds:g} s for the others to run this "
                         "backward pass under no_sync, and goes on with its own loss's divisors"
