@@ -386,6 +386,44 @@ def test_padding_stays_out_of_batchnorm_in_derivatives_and_recomputations():
     assert_same(on_ranks(2, _with_batchnorm), [_with_batchnorm()] * 2)
 
 
+def _critics(options):
+    """A gradient penalty with a backward pass of its own leaves the last bias out."""
+
+    def penalty(critic, x):
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+        return (slope.flatten(1).norm(dim=1) - 1).square().mean()
+
+    def last(critic, x, step):
+        critic(x).mean().backward()
+        (-critic(x.cos()).mean()).backward()
+        penalty(critic, x).backward()
+
+    def first(critic, x, step):
+        loss = critic(x).square().mean()
+        penalty(critic, x).backward()
+        loss.backward()
+
+    def by_turns(critic, x, step):
+        (critic(x).square().mean() if step % 3 else penalty(critic, x)).backward()
+
+    results = {}
+    for train in last, first, by_turns:
+        critic = tc.wrap_model(Net(), **options)
+        optimizer = torch.optim.AdamW(critic.parameters(), eps=1e-4)
+        for step, (x, _) in enumerate(sharded(47)):
+            optimizer.zero_grad()
+            train(critic, x, step)
+            optimizer.step()
+        results[train.__name__] = tc.full_state_dict(critic)
+    return results
+
+
+@pytest.mark.parametrize("options", [{}, {"shared_memory": False}], ids=["memory", "group"])
+def test_a_gradient_penalty_with_its_own_backward_pass(options):
+    assert differing(on_ranks(2, _critics, options)[0], _critics({})) == {}
+
+
 def _one_rank_alone():
     model = tc.wrap_model(Net())
     x, y = sentences(2, seed=tc.get_rank()).tensors

@@ -1,7 +1,5 @@
 """The part of DistributedDataParallel that follows each step. Nothing here is public."""
 
-import functools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,20 +13,18 @@ from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.ddp import agreement
 from torchcrew.models.ddp.buckets import Bucket, ParameterTable, assign
 from torchcrew.models.ddp.config import MIB, Choices
+from torchcrew.models.ddp.reach import follow_losses
 from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.ddp.unexpected import UnexpectedGradients
 from torchcrew.models.ddp.watcher import accumulator_of
 from torchcrew.models.losses import terms, weighting
-from torchcrew.models.losses.backward import Roots, around_backward
 from torchcrew.models.reductions import Reductions, can_train
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.groups import keep
 from torchcrew.torch_private.reducer import BucketPlan, ControlledDDP, buckets_of, module_in
-
-_seeking_unused: "weakref.WeakSet[Synchronizer]" = weakref.WeakSet()
 
 
 class Base(ControlledDDP):
@@ -156,9 +152,8 @@ class Base(ControlledDDP):
                 tolerant=self.find_unused_parameters or self.static_graph,
                 joining=self._is_joining,
             )
-            if self._weighs_samples and self.find_unused_parameters and not self.static_graph:
-                _follow_losses()
-                _seeking_unused.add(self._built)
+            if self._weighs_samples and self._built.is_new and not self.static_graph:
+                follow_losses(self._built, self.find_unused_parameters)
         if not self._weighs_samples:
             return output
         return weighting.after_forward(self, vars(self).pop("_inputs", ()), output)
@@ -349,18 +344,6 @@ class Base(ControlledDDP):
         with twin._starting(twin.module):
             twin._build_again()
         return twin
-
-
-@functools.cache
-def _follow_losses() -> None:
-    around_backward(_show_loss)
-
-
-@contextmanager
-def _show_loss(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
-    for sync in list(_seeking_unused):
-        sync.seek_unused_from([root for root, _ in roots])
-    yield
 
 
 def _only_joined_statistics(module: nn.Module, group: dist.ProcessGroup | None) -> bool:
