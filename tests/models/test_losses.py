@@ -92,6 +92,14 @@ def ratio(logits, y):
     return (each(logits, y) * weights).sum() / weights.sum()
 
 
+def rewards(y):
+    return y.double().cos() + 1.5
+
+
+def weighted(logits, y):
+    return logits[..., 0].tanh() * rewards(y)
+
+
 OF_LOGITS = {
     "ignored": entropy,
     "class weights": functools.partial(entropy, weight=CLASS_WEIGHTS),
@@ -140,6 +148,16 @@ OF_LOGITS = {
     ),
     "norm": lambda logits, y: (logits - 1).norm(),
     "squared norm": lambda logits, y: (logits - 1).norm() ** 2 / len(y),
+    "norm over the batch size": lambda logits, y: (logits - 1).norm() / len(y),
+    "root over a count": lambda logits, y: 3 * logits.square().sum().sqrt() / (y >= 0).sum(),
+    "log of that": lambda logits, y: ((logits - 1).norm() / logits.numel() + 0.1).log(),
+    "root of a squared norm's mean": lambda logits, y: ((logits - 1).norm() ** 2 / len(y)).sqrt(),
+    "a loop that only adds": lambda logits, y: sum(map(F.cross_entropy, logits, y)),
+    "a sum of a stack": lambda logits, y: torch.stack(
+        [logits[i].tanh().square().mean() for i in range(len(y))]
+    ).sum(),
+    "weights, times the ranks": lambda logits, y: weighted(logits, y).sum() * tc.get_world_size(),
+    "weights, divided last": lambda logits, y: weighted(logits, y).sum() / rewards(y).sum(),
     "root of a sum": lambda logits, y: 0.3 * logits.square().sum().sqrt(),
     "nested": lambda logits, y: -20 * torch.log10(1 / (entropy(logits, y) + 1).sqrt()) / 20,
     "scale-invariant": lambda logits, y: (
@@ -494,6 +512,57 @@ def test_statistics_across_samples_are_refused_or_named():
     assert "the max across" in errors[1]
     assert [("a mean across" in line, "all_gather" in line) for line in said] == [(True, True)]
     assert unsaid == []
+
+
+def _weighted_sums():
+    model = tc.wrap_model(Net())
+    x, y = next(iter(sharded(6)))
+    losses = [
+        lambda values: -values.sum(),
+        lambda values: 0.1 * values.sum() + values.square().mean(),
+    ]
+    errors = [error_of(loss(weighted(model(x), y)).backward) for loss in losses]
+    shares = rewards(y) / rewards(y).sum()
+    return [*errors, error_of((each(model(x), y) * shares).sum().backward)]
+
+
+def test_a_sum_whose_weights_may_make_it_a_mean_is_refused():
+    for errors in on_ranks(2, _weighted_sums):
+        assert [("get_world_size" in each, "divide last" in each) for each in errors] == [
+            (True, True)
+        ] * 3
+
+
+def _loop_over_time():
+    """As many steps in time as a rank has samples."""
+
+    def loss(model, x, y):
+        steps = model(x)[:, :3].transpose(0, 1)
+        return sum(map(F.cross_entropy, steps, y.clamp(min=0).T))
+
+    return trained(tc.wrap_model(Net()), sharded(12), loss)
+
+
+def test_a_loop_over_time_is_not_taken_for_one_over_samples():
+    assert_same(on_ranks(2, _loop_over_time), [_loop_over_time()] * 2)
+
+
+def _said_of_negatives():
+    model = tc.wrap_model(Net())
+    x, _ = next(iter(sharded(6)))
+    classes = nn.Linear(WORDS, len(x), bias=False).double()
+    said = []
+    for score in lambda q, k: classes(q), lambda q, k: q @ k.T / 0.1:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            queries, keys = F.normalize(model(x)[:, :2], dim=-1).unbind(1)
+            F.cross_entropy(score(queries, keys), torch.arange(len(x))).backward()
+        said.append(["all_gather" in str(each.message) for each in caught])
+    return said
+
+
+def test_negatives_from_one_rank_alone_are_named():
+    assert on_ranks(2, _said_of_negatives) == [[[], [True]], [[], []]]
 
 
 def _line_search():

@@ -55,6 +55,8 @@ class Operand:
 
     value: Tensor
     is_sole: bool
+    divisors_above: int = 0  # How many lie on the way from the loss.
+    multipliers_above: int = 0
     terms: list[int] = field(default_factory=list)  # The numbers of all that lie below it.
     inner: list[tuple["Curve", Number]] = field(default_factory=list)  # Each with its coefficient.
 

@@ -41,6 +41,7 @@ class TermAccount(NamedTuple):
     divisors: tuple[Sent, ...] = ()
     multipliers: tuple[Sent, ...] = ()
     statistic: tuple[str, bool] | None = None  # See terms.statistic_in.
+    is_ambiguous: bool = False  # See sums.may_be_weighted_mean.
 
     def form(self) -> tuple[str, int, int]:
         return self.kind, len(self.divisors), len(self.multipliers)
@@ -124,6 +125,14 @@ def factors_of(rows: Sequence[TermAccount], table: RankNumbers) -> Tensor:
     if _hides_its_divisor(rows):
         return by_samples([row.samples for row in rows], table)
     return _by_divisors(rows, table, real)
+
+
+def factors_of_unpaired(losses: Sequence[list[TermAccount]], table: RankNumbers) -> Tensor | None:
+    """Each rank's factor if its terms of the data are all totals, however many there are."""
+    of_data = [[row for row in loss if row.is_of_data] for loss in losses]
+    if not all(rows and all(row.is_total for row in rows) for rows in of_data):
+        return None
+    return table.column([rows[0].is_real for rows in of_data]) * len(losses)
 
 
 def by_samples(samples: Sequence[int], table: RankNumbers) -> Tensor:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from torchcrew.models.losses.curves import Operand
 from torchcrew.models.losses.terms import (
     LINEAR,
     SMALLEST_LOSS_SCALE,
     Term,
     constant_of,
+    has_batch_dimension,
     kind_of,
     signed,
 )
@@ -41,6 +43,41 @@ def is_over_a_count(term: Term) -> bool:
 def is_unweighted(term: Term) -> bool:
     """Whether nothing multiplies a sum's elements that may make a mean of it."""
     return _inner_factors(term) == []
+
+
+def may_be_weighted_mean(term: Term) -> bool:
+    """Whether a sum has a weight for each element, which the script may have divided by a count."""
+    if not is_undivided(term) or (term.forward.share.samples or 0) < 2:
+        return False
+    if _inner_factors(term) is not None or not all(_is_no_count(term, n) for n in term.multipliers):
+        return False
+    for node in _linear_way(term):
+        weights = constant_of(node, kind_of(node))
+        if type(weights) is Tensor and not _are_soft_labels(weights, term):
+            sizes = weights.abs()
+            if ((sizes != 0) & (sizes != sizes.max())).any():
+                return True
+    return False
+
+
+def is_plain_loop(picked: list[Term]) -> bool:
+    """Whether the terms, one for each sample, are added up with nothing to divide them."""
+    return all(
+        not (term.divisors or term.below or has_batch_dimension(term, len(picked)))
+        and all(_is_loss_scale(abs(float(each))) for each in term.multipliers)
+        for term in picked
+    )
+
+
+def is_total_inside(term: Term, operand: Operand) -> bool:
+    """Whether a count divides the sum only outside the operand's curve, as in `norm() / len(x)`."""
+    if not term.divisors or operand.divisors_above < len(term.divisors):
+        return False
+    if term.below[0].multipliers_above < len(term.multipliers) or not _is_sum(term):
+        return False
+    divisor = torch.as_tensor(term.divisors[-1])
+    is_count = not _is_written(divisor) or int(divisor) >= term.forward.samples
+    return is_count and not divisor.is_floating_point() and is_unweighted(term)
 
 
 def constant_factor(term: Term, ranks: int) -> float | None:
@@ -75,6 +112,11 @@ def is_weight(term: Term, factor: float) -> bool:
     if count in (0, samples, term.elements) or not math.isclose(factor, float(f"{factor:.2g}")):
         return False
     return count % samples != 0 or factor == 0.5 or math.log10(count).is_integer()
+
+
+def _is_no_count(term: Term, multiplier: Any) -> bool:
+    size = abs(float(multiplier))
+    return _is_loss_scale(size) or (_is_written(multiplier) and size < 1 and is_weight(term, size))
 
 
 def _is_sum(term: Term) -> bool:

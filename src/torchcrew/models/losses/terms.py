@@ -146,6 +146,9 @@ def _enter_curve(term: Term, curves: list[Curve]) -> Curve | None:
     curve = next((each for each in curves if each.node is term.node), None)
     if curve is None and (curve := curve_of(term.node, kind_of(term.node))):
         curves.append(curve)
+        for operand in curve.operands:
+            operand.divisors_above = len(term.divisors)
+            operand.multipliers_above = len(term.multipliers)
     if curve and term.below:
         term.below[-1].inner.append((curve, term.coefficient))
     return curve
@@ -306,6 +309,12 @@ def picks_one_sample(term: Term, samples: int) -> bool:
     return False
 
 
+def has_batch_dimension(term: Term, samples: int) -> bool:
+    """Whether a row that was picked may hold all samples, as a time step's does."""
+    reduced = saved(term.node, "target") if term.shape is None else None
+    return (getattr(reduced, "shape", None) or term.shape or ())[:1] == (samples,)
+
+
 def statistic_in(term: Term) -> tuple[str, bool] | None:
     """An operation across this rank's samples that cannot be weighed, and whether it surely is."""
     samples = term.forward.share.samples if term.forward else None
@@ -324,7 +333,22 @@ def statistic_in(term: Term) -> tuple[str, bool] | None:
         constant = constant_of(node, kind)
         is_by_column = kind == "Div" and getattr(constant, "ndim", 0) > 0
         is_curved |= is_by_column or (kind in _CURVED and constant is None)
-    return None
+    return ("product", False) if _pairs_samples(term, samples) else None
+
+
+def _pairs_samples(term: Term, samples: int) -> bool:
+    """Whether it comes from a matrix of each sample with each, as with in-batch negatives."""
+    node = _first_child(term.way[-1]) if term.way else None
+    while node and kind_of(node) in (*LINEAR, "Mul", "Div", "T"):
+        node = _first_child(node)
+    if node is None or kind_of(node) != "Mm":
+        return False
+    left, right = saved(node, "self_sym_sizes"), saved(node, "mat2_sym_sizes")
+    if not (left and right and left[0] == right[1]) or left[0] % samples:
+        return False
+    other = node.next_functions[1][0]
+    is_of_data = any(kind_of(each) in _LAYERS for each in walk([other], set()))
+    return is_of_data and not _is_gathered(node)
 
 
 def _is_gathered(node: Node) -> bool:

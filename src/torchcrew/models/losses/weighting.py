@@ -6,6 +6,7 @@ which mixes the ranks' gradients.
 """
 
 import functools
+import itertools
 import math
 import warnings
 import weakref
@@ -31,6 +32,7 @@ from torchcrew.models.losses.factors import (
     TermAccount,
     by_samples,
     factors_of,
+    factors_of_unpaired,
     line_up,
 )
 from torchcrew.models.losses.terms import Term
@@ -161,6 +163,7 @@ def _weigh(
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
     accounts, place = _exchange(account, forward, is_whole)
+    _refuse_ambiguous_sums(accounts)
     _report_statistics(accounts, place)
     factors: list[Any]
     if not accounts:  # The others may never come. The loader's counts are all that is known.
@@ -176,6 +179,16 @@ def _weigh(
         first = next((number for number, term in enumerate(found) if term.forward), 0)
         _closures[-1].groups = forward.groups
         _closures[-1].correction += (factors[first] - 1) * roots[0][0].reshape(())
+
+
+def _refuse_ambiguous_sums(accounts: list[_LossAccount]) -> None:
+    if any(row.is_ambiguous for each in accounts for row in each.rows):
+        raise UsageError(
+            "This loss is a sum with a weight for each element, and nothing shows whether the "
+            "weights make a mean of it, so it may be right to add the ranks' gradients up or to "
+            "average them. For a sum, multiply it by torchcrew.get_world_size(). For a mean, "
+            "divide last, as in (values * weights).sum() / weights.sum()"
+        )
 
 
 def _report_statistics(accounts: list[_LossAccount], place: int) -> None:
@@ -211,7 +224,10 @@ def _compare(
     """All ranks' factors for each term, or one set for all terms if they cannot be paired."""
     columns = line_up([each.rows for each in accounts])
     if columns is None:
-        return [by_samples([each.samples for each in accounts], table)]
+        totals = factors_of_unpaired([each.rows for each in accounts], table)
+        return [
+            by_samples([each.samples for each in accounts], table) if totals is None else totals
+        ]
     factors = [factors_of(rows, table) for rows in columns]
     if len({(len(each.rows), *map(len, each.operands)) for each in accounts}) == 1:
         columns_of = {
@@ -267,6 +283,7 @@ def _account(
     has_total = 1 in constants
     picks = [terms.picks_one_sample(term, forward.samples or 1) for term in found]
     loops = sum(picks) % (forward.samples or 1) == 0
+    is_summed = loops and _is_summed_loop(list(itertools.compress(found, picks)), forward)
     rows = []
     for term, constant, is_pick in zip(found, constants, picks, strict=True):
         if terms.is_of_shards(term):
@@ -277,14 +294,16 @@ def _account(
         is_weighted = is_sum and not (term.multipliers or has_total or sums.is_unweighted(term))
         # With a script's own batches, what may be a sum is averaged, as DDP does.
         is_counted = own.share.samples is not None or terms.may_be_mean(term)
+        is_total = constant is not None or (is_sum and has_total) or (is_pick and is_summed)
+        is_shared = _ranks_of(own) > 1
         rows.append(
             TermAccount(
                 term.kind,
                 samples=own.samples if is_counted else 1,
                 is_real=own.share.weight > 0,
                 is_of_data=term.forward is not None and not term.below,
-                is_total=constant is not None or (is_sum and has_total),
-                constant=None if has_total else constant,
+                is_total=is_total,
+                constant=None if has_total or is_summed else constant,
                 is_per_sample=is_weighted or (is_pick and (loops or term.is_selection)),
                 is_selection=term.is_selection,
                 shape=None if sums.is_over_a_count(term) else term.shape,
@@ -292,7 +311,8 @@ def _account(
                 elements=send(term.elements) if term.divisors else 0.0,
                 divisors=tuple(map(send, term.divisors)),
                 multipliers=tuple(map(send, term.multipliers)),
-                statistic=terms.statistic_in(term) if _ranks_of(own) > 1 else None,
+                statistic=terms.statistic_in(term) if is_shared else None,
+                is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
             )
         )
     of_one_sample = {
@@ -311,6 +331,16 @@ def _account(
     meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
     return _LossAccount(rows, operands, samples, len(values), meetings)
+
+
+def _is_summed_loop(picked: list[Term], forward: MarkedForward) -> bool:
+    """Whether these terms, each of one sample of a sharded batch, are meant as a sum."""
+    if not picked or (samples := forward.share.samples) is None:
+        return False
+    known = _weights.setdefault(forward.model(), {})
+    if samples > 1:  # With one sample, `output[0]` is no sign of a loop.
+        known["loop"] = 1.0 if len(picked) == samples and sums.is_plain_loop(picked) else None
+    return known.get("loop") is not None
 
 
 def _is_at_hand(number: Tensor) -> bool:
@@ -375,6 +405,9 @@ def _joined_operands(
 ) -> dict[Curve, list[Tensor]]:
     """Each curve's operands on the joined batch, from what the ranks have sent for it."""
 
+    def is_total(operand: Operand) -> bool:
+        return len(operand.terms) == 1 and sums.is_total_inside(found[operand.terms[0]], operand)
+
     def factor_of(operand: Operand) -> tuple[Tensor, Tensor]:
         """The ranks' factors for what lies right below it, and the same with a mean of 1."""
         if not operand.terms:
@@ -382,6 +415,8 @@ def _joined_operands(
         is_direct = {n: found[n].below[-1] is operand for n in operand.terms}
         best = max(operand.terms, key=lambda n: (is_direct[n], found[n].forward is not None))
         even = factors[best] / factors[best].mean()
+        if is_total(operand):
+            return (even > 0) * len(even), even
         return factors[best] if is_direct[best] else even, even
 
     @functools.cache
@@ -396,6 +431,8 @@ def _joined_operands(
                 if columns_of[inner]:
                     on_ranks, on_all = (inner.at(*values) for values in join(inner))
                     rest = rest - coefficients * on_ranks
+                    if is_total(inner.operands[0]) and not is_total(operand):
+                        on_all = on_all / (even > 0).sum()  # Each coefficient has one rank's count.
                     total = total + _times(coefficients, even).mean() * on_all
             joined.append(total + _times(rest, factor).mean())
         return owns, joined
