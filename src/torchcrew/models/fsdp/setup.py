@@ -125,9 +125,9 @@ def _shard(
     over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
     with ExitStack() as stack:
         _hide(scalars, stack)
-        if isinstance(model, nn.ModuleList | nn.ModuleDict):  # FSDP refuses one with no forward.
+        if isinstance(model, nn.ModuleList | nn.ModuleDict):  # FSDP refuses these.
             stack.callback(setattr, model, "__class__", type(model))
-            model.__class__ = type("Container", (type(model),), {"forward": None})
+            model.__class__ = nn.Module  # type: ignore[assignment]
         for unit in [*companions, *(units[block] for block in blocks), units[model]]:
             prepare(unit.places)
             unit.shard(mesh=mesh, mp_policy=_policy(kinds.get(unit), settings), **settings.options)
