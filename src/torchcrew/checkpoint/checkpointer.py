@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchcrew.checkpoint import saving
+from torchcrew.checkpoint.autosave import Schedule
 from torchcrew.checkpoint.capture import optimizers_in
 from torchcrew.checkpoint.changes import outline_of
 from torchcrew.checkpoint.export import export_weights
@@ -36,6 +37,7 @@ class Checkpointer:
         self._directory = _as_path(directory, "Checkpointer").resolve()
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state
+        self._schedule = Schedule()
         self._damaged: set[str] = set()
         if not state:
             raise UsageError(
@@ -81,6 +83,20 @@ class Checkpointer:
             raise
         if fault:
             raise fault
+
+    def autosave(self, step: int, *, every: int | None = None) -> None:
+        """Call it after each optimizer step. It saves in the background when a save is due.
+
+        That is each `every` steps, or by default by the clock. After a stopping signal, all ranks
+        save at one call and exit.
+        """
+        step = _whole_number("step", step, least=0)
+        every = None if every is None else _whole_number("every", every, least=1)
+        due, stop = self._schedule.decide(step, every)
+        if due:
+            self.save(step, blocking=stop)
+        if stop:
+            raise SystemExit
 
     def restore(self) -> int:
         """Load the newest checkpoint and return its step, or return 0 if there is none.
