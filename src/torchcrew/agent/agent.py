@@ -59,7 +59,13 @@ class Agent:
     def _on_message(self, message: m.HubToAgent) -> None:
         match message:
             case (
-                m.Signal() | m.Written() | m.Input() | m.DebugLine() | m.Resize() | m.StopWaiting()
+                m.Signal()
+                | m.Written()
+                | m.Input()
+                | m.DebugLine()
+                | m.Resize()
+                | m.StopWaiting()
+                | m.SaveLastCall()
             ):
                 if self._attempt:
                     self._attempt.control(message)

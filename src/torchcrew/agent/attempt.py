@@ -86,7 +86,7 @@ class LocalAttempt:
         if self._template.death:
             raise TorchcrewError(self._template.death)
 
-    def control(self, message: m.Control | m.StopWaiting) -> None:
+    def control(self, message: m.Control | m.StopWaiting | m.SaveLastCall) -> None:
         match message:
             case m.Signal():
                 self._signal(message.number, stop=message.stop)
@@ -98,7 +98,7 @@ class LocalAttempt:
             case m.DebugLine():
                 if rank := self._ranks.get(message.rank):
                     rank.send_to_monitor(message)
-            case m.StopWaiting():
+            case m.StopWaiting() | m.SaveLastCall():
                 for each in self._ranks.values():
                     each.send_to_monitor(message)
             case m.Resize():

@@ -225,7 +225,7 @@ class RankProcess:
             case m.Prompt():
                 self._drain()  # What it printed comes before the prompt.
                 self._send(message)
-            case m.Notice() | m.Result() | m.Waiting() | m.Moving() | m.Resumed():
+            case _:
                 self._send(message)
 
     def _on_exiting(self, told: RankExit) -> None:

@@ -78,6 +78,16 @@ class RankExit(Struct, frozen=True, kw_only=True):
         return self.raised.text if self.raised else self.exit_message
 
 
+class SafeStep(Struct, frozen=True):
+    """The step that a failed run can go on from."""
+
+    directory: str
+    step: int | None = None
+    at_failure: bool = False  # It was saved as the run failed.
+    lost: tuple[int, ...] = ()  # The ranks for which it holds another rank's state.
+    obstacle: str = ""  # Why the last call of autosave could not be saved.
+
+
 class Call(Struct, frozen=True):
     """One communication call of one rank."""
 

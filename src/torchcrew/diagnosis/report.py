@@ -7,7 +7,7 @@ from enum import Enum, auto
 import msgspec
 from msgspec import Struct
 
-from torchcrew.diagnosis.observations import Call, Category, Raised, RankExit, Snapshot
+from torchcrew.diagnosis.observations import Call, Category, Raised, RankExit, SafeStep, Snapshot
 from torchcrew.diagnosis.sources import place, stack_lines
 from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.text import (
@@ -105,6 +105,7 @@ class Report(Struct, frozen=True, kw_only=True):
     attempt: int = 0
     endings: tuple[RankExit, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
+    safe: tuple[SafeStep, ...] = ()  # For each directory that the run autosaves into.
     repeated: bool = False  # The user has just seen its details.
 
     @property
@@ -129,13 +130,23 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        return f"{self.headline}\n{self.details}".removesuffix("\n")
+        return "\n".join(filter(None, [self.headline, self.details, *map(safe_line, self.safe)]))
 
     def to_json(self) -> bytes:
         """The contents of report.json."""
-        names = ("text", "status", "rank", "host", "likely", "attempt", "endings", "snapshots")
+        names = "text status rank host likely attempt endings snapshots safe".split()
         stored = {"version": JSON_VERSION, **{name: getattr(self, name) for name in names}}
         return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
+
+
+def safe_line(safe: SafeStep) -> str:
+    if safe.step is None:
+        return f"No step could be saved in {safe.directory}: {safe.obstacle}."
+    how = ", saved at the failure" if safe.at_failure else ","
+    line = f"The run is safe at step {safe.step}{how} in {safe.directory}."
+    if safe.lost:
+        line += f" A resume is inexact: the random state of {rank_list(safe.lost)} is lost."
+    return f"{line} No later step could be saved: {safe.obstacle}." if safe.obstacle else line
 
 
 def _what_failed(failure: FailureVerdict, suspects: Sequence[Snapshot]) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchcrew.diagnosis.observations import RankExit, Snapshot
+from torchcrew.diagnosis.observations import RankExit, SafeStep, Snapshot
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol.notices import NoticeCode
@@ -288,6 +288,12 @@ class Finish(Question):
     """An order to end whatever still lives of the attempt."""
 
 
+class SaveLastCall(Message):
+    """The run has failed, so the ranks are to save the state of their last call of autosave."""
+
+    gone: tuple[int, ...]  # The ranks that will not take part.
+
+
 class Output(Message):
     """What a rank has written to one of its streams."""
 
@@ -342,6 +348,20 @@ class Exiting(Message):
     """The rank's script has ended, and its process is about to."""
 
     exit: RankExit  # As far as the rank knows it. Its agent adds the rest.
+
+
+class Autosaving(Message):
+    """The directories into which a rank would save at a failure, and how long that may take."""
+
+    rank: int
+    seconds: dict[str, float]
+
+
+class Saved(Message):
+    """A directory's newest step. It is `final` once the save at a failure is over."""
+
+    safe: SafeStep
+    final: bool = False
 
 
 class ThreadFailed(Message):
@@ -464,7 +484,8 @@ class AllKilled(Message):
 # What each link carries in each direction. Anything else is refused as it is decoded.
 
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
-RankEvent = Notice | Result | Waiting | Moving | Prompt | Resumed  # An agent passes these on.
+RankNews = Waiting | Moving | Prompt | Resumed | Autosaving | Saved  # For the attempt's state.
+RankEvent = Notice | Result | RankNews  # An agent passes these on.
 AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
 _Query = GetStatus | GetSnapshots | GetLogs | Attach
 _Reply = HubStatus | Snapshots | Wanted | Done | Refusal
@@ -475,10 +496,10 @@ _Sync = FileChunk | Commit
 ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
-_ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | Finish
+_ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | SaveLastCall | Finish
 HubToAgent = Configure | Payload | _ForAttempt | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
-AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting
+AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting | SaveLastCall
 RankToAgent = MonitorReady | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

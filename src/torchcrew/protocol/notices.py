@@ -28,6 +28,7 @@ class NoticeCode(Enum):
         "processes that were killed on {host} have yet to exit, and may hold its devices; "
         "waiting up to {limit:g} s for them"
     )
+    SAFE_STEP = "{line}"
     RESTART = "restart {number} of {limit}"
     MOVING_AGAIN = "the run is moving again, after {seconds:.0f} s"
     PAUSED = "{ranks} {reason} at {place}. To attach, run: torchcrew debug"

@@ -47,7 +47,7 @@ def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
     if spawn.repeated:
         script.distrust_recent_caches()
     activity.launch = activity.LaunchInfo(
-        dict(os.environ), frozenset(sys.modules), spawn.post_mortem
+        dict(os.environ), frozenset(sys.modules), spawn.post_mortem, monitor.send
     )
     c10d_hooks.install(activity.lift_timeout, monitor.on_group)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
@@ -97,6 +97,8 @@ def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> 
 
             post_mortem(failure, monitor)
     monitor.send(m.Exiting(ending))
+    if ending.error or (ending.status and not activity.stop_signal):
+        activity.save_at_failure()
     return ending.status or 0
 
 

@@ -110,6 +110,10 @@ class Monitor:
                 self.inbox.put(message)
             case m.StopWaiting():
                 activity.cut_short = True
+            case m.SaveLastCall():
+                self.send(m.Autosaving(self.spawn.rank, activity.saver_seconds()))
+                for saver in list(activity.savers):
+                    saver.begin(message.gone)
             case None:
                 pass
         self._watch.report_after = self._report_after()

@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
 
 from torchcrew.diagnosis.sources import is_installed
 
@@ -26,10 +28,23 @@ class LaunchInfo:
     environment: dict[str, str]  # Before the script changed it.
     modules: frozenset[str]  # Those that were imported before the script.
     may_pause: bool  # It may enter the debugger, whatever its files hold.
+    send: Callable[[Any], None]  # Takes a message for the hub.
+
+
+class Saver(Protocol):
+    """What saves the state of the last call of autosave when the run fails."""
+
+    directory: Path
+    seconds: float  # The longest that it may take.
+
+    def begin(self, gone: Collection[int] = (), *, has_ended: bool = False) -> None: ...
+
+    def wait(self) -> None: ...
 
 
 launch: LaunchInfo | None = None
 exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
+savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 expected_waits = 0
 cut_short = False  # An exception has ended the script, or its run has failed or is deadlocked.
 stop_signal = 0  # The signal for which should_stop() has returned True.
@@ -61,6 +76,19 @@ def expected_wait() -> Iterator[None]:
         yield
     finally:
         expected_waits -= 1
+
+
+def save_at_failure() -> None:
+    """Call it in the main thread once the script has failed. It returns by the deadline."""
+    for saver in (all_savers := list(savers)):
+        saver.begin(has_ended=True)
+    with suppress(KeyboardInterrupt):
+        for saver in all_savers:
+            saver.wait()
+
+
+def saver_seconds() -> dict[str, float]:
+    return {str(saver.directory): saver.seconds for saver in list(savers)}
 
 
 def join(thread: threading.Thread, seconds: float) -> None:

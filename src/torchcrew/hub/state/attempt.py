@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, root_cause
 from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
-from torchcrew.diagnosis.report import Report
+from torchcrew.diagnosis.report import Report, safe_line
 from torchcrew.diagnosis.stalls import Stall, diagnose, is_deadlock
 from torchcrew.diagnosis.torch_output import category_of
+from torchcrew.hub.state.crash_saves import CrashSaves
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Node, Placement
 from torchcrew.hub.state.subscribers import Subscribers
@@ -36,6 +37,7 @@ class AttemptPhase(Enum):
     POST_MORTEM = auto()  # The user, who may inspect the failed ranks.
     AWAITING_CULPRIT = auto()  # A rank that has not merely lost its connection to another.
     INSPECTING = auto()  # Snapshots of the survivors, since no culprit has shown itself.
+    SAVING = auto()  # The outcome of the ranks' save at the failure.
     STOPPING = auto()  # The ranks' exits, after a signal.
     KILLING = auto()  # The agents' word that nothing of the attempt lives.
 
@@ -53,6 +55,7 @@ class AttemptState:
         self._exits: dict[int, RankExit] = {}
         self._kinds: set[ExitKind] = set()  # Of the exits.
         self._gone: set[int] = set()
+        self._saves = CrashSaves(context, placement, self._gone)
         self._stop_signal = 0
         self._at_once = False
 
@@ -68,7 +71,9 @@ class AttemptState:
             self.placement.broadcast(m.Signal(passed, stop=True))
         self._at_once |= at_once
 
-    def on_rank(self, event: m.RankExited | m.Waiting | m.Moving | m.Prompt | m.Resumed) -> None:
+    def on_rank(self, event: m.RankExited | m.RankNews) -> None:
+        if isinstance(event, m.Autosaving | m.Saved):
+            return self._saves.on_rank(event)
         rank = event.exit.rank if isinstance(event, m.RankExited) else event.rank
         if rank in self._gone:
             return
@@ -99,13 +104,21 @@ class AttemptState:
         stall, stalls = None, self._watch.follow()
         while not (self._is_failing() or self._is_ending() or (stall := next(stalls))):
             yield
+        if not self._stop_signal:
+            self._saves.order()
         survivors = (yield from self._find_culprit()) if self._is_failing() else []
         failed = self._is_failing()  # Before the ranks are stopped, which makes more of them fail.
+        self.phase = AttemptPhase.SAVING
+        yield from self._saves.wait(unless=self._is_ending)
         yield from self._await_exits(self._stop_ranks())
         self.phase = AttemptPhase.KILLING
         yield from self.placement.finish(KILL_SECONDS)
         self._subscribers.resume_all()
-        return stall or self._verdict(failed, survivors)
+        if report := stall or self._verdict(failed, survivors):
+            return replace(report, safe=self._saves.outcomes())
+        for safe in self._saves.finished():  # As after a KeyboardInterrupt.
+            self._subscribers.tell(m.Notice(NoticeCode.SAFE_STEP, {"line": safe_line(safe)}))
+        return None
 
     def _find_culprit(self) -> Steps[list[Snapshot]]:
         """If none shows itself, this returns snapshots of the ranks that still live."""

@@ -113,7 +113,7 @@ class RunState:
                 self._context.send(self._subscribers.client, event)
             case m.Refusal():
                 self.abort(event.error)
-            case m.RankExited() | m.Waiting() | m.Moving() | m.Prompt() | m.Resumed():
+            case _:
                 if self.attempt:
                     self.attempt.on_rank(event)
 
