@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Client, Job
-from torchcrew.diagnosis.observations import Snapshot
+from torchcrew.diagnosis.observations import SafeStep, Snapshot
 from torchcrew.protocol import messages as m
 
 
@@ -82,6 +82,8 @@ class Chaos:
                 m.Moving(rank),
                 m.Prompt(rank, "t.py:1", "", "(Pdb) ", "raised", "post_mortem"),
                 m.Resumed(rank),
+                m.Autosaving(rank, {"/runs": 5.0}),
+                m.Saved(SafeStep("/runs", 3), final=choose([True, False])),
             ]
             self.say(agent, m.FromAttempt(agent.attempt, choose(happenings)))
 

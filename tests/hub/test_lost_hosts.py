@@ -18,6 +18,8 @@ def in_phase(phase):
     first = job.agents[0]
     if phase is AttemptPhase.POST_MORTEM:
         first.report(m.Prompt(0, "t.py:1", "", "(Pdb) ", "raised", "post_mortem"))
+    if phase is AttemptPhase.SAVING:
+        first.report(m.Autosaving(0, {"/runs": 5.0}))
     if phase is not AttemptPhase.RUNNING:
         is_victim = phase in (AttemptPhase.AWAITING_CULPRIT, AttemptPhase.INSPECTING)
         first.exit(1, PEER_LOST if is_victim else BAD_BATCH, gone=False)
@@ -80,7 +82,7 @@ def test_during_an_attempt_it_ends_the_run_and_the_job_with_no_restart(phase):
     job.agents[2].disconnect(SILENT)
     if phase is AttemptPhase.POST_MORTEM:
         job.agents[0].report(m.Resumed(0))
-    job.wait(11)
+    job.wait(13)
     assert job.phase is AttemptPhase.KILLING and job.end_reason is None
     job.finish()
     report = job.client.one(m.Failed).report

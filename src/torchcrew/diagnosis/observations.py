@@ -78,6 +78,9 @@ class RankExit(Struct, frozen=True, kw_only=True):
         return self.raised.text if self.raised else self.exit_message
 
 
+TOO_LATE = "the ranks did not finish saving in time"
+
+
 class SafeStep(Struct, frozen=True):
     """The step that a failed run can go on from."""
 

@@ -134,7 +134,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
     def to_json(self) -> bytes:
         """The contents of report.json."""
-        names = "text status rank host likely attempt endings snapshots safe".split()
+        names = ("text", "status", "rank", "host", "likely", "attempt", "endings", "snapshots")
         stored = {"version": JSON_VERSION, **{name: getattr(self, name) for name in names}}
         return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 
 from msgspec.structs import replace
 
-from torchcrew.diagnosis.observations import SafeStep
+from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Placement
 from torchcrew.protocol import messages as m
@@ -21,6 +21,7 @@ class CrashSaves:
         self._steps: dict[str, SafeStep] = {}
         self._final: set[str] = set()
         self._told: tuple[int, ...] | None = None  # The ranks that were gone at the last order.
+        self._late = False
 
     def on_rank(self, event: m.Autosaving | m.Saved) -> None:
         if isinstance(event, m.Autosaving):
@@ -44,7 +45,8 @@ class CrashSaves:
             return not self._is_pending()
 
         limits = (limit for each in self._savers.values() for limit in each.values())
-        return self._context.until(is_over, max(limits, default=0) + MARGIN_SECONDS)
+        yield from self._context.until(is_over, max(limits, default=0) + MARGIN_SECONDS)
+        self._late = self._is_pending()
 
     def finished(self) -> list[SafeStep]:
         return [self._steps[directory] for directory in sorted(self._final)]
@@ -52,9 +54,7 @@ class CrashSaves:
     def outcomes(self) -> tuple[SafeStep, ...]:
         """For each directory. Where no rank has told one, it is the last regular checkpoint."""
         silent = {name for each in self._savers.values() for name in each} - self._final
-        why = "no rank was left to save it"
-        if self._told is not None:
-            why = "the ranks did not finish saving it in time"
+        why = TOO_LATE if self._late else "no rank was left to save"
         known = (self._steps.get(name, SafeStep(name)) for name in sorted(silent))
         return *self.finished(), *(replace(each, obstacle=why) for each in known)
 
