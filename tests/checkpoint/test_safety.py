@@ -18,7 +18,7 @@ import torchcrew as tc
 from tests.checkpoint.test_resume import Box
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
-from torchcrew.checkpoint import saving
+from torchcrew.checkpoint import lock, saving
 
 
 class Run:
@@ -46,7 +46,7 @@ class Run:
 
 
 def names(directory):
-    return sorted(path.name for path in directory.iterdir())
+    return sorted(path.name for path in directory.iterdir() if path.name != lock.NAME)
 
 
 def watch_file_calls(on_call):

@@ -31,6 +31,7 @@ class Outline(msgspec.Struct):
     settings: dict[str, Any] = {}  # Of modules: plain attributes, such as a dropout's rate.
     shapes: dict[str, list[int]] = {}  # Of buffers.
     groups: dict[str, list[list[str]]] = {}  # Of optimizers: the parameters in each group.
+    first_settings: dict[str, str] | None = None  # Those that the run began with, if known.
 
 
 def outline_of(state: State) -> Outline:
@@ -60,6 +61,7 @@ def changes_since(start: Outline, state: State) -> Outline:
         {key: value for key, value in now.settings.items() if value != start.settings.get(key)},
         {key: shape for key, shape in now.shapes.items() if shape != start.shapes.get(key)},
         {key: groups for key, groups in start.groups.items() if groups != now.groups[key]},
+        start.first_settings,
     )
 
 

@@ -5,17 +5,26 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torchcrew.checkpoint import saving
+from torchcrew.checkpoint import restoring, saving
+from torchcrew.checkpoint.adapters import adapt
 from torchcrew.checkpoint.autosave import Schedule
-from torchcrew.checkpoint.capture import optimizers_in
+from torchcrew.checkpoint.capture import models_in, optimizers_in
 from torchcrew.checkpoint.changes import outline_of
+from torchcrew.checkpoint.choosing import LATEST, restorable_steps
 from torchcrew.checkpoint.export import export_weights
-from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks
-from torchcrew.checkpoint.restoring import restore_newest
+from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, say_on_main, some
+from torchcrew.checkpoint.run_folder import RunFolder
+from torchcrew.checkpoint.settings import (
+    has_trained,
+    report_replaced,
+    settings_of,
+    unscheduled_settings,
+)
 from torchcrew.errors import UsageError
-from torchcrew.models.consistency.saved import find_fault
+from torchcrew.models.consistency.saved import find_fault, find_nan, frozen_with_nan, nan_fault
 from torchcrew.runtime import activity, updates
-from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime.collectives import all_gather, broadcast
+from torchcrew.runtime.identity import is_main
 from torchcrew.torch_private.checkpoint_index import require_index
 
 
@@ -26,61 +35,74 @@ class Checkpointer:
 
     Args:
         directory: Where the checkpoints of this run, and of no other, are kept.
-        keep: How many of the newest checkpoints to keep, or None for all.
-        **state: Models, optimizers, schedulers, sharded loaders, a History, or anything else
-            with `state_dict` and `load_state_dict`. The random state is always included.
+        keep: How many of this run's newest checkpoints to keep, or None for all.
+        **state: Models, optimizers, schedulers, sharded loaders, a History, plain dicts,
+            generators, or anything else with `state_dict` and `load_state_dict`. The random state
+            is always included.
     """
 
     def __init__(
         self, directory: str | os.PathLike[str], *, keep: int | None = 3, **state: Any
     ) -> None:
         self._directory = _as_path(directory, "Checkpointer").resolve()
-        self._keep = None if keep is None else _whole_number("keep", keep, least=1)
-        self._state = state
+        keep = None if keep is None else _whole_number("keep", keep, least=1)
+        self._state = state = {name: adapt(name, value) for name, value in state.items()}
         self._schedule = Schedule()
-        self._damaged: set[str] = set()
+        self._run = RunFolder(self._directory, keep, models_in(state).values())
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "
                 "Checkpointer(directory, model=model, optimizer=optimizer)"
             )
-        for name, value in state.items():
-            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-                raise UsageError(
-                    f"Checkpointer cannot save {name}: a {type(value).__name__} has no state_dict "
-                    "and load_state_dict. Pass the object, not its state, and a DataLoader "
-                    "through torchcrew.shard"
-                )
         updates.watch()
         self._start = outline_of(state)
-        self._has_restored = False
+        self._has_restored = self._has_saved = False
+        self._placeholders = frozen_with_nan(state)
         if optimizers_in(state):  # It may have been built late in the run, just for a save.
             self._start.trainable = {}
 
-    def save(self, step: int, *, blocking: bool = True) -> None:
-        """Save the state as it is now, then remove the checkpoints beyond `keep`.
+    def save(self, step: int, *, blocking: bool = True, name: str | None = None) -> None:
+        """Save the state as it is now, then remove this run's checkpoints beyond `keep`.
 
         With `blocking=False` it returns once the state is copied, and a thread writes it. The
         next call waits for that thread, and raises if it failed. So does the end of the script.
+
+        A `name`, such as "best", keeps the checkpoint until another is saved under that name.
+        One that holds NaN takes the place of no other.
         """
         step = _whole_number("step", step, least=0)
+        if name is not None and (not isinstance(name, str) or name in ("", LATEST)):
+            raise UsageError(f'name={name!r} must be a word such as "best", and not "{LATEST}"')
         require_index()
-        self._begin(f"save({step})")
-        fault = find_fault(self._state)
-        keep = None if fault else self._keep  # A faulty state must not evict a good one.
+        self._begin(f"save({step})" if name is None else f"save({step}, name={name!r})")
+        self._has_saved = True
+        nan = find_nan(self._state, self._placeholders)
+        nan_names = dict.fromkeys(each for names in nan.values() for each in names)
+        fault = None if nan_names else find_fault(self._state)
         context = saving.failed_to_save(self._directory, step)
-        save = saving.plan_save(self._directory, step, self._state, self._start, self._damaged)
+        save = saving.plan_save(
+            self._run, step, self._state, self._start, name=name, nan=bool(nan_names)
+        )
+        if nan_names:
+            fault = nan_fault(self._state, nan)
         try:
             with activity.expected_wait():
                 if blocking or fault:
                     run_on_all_ranks(context, save.write)
-                    run_on_all_ranks(context, lambda: save.finish(keep, self._damaged))
+                    # Replicas that have drifted apart must not evict a good state.
+                    prune = bool(nan_names) or not fault
+                    run_on_all_ranks(context, lambda: save.finish(prune=prune))
                 else:
                     run_on_all_ranks(context, save.writer.snapshot)
-                    saving.start_in_background(save, self._keep, self._damaged)
+                    saving.start_in_background(save)
         except CheckpointError:
             save.discard()
             raise
+        if nan_names:
+            say_on_main(
+                f"WARNING: step {step} is saved with NaN in {some(nan_names)}. The checkpoints "
+                "without NaN are kept, and restore() passes over this one"
+            )
         if fault:
             raise fault
 
@@ -98,18 +120,40 @@ class Checkpointer:
         if stop:
             raise SystemExit
 
-    def restore(self) -> int:
-        """Load the newest checkpoint and return its step, or return 0 if there is none.
+    def restore(self, which: int | str | None = None) -> int:
+        """Load a checkpoint and return its step: by default the newest, or 0 if there is none.
 
-        A damaged checkpoint is skipped for the one before, with a warning. If none can be
-        opened, or the state does not fit, it raises.
+        `which` is a step, a name, or "latest". With any of them, a missing checkpoint is an error.
+        One that is damaged is skipped for the one before, with a warning, and so is one that holds
+        NaN unless its step is given. If none can be opened, or the state does not fit, it raises.
         """
+        if which is not None and not isinstance(which, str):
+            which = _whole_number("which", which, least=0)
         require_index()
-        self._begin("restore()")
+        self._begin("restore()" if which is None else f"restore({which!r})")
+        is_start = not (self._has_restored or self._has_saved or has_trained(self._state))
+        built = settings_of(self._state) if is_start else self._start.first_settings
+        unscheduled = unscheduled_settings(self._state)
         if not self._has_restored:  # A resumed script will come here with the objects as they are.
             self._start, self._has_restored = outline_of(self._state), True
         with activity.expected_wait():
-            return restore_newest(self._directory, self._state, self._damaged.add)
+            restored = restoring.restore(self._run, self._state, which)
+        step, first = (restored[0], restored[1].first_settings) if restored else (0, None)
+        if is_start and built is not None and first is not None:
+            report_replaced(built, first, self._state)
+        elif restored:
+            report_replaced(unscheduled, {}, self._state)
+        self._start.first_settings = built if first is None else (built or {}) | first
+        return step
+
+    def steps(self) -> list[int]:
+        """The steps that can be restored, in the order in which they were saved."""
+        self._begin("steps()")
+
+        def look() -> list[int]:
+            return restorable_steps(self._directory, self._run.damaged) if is_main() else []
+
+        return broadcast(run_on_all_ranks(f"Could not read {self._directory}", look))
 
     def export(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
         """Write a model's current weights to a `.safetensors` file, or `.pt`, `.pth` or `.bin`.

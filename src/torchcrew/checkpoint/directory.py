@@ -1,5 +1,6 @@
 """The checkpoints in a directory. One appears, and one goes, by a single rename."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -8,7 +9,6 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,10 @@ class FolderEntry:
     manifest: Manifest | None
     damage: str = ""  # Why there is no manifest.
 
+    @property
+    def has_nan(self) -> bool:
+        return bool(self.manifest and self.manifest.nan)
+
 
 def scan(directory: Path) -> list[FolderEntry]:
     """Whatever is named like a checkpoint, the newest first."""
@@ -39,13 +43,16 @@ def scan(directory: Path) -> list[FolderEntry]:
         return []
     if not directory.is_dir():
         raise CheckpointError(f"{directory} is a file. Checkpointer takes a directory")
-    if (directory / manifests.NAME).exists() and _FINISHED.fullmatch(directory.name):
+    if (directory / manifests.NAME).exists() and (directory / manifests.state_file(0)).exists():
+        step = manifests.read_manifest(directory).step
         raise CheckpointError(
-            f"{directory} is a single checkpoint. Pass the directory that holds it, or to start "
-            "from this one, copy it into a new directory"
+            f"{directory} is a single checkpoint. Pass a directory that holds it under the name "
+            f"step-{step:08d}, and call restore({step})"
         )
     matches = (_FINISHED.fullmatch(path.name) for path in directory.iterdir() if path.is_dir())
     found = [_inspect(directory / match[0], int(match[1])) for match in matches if match]
+    # A live run may have removed one meanwhile.
+    found = [entry for entry in found if entry.manifest or (directory / entry.name).exists()]
     readable = [entry for entry in found if entry.manifest]
     readable.sort(key=lambda e: (e.manifest and e.manifest.sequence, e.step), reverse=True)
     # One without a manifest has only its step to tell its age.
@@ -63,6 +70,23 @@ def _inspect(folder: Path, step: int) -> FolderEntry:
     if manifest.step != step:
         return FolderEntry(folder.name, step, None, f"its manifest is that of step {manifest.step}")
     return FolderEntry(folder.name, step, manifest)
+
+
+def has_its_files(directory: Path, entry: FolderEntry) -> bool:
+    """Whether each is there, and has the right size."""
+    try:
+        return entry.manifest is not None and all(
+            (directory / entry.name / name).stat().st_size == expected.size
+            for name, expected in entry.manifest.files.items()
+        )
+    except FileNotFoundError:
+        return False
+
+
+def nested_checkpoints(directory: Path) -> list[str]:
+    """The folders in `directory` that hold checkpoints of their own."""
+    manifest_files = directory.glob(f"*/step-*/{manifests.NAME}")
+    return sorted({f"{path.parents[1].name}/" for path in manifest_files})
 
 
 def foreign_checkpoints(directory: Path) -> list[str]:
@@ -90,11 +114,14 @@ def unfinished_folder(directory: Path) -> Path:
     return directory / f".torchcrew-unfinished-{secrets.token_hex(8)}"
 
 
-def remove_unfinished(directory: Path) -> None:
-    """Free what a killed save, or a killed removal, left behind."""
+def remove_unfinished(directory: Path, older_than: float = 0) -> None:
+    """Free what a killed save, or a killed removal, left behind that many seconds ago."""
     for path in directory.iterdir():
-        if _UNFINISHED.fullmatch(path.name):
-            shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            if _UNFINISHED.fullmatch(path.name) and (
+                not older_than or time.time() - path.stat().st_mtime > older_than
+            ):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def require_visible(path: Path, directory: Path) -> None:
@@ -119,19 +146,7 @@ def publish(folder: Path, step: int) -> None:
     sync(folder.parent)
 
 
-def prune(directory: Path, keep: int | None, damaged: Collection[str]) -> None:
-    """Remove our checkpoints beyond the newest `keep` steps, and repeats of a step."""
-    steps: set[int] = set()
-    for entry in scan(directory):
-        if entry.manifest is None or entry.name in damaged:
-            continue
-        if entry.step not in steps and (keep is None or len(steps) < keep):
-            steps.add(entry.step)
-        else:
-            _remove(directory / entry.name, entry.manifest)
-
-
-def _remove(folder: Path, manifest: Manifest) -> None:
+def remove(folder: Path, manifest: Manifest) -> None:
     try:
         added = {path.name for path in folder.iterdir()} - {manifests.NAME, *manifest.files}
         if not folder.is_symlink() and added <= {".DS_Store"}:

@@ -34,6 +34,18 @@ class Manifest(_ManifestHeader):
     sequence: int  # Counts the saves into one directory. The highest is the newest.
     world_size: int
     files: dict[str, FileSum]
+    name: str | None = None
+    nan: bool = False  # Whether a parameter holds one.
+    at_failure: bool = False  # Saved as the run failed, and not by a call of the script's.
+    writer: str = ""  # A random name of the run that saved it. Version 1 has none.
+    # Its history: each writer's checkpoints up to this sequence number.
+    history: dict[str, int] = {}
+
+    def descends_from(self, other: "Manifest") -> bool:
+        return other.is_in(self.history)
+
+    def is_in(self, history: dict[str, int]) -> bool:
+        return self.sequence <= history.get(self.writer, -1)
 
 
 def state_file(rank: int) -> str:

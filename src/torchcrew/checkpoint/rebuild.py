@@ -36,7 +36,8 @@ def prepare(
     """
     if absent := [name for name in state if name not in entries]:
         raise CheckpointError(
-            f"it holds {some(entries)}, but not {some(absent)}. Name the state as when it was saved"
+            f"it holds {some(entries)}, but not {some(absent)}. Name the state as when it was "
+            "saved, or restore with a Checkpointer that leaves out what is new"
         )
     loads = {}
     for name, value in state.items():

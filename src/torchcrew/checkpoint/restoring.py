@@ -1,9 +1,9 @@
-"""Finding the newest sound checkpoint, and loading it."""
+"""Loading the first sound checkpoint of those that were asked for."""
 
+import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -13,7 +13,7 @@ from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.bucket_order import replay_bucket_order
 from torchcrew.checkpoint.capture import State, optimizers_in
 from torchcrew.checkpoint.changes import Outline, apply_changes
-from torchcrew.checkpoint.directory import FolderEntry
+from torchcrew.checkpoint.choosing import Which, candidates
 from torchcrew.checkpoint.failures import (
     CheckpointError,
     DamagedCheckpoint,
@@ -30,57 +30,86 @@ from torchcrew.checkpoint.resizing import (
     merge_entries,
     no_tensor,
 )
+from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import decode
 from torchcrew.data.loader import note_schedulers
+from torchcrew.models.consistency.saved import find_nan
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
 from torchcrew.runtime.seeds import set_random_state
 from torchcrew.torch_private.gradients import mark_stepped
 
+_ATTEMPTS = 10  # While a live run removes what is being read.
 
-def restore_newest(directory: Path, state: State, on_damage: Callable[[str], None]) -> int:
+
+class _Removed(CheckpointError):
+    """The checkpoint was removed while it was read."""
+
+
+def restore(run: RunFolder, state: State, which: Which) -> tuple[int, Outline] | None:
+    """The step that was loaded and its changes, or None if there is none and none was asked for."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(_Removed):
+            return _restore_first(run, state, which)
+    return _restore_first(run, state, which)
+
+
+def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Outline] | None:
+    directory = run.directory
     context = f"Could not restore from {directory}"
-    found = broadcast(run_on_all_ranks(context, lambda: _look(directory) if is_main() else []))
+    found = broadcast(
+        run_on_all_ranks(context, lambda: candidates(directory, which) if is_main() else [])
+    )
     if not found:
         _check_shared(directory)
-        return 0
-    faults = []
+        return None
+    takes_nan = isinstance(which, int)
+    faults, damaged, with_nan = [], list[str](), list[Manifest]()
     for entry in found:
-        try:
-            manifest, reader = _open(directory, entry)
-        except DamagedCheckpoint as error:
-            faults.append(f"{entry.name}: {error}")
-            on_damage(entry.name)
+        if entry.manifest is None:
+            faults.append(f"{entry.name} is damaged: {entry.damage}")
+            continue
+        has_nan = entry.has_nan
+        if takes_nan or not has_nan:
+            try:
+                changes = _read(directory / entry.name, entry.manifest, state)
+            except DamagedCheckpoint as error:
+                faults.append(f"{entry.name} is damaged: {error}")
+                damaged.append(entry.name)
+                continue
+            if entry.manifest.version == 1:  # Its manifest does not tell.
+                has_nan = any(find_nan(state).values())
+        if has_nan and not takes_nan:
+            faults.append(f"{entry.name} holds NaN, and only restore({entry.step}) loads it")
+            with_nan.append(entry.manifest)
             continue
         for fault in faults:
-            say_on_main(f"WARNING: skipping a damaged checkpoint in {directory}, {fault}")
+            say_on_main(f"WARNING: skipping a checkpoint in {directory}, {fault}")
         if faults:
             say_on_main(f"WARNING: falling back to step {entry.step}. The work after it is lost")
-        _load(directory / entry.name, manifest, reader, state)
-        return entry.step
+        if has_nan:
+            say_on_main(f"WARNING: the weights of step {entry.step} in {directory} hold NaN")
+        run.note_restore(entry.manifest, with_nan, damaged)
+        return entry.step, changes
     raise CheckpointError(
-        f"{context}: no checkpoint there can be opened. {'; '.join(faults)}. "
-        "Bring back a copy, or use another directory to start again"
+        f"{context}: {'; '.join(faults)}. Bring back a copy, or use another directory to start "
+        "again"
     )
 
 
-def _look(directory: Path) -> list[FolderEntry]:
-    if found := folders.scan(directory):
-        return found
-    if foreign := folders.foreign_checkpoints(directory):
-        raise CheckpointError(
-            f"it holds {some(foreign)}, which torchcrew did not write. Load that with the tool "
-            "that did, and give Checkpointer a directory of its own"
-        )
-    if weights := folders.loose_weights(directory):
-        say_on_main(
-            f"WARNING: starting from step 0. {directory} holds no checkpoint of torchcrew's, "
-            f"and {some(weights)} will not be loaded"
-        )
-    return []
+def _read(folder: Path, manifest: Manifest, state: State) -> Outline:
+    try:
+        return _load(folder, manifest, _open(folder, manifest), state)
+    except CheckpointError as error:
+        if broadcast(folder.exists()):
+            raise
+        raise _Removed(
+            f"Could not restore {folder}: another run removed it meanwhile. Give that run a "
+            "larger keep"
+        ) from error
 
 
 def _check_shared(directory: Path) -> None:
@@ -94,21 +123,22 @@ def _check_shared(directory: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _open(directory: Path, entry: FolderEntry) -> tuple[Manifest, TensorReader]:
+def _open(folder: Path, manifest: Manifest) -> TensorReader:
     """Check every file before anything is loaded, so that a fallback starts from a clean slate."""
-    folder, manifest = directory / entry.name, entry.manifest
-    if manifest is None:
-        raise DamagedCheckpoint(entry.damage)
     context = f"Could not restore {folder}"
-    run_on_all_ranks(context, lambda: folders.require_visible(folder / manifests.NAME, directory))
+    if not broadcast(folder.exists()):
+        raise DamagedCheckpoint("it is gone")
+    run_on_all_ranks(
+        context, lambda: folders.require_visible(folder / manifests.NAME, folder.parent)
+    )
     by_size = sorted(manifest.files.items(), key=lambda item: item[1].size)
     run_on_all_ranks(
         context, lambda: manifests.verify(folder, dict(by_size[get_rank() :: get_world_size()]))
     )
-    return manifest, run_on_all_ranks(context, lambda: TensorReader(folder))
+    return run_on_all_ranks(context, lambda: TensorReader(folder))
 
 
-def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) -> None:
+def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) -> Outline:
     context = f"Could not restore {folder}"
     same_size = manifest.world_size == get_world_size()
     own = run_on_all_ranks(context, lambda: _describe(folder, get_rank() if same_size else 0))
@@ -153,13 +183,14 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
                 mark_stepped(optimizer)
     if same_size:
         run_on_all_ranks(context, lambda: set_random_state(decode(own["random"], (), no_tensor)))
-        return
+        return changes
     carry_random_state([each["random"] for each in saved], manifest.step)
     say_on_main(
         f"step {manifest.step} was saved at world size {manifest.world_size} and is restored at "
         f"{get_world_size()}"
         + (f". WARNING: every rank gets rank 0's {some(unmerged)}" if unmerged else "")
     )
+    return changes
 
 
 def _describe(folder: Path, rank: int) -> Description:

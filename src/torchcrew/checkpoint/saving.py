@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,9 +25,10 @@ from torchcrew.checkpoint import tensors
 from torchcrew.checkpoint.bucket_order import bucket_orders
 from torchcrew.checkpoint.capture import Capture, State, optimizers_in, take_entries
 from torchcrew.checkpoint.changes import Outline, changes_since
-from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks, say_on_main
+from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks
 from torchcrew.checkpoint.gradients import waiting_gradients
 from torchcrew.checkpoint.manifest import FileSum, Manifest
+from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.values import encode
 from torchcrew.models.wrapped import is_dtensor
 from torchcrew.runtime import groups, updates
@@ -50,6 +50,7 @@ _running: dict[Path, "_SaveThread"] = {}
 class PendingSave:
     """A save that is planned but not written. The rest needs no collective, so suits a thread."""
 
+    run: RunFolder
     folder: Path
     manifest: Manifest
     rank: int
@@ -73,7 +74,7 @@ class PendingSave:
                 (self.folder / _IN_PROGRESS).unlink()
             raise
 
-    def finish(self, keep: int | None, damaged: Collection[str]) -> None:
+    def finish(self, *, prune: bool = True) -> None:
         """On rank 0, once all ranks have written: make it a checkpoint, then remove old ones."""
         if self.rank != 0 or not self._wait_for_receipts():
             return
@@ -90,7 +91,8 @@ class PendingSave:
         self.manifest.files = dict(sorted(files.items()))
         manifests.write_manifest(self.folder, self.manifest)
         folders.publish(self.folder, self.manifest.step)
-        folders.prune(self.folder.parent, keep, damaged)
+        if prune:
+            self.run.prune(self.manifest)
 
     def discard(self) -> None:
         """Free the space of a save that failed."""
@@ -113,20 +115,18 @@ class PendingSave:
 
 
 def plan_save(
-    directory: Path, step: int, state: State, start: Outline, damaged: Collection[str]
+    run: RunFolder, step: int, state: State, start: Outline, *, name: str | None, nan: bool
 ) -> PendingSave:
     """The collective part of a save."""
-    context = failed_to_save(directory, step)
+    context = failed_to_save(run.directory, step)
     entries = run_on_all_ranks(context, lambda: take_entries(state))
     changes = run_on_all_ranks(context, lambda: changes_since(start, state))
     gradients = run_on_all_ranks(context, lambda: waiting_gradients(state))
     capture = run_on_all_ranks(context, lambda: Capture(entries, gradients, {}))
     if renamed := _own_keys(capture.tensors, context):
         capture = Capture(entries, gradients, renamed)
-    sequence = run_on_all_ranks(
-        context, lambda: _make_room(directory, step, damaged) if is_main() else 0
-    )
-    folder = open_folder(directory, context)
+    manifest = run.begin_save(step, context, name=name, nan=nan)
+    folder = open_folder(run.directory, context)
     description = {
         "entries": capture.entries,
         "changes": msgspec.to_builtins(changes),
@@ -137,9 +137,8 @@ def plan_save(
         "buckets": run_on_all_ranks(context, lambda: bucket_orders(state)),
         "random": encode(get_random_state(), (), lambda path, tensor: ""),
     }
-    manifest = Manifest(manifests.FORMAT, manifests.VERSION, step, sequence, get_world_size(), {})
     writer = tensors.plan_writer(capture.tensors, folder, context)
-    return PendingSave(folder, manifest, get_rank(), description, writer)
+    return PendingSave(run, folder, manifest, get_rank(), description, writer)
 
 
 def _own_keys(tensors: dict[str, Any], context: str) -> dict[str, str]:
@@ -187,26 +186,12 @@ def open_folder(directory: Path, context: str) -> Path:
     return folder
 
 
-def _make_room(directory: Path, step: int, damaged: Collection[str]) -> int:
-    """Remove leftovers, and return the new checkpoint's sequence number."""
-    found = folders.scan(directory)
-    if directory.exists():
-        folders.remove_unfinished(directory)
-    sound = [entry for entry in found if entry.manifest and entry.name not in damaged]
-    if sound and sound[0].step > step:
-        say_on_main(
-            f"saving step {step} in {directory}, which already holds step {sound[0].step}. The "
-            "new one counts as the newest. To continue the earlier run, call restore() first"
-        )
-    return 1 + max((entry.manifest.sequence for entry in found if entry.manifest), default=0)
-
-
 class _SaveThread(threading.Thread):
     """The thread of a background save. It is no daemon, so the script's end waits for it."""
 
-    def __init__(self, save: PendingSave, keep: int | None, damaged: Collection[str]) -> None:
+    def __init__(self, save: PendingSave) -> None:
         super().__init__(name="torchcrew-checkpoint", daemon=False)
-        self.save, self.keep, self.damaged = save, keep, damaged
+        self.save = save
         self.context = f"{failed_to_save(save.folder.parent, save.manifest.step)} in the background"
         self.owner = os.getpid()
         self.error: Exception | None = None
@@ -214,7 +199,7 @@ class _SaveThread(threading.Thread):
     def run(self) -> None:
         try:
             self.save.write()
-            self.save.finish(self.keep, self.damaged)
+            self.save.finish()
         except Exception as error:  # noqa: BLE001 - Raised again by the next call.
             self.error = error
             say(f"{self.context}: {describe(error)}")
@@ -224,8 +209,8 @@ class _SaveThread(threading.Thread):
             raise self.error
 
 
-def start_in_background(save: PendingSave, keep: int | None, damaged: Collection[str]) -> None:
-    thread = _running[save.folder.parent] = _SaveThread(save, keep, damaged)
+def start_in_background(save: PendingSave) -> None:
+    thread = _running[save.folder.parent] = _SaveThread(save)
     thread.start()
 
 

@@ -92,6 +92,8 @@ def a_nan_at_a_save(way, folder):
     model = wrap(net(), way)
     checkpointer = tc.Checkpointer(folder, keep=1, model=model)
     checkpointer.save(1)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.step()
     change(model, lambda bias: bias.fill_(torch.nan))
     try:
         checkpointer.save(2, blocking=False)
@@ -272,14 +274,6 @@ def test_the_verdict(results, way, script):
     assert re.search(stops, error or "") if stops else error is None, error
     assert len(lines) == bool(says), lines
     assert all(re.search(says, line) and "\n" not in line for line in lines), lines
-
-
-def test_one_process_is_told_of_a_nan_after_saving_it(tmp_path):
-    model = net()
-    change(model, lambda bias: bias.fill_(torch.nan))
-    with pytest.raises(tc.TorchcrewError, match=r"NaN .* model\.0\.bias"):
-        save(tmp_path, model=model)
-    assert tc.Checkpointer(tmp_path, model=net()).restore() == 1
 
 
 def test_a_warning_is_one_line_of_a_runs_output(warm):

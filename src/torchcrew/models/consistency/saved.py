@@ -1,7 +1,7 @@
 """Checking what is about to be saved."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,20 +12,39 @@ from torchcrew.models.consistency.comparison import Difference, Part, compare, w
 from torchcrew.models.consistency.findings import CheckFailed, differ
 from torchcrew.models.consistency.optimizers import coupled_starts, monitors, records
 from torchcrew.models.wrapped import bare_name
-from torchcrew.runtime.identity import get_world_size, is_main
-from torchcrew.runtime.objects import gather_objects
+from torchcrew.runtime import updates
+from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime.identity import get_rank, get_world_size, is_main
 
 _WHEN = "in the state that was just saved"
 
 
+def find_nan(state: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[int, list[str]]:
+    """Collective. The names of the parameters that hold a NaN, on each rank."""
+    parameters = {name: p for name, p in _parameters_in(state).values() if name not in ignored}
+    return _gather(with_nan(parameters))
+
+
+def frozen_with_nan(state: Mapping[str, Any]) -> list[str]:
+    """Before training, these are placeholders of the script's own."""
+    return with_nan({name: p for name, p in _parameters_in(state).values() if not p.requires_grad})
+
+
+def nan_fault(state: Mapping[str, Any], nan: Mapping[int, list[str]]) -> CheckFailed | None:
+    """Collective. The error, if training has made the NaN. A script may mean one of its own."""
+    used = [each for each in state.values() if isinstance(each, Optimizer) and each.state]
+    groups = (group for optimizer in [*updates.counts, *used] for group in optimizer.param_groups)
+    stepped = {id(parameter) for group in groups for parameter in group["params"]}
+    trained = {name for key, (name, _) in _parameters_in(state).items() if key in stepped}
+    is_fault = any(all_gather(not trained.isdisjoint(nan[get_rank()])))
+    return findings.nan(nan, _WHEN) if is_fault and findings.are_checks_on() else None
+
+
 def find_fault(state: Mapping[str, Any]) -> CheckFailed | None:
     """Collective. Give any warning, and return the error to raise once `state` is written."""
-    if not findings.are_checks_on():
+    if not findings.are_checks_on() or get_world_size() == 1:
         return None
     parameters = _parameters_in(state)
-    nan = with_nan({name: p for name, p in parameters.values() if p.requires_grad})
-    if get_world_size() == 1:
-        return findings.nan({0: nan}, _WHEN)
     parts, watched = [], {}
     for model, monitor in list(monitors.items()):
         if held := [parameters.pop(id(p)) for p in model.parameters() if id(p) in parameters]:
@@ -35,18 +54,18 @@ def find_fault(state: Mapping[str, Any]) -> CheckFailed | None:
             parts += [Part(label, monitor.weights()), Part(f"{label} buffers", monitor.buffers())]
     outside = dict(parameters.values())
     parts.append(Part("outside", outside, coupled_starts(outside)))
-    note = nan, {label: monitor.state() for label, monitor in watched.items()}
+    note = {label: monitor.state() for label, monitor in watched.items()}
     differences, notes = compare(parts, note, _gather)
-    faults = [findings.nan({rank: names for rank, (names, _) in notes.items()}, _WHEN)]
-    for label, monitor in () if faults[0] else watched.items():
-        states = {rank: each[label] for rank, (_, each) in notes.items() if label in each}
+    faults = []
+    for label, monitor in watched.items():
+        states = {rank: each[label] for rank, each in notes.items() if label in each}
         found = differences.get(label), differences.get(f"{label} buffers")
         faults.append(monitor.judge(*found, states, _WHEN))
-    if not faults[0] and "outside" in differences:
+    if "outside" in differences:
         faults.append(_judge_outside(differences["outside"], outside))
     # Ranks in different groups have judged different models.
     own = next(filter(None, faults), None)
-    return next(filter(None, gather_objects(own)), None) if differences else own
+    return next(filter(None, all_gather(own)), None) if differences else own
 
 
 def _parameters_in(state: Mapping[str, Any]) -> dict[int, tuple[str, Tensor]]:
@@ -73,7 +92,7 @@ def _judge_outside(found: Difference, parameters: Mapping[str, Tensor]) -> Check
 
 
 def _gather(value: Any) -> dict[int, Any]:
-    return dict(enumerate(gather_objects(value)))
+    return dict(enumerate(all_gather(value)))
 
 
 _warn_once = functools.cache(findings.warn)

@@ -1,0 +1,125 @@
+"""The lock that keeps a second live run from saving into a directory.
+
+The operating system holds it for the process, so it ends with the process, however that ends.
+"""
+
+import contextlib
+import fcntl
+import io
+import os
+import socket
+import time
+import weakref
+from pathlib import Path
+
+import msgspec
+
+from torchcrew.checkpoint.failures import CheckpointError
+
+NAME = ".torchcrew-lock"
+_WAIT_SECONDS = 2.0  # For a run that is just exiting.
+# The variables that name a run, and those that count its attempts.
+_ATTEMPTS = {
+    "TORCHELASTIC_RUN_ID": "TORCHELASTIC_RESTART_COUNT",
+    "SLURM_JOB_ID": "SLURM_RESTART_COUNT",
+}
+
+
+class _Holder(msgspec.Struct):
+    """The content of the lock file."""
+
+    process: str = ""
+    attempts: dict[str, int] = {}
+
+    def follows(self, other: "_Holder") -> bool:
+        return any(count > other.attempts.get(run, count) for run, count in self.attempts.items())
+
+
+class FolderLock:
+    """Held from `acquire` until nothing refers to it."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / NAME
+        self._file: io.FileIO | None = None
+        self.has_saved = False  # Set on every rank, of which one holds the lock for all.
+
+    def acquire(self) -> bool:
+        """Raise if another run holds it. Return False if the file system cannot lock."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not self._is_held():
+            try:
+                self._lock()
+                break
+            except BlockingIOError:
+                self._wait_for_holder(deadline)
+            except OSError:
+                return False
+        return True
+
+    def release(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    __del__ = release
+
+    def _is_held(self) -> bool:
+        """It is lost if the directory was removed, or a later attempt has taken over."""
+        try:
+            found = self._path.stat()
+            return bool(self._file and os.path.samestat(os.fstat(self._file.fileno()), found))
+        except OSError:
+            return False
+
+    def _lock(self) -> None:
+        self.release()
+        self._file = io.FileIO(self._path, "a")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.release()
+            raise
+        with contextlib.suppress(OSError):  # A full disk is for the save to report.
+            self._file.truncate(0)
+            self._file.write(msgspec.json.encode(_this_process()))
+
+    def _wait_for_holder(self, deadline: float) -> None:
+        try:
+            holder = msgspec.json.decode(self._path.read_bytes(), type=_Holder)
+        except (OSError, msgspec.DecodeError):
+            holder = _Holder("a process")
+        if _this_process().follows(holder):  # Its host may be cut off, and not yet know.
+            self._path.unlink(missing_ok=True)
+        elif time.monotonic() > deadline:
+            raise CheckpointError(
+                f"another run is saving there, from {holder.process}. Give each run a directory "
+                "of its own, or end the other one first"
+            ) from None
+        time.sleep(0.05)
+
+
+def _this_process() -> _Holder:
+    attempts = {
+        f"{run}={os.environ[run]}": int(os.environ.get(count) or 0)
+        for run, count in _ATTEMPTS.items()
+        if os.environ.get(run, "none") != "none"  # torchrun's word for a run without a name.
+    }
+    return _Holder(f"process {os.getpid()} on {socket.gethostname()}", attempts)
+
+
+_locks: "weakref.WeakValueDictionary[Path, FolderLock]" = weakref.WeakValueDictionary()
+
+
+def lock_of(directory: Path) -> FolderLock:
+    """The Checkpointers of one process share it."""
+    return _locks.setdefault(directory, FolderLock(directory))
+
+
+def _release_all() -> None:
+    for lock in list(_locks.values()):
+        lock.release()
+
+
+# A fork shares the lock, and a loader's worker may outlive a killed rank.
+os.register_at_fork(after_in_child=_release_all)
