@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class DictState:
 
     def __init__(self, values: dict[Any, Any]) -> None:
         self.values = values
+        if merge := getattr(type(values), "merge_state_dicts", None):  # Of a subclass.
+            self.merge_state_dicts = MethodType(merge, values)
 
     def state_dict(self) -> dict[Any, Any]:
         is_builtin = type(self.values) in (dict, defaultdict, Counter)

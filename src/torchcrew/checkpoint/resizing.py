@@ -2,16 +2,18 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchcrew.checkpoint.adapters import DictState
 from torchcrew.checkpoint.capture import State, kind_of
 from torchcrew.checkpoint.failures import CheckpointError, some
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import KeyPath, decode, dotted, encode
+from torchcrew.data.loader import ShardedLoader
 from torchcrew.data.randomness import derive
 from torchcrew.models.wrapped import unwrap
 from torchcrew.runtime.collectives import all_gather
@@ -60,16 +62,34 @@ def merge_entries(
         problem = _differences(name, nodes, entry.get("from_first", ()))
         if not problem and entry["kind"] == "object" and not _is_known(value):
             steps = max(step, saved[0].get("updates", 0))
-            problem = _counts(name, value, nodes[0], reader, steps)
+            counts = _counts(name, value, nodes[0], reader, steps)
+            if isinstance(value, DictState):  # It holds the run's values, unless shown otherwise.
+                own = _samples_of_a_rank(state, saved)
+                counts = {key: count for key, count in counts.items() if count in own}
+            if counts:
+                listed = some(f"{key} ({count})" for key, count in counts.items())
+                problem = f"{listed} may count one rank's samples, and not the whole run's"
         if problem and strict:
             raise CheckpointError(
                 f"it was saved at world size {len(saved)}, and {problem}. Restore it at that size, "
-                f"leave {name} out, or give its {type(owner).__name__} a method "
-                "merge_state_dicts(states) that makes this rank's state from those of all saved "
-                "ranks: `return states[0]` if that one is right for all"
+                f"leave {name} out, or {_how_to_merge(name, value)}"
             )
         unmerged += [name] if problem else []
     return entries, unmerged
+
+
+def _how_to_merge(name: str, value: Any) -> str:
+    if isinstance(value, DictState):
+        return (
+            f"make {name} a subclass of dict with a method merge_state_dicts(states) that makes "
+            "this rank's values from those of all saved ranks"
+        )
+    target = f"torchcrew.unwrap({name})" if kind_of(value) == "model" else name
+    return (
+        "say how to make this rank's state from those of all saved ranks. If rank 0's is right "
+        "for all, as a count for the whole run is, put this line before restore(): "
+        f"{target}.merge_state_dicts = lambda states: states[0]"
+    )
 
 
 def join_parts(nodes: list[Any]) -> list[Any]:
@@ -109,29 +129,43 @@ def _differences(name: str, nodes: list[Any], from_first: Sequence[str]) -> str:
 
 def _is_known(value: object) -> bool:
     """Schedulers, scalers and our own objects count nothing for a single rank."""
-    is_ours = type(value).__module__.startswith("torchcrew.")
+    is_ours = type(value).__module__.startswith("torchcrew.") and not isinstance(value, DictState)
     return is_ours or isinstance(value, torch.optim.lr_scheduler.LRScheduler | torch.GradScaler)
 
 
-def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) -> str:
-    """Ranks that count their own samples agree, so equal states may need merging too."""
+def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) -> dict[str, int]:
+    """The whole numbers that grew faster than the steps.
+
+    Ranks that count their own samples agree, so equal states may need merging too. The numbers
+    alone do not tell: a count for the whole run equals a rank's own count of longer sequences.
+    """
 
     def fetch(path: KeyPath, key: str) -> Any:
         return reader.into(key) if reader.shape(key).numel() == 1 else None
 
-    def grown(saved: Any, built: Any, path: KeyPath) -> Iterator[str]:
+    def grown(saved: Any, built: Any, path: KeyPath) -> Iterator[tuple[str, int]]:
         if isinstance(saved, Mapping) and isinstance(built, Mapping):
             for key in saved if "bit_generator" not in saved else ():  # NumPy's random state.
                 start = built.get(key, 0 if isinstance(built, Counter | defaultdict) else None)
                 yield from grown(saved[key], start, (*path, key))
         elif _is_whole(saved) and _is_whole(built) and int(saved) - int(built) > steps + 1:
-            yield f"{dotted(path)} ({int(saved)})"
+            yield dotted(path), int(saved)
 
     saved = decode(node, (), fetch)
     reader.read()
-    if found := list(grown(saved, value.state_dict(), (name,))):
-        return f"{some(found)} grew faster than the steps, so may count one rank's samples"
-    return ""
+    return dict(grown(saved, value.state_dict(), (name,)))
+
+
+def _samples_of_a_rank(state: State, saved: list[Description]) -> set[float]:
+    """How many each of several ranks had got from the saved loaders: in the pass, and in all."""
+    totals = set()
+    for name, loader in state.items() if len(saved) > 1 else ():
+        if isinstance(loader, ShardedLoader) and name in saved[0]["entries"]:
+            place = _items(saved[0]["entries"][name]["state"])
+            size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+            position, epoch = place.get("position", 0), place.get("epoch", 0)
+            totals |= {position, epoch * size + position}
+    return {total / len(saved) for total in totals}
 
 
 def _is_whole(value: Any) -> bool:

@@ -143,7 +143,7 @@ def _settings(runs: Sequence[LoggedRun]) -> Iterator[str]:
     known = [run for run in runs if run.info.attempts]
     attempts = [run.info.attempts[-1] for run in known]
     sections = {
-        "configuration": [dict(flatten(attempt.config)) for attempt in attempts],
+        "configuration": [_configuration(run) for run in known],
         "environment": [_environment(attempt.environment, attempt.hosts) for attempt in attempts],
     }
     yield f'<div class="{"beside" if len(runs) == 1 else "stacked"}">'
@@ -156,6 +156,17 @@ def _settings(runs: Sequence[LoggedRun]) -> Iterator[str]:
             table = _table(Table(headings, rows, labels=1 + len(known)), "settings")
             yield f"<section><h2>{heading}</h2>{table}</section>"
     yield "</div>"
+
+
+def _configuration(run: LoggedRun) -> dict[str, Any]:
+    """A value that a resume changed is shown beside the first, which a restore may have kept."""
+    first, last = (dict(flatten(run.info.attempts[index].config)) for index in (0, -1))
+    return {
+        key: value
+        if str(first.get(key, value)) == str(value)
+        else f"{first[key]} (resumed with {value})"
+        for key, value in last.items()
+    }
 
 
 def _environment(environment: Mapping[str, Any], hosts: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,209 @@
+"""The everyday calls: a chosen step, a named best, plain values, and changed settings."""
+
+import os
+from collections import Counter
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torchcrew as tc
+from tests.checkpoint.test_resume import Box
+from tests.checkpoint.test_safety import Run
+from tests.support.models import assert_same, error_of
+from tests.support.ranks import on_ranks
+
+
+def _choose(directory):
+    run, seen = Run(directory, keep=2), []
+    assert run.checkpointer.steps() == []
+    for step in range(1, 9):
+        run.fill(step)
+        if step in (2, 5):
+            run.checkpointer.save(step, name="best", blocking=False)
+        run.checkpointer.save(step, blocking=False)
+        seen.append(run.checkpointer.steps())
+    reader, loaded = Run(directory), []
+    for which in 7, "best", "latest", torch.tensor(5):
+        step = reader.checkpointer.restore(which)
+        loaded.append((step, tc.full_state_dict(reader.model)["0.bias"][0].item()))
+    return seen[3:], loaded, [error_of(reader.checkpointer.restore, each) for each in (0, "bst")]
+
+
+def test_a_step_or_a_name_is_restored_and_a_name_outlives_keep_until_it_moves(tmp_path):
+    for seen, loaded, errors in on_ranks(2, _choose, tmp_path):
+        assert seen == [[2, 3, 4], [4, 5], [5, 6], [5, 6, 7], [5, 7, 8]]
+        assert loaded == [(7, 7), (5, 5), (8, 8), (5, 5)]
+        assert "no step 0" in errors[0] and "named 'bst'" in errors[1]
+        assert all("holds step 5 ('best'), step 8, step 7" in error for error in errors)
+
+
+def test_a_name_moves_on_in_a_resumed_run(tmp_path):
+    for step, name in (1, "best"), (2, None), (3, "best"), (4, None):
+        checkpointer = Run(tmp_path).checkpointer
+        checkpointer.restore()
+        checkpointer.save(step, name=name)
+    assert checkpointer.steps() == [3, 4]
+
+
+def test_a_wrong_directory_is_an_error_if_a_checkpoint_was_asked_for(tmp_path, capsys):
+    Run(tmp_path / "ckpt").save(1)
+    for which in "latest", "best", 0:
+        assert "does not exist" in error_of(Run(tmp_path / "typo").checkpointer.restore, which)
+        assert "ckpt/" in error_of(Run(tmp_path).checkpointer.restore, which)
+    assert Run(tmp_path).checkpointer.restore() == 0 and "ckpt/" in capsys.readouterr().err
+    (tmp_path / "ckpt" / "step-00000001").rename(tmp_path / "best")
+    assert "single checkpoint" in error_of(Run(tmp_path / "best").restore)
+
+
+def test_a_truncated_step_is_not_listed_and_no_other_stands_in_for_it(tmp_path):
+    run = Run(tmp_path, keep=2)
+    run.save(1)
+    run.save(2)
+    os.truncate(tmp_path / "step-00000002" / "__0_0.distcp", 10)
+    assert run.checkpointer.steps() == [1]
+    assert "damaged" in error_of(run.checkpointer.restore, 2)
+
+
+def test_bad_names_and_state_are_refused_before_any_work(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    good = tc.Checkpointer(tmp_path, model=model)
+    messages = {
+        "name='latest'": error_of(good.save, 1, name="latest"),
+        "name=3": error_of(good.save, 1, name=3),
+        "which=-1": error_of(good.restore, -1),
+        "Pass the object": error_of(tc.Checkpointer, tmp_path, optimizer=optimizer.state_dict()),
+        "extra.net is a Linear": error_of(tc.Checkpointer, tmp_path, extra={"net": model}),
+        "in a dict": error_of(tc.Checkpointer, tmp_path, best=0.5),
+    }
+    for words, message in messages.items():
+        assert words in message
+
+
+def test_a_dict_is_restored_in_place_with_what_the_script_refers_to(tmp_path):
+    saved = {"best": 0.25, "losses": [3.0, 2.0], "a": [1], "b": [2], "seen": Counter(cat=2)}
+    saved |= {"scale": torch.tensor(5.0, requires_grad=True), "weights": torch.full((1,), 7.0)}
+    tc.Checkpointer(tmp_path, extra=saved).save(1)
+    losses, twice, scale, view = [], [], nn.Parameter(torch.tensor(1.0)), torch.zeros(1)
+    extra = {"best": 9, "losses": losses, "a": twice, "b": twice, "seen": Counter(dog=1), "old": 1}
+    extra |= {"scale": scale, "weights": view}
+    tc.Checkpointer(tmp_path, extra=extra).restore()
+    assert extra == saved and losses == [3.0, 2.0] and scale == 5 and view == 0
+
+
+def _draws(directory, resume):
+    alike, own = torch.Generator().manual_seed(1), torch.Generator().manual_seed(tc.get_rank())
+    checkpointer = tc.Checkpointer(directory, alike=alike, own=own)
+    if resume:
+        checkpointer.restore("latest")
+    else:
+        torch.rand(5, generator=alike), torch.rand(5, generator=own)
+        checkpointer.save(1)
+    return [torch.rand(1, generator=each).item() for each in (alike, own)]
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_generators_go_on_and_those_of_each_rank_stay_apart_at_another_size(tmp_path, before):
+    expected = on_ranks(before, _draws, tmp_path, False)
+    assert on_ranks(before, _draws, tmp_path, True) == expected
+    alike, own = zip(*on_ranks(3, _draws, tmp_path, True), strict=True)
+    assert set(alike) == {expected[0][0]} and len(set(own)) == 3
+
+
+def _count(directory):
+    loader = tc.shard(DataLoader(torch.zeros(32, 5), 8 // tc.get_world_size()))
+    run, own, box = {"tokens": 0, "samples": 0}, {"samples": 0}, Box({"tokens": 0})
+    checkpointer = tc.Checkpointer(directory, loader=loader, run=run, own=own, box=box)
+    for step, x in enumerate((x for _ in range(2) for x in loader), 1):
+        box.state["tokens"] = run["tokens"] = run["tokens"] + tc.all_reduce(x.numel())
+        run["samples"] += 8
+        own["samples"] += len(x)
+        if step == 7:
+            checkpointer.save(step)
+
+
+class Totals(dict):
+    def merge_state_dicts(self, states):
+        return {"samples": sum(state["samples"] for state in states)}
+
+
+def test_a_count_for_the_whole_run_comes_back_at_another_size_and_a_ranks_own_does_not(tmp_path):
+    def restore(**state):
+        loader = tc.shard(DataLoader(torch.zeros(32, 5), 8))
+        tc.Checkpointer(tmp_path, loader=loader, **state).restore()
+
+    on_ranks(2, _count, tmp_path)
+    restore(run=(run := {"tokens": 0, "samples": 0}))
+    assert run == {"tokens": 280, "samples": 56}
+    assert "own.samples (28)" in error_of(restore, own={"samples": 0})
+    restore(own=(own := Totals(samples=0)))
+    assert own == {"samples": 56}
+
+    box = Box({"tokens": 0})
+    exec(error_of(restore, box=box).rpartition("before restore(): ")[2], {"box": box})
+    restore(box=box)
+    assert box.state == {"tokens": 280}
+
+
+def test_one_of_several_models_is_exported(tmp_path):
+    model, ema = nn.Linear(2, 2), nn.Linear(2, 2)
+    checkpointer = tc.Checkpointer(tmp_path, model=model, ema=ema, extra={})
+    checkpointer.export(tmp_path / "ema.safetensors", name="ema")
+    checkpointer.export(tmp_path / "model.bin")
+    assert_same(safetensors.torch.load_file(tmp_path / "ema.safetensors"), ema.state_dict(), 0)
+    assert_same(torch.load(tmp_path / "model.bin"), model.state_dict(), 0)
+    assert "model, ema" in error_of(checkpointer.export, tmp_path / "a.pt", name="extra")
+
+
+def leg(directory, schedule, *, lr=0.5, decay=0.0, length=50, patience=3, restores=True):
+    """Three more steps of a run."""
+    model, extra = nn.Linear(1, 1), {"best": float("inf"), "patience": patience}
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, weight_decay=decay)
+    state = {"model": model, "optimizer": optimizer, "extra": extra}
+    if schedule == "cycle":
+        state["scheduler"] = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, length)
+    checkpointer = tc.Checkpointer(directory, **state)
+    start = checkpointer.restore() if restores else 0
+    for step in range(start + 1, start + 4):
+        optimizer.step()
+        extra["best"] = 1 / step
+        if schedule == "cycle":
+            state["scheduler"].step()
+        elif schedule == "by hand":
+            optimizer.param_groups[0]["lr"] = lr / (step + 1)
+    checkpointer.save(step)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "change", "words"),
+    [
+        (None, {"lr": 0.125}, "optimizer.lr = 0.5, not 0.125"),
+        (None, {"patience": 9}, "extra.patience = 3, not 9"),
+        ("by hand", {"decay": 0.1}, "has optimizer.weight_decay = 0.0, not 0.1. "),
+        ("cycle", {"lr": 0.125}, "optimizer.max_lr = 0.5, not 0.125"),
+        ("cycle", {"length": 99}, "scheduler.total_steps = 50, not 99"),
+    ],
+)
+def test_one_line_names_what_the_script_changed_and_none_what_training_did(
+    tmp_path, capsys, schedule, change, words
+):
+    for _ in range(3):
+        leg(tmp_path, schedule)
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        leg(tmp_path, schedule, **change)
+        (line,) = capsys.readouterr().err.splitlines()
+        assert words in line and "after restore()" in line
+
+
+@pytest.mark.parametrize("schedule", [None, "cycle"])
+def test_a_changed_rate_is_named_also_if_the_first_run_never_called_restore(
+    tmp_path, capsys, schedule
+):
+    for name, lr in ("same", 0.5), ("changed", 0.125):
+        leg(tmp_path / name, schedule, restores=False)
+        leg(tmp_path / name, schedule, lr=lr)
+        assert ("lr = 0.5, not 0.125" in capsys.readouterr().err) == (name == "changed")
