@@ -19,6 +19,7 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import matters_in_script
+from torchcrew.system.processes import FORWARDED
 from torchcrew.system.resources import oom_kills
 from torchcrew.text import signal_name
 
@@ -159,8 +160,9 @@ class LocalAttempt:
 
     def _signal(self, number: int, *, stop: bool) -> None:
         for rank in self._ranks.values():
-            # A rank that has failed is left to finish its own clean-up.
-            if not (stop and rank.is_failing):
+            if number in FORWARDED and not stop:
+                rank.warn(number)
+            elif not (stop and rank.is_failing):  # That one is left to finish its own clean-up.
                 rank.signal(number, stop=stop)
 
     def _on_template(self, message: m.Spawned | m.Exited) -> None:

@@ -1,6 +1,7 @@
 """The agent's view of one rank: its descriptors, its monitor, its waits, and how it ended."""
 
 import asyncio
+import itertools
 import os
 import signal
 import socket
@@ -18,13 +19,17 @@ from torchcrew.diagnosis.torch_output import category_of, recorded_calls
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import ProtocolError
 from torchcrew.protocol.frames import FrameParser, encode
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.system.event_loop import background
 from torchcrew.system.processes import DUMP_SIGNAL
+from torchcrew.system.signals import has_handler
+from torchcrew.text import signal_name
 from torchcrew.torch_private import recorder
 
 _ANSWER_SECONDS = 2.0
 _DUMP_SECONDS = 0.3
 _TICK = 1.0
+_HELD_SECONDS, _LOOKS_BEFORE_NOTICE = 0.25, 8
 _LEAST_SILENCE = 3.0  # A monitor that runs sends a heartbeat at least once a second.
 
 
@@ -47,6 +52,7 @@ class RankProcess:
         self._exit = RankExit(rank=rank, host=host)
         self._is_exiting = self._monitored = self._told_to_stop = False
         self._early_signals: list[int] = []
+        self._held: dict[int, asyncio.Task[None]] = {}  # By signal.
         self._answers: dict[int, asyncio.Future[Snapshot]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._sending = asyncio.Lock()
@@ -85,6 +91,26 @@ class RankProcess:
             os.kill(-self.pid if whole_group else self.pid, number)
             if stop:
                 os.kill(self.pid, signal.SIGCONT)
+
+    def warn(self, number: int) -> None:
+        """Send SIGUSR1 or SIGUSR2 once the rank has a handler. Until then it would kill it."""
+        if number in self._held or self.gone:
+            return
+        if self.pid and has_handler(self.pid, number):
+            self.signal(number)
+        else:
+            self._held[number] = background(self._hold(number))
+
+    async def _hold(self, number: int) -> None:
+        for look in itertools.count(1):
+            had_started = bool(self.pid)  # At first, a fork has the template's handlers.
+            await asyncio.sleep(_HELD_SECONDS)
+            if self.gone or (had_started and has_handler(self.pid, number)):
+                break
+            if look == _LOOKS_BEFORE_NOTICE:
+                self._send(m.Notice(NoticeCode.NO_HANDLER, {"signal": signal_name(number)}))
+        del self._held[number]
+        self.signal(number)
 
     @property
     def is_failing(self) -> bool:
@@ -158,7 +184,7 @@ class RankProcess:
         self._send(m.RankExited(rank_exit))
 
     def close(self) -> None:
-        for task in self._tasks:
+        for task in (*self._tasks, *self._held.values()):
             task.cancel()
         loop = asyncio.get_running_loop()
         loop.remove_reader(self._monitor)

@@ -1,12 +1,98 @@
 """When `Checkpointer.autosave` saves, and when it ends the script."""
 
-from torchcrew.runtime.preemption import should_stop
+import itertools
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from torchcrew.checkpoint import saving
+from torchcrew.checkpoint.agreement import Bid, current_agreement
+from torchcrew.runtime import activity, preemption
+from torchcrew.runtime.identity import is_distributed, is_main
+from torchcrew.text import say, signal_name
+
+FIRST_SECONDS = 20.0  # Early, so that a folder that cannot be written to shows at once.
+LEAST_SECONDS, MOST_SECONDS = 60.0, 30 * 60.0
+_TIMES_ITS_COST = 150  # Under 1% of the run, even if the next save takes half as long again.
+_AGREEING_SECONDS, _AGREEING_STEPS = 5.0, 3  # From a save falling due to its call, at most.
+
+_calls = itertools.count(1)
+_schedules: "list[Schedule]" = []  # In the order of their first calls, which all ranks share.
+
+
+def interval(cost: float, step_seconds: float) -> float:
+    """Seconds from the start of a save that took `cost` until the next one is due."""
+    latest = MOST_SECONDS - _AGREEING_SECONDS - _AGREEING_STEPS * step_seconds
+    return min(max(LEAST_SECONDS, _TIMES_ITS_COST * cost), latest)
 
 
 class Schedule:
-    """Decides, alike on every rank, what each call of `autosave` does."""
+    """Decides, alike on every rank, what each call of one Checkpointer's `autosave` does."""
 
-    def decide(self, step: int, every: int | None) -> tuple[bool, bool]:
-        """Whether this call saves, and whether it then ends the script."""
-        stop = should_stop()
-        return stop or (every is not None and step % every == 0), stop
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._number: int | None = None  # Its index in `_schedules`.
+        self._call = 0  # The latest, among those of all schedules.
+        self._step: int | None = None
+        self._since = time.monotonic()  # The start of the latest save.
+        self._blocked: float | None = None  # For how long that kept the script.
+        self._proposed = self._due = False
+        self._stopped_at: int | None = None  # The step that it has saved since the signal.
+        preemption.protect_loader_workers()  # The first epoch's start before the first call.
+
+    def follow(self, step: int, every: int | None, save: Callable[..., None]) -> None:
+        """Do what this call is to do: nothing, `save(step, blocking=...)`, or that and exit."""
+        preemption.listen(interrupting=True)
+        if self._number is None:
+            self._number = len(_schedules)
+            _schedules.append(self)
+        before, self._call = self._call, next(_calls)
+        previous, self._step = step - 1 if self._step is None else self._step, step
+        agreed = self._agree(self._number, by_clock=every is None)
+        for number in agreed.due:
+            _schedules[number]._due = True
+        activity.stop_signal = activity.stop_signal or agreed.signal
+        if activity.stop_signal:
+            self._stop(step, save, before)
+        elif self._due or (every and step // every != previous // every):
+            self._proposed = self._due = False
+            self._since = time.monotonic()
+            save(step, blocking=False)
+            self._blocked = time.monotonic() - self._since
+
+    def _agree(self, number: int, *, by_clock: bool) -> Bid:
+        writing = saving.background_save(self._directory)
+        failed = bool(writing and writing.error)  # The next save raises it, on every rank.
+        wanted = not self._proposed and (failed or (by_clock and self._is_time(writing)))
+        if not is_distributed():
+            return Bid(signal=preemption.received(), due=frozenset([number] if wanted else []))
+        agreement = current_agreement()
+        agreed = agreement.arrive()
+        if wanted and number not in agreed.due and not self._due:
+            self._proposed = True
+            agreement.propose(number)
+        return agreed
+
+    def _is_time(self, writing: saving.SaveThread | None) -> bool:
+        """By rank 0's clock, since its thread is the last to finish a save."""
+        elapsed = time.monotonic() - self._since
+        if self._blocked is None:
+            return elapsed >= FIRST_SECONDS - preemption.longest_gap() and is_main()
+        written = 0 if writing is None else math.inf if writing.is_alive() else writing.seconds
+        return elapsed >= interval(self._blocked + written, preemption.longest_gap()) and is_main()
+
+    def _stop(self, step: int, save: Callable[..., None], before: int) -> None:
+        """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step."""
+        save(step, blocking=True)
+        is_first, self._stopped_at = self._stopped_at is None, step
+        waiting = is_first and any(e._call > before and e._stopped_at != step for e in _schedules)
+        if is_main():
+            # torchcrew's launcher knows whether the job is requeued, and says how it goes on.
+            advice = "" if activity.launch or waiting else ". To go on, run the same command again"
+            name = signal_name(activity.stop_signal)
+            with suppress(OSError):  # The terminal may have been closed.
+                say(f"saved step {step} in {self._directory}, after {name}{advice}")
+        if not waiting:
+            raise SystemExit(128 + activity.stop_signal)

@@ -47,7 +47,7 @@ class Checkpointer:
         self._directory = _as_path(directory, "Checkpointer").resolve()
         keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
-        self._schedule = Schedule()
+        self._schedule = Schedule(self._directory)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
         if not state:
             raise UsageError(
@@ -109,16 +109,16 @@ class Checkpointer:
     def autosave(self, step: int, *, every: int | None = None) -> None:
         """Call it after each optimizer step. It saves in the background when a save is due.
 
-        That is each `every` steps, or by default by the clock. After a stopping signal, all ranks
-        save at one call and exit.
+        That is each `every` steps, or by default by the clock: within the first minute, then so
+        that saving takes under 1% of the run, and at most 30 minutes apart. A call that does not
+        save waits for no rank and no device.
+
+        After SIGTERM, SIGUSR1, SIGUSR2, SIGHUP or a first Ctrl-C, all ranks save at one call and
+        raise SystemExit, with 128 plus the signal's number.
         """
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)
-        due, stop = self._schedule.decide(step, every)
-        if due:
-            self.save(step, blocking=stop)
-        if stop:
-            raise SystemExit
+        self._schedule.follow(step, every, self.save)
 
     def restore(self, which: int | str | None = None) -> int:
         """Load a checkpoint and return its step: by default the newest, or 0 if there is none.

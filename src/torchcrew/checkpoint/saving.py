@@ -43,7 +43,7 @@ from torchcrew.torch_private.checkpoint_index import file_name
 _IN_PROGRESS = "in-progress"
 
 # By directory, so that a second Checkpointer on the same one waits too.
-_running: dict[Path, "_SaveThread"] = {}
+_running: dict[Path, "SaveThread"] = {}
 
 
 @dataclass
@@ -186,7 +186,7 @@ def open_folder(directory: Path, context: str) -> Path:
     return folder
 
 
-class _SaveThread(threading.Thread):
+class SaveThread(threading.Thread):
     """The thread of a background save. It is no daemon, so the script's end waits for it."""
 
     def __init__(self, save: PendingSave) -> None:
@@ -195,14 +195,17 @@ class _SaveThread(threading.Thread):
         self.context = f"{failed_to_save(save.folder.parent, save.manifest.step)} in the background"
         self.owner = os.getpid()
         self.error: Exception | None = None
+        self.seconds = 0.0  # How long it took, once it has ended.
 
     def run(self) -> None:
+        start = time.monotonic()
         try:
             self.save.write()
             self.save.finish()
         except Exception as error:  # noqa: BLE001 - Raised again by the next call.
             self.error = error
             say(f"{self.context}: {describe(error)}")
+        self.seconds = time.monotonic() - start
 
     def raise_error(self) -> None:
         if self.error:
@@ -210,8 +213,13 @@ class _SaveThread(threading.Thread):
 
 
 def start_in_background(save: PendingSave) -> None:
-    thread = _running[save.folder.parent] = _SaveThread(save)
+    thread = _running[save.folder.parent] = SaveThread(save)
     thread.start()
+
+
+def background_save(directory: Path) -> SaveThread | None:
+    """The latest save into `directory`, if it was in the background and nobody has awaited it."""
+    return _running.get(directory)
 
 
 def wait_for_background(directory: Path) -> None:

@@ -3,7 +3,6 @@
 import os
 import shlex
 import socket
-import sys
 
 from msgspec.structs import replace
 
@@ -12,7 +11,9 @@ from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
 from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
-from torchcrew.system.processes import STOPPING, become, our_python
+from torchcrew.schedulers.allocation import current_allocation, in_batch_job
+from torchcrew.system.processes import FORWARDED, STOPPING, become, our_python
+from torchcrew.system.signals import ignore_quietly
 from torchcrew.text import say
 
 DESCRIPTION = (
@@ -20,16 +21,21 @@ DESCRIPTION = (
     "COMMAND is train.py, python3 train.py, -m module or any program. "
     "Everything after it is passed on untouched."
 )
+_REQUEUED = "The job returns to the queue, unless it is being ended: then submit it again to go on"
+_RESUBMIT = "To go on from its last checkpoint, submit the same job or run the same command again"
 
 
 def launch(argv: list[str]) -> int:
     typed = launch_options(vars(parse_launch(launch_parser("launch", DESCRIPTION), argv)))
     cwd, env = plan.working_directory(), dict(os.environ)
+    requeued = env.pop("TORCHCREW_REQUEUE", "") == "1"  # Not for a job that the script submits.
     options = typed.with_variables(env)
     spec = plan.run_spec(options, parse_command(options, cwd, env, say), cwd, env)
     if reason := handover.needs_torchrun(options):
         command = handover.torchrun_command(typed, spec, reason)  # It reads PET_ itself.
         say(f"{reason}, so torchrun runs this launch")
+        if in_batch_job(env):  # The scheduler's warning would kill torchrun.
+            ignore_quietly(FORWARDED)
         return _hand_over(command, env, options.dry_run)
     handover.refuse_one_launch_per_task(options, env)
     plan.remark_on(options)
@@ -44,17 +50,17 @@ def launch(argv: list[str]) -> int:
     inherit = config.starter is None
     hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
     try:
-        from torchcrew.client.run import RunClient
+        from torchcrew.client.run import GO_ON, RunClient
 
         spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
-        run = RunClient(
-            hub.channel, spec, as_command=True, stopping=options.signals_to_handle or STOPPING
-        )
+        go_on = _REQUEUED if requeued else _RESUBMIT if in_batch_job(env) else GO_ON
+        stopping = options.signals_to_handle or STOPPING
+        run = RunClient(hub.channel, spec, as_command=True, stopping=stopping, go_on=go_on)
         status = run.execute()
     finally:
         hub.close()
-    if run.ended and run.ended.preempted and env.get("TORCHCREW_REQUEUE") == "1":
-        _requeue(env)
+    if run.ended and run.ended.preempted and requeued:
+        _requeue(env, run.ended.status - 128)
     return status
 
 
@@ -85,11 +91,10 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _requeue(env: dict[str, str]) -> None:
+def _requeue(env: dict[str, str], number: int) -> None:
     from torchcrew.schedulers import batch
-    from torchcrew.schedulers.allocation import current_allocation
 
-    if job := current_allocation(env):
-        say(f"the ranks stopped at should_stop(), so job {job.job_id} returns to the queue")
-        sys.stdout.flush()
+    job = current_allocation(env)
+    # Under Slurm, a SIGTERM to a job that still runs is a preemption. PBS sends it at a qdel.
+    if job and (number in FORWARDED or job.scheduler == "slurm"):
         batch.requeue(job.scheduler, job.job_id)

@@ -56,7 +56,7 @@ def submit(argv: list[str]) -> int:
     parser = launch_parser(
         "submit",
         "Run a launch as a batch job, and print the job's id and its log's path. The job gets "
-        "SIGUSR1 before its time limit, and is requeued if the script stops at should_stop().",
+        "SIGUSR1 before its time limit, and is requeued if the script then saves and stops.",
     )
     group = parser.add_argument_group("the batch job")
     group.add_argument(

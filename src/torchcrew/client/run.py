@@ -1,5 +1,6 @@
 """Start a run on a hub, and handle its output, signals, input and outcome."""
 
+import errno
 import os
 import signal
 import threading
@@ -23,6 +24,8 @@ from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
 from torchcrew.text import signal_name
 
+GO_ON = "To go on from its last checkpoint, run the same command again"
+
 _HINT_SECONDS = 2.5
 _LAST_WRITE_SECONDS = 1.0
 _FOR_OUTPUT = (0, 128 + signal.SIGPIPE)  # It ended by itself, or we stopped it for its output.
@@ -41,7 +44,8 @@ class RunResult:
 class RunClient:
     """The client's side of one run, on a channel to its hub.
 
-    With `as_command` it prints a failure's report. Otherwise `result` raises the report.
+    With `as_command` it prints a failure's report. Otherwise `result` raises the report. `go_on`
+    is what the command prints if the script has stopped early on a signal, and can be resumed.
     """
 
     def __init__(
@@ -53,13 +57,14 @@ class RunClient:
         as_command: bool = False,
         stopping: Collection[int] = STOPPING,
         warm_only: bool = False,
+        go_on: str = GO_ON,
         on_notice: Callable[[m.Notice], None] | None = None,
     ) -> None:
         self.results: dict[int, bytearray] = {}
         self.ended: m.Ended | None = None
         self._channel, self._spec, self._payload = channel, spec, payload
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
-        self._on_notice = on_notice
+        self._on_notice, self._go_on = on_notice, go_on
         self._started: m.Started | None = None
         self._report: Report | None = None
         self._stacks_shown: str | None = None
@@ -69,6 +74,7 @@ class RunClient:
         self._heard: float | None = None  # Set once the hub has shown that it pings.
         self._debugger: Debugger | None = None
         self._began = time.monotonic()
+        self._terminals = describe_streams().terminals
 
     def execute(self) -> int:
         """Execute the run, and return its exit status."""
@@ -79,7 +85,10 @@ class RunClient:
             self._launch()
             while self.ended is None:
                 self._poll()
-            if self._stopped_by in self._stopping and self._as_command:
+            if self.ended.preempted and self._as_command:
+                name = signal_name(self.ended.status - 128)
+                self._say(f"the run was stopped by {name} before its end. {self._go_on}")
+            elif self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
         finally:
             self._drain()
@@ -96,7 +105,8 @@ class RunClient:
             raise RunFailed(report.text, report.rank, report.host, report.status)
         if status == 1 and self._display.failure:
             raise RunFailed(f"The run's output could not be written: {self._display.failure}")
-        if status:
+        has_returned = self.ended and self.ended.preempted and self.results  # After should_stop().
+        if status and not has_returned:
             raise RunFailed(
                 f"The run was stopped by {signal_name(status - 128)}.", exit_code=status
             )
@@ -202,8 +212,10 @@ class RunClient:
     def _on_time(self) -> None:
         now = time.monotonic()
         if self._display.failure and not self._stopped_by:
-            self._stopped_by = signal.SIGPIPE
-            self._channel.send(m.Signal(signal.SIGPIPE, stop=True))
+            # A closed terminal can fail a write before its SIGHUP comes, which gives time to save.
+            hung_up = self._display.failure.errno == errno.EIO and self._terminals
+            self._stopped_by = signal.SIGHUP if hung_up else signal.SIGPIPE
+            self._channel.send(m.Signal(self._stopped_by, stop=True))
         if self._hint_at and now > self._hint_at:
             self._hint_at = None
             limit = self._spec.shutdown_timeout

@@ -66,7 +66,8 @@ class RankExit(Struct, frozen=True, kw_only=True):
     stderr: str = ""  # The last of it.
     stderr_hidden: bool = False
     thread_error: str = ""
-    preempted: bool = False
+    preempted: bool = False  # Its script had agreed to stop,
+    stop_signal: int = 0  # for this signal.
 
     @property
     def error(self) -> Raised | None:

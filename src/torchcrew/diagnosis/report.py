@@ -237,7 +237,7 @@ def _hint(culprit: RankExit) -> str | None:
     if any(not last.user and last.file in ("bdb.py", "pdb.py") for last in culprit.stack[-1:]):
         return "pdb was quit, or had no input. breakpoint() gives a prompt on any rank."
     if culprit.status in (-signal.SIGUSR1, -signal.SIGUSR2):
-        return "It has no handler for that signal. torchcrew.should_stop() installs one."
+        return "It has no handler for that signal. autosave() and should_stop() install one."
     if culprit.status == 0:
         return "Every rank must make the same collective calls before any of them ends."
     return _HINTS.get(category)

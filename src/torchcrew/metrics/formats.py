@@ -19,6 +19,7 @@ VERSION = 1
 
 ROWS = "metrics.jsonl"
 RUN_INFO = "run.json"
+ENDINGS = "endings.jsonl"
 CSV = "metrics.csv"
 PAGE = "report.html"
 PLOTS = "metric-plots"

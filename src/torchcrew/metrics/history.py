@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics import formats, provenance
+from torchcrew.metrics import endings, formats, provenance
 from torchcrew.metrics.formats import PAGE, AttemptInfo
 from torchcrew.metrics.journal import Journal
 from torchcrew.metrics.merge import RankMetrics, merge
@@ -43,6 +43,7 @@ class _FlushResult:
     at_last_step: Sequence[str] = ()
     mark: Mark = field(default_factory=Mark)
     data: bytes = b""  # The rows themselves, when there is no directory to read them from.
+    attempt: float | None = None  # When it started, once it has written to its directory.
 
 
 class History:
@@ -132,6 +133,8 @@ class History:
         Returns the path of the report, or None without a directory.
         """
         self._flush(final=True)
+        if isinstance(self._store, Directory):
+            endings.settle(self._store.path)
         failure = None
         if is_main():
             try:
@@ -276,6 +279,7 @@ class History:
             except OSError as error:
                 return TorchcrewError(f"cannot write the metrics to {self._store.path}: {error}")
             outcome.mark = self._store.mark
+            outcome.attempt = self._attempt.started if self._attempt else None
         if merged:
             outcome.last_step, outcome.at_last_step = merged[-1].step, list(merged[-1].metrics)
             self._flag(merged)
@@ -290,6 +294,8 @@ class History:
             self._store.append(outcome.data)
         else:
             self._store.mark = outcome.mark
+            if outcome.attempt is not None:
+                endings.watch(self._store.path, get_rank(), outcome.attempt)
 
     def _describe(self, shares: Sequence[RankMetrics]) -> AttemptInfo:
         if self._attempt is None:
@@ -333,7 +339,7 @@ class History:
         if isinstance(self._store, Spool):
             terminal.show([self._store.read()])
             return
-        self._store.finish()
+        self._store.finish(whole=not activity.stop_signal)
         run = load(self._store.path)
         export.write_all(run, self._store.path)
         terminal.show([run], report=self._store.path / PAGE)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics import formats
+from torchcrew.metrics import endings, formats
 from torchcrew.metrics.formats import RunInfo
 from torchcrew.metrics.merge import Array, KeyGroups
 from torchcrew.text import say
@@ -57,6 +57,7 @@ class LoggedRun:
     first_nonfinite: dict[str, tuple[int, tuple[int, ...]]]  # The step, and the ranks.
     info: RunInfo = field(default_factory=RunInfo)
     name: str = ""
+    ending: str = ""  # Why its last attempt ended early, if a rank could tell.
 
     def means(self, name: str) -> dict[int, float]:
         if name not in self.metrics:
@@ -69,6 +70,8 @@ class LoggedRun:
     def status(self) -> RunStatus:
         if self.info.finished:
             return RunStatus.FINISHED
+        if self.ending:
+            return RunStatus.STOPPED
         attempt = self.info.attempts[-1] if self.info.attempts else None
         if attempt is None or attempt.hosts[:1] != [socket.gethostname()]:
             return RunStatus.UNKNOWN
@@ -98,6 +101,8 @@ def load(directory: Path) -> LoggedRun:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     run.info, run.name = formats.read_run_info(directory), directory.resolve().name
+    if run.info.attempts and not run.info.finished:
+        run.ending = endings.read(directory, run.info.attempts[-1].started)
     return run
 
 

@@ -110,9 +110,9 @@ class Directory:
             with (self.path / formats.ROWS).open("ab") as file:
                 os.fsync(file.fileno())
 
-    def finish(self) -> None:
+    def finish(self, *, whole: bool) -> None:
         info = formats.read_run_info(self.path)
-        info.finished = True
+        info.finished = whole
         formats.write_run_info(self.path, info)
         self._inode = None
         if self._lock:
@@ -162,7 +162,8 @@ class Directory:
             self._set_aside(resuming=source == self.path)
 
     def _set_aside(self, resuming: bool) -> None:
-        names = [formats.RUN_INFO, formats.CSV, formats.PAGE, formats.PLOTS, formats.ROWS]
+        names = [formats.RUN_INFO, formats.CSV, formats.PAGE, formats.PLOTS]
+        names += [formats.ENDINGS, formats.ROWS]
         if not resuming and (self.path / formats.RUN_INFO).exists():
             names.insert(0, formats.TENSORBOARD)
         present = [name for name in names if os.path.lexists(self.path / name)]

@@ -197,7 +197,7 @@ class Ended(Message):
     """The run is over, and nothing of it lives."""
 
     status: int
-    preempted: bool = False
+    preempted: bool = False  # The script has ended itself early on a signal, and can go on.
 
 
 class Wanted(Message):

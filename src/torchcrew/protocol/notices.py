@@ -37,3 +37,7 @@ class NoticeCode(Enum):
     JOB_SIGNALLED = "the job received {signal}, as at a cancel, a preemption or a time limit"
     JOB_STOPPING = "the job is being stopped"
     OUTPUT_DROPPED = "earlier output is not kept; --log-dir keeps all of it"
+    NO_HANDLER = (
+        "{signal} came, as before a time limit. The script has no handler for it yet, so it runs "
+        "on. One that calls Checkpointer.autosave saves and stops there"
+    )

@@ -25,7 +25,9 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.rank import script, stacks
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
-from torchcrew.system.processes import await_gloo_threads
+from torchcrew.schedulers.allocation import in_batch_job
+from torchcrew.system.processes import FORWARDED, await_gloo_threads
+from torchcrew.system.signals import ignore_quietly
 from torchcrew.text import say
 from torchcrew.torch_private import c10d_hooks, recorder
 from torchcrew.torch_private.used_devices import used_devices
@@ -47,8 +49,14 @@ def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
     if spawn.repeated:
         script.distrust_recent_caches()
     activity.launch = activity.LaunchInfo(
-        dict(os.environ), frozenset(sys.modules), spawn.post_mortem, monitor.send
+        dict(os.environ),
+        frozenset(sys.modules),
+        spawn.post_mortem,
+        monitor.send,
+        spawn.exit_timeout,
     )
+    if in_batch_job(os.environ):  # The scheduler may send its warning to every process.
+        ignore_quietly(FORWARDED)
     c10d_hooks.install(activity.lift_timeout, monitor.on_group)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
     monitor.start()
@@ -90,6 +98,7 @@ def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> 
     # Not for a mere status: after a stopping signal, rank 0 may save while the others exit with 1.
     activity.cut_short |= ending.error is not None
     if failure is not None and ending.raised:
+        sys.last_value = failure  # As the interpreter does, for atexit's functions.
         _call_own_excepthook(failure)
         own = not ending.raised.category.is_communication
         if spawn.post_mortem and own and isinstance(failure, Exception):
@@ -103,9 +112,11 @@ def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> 
 
 
 def _describe_exit(failure: BaseException | None, spawn: m.Spawn) -> RankExit:
-    preempted = bool(activity.stop_signal)
-    ending = RankExit(rank=spawn.rank, host="", time=time.time(), status=0, preempted=preempted)
-    if failure is None:
+    number = activity.stop_signal
+    ending = RankExit(rank=spawn.rank, host="", time=time.time(), status=0)
+    ending = replace(ending, preempted=bool(number), stop_signal=number)
+    as_agreed = number and isinstance(failure, SystemExit) and failure.code == 128 + number
+    if failure is None or as_agreed:  # That is no failure, and the hub gives the run its status.
         return ending
     ending = replace(ending, stack=stacks.of_traceback(failure, spawn.cwd))
     if not isinstance(failure, SystemExit):

@@ -29,6 +29,7 @@ class LaunchInfo:
     modules: frozenset[str]  # Those that were imported before the script.
     may_pause: bool  # It may enter the debugger, whatever its files hold.
     send: Callable[[Any], None]  # Takes a message for the hub.
+    grace: float  # The seconds from a stopping signal until it is killed.
 
 
 class Saver(Protocol):
@@ -47,7 +48,7 @@ exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 expected_waits = 0
 cut_short = False  # An exception has ended the script, or its run has failed or is deadlocked.
-stop_signal = 0  # The signal for which should_stop() has returned True.
+stop_signal = 0  # The signal for which all ranks stop, at should_stop() or autosave().
 lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 
 

@@ -1,13 +1,16 @@
-"""Stopping all ranks at the same step when the scheduler signals any of them.
+"""Stopping all ranks at the same step when a scheduler or the user signals any of them.
 
-Schedulers signal every process of a job. A DataLoader worker that died of it would fail the step
-before the rank could save, so forks of a rank are protected from these signals.
+Schedulers and terminals signal every process of a job. A DataLoader worker that died of it would
+fail the step before the rank could save, so forks of a rank are protected from these signals.
 """
 
+import _thread
 import os
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -16,34 +19,72 @@ import torch.distributed as dist
 
 from torchcrew.errors import UsageError
 from torchcrew.runtime import activity, groups
-from torchcrew.runtime.identity import is_distributed
+from torchcrew.runtime.identity import is_distributed, is_main
+from torchcrew.text import say, signal_name
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT)
+_ECHO_SECONDS = 0.5  # A wrapper may pass on a Ctrl-C that the terminal has sent here too.
+# How long a call is waited for, at least: after the one before a Ctrl-C, and after another signal.
+_CTRL_C_SECONDS, _SIGNAL_SECONDS = 10.0, 20.0
+_GAPS_AWAITED = 3
+_SHARE_OF_GRACE = 2 / 3  # The rest of the launcher's --shutdown-timeout is left for saving.
 
 _owner = 0  # The process that installed the handlers.
 _earlier: dict[int, Any] = {}
 _received = 0  # The last signal that this process got.
-_protecting = False
+_interrupting: set[int] = {signal.SIGINT}  # The signals that do not wait for ever for a call.
+_overdue = ""  # Why the script is about to be interrupted.
+_ctrl_c_at: float | None = None
+_called_at = _longest_gap = 0.0
+_protecting = _protecting_workers = False
 
 
 def should_stop() -> bool:
-    """Whether any rank has received SIGTERM, SIGUSR1 or SIGUSR2: time to save and exit.
+    """Whether any rank has been told to stop: time to save and exit.
 
-    Call it on every rank, once a step. It turns True on all ranks at the same call, and stays so.
+    That is by SIGTERM, SIGUSR1, SIGUSR2, a first Ctrl-C, or SIGHUP unless it is ignored. Call it
+    on every rank, once a step. It turns True on all ranks at the same call, and stays so.
 
     The first call installs the handlers; from then on these signals no longer end the process,
     and handlers that were installed earlier still run. Make that call before the loop too, so
-    that the first epoch's DataLoader workers are protected from SIGTERM as well.
+    that the first epoch's DataLoader workers are protected as well.
     """
-    if _owner != os.getpid():
-        _install()
+    listen()
     if not activity.stop_signal:
         # On the CPU, so that reading the result does not wait for the device.
-        number = torch.tensor([_received], device="cpu")
+        number = torch.tensor([received()], device="cpu")
         if is_distributed():
             dist.all_reduce(number, dist.ReduceOp.MAX, group=groups.cpu_group())
         activity.stop_signal = int(number)
     return bool(activity.stop_signal)
+
+
+def listen(*, interrupting: bool = False) -> None:
+    """Note a call at which the script can stop. The first one installs the handlers.
+
+    Ctrl-C raises KeyboardInterrupt after all if no such call comes in time, as once the loop has
+    ended. With `interrupting`, so do SIGTERM and SIGHUP.
+    """
+    global _called_at, _longest_gap
+    now = time.monotonic()
+    if _owner == os.getpid():
+        _longest_gap = max(_longest_gap, now - _called_at)
+    else:
+        _install()
+    _called_at = now
+    if interrupting:
+        _interrupting.update((signal.SIGTERM, signal.SIGHUP))
+
+
+def received() -> int:
+    """The last signal that this process has got since it listens, or 0."""
+    return _received
+
+
+def longest_gap() -> float:
+    """The most seconds that have passed between two calls at which the script can stop."""
+    return _longest_gap
 
 
 def protect_forks() -> None:
@@ -54,41 +95,90 @@ def protect_forks() -> None:
         os.register_at_fork(after_in_child=_in_fork)
 
 
-def _install() -> None:
-    global _owner, _received
-    if threading.current_thread() is not threading.main_thread():
-        raise UsageError(
-            "Python installs signal handlers only in the main thread: "
-            "make the first call of should_stop() there"
-        )
-    _owner, _received = os.getpid(), 0
-    for number in (signal.SIGTERM, *_WARNINGS):
-        _earlier[number] = signal.getsignal(number)
-        signal.signal(number, _record_signal)
+def protect_loader_workers() -> None:
+    """Let DataLoader workers forked from now on outlive every signal that stops the rank."""
+    global _protecting_workers
+    _protecting_workers = True
     protect_forks()
 
 
+def _install() -> None:
+    global _owner, _received, _ctrl_c_at
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError(
+            "Python installs signal handlers only in the main thread: "
+            "make the first call of should_stop() or autosave() there"
+        )
+    _owner, _received, _ctrl_c_at = os.getpid(), 0, None
+    # nohup ignores SIGHUP. In a notebook or at a prompt, Ctrl-C leaves the state in memory.
+    heeded = [each for each in _FROM_TERMINAL if signal.getsignal(each) is not signal.SIG_IGN]
+    if hasattr(sys, "ps1") and signal.SIGINT in heeded:
+        heeded.remove(signal.SIGINT)
+    for number in (signal.SIGTERM, *_WARNINGS, *heeded):
+        if (earlier := signal.signal(number, _record_signal)) is not _record_signal:
+            _earlier[number] = earlier
+    protect_loader_workers()
+
+
 def _record_signal(number: int, frame: FrameType | None) -> None:
-    global _received
-    if os.getpid() == _owner:
-        _received = number
-        if callable(earlier := _earlier[number]):
-            earlier(number, frame)
+    global _received, _overdue, _ctrl_c_at
+    if os.getpid() != _owner:
+        return
+    now, earlier = time.monotonic(), _earlier[number]
+    if _overdue:
+        reason, _overdue = _overdue, ""
+        raise KeyboardInterrupt(reason)
+    if earlier is signal.default_int_handler:
+        _ctrl_c_at = _ctrl_c_at or now
+        if now > min(_ctrl_c_at + _ECHO_SECONDS, _deadline(number, now)):
+            raise KeyboardInterrupt
+    is_news, _received = number != _received, number
+    if callable(earlier) and earlier is not signal.default_int_handler:
+        earlier(number, frame)
+    elif is_news and number in _interrupting:
+        # Not a threading.Thread, whose locks the interrupted code may hold.
+        _thread.start_new_thread(_interrupt_if_late, (number, _deadline(number, now)))
+
+
+def _deadline(number: int, now: float) -> float:
+    """Until when a signal that comes now waits for a call."""
+    grace = now + _SHARE_OF_GRACE * activity.launch.grace if activity.launch else None
+    steps = _GAPS_AWAITED * _longest_gap
+    if number == signal.SIGINT:
+        usual = _called_at + max(_CTRL_C_SECONDS, steps)
+        return min(usual, grace or usual)
+    return grace or now + max(_SIGNAL_SECONDS, steps)
+
+
+def _interrupt_if_late(number: int, deadline: float) -> None:
+    global _overdue
+    began, main = time.monotonic(), threading.main_thread()
+    if number == signal.SIGINT and not activity.launch and is_main():
+        with suppress(OSError):
+            say("stopping after this step, with time to save. Another Ctrl-C interrupts it now")
+    while time.monotonic() < deadline or activity.expected_waits:  # Such as a save.
+        time.sleep(0.1)
+    if main.ident and main.is_alive() and not (activity.stop_signal or activity.cut_short):
+        waited = time.monotonic() - began
+        _overdue = (
+            f"the script reached no step's end in the {waited:.0f} s after {signal_name(number)}"
+        )
+        signal.pthread_kill(main.ident, number)
 
 
 def _in_fork() -> None:
-    for number in _WARNINGS:
-        if signal.getsignal(number) in (_record_signal, signal.SIG_DFL):
+    is_worker = _protecting_workers and _forked_by_loader()
+    for number in (signal.SIGTERM, *_FROM_TERMINAL):
+        # Process.terminate() must go on working, and Ctrl-C must end the script's own children.
+        if signal.getsignal(number) is _record_signal:
+            signal.signal(number, _earlier[number] or signal.SIG_DFL)
+    for number in (*_WARNINGS, *_FROM_TERMINAL) if is_worker else _WARNINGS:
+        if signal.getsignal(number) in (_record_signal, signal.SIG_DFL, signal.default_int_handler):
             # Unlike SIG_IGN, this is not handed down to the programs that the fork starts.
             signal.signal(number, lambda number, frame: None)
-    if signal.getsignal(signal.SIGTERM) is _record_signal:
-        # Process.terminate() must go on working.
-        signal.signal(signal.SIGTERM, _earlier[signal.SIGTERM] or signal.SIG_DFL)
-        if hasattr(signal, "sigwaitinfo") and _forked_by_loader():  # macOS has no such call.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(
-                target=_exit_on_ranks_sigterm, args=(os.getppid(),), daemon=True
-            ).start()
+    if is_worker and hasattr(signal, "sigwaitinfo"):  # macOS has no such call.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_on_ranks_sigterm, args=(os.getppid(),), daemon=True).start()
 
 
 def _forked_by_loader() -> bool:

@@ -24,6 +24,11 @@ def current_allocation(env: Mapping[str, str]) -> Allocation | None:
     return _slurm_allocation(env) or _pbs_allocation(env)
 
 
+def in_batch_job(env: Mapping[str, str]) -> bool:
+    """Whether this is a process of a Slurm or PBS job, on any of its hosts."""
+    return any(env.get(name) for name in ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"))
+
+
 def in_slurm_step(env: Mapping[str, str]) -> bool:
     """Whether srun started us, as in `srun --pty bash`. salloc's own shell does not count."""
     return env.get("SLURM_STEP_ID", _INTERACTIVE_STEP) != _INTERACTIVE_STEP

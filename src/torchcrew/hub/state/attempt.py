@@ -60,8 +60,9 @@ class AttemptState:
         self._at_once = False
 
     @property
-    def preempted(self) -> bool:
-        return any(each.preempted for each in self._exits.values())
+    def agreed_signal(self) -> int:
+        """The signal for which the script has ended itself early, or 0."""
+        return max((each.stop_signal for each in self._exits.values()), default=0)
 
     def stop(self, number: int, *, at_once: bool = False) -> None:
         if not self._stop_signal:

@@ -57,7 +57,9 @@ class RunState:
     def outcome(self) -> m.Ended | m.Refusal:
         if self._error:
             return m.Refusal(self._error)
-        return m.Ended(128 + self._stop_signal) if self._stop_signal else self._ended
+        if self._stop_signal:
+            return replace(self._ended, status=128 + self._stop_signal)
+        return self._ended
 
     def stop(self, number: int, *, at_once: bool = False) -> None:
         self._stop_signal = self._stop_signal or number
@@ -191,7 +193,8 @@ class RunState:
                 attempt.on_lost(node)
 
     def _conclude(self, attempt: AttemptState, report: Report | None) -> None:
-        self.attempt, self._ended = None, m.Ended(0, attempt.preempted)
+        number = attempt.agreed_signal
+        self.attempt, self._ended = None, m.Ended(128 + number, True) if number else m.Ended(0)
         if report and not self._error:
             self._ended = m.Ended(report.status)
             self._subscribers.tell(m.Failed(replace(report, attempt=self.id.attempt)))

@@ -81,7 +81,7 @@ def warnings(runs: Sequence[LoggedRun]) -> list[str]:
 
 
 def _warnings(run: LoggedRun) -> list[str]:
-    found = []
+    found = [f"The run ended early: {visible(run.ending)}"] if run.ending else []
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
         found.append(

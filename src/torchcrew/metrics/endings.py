@@ -1,0 +1,88 @@
+"""Why an attempt ended early: each rank that knows adds a line to endings.jsonl as it exits."""
+
+import atexit
+import os
+import sys
+import time
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+
+import msgspec
+
+from torchcrew.diagnosis.sources import place
+from torchcrew.metrics import formats, provenance
+from torchcrew.rank import stacks
+from torchcrew.runtime import activity
+from torchcrew.text import signal_name
+
+
+class Kind(IntEnum):
+    """In the order in which they explain a run's end."""
+
+    RAISED = 0
+    STOPPED = 1
+    CUT_OFF = 2  # From another rank.
+
+
+class Ending(msgspec.Struct):
+    """One line of endings.jsonl."""
+
+    attempt: float  # Its `started` in run.json.
+    kind: Kind
+    time: float
+    text: str
+
+
+# By directory: the process that logs to it, its rank, and the attempt.
+_watched: dict[Path, tuple[int, int, float]] = {}
+_old_error: BaseException | None = None
+
+
+def watch(directory: Path, rank: int, attempt: float) -> None:
+    """Record this process's ending in `directory`, unless `settle` comes first."""
+    global _old_error
+    _watched[directory] = os.getpid(), rank, attempt
+    _old_error = getattr(sys, "last_value", None)  # At a prompt, it has not ended anything.
+
+
+def settle(directory: Path, error: BaseException | None = None) -> None:
+    """Record the ending now, if there is a reason for it."""
+    owner, rank, attempt = _watched.pop(directory, (0, 0, 0.0))
+    if owner == os.getpid() and (reason := _reason(rank, error)):
+        ending = Ending(attempt, reason[0], time.time(), provenance.scrub(reason[1]))
+        # Its host may not have the directory, and the script's own error matters more.
+        with suppress(OSError), (directory / formats.ENDINGS).open("ab") as file:
+            file.write(msgspec.json.encode(ending) + b"\n")
+
+
+def read(directory: Path, attempt: float) -> str:
+    """The line that best explains the attempt's end, or ""."""
+    found = []
+    with suppress(OSError):
+        for line in (directory / formats.ENDINGS).read_bytes().splitlines():
+            with suppress(ValueError, msgspec.DecodeError):
+                found.append(msgspec.json.decode(line, type=Ending))
+    own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt]
+    return min(own)[2] if own else ""
+
+
+def _reason(rank: int, error: BaseException | None) -> tuple[Kind, str] | None:
+    if isinstance(error, KeyboardInterrupt):
+        return Kind.STOPPED, f"it was interrupted: {str(error) or 'Ctrl-C'}"
+    if error is not None:
+        if stacks.describe(error, "").category.is_communication:
+            return Kind.CUT_OFF, f"rank {rank} lost another rank: {stacks.one_line(error)}"
+        frame = place(stacks.of_traceback(error, os.getcwd()))
+        where = f" ({frame.file}, line {frame.line})" if frame else ""
+        return Kind.RAISED, f"rank {rank} raised {stacks.one_line(error)}{where}"
+    if activity.stop_signal:
+        return Kind.STOPPED, f"it was stopped by {signal_name(activity.stop_signal)}"
+    return None
+
+
+@atexit.register
+def _settle_all() -> None:
+    error = getattr(sys, "last_value", None)
+    for directory in list(_watched):
+        settle(directory, None if error is _old_error else error)
