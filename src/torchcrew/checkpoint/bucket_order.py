@@ -6,10 +6,10 @@ values are added. So a resumed run's first step would round differently from the
 uninterrupted run, unless the new reducer has been shown that order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchcrew.checkpoint.capture import State, models_in
 from torchcrew.models.wrapped import bare_name
@@ -22,12 +22,20 @@ Orders = dict[str, list[str]]  # For each DDP model, its parameters in the order
 
 def bucket_orders(state: State) -> Orders:
     """Collective."""
-    orders = {}
-    for key, model in _regrouping(state):
-        if order := reducer.regrouped_order(model):
-            names = {id(parameter): name for name, parameter in _parameters(model).items()}
-            orders[key] = [names[id(parameter)] for parameter in order if id(parameter) in names]
-    return orders
+    found = ((key, model, reducer.regrouped_order(model)) for key, model in _regrouping(state))
+    return {key: _named(model, order) for key, model, order in found if order}
+
+
+def seen_orders(state: State) -> Orders | None:
+    """The same without a collective, or None while a model has yet to reduce its gradients."""
+    models = _replayable(state) if available(Feature.REDUCER_CONTROL) else ()
+    orders = {key: _named(model, reducer.seen_order(model)) for key, model in models}
+    return orders if all(orders.values()) else None
+
+
+def _named(model: Any, order: Sequence[Tensor]) -> list[str]:
+    names = {id(parameter): name for name, parameter in _parameters(model).items()}
+    return [names[id(parameter)] for parameter in order if id(parameter) in names]
 
 
 def replay_bucket_order(state: State, orders: Orders) -> None:
@@ -39,9 +47,13 @@ def replay_bucket_order(state: State, orders: Orders) -> None:
 
 
 def _regrouping(state: State) -> Iterator[tuple[str, Any]]:
-    """Collective. The DDP models whose order can matter. Shared memory has none of its own."""
-    if not all(all_gather(available(Feature.REDUCER_CONTROL))):
-        return
+    """Collective."""
+    if all(all_gather(available(Feature.REDUCER_CONTROL))):
+        yield from _replayable(state)
+
+
+def _replayable(state: State) -> Iterator[tuple[str, Any]]:
+    """The DDP models whose order can matter. Shared memory has none of its own."""
     for name, root in models_in(state).items():
         for path, module in root.named_modules():
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)

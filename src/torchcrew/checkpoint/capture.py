@@ -69,36 +69,63 @@ def local_optimizer(optimizer: Any) -> Optimizer:
     return local
 
 
-def take_entries(state: State) -> dict[str, dict[str, Any]]:
-    """For each name: its kind, its state, and what a restore at another world size must know."""
-    entries: dict[str, dict[str, Any]] = {}
-    for name, value in state.items():
-        entry = entries[name] = {"kind": kind_of(value)}
-        if isinstance(value, nn.Module):
-            entry["state"] = {bare_name(value, k): item for k, item in value.state_dict().items()}
-            entry["from_first"] = _buffers_from_first(value)
-        elif isinstance(value, Optimizer):
-            entry["state"] = _take_optimizer(value, state)
-            entry["sharded"] = local_optimizer(value) is not value
-        else:
-            entry["state"] = value.state_dict()
-    return entries
-
-
-def _take_optimizer(optimizer: Optimizer, state: State) -> dict[str, Any]:
-    local, named = local_optimizer(optimizer), named_groups(optimizer, state)
+def state_of(value: Any, *, keep_vars: bool = False) -> Any:
+    """What `Names.entries` needs of an object. It may refer to what the object goes on using."""
+    if isinstance(value, nn.Module):
+        return value.state_dict(keep_vars=True) if keep_vars else value.state_dict()
+    if not isinstance(value, Optimizer):
+        return value.state_dict()
+    local = local_optimizer(value)
     packed = local.state_dict()
-    by_id = {id(parameter): key for group in named for key, parameter in group.items()}
-    names: dict[int, str] = {}
-    groups = []
-    for number, group in enumerate(packed["param_groups"]):
-        members = [by_id[id(p)] for p in local.param_groups[number]["params"]]
-        names.update(zip(group["params"], members, strict=True))
-        # A scheduler sets the outer groups, and the local ones follow at the next step.
-        outer = {} if local is optimizer else optimizer.param_groups[number]
-        groups.append({**group, **outer, "params": list(named[number])})
-    by_name = {names.get(index, index): value for index, value in packed["state"].items()}
-    return {**packed, "state": by_name, "param_groups": groups, "class": type(local).__name__}
+    if local is not value:  # A scheduler sets the outer groups, and the local ones follow later.
+        pairs = zip(packed["param_groups"], value.param_groups, strict=True)
+        groups = [{**own, **outer, "params": own["params"]} for own, outer in pairs]
+        return {**packed, "param_groups": groups}
+    return packed
+
+
+def take_entries(state: State) -> dict[str, dict[str, Any]]:
+    return Names(state).entries({name: state_of(value) for name, value in state.items()})
+
+
+class Names:
+    """How the objects' parameters and buffers are named, as they are set up now."""
+
+    def __init__(self, state: State) -> None:
+        self._state, optimizers = state, optimizers_in(state)
+        self.groups = {name: named_groups(each, state) for name, each in optimizers.items()}
+        self._from_first = {name: _buffers_from_first(m) for name, m in models_in(state).items()}
+        self._members: dict[str, list[list[str]]] = {}  # Of the groups that this rank steps.
+        for name, optimizer in optimizers.items():
+            by_id = {id(p): key for group in self.groups[name] for key, p in group.items()}
+            groups = local_optimizer(optimizer).param_groups
+            self._members[name] = [[by_id[id(p)] for p in group["params"]] for group in groups]
+
+    def entries(self, states: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """For each name: its kind, its state, and what another world size must know of it."""
+        entries: dict[str, dict[str, Any]] = {}
+        for name, value in self._state.items():
+            entry = entries[name] = {"kind": kind_of(value), "state": states[name]}
+            if isinstance(value, nn.Module):
+                entry["state"] = {bare_name(value, k): item for k, item in states[name].items()}
+                entry["from_first"] = self._from_first[name]
+            elif isinstance(value, Optimizer):
+                local = local_optimizer(value)
+                entry["state"] = {
+                    **self._by_name(name, states[name]),
+                    "class": type(local).__name__,
+                }
+                entry["sharded"] = local is not value
+        return entries
+
+    def _by_name(self, optimizer: str, packed: dict[str, Any]) -> dict[str, Any]:
+        names: dict[int, str] = {}
+        groups = []
+        for number, group in enumerate(packed["param_groups"]):
+            names.update(zip(group["params"], self._members[optimizer][number], strict=True))
+            groups.append({**group, "params": list(self.groups[optimizer][number])})
+        by_name = {names.get(index, index): value for index, value in packed["state"].items()}
+        return {**packed, "state": by_name, "param_groups": groups}
 
 
 def _buffers_from_first(model: nn.Module) -> list[str]:

@@ -11,6 +11,7 @@ from torchcrew.checkpoint.autosave import Schedule
 from torchcrew.checkpoint.capture import models_in, optimizers_in
 from torchcrew.checkpoint.changes import outline_of
 from torchcrew.checkpoint.choosing import LATEST, restorable_steps
+from torchcrew.checkpoint.crash_save import CrashSaver
 from torchcrew.checkpoint.export import export_weights
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, say_on_main, some
 from torchcrew.checkpoint.run_folder import RunFolder
@@ -49,6 +50,7 @@ class Checkpointer:
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
         self._schedule = Schedule(self._directory)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
+        self._crash = CrashSaver(self._run, state)
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "
@@ -76,6 +78,7 @@ class Checkpointer:
         require_index()
         self._begin(f"save({step})" if name is None else f"save({step}, name={name!r})")
         self._has_saved = True
+        self._crash.note_save(step)
         nan = find_nan(self._state, self._placeholders)
         nan_names = dict.fromkeys(each for names in nan.values() for each in names)
         fault = None if nan_names else find_fault(self._state)
@@ -118,6 +121,7 @@ class Checkpointer:
         """
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)
+        self._crash.remember(step, self._start)
         self._schedule.follow(step, every, self.save)
 
     def restore(self, which: int | str | None = None) -> int:
@@ -131,6 +135,7 @@ class Checkpointer:
             which = _whole_number("which", which, least=0)
         require_index()
         self._begin("restore()" if which is None else f"restore({which!r})")
+        self._crash.note_restore()
         is_start = not (self._has_restored or self._has_saved or has_trained(self._state))
         built = settings_of(self._state) if is_start else self._start.first_settings
         unscheduled = unscheduled_settings(self._state)
@@ -176,6 +181,7 @@ class Checkpointer:
                     f"rank 0 called {calls[0]} while rank {rank} called {other}. Make the same "
                     "Checkpointer calls, with the same step, on every rank"
                 )
+        self._crash.agree()
         with activity.expected_wait():
             saving.wait_for_background(self._directory)
 

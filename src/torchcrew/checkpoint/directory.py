@@ -110,8 +110,8 @@ def loose_weights(directory: Path) -> list[str]:
     return sorted(path.name for path in directory.glob("*") if path.suffix in suffixes)
 
 
-def unfinished_folder(directory: Path) -> Path:
-    return directory / f".torchcrew-unfinished-{secrets.token_hex(8)}"
+def unfinished_folder(directory: Path, token: str = "") -> Path:
+    return directory / f".torchcrew-unfinished-{token or secrets.token_hex(8)}"
 
 
 def remove_unfinished(directory: Path, older_than: float = 0) -> None:

@@ -4,6 +4,7 @@ Where a wrapper will average them, their mean stands for every rank's: the rest 
 adds to it alike under any strategy and at any world size.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def waiting_gradients(state: State) -> dict[str, Tensor]:
         mean = _sharded_mean(parameters[name], unreduced.get(name))
         waiting[name] = waiting[name] + mean if name in waiting else mean
     return dict(sorted(waiting.items()))
+
+
+def has_unreduced(units: Iterable[nn.Module]) -> bool:
+    """Whether FSDP is seen to hold gradients that only a collective can make a state of."""
+    return available(Feature.FSDP_GRADIENTS) and any(map(unreduced_gradients, units))
 
 
 def _unreduced(unit: Any) -> dict[int, Tensor]:

@@ -37,6 +37,7 @@ class Manifest(_ManifestHeader):
     name: str | None = None
     nan: bool = False  # Whether a parameter holds one.
     at_failure: bool = False  # Saved as the run failed, and not by a call of the script's.
+    lost: list[int] = []  # The ranks that had died by then. Each has a copy of another's state.
     writer: str = ""  # A random name of the run that saved it. Version 1 has none.
     # Its history: each writer's checkpoints up to this sequence number.
     history: dict[str, int] = {}

@@ -21,6 +21,7 @@ from torchcrew.checkpoint.failures import (
     say_on_main,
     some,
 )
+from torchcrew.checkpoint.lost_ranks import adapt_copy, say_if_inexact
 from torchcrew.checkpoint.manifest import Manifest
 from torchcrew.checkpoint.rebuild import prepare, prepare_gradients
 from torchcrew.checkpoint.resizing import (
@@ -142,6 +143,8 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     context = f"Could not restore {folder}"
     same_size = manifest.world_size == get_world_size()
     own = run_on_all_ranks(context, lambda: _describe(folder, get_rank() if same_size else 0))
+    say_if_inexact(manifest.step, manifest.lost)
+    adapt_copy(own, state, manifest.lost if same_size else [])
     entries, unmerged = own["entries"], list[str]()
     # Whoever leaves the optimizer out wants the weights, and not the run as it was.
     resumes = bool(optimizers_in(state)) or all(e["kind"] != "optimizer" for e in entries.values())

@@ -30,8 +30,10 @@ from torchcrew.checkpoint.gradients import waiting_gradients
 from torchcrew.checkpoint.manifest import FileSum, Manifest
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.values import encode
+from torchcrew.diagnosis.observations import SafeStep
 from torchcrew.models.wrapped import is_dtensor
-from torchcrew.runtime import groups, updates
+from torchcrew.protocol import messages as m
+from torchcrew.runtime import activity, groups, updates
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
@@ -60,15 +62,7 @@ class PendingSave:
     def write(self) -> None:
         """Write this rank's files, and last a receipt for rank 0."""
         try:
-            name = manifests.state_file(self.rank)
-            manifests.write_durably(self.folder / name, json.dumps(self.description).encode())
-            results = self.writer.write()
-            names = {name, *(file_name(result.storage_data) for result in results)}
-            sums = [(name, manifests.sum_of(self.folder / name)) for name in names]
-            receipt = [(name, found.size, found.crc32) for name, found in sums], results
-            draft = self._receipt(self.rank).with_suffix(".draft")
-            manifests.write_durably(draft, pickle.dumps(receipt))
-            draft.rename(self._receipt(self.rank))
+            write_part(self.folder, self.rank, self.description, self.writer.write())
         except BaseException:
             with contextlib.suppress(OSError):
                 (self.folder / _IN_PROGRESS).unlink()
@@ -78,19 +72,8 @@ class PendingSave:
         """On rank 0, once all ranks have written: make it a checkpoint, then remove old ones."""
         if self.rank != 0 or not self._wait_for_receipts():
             return
-        files, results = {}, []
-        for rank in range(self.manifest.world_size):
-            sums, written = tensors.unpickle(self._receipt(rank))
-            files.update({name: FileSum(size, crc32) for name, size, crc32 in sums})
-            results.append(written)
-        self.writer.write_index(results)
-        files[tensors.INDEX] = manifests.sum_of(self.folder / tensors.INDEX)
-        for path in list(self.folder.iterdir()):
-            if path.name not in files:
-                path.unlink()
-        self.manifest.files = dict(sorted(files.items()))
-        manifests.write_manifest(self.folder, self.manifest)
-        folders.publish(self.folder, self.manifest.step)
+        assert self.writer.index is not None
+        complete(self.folder, self.manifest, self.writer.index)
         if prune:
             self.run.prune(self.manifest)
 
@@ -99,19 +82,51 @@ class PendingSave:
         if self.rank == 0:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _receipt(self, rank: int) -> Path:
-        return self.folder / f"{rank}.receipt"
-
     def _wait_for_receipts(self) -> bool:
         deadline = time.monotonic() + max(groups.timeout, groups.DEFAULT_TIMEOUT).total_seconds()
         while _IN_PROGRESS in (present := {path.name for path in self.folder.iterdir()}):
             ranks = range(self.manifest.world_size)
-            if not (late := [rank for rank in ranks if self._receipt(rank).name not in present]):
+            if not (late := [rank for rank in ranks if _receipt(rank) not in present]):
                 return True
             if time.monotonic() > deadline:
                 raise CheckpointError(f"rank {late[0]} has not finished writing. See if it died")
             time.sleep(0.02)
         return False  # The rank that failed reports why.
+
+
+def write_part(folder: Path, rank: int, description: object, results: list[Any]) -> None:
+    """Once a rank's tensors are written: write its own file, and last a receipt."""
+    name = manifests.state_file(rank)
+    manifests.write_durably(folder / name, json.dumps(description).encode())
+    names = {name, *(file_name(result.storage_data) for result in results)}
+    sums = [(name, manifests.sum_of(folder / name)) for name in names]
+    receipt = [(name, found.size, found.crc32) for name, found in sums], results
+    draft = (folder / _receipt(rank)).with_suffix(".draft")
+    manifests.write_durably(draft, pickle.dumps(receipt))
+    draft.rename(folder / _receipt(rank))
+
+
+def complete(folder: Path, manifest: Manifest, index: Any) -> None:
+    """Make a checkpoint of a folder that holds every rank's receipt."""
+    files, results = {}, []
+    for rank in range(manifest.world_size):
+        sums, written = tensors.unpickle(folder / _receipt(rank))
+        files.update({name: FileSum(size, crc32) for name, size, crc32 in sums})
+        results.append(written)
+    tensors.write_index(folder, index, results)
+    files[tensors.INDEX] = manifests.sum_of(folder / tensors.INDEX)
+    for path in list(folder.iterdir()):
+        if path.name not in files:
+            path.unlink()
+    manifest.files = dict(sorted(files.items()))
+    manifests.write_manifest(folder, manifest)
+    folders.publish(folder, manifest.step)
+    if activity.launch and not manifest.nan:  # For the report, should no rank live to tell it.
+        activity.launch.send(m.Saved(SafeStep(str(folder.parent), manifest.step)))
+
+
+def _receipt(rank: int) -> str:
+    return f"{rank}.receipt"
 
 
 def plan_save(

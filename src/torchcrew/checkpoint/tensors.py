@@ -6,6 +6,7 @@ leaves none for the background, where they would race the script's and outlive i
 
 import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,9 +85,25 @@ class TensorWriter:
             self.planner.copies, self.planner.state_dict = {}, {}
         return results
 
-    def write_index(self, results: list[list[WriteResult]]) -> None:
-        assert self.index is not None
-        self.writer.finish(self.index, results)
+
+def write_index(folder: Path, index: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    _FileWriter(folder).finish(index, results)
+
+
+def write_items(
+    folder: Path, rank: int, items: list[dcp.WriteItem], content: Callable[[str], torch.Tensor]
+) -> list[WriteResult]:
+    """Write a rank's tensors with no word to the others. `content` gives each by its key."""
+    planner: Any = _Planner()
+    planner.resolve_data = lambda item: content(item.index.fqn)
+    writer = _FileWriter(folder, per_thread_copy_ahead=0)
+    plans = writer.prepare_global_plan([*[dcp.SavePlan([])] * rank, dcp.SavePlan(items)])
+    return TensorWriter(planner, writer, plans[rank], None).write()
+
+
+def index_of(items: list[list[dcp.WriteItem]]) -> dcp.Metadata:
+    """From what each rank writes."""
+    return _Planner().create_global_plan([dcp.SavePlan(each) for each in items])[1]
 
 
 def plan_writer(tensors: dict[str, torch.Tensor], folder: Path, context: str) -> TensorWriter:

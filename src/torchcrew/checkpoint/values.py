@@ -20,7 +20,7 @@ from torchcrew.models.wrapped import is_dtensor
 
 KeyPath = tuple[Any, ...]  # The keys and indices that lead to a value.
 
-_PLAIN = frozenset({int, float, str, bool, type(None)})
+PLAIN = frozenset({int, float, str, bool, type(None)})
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -40,13 +40,13 @@ def is_dense(value: object) -> bool:
 def encode(value: Any, path: KeyPath, store: Callable[[KeyPath, torch.Tensor], str]) -> Any:
     """`store` takes each tensor, and returns its key."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return value
     if is_dense(value):
         return {"tensor": store(path, value)}
     if kind in (list, deque, *_SEQUENCES.values()):
         items = [
-            item if type(item) in _PLAIN else encode(item, (*path, index), store)
+            item if type(item) in PLAIN else encode(item, (*path, index), store)
             for index, item in enumerate(value)
         ]
         if kind is list:
@@ -91,7 +91,7 @@ def decode(node: Any, path: KeyPath, fetch: Callable[[KeyPath, str], torch.Tenso
     """`fetch` gives the tensor for each key."""
     if isinstance(node, list):
         return [
-            item if type(item) in _PLAIN else decode(item, (*path, index), fetch)
+            item if type(item) in PLAIN else decode(item, (*path, index), fetch)
             for index, item in enumerate(node)
         ]
     if not isinstance(node, dict):

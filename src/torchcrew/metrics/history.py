@@ -1,9 +1,10 @@
 """`History`, which logs on every rank and merges by name at each flush."""
 
+import copy
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -176,6 +177,17 @@ class History:
             self._store.sync()
             state.update(directory=str(self._store.path), mark=list(self._store.mark))
         return state
+
+    def torchcrew_state_later(self) -> Callable[[], dict[str, Any]]:
+        """For `autosave`: what makes the present state dict, which waits for device and disk."""
+        twin, journal = copy.copy(self), self._journal.copy_later()
+        twin._weighted, twin._store = set(self._weighted), copy.copy(self._store)
+
+        def make() -> dict[str, Any]:
+            twin._journal = journal()
+            return twin.state_dict()
+
+        return make
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved state. Whatever was logged after it leaves the history."""

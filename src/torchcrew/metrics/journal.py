@@ -1,8 +1,9 @@
 """The values that one rank holds between two flushes."""
 
+import copy
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchcrew.errors import UsageError
@@ -103,6 +104,21 @@ class Journal:
             "waiting": [list(pair) for pair in self._waiting],
             "updates": self.updates,
         }
+
+    def copy_later(self) -> Callable[[], "Journal"]:
+        """Returns what makes a copy of the journal as it is now, however long it is."""
+        self._assign_steps()
+        twin, entries, times = copy.copy(self), len(self._entries), len(self._times)
+        twin._at_step, twin._timers = set(self._at_step), dict(self._timers)
+        twin._waiting, twin._unplaced = list(self._waiting), []
+
+        def finish() -> Journal:
+            # These two only grow, until they are replaced.
+            twin._entries = twin._entries[:entries]
+            twin._times = dict(list(twin._times.items())[:times])
+            return twin
+
+        return finish
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._assign_steps()

@@ -128,8 +128,25 @@ class _PassFork:
         }
 
 
-def _numpy_digest() -> bytes:
-    return hashlib.sha256(pickle.dumps(get_bit_generator().state)).digest()
+def _numpy_digest(bits: Any = None) -> bytes:
+    return hashlib.sha256(pickle.dumps((bits or get_bit_generator()).state)).digest()
+
+
+def reseeded(own: dict[str, Any]) -> dict[str, Any]:
+    """Streams for this rank in place of another's saved ones. They count as used if those did."""
+    seed, kind = _own_seed(b"".join(own["torch"].values())), type(get_bit_generator())
+    states = {
+        name: torch.Generator(name).manual_seed(seed).get_state().numpy().tobytes()
+        for name in get_torch_states()
+    }
+    theirs, ours = kind(0), kind(seed)
+    theirs.state = own["numpy"]
+    fresh = own | {"torch": states, "numpy": {**ours.state, "has_gauss": 0, "gauss": 0.0}}
+    if own["torch"] == own["torch_start"]:
+        fresh["torch_start"] = states
+    if _numpy_digest(theirs) == own["numpy_start"]:
+        fresh["numpy_start"] = _numpy_digest(ours)
+    return fresh
 
 
 @dataclass
@@ -231,6 +248,20 @@ def common_streams() -> Iterator[OwnStreams]:
             yield _streams
         finally:
             _update_fork(resumed=True)
+
+
+def read_streams() -> dict[str, Any]:
+    """The states that `common_streams` would show, read without touching any generator."""
+    with _lock:
+        if _forwards or not _fork:
+            numpy = np.random.get_state(legacy=False)
+            return {"numpy": numpy, "torch": get_torch_states(), **vars(_streams)}
+        return {
+            "numpy": {**_fork.common_bits.state, "has_gauss": 0, "gauss": 0.0},
+            "torch": dict(_fork.torch.replaced),
+            **vars(_streams),
+            "own": _fork.saved(),
+        }
 
 
 def fork_in_forward(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from torchcrew.errors import UsageError
 from torchcrew.runtime.identity import get_rank
-from torchcrew.runtime.rank_streams import common_streams, get_torch_states, set_torch_states
+from torchcrew.runtime.rank_streams import common_streams, read_streams, set_torch_states
 
 
 def seed_everything(seed: int, *, per_rank: bool = False) -> None:
@@ -46,13 +46,7 @@ def get_random_state() -> dict[str, Any]:
 
     "python", "numpy" and "torch" are the common streams, also in a pass over a sharded loader.
     """
-    with common_streams() as streams:
-        return {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
-            "torch": get_torch_states(),
-            **vars(streams),
-        }
+    return {"python": random.getstate(), **read_streams()}
 
 
 def set_random_state(state: dict[str, Any]) -> None:

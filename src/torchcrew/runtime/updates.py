@@ -17,6 +17,9 @@ _USED_AT = "torchcrew_used_at"
 
 counts: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
+# Also those that have not ended, from the first call of autosave on.
+begun: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
 
 @functools.cache
 def watch() -> None:

@@ -332,6 +332,15 @@ def regrouped_order(model: Any) -> list[Tensor] | None:
     return [parameter for bucket in buckets_of(model.reducer) for parameter in bucket]
 
 
+def seen_order(model: Any) -> list[Tensor]:
+    """The order that the reducer has or is going to have, or none before the first step."""
+    if model._has_rebuilt_buckets:
+        return [parameter for bucket in buckets_of(model.reducer) for parameter in bucket]
+    arrivals, parameters = model.reducer.get_backward_stats(), model._build_params_for_reducer()[0]
+    order = sorted(range(len(arrivals)), key=arrivals.__getitem__) if all(arrivals) else []
+    return [parameters[index] for index in order]
+
+
 def replay_order(model: Any, parameters: Sequence[Tensor]) -> None:
     """Collective. Unless the reducer has regrouped, give it zero gradients in this order."""
     if model._has_rebuilt_buckets:

@@ -1,0 +1,255 @@
+"""What a rank notes at each call of `autosave`, so that it can save that state after a failure.
+
+Taking a record waits for no device and no rank. Whatever can be left for the failure is.
+"""
+
+import copy
+import functools
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchcrew.checkpoint.bucket_order import seen_orders
+from torchcrew.checkpoint.capture import (
+    Capture,
+    Names,
+    State,
+    all_parameters,
+    local_optimizer,
+    models_in,
+    optimizers_in,
+    state_of,
+)
+from torchcrew.checkpoint.changes import Outline, changes_since
+from torchcrew.checkpoint.failures import CheckpointError, describe
+from torchcrew.checkpoint.fingerprints import SMALL_BYTES, Note, Notes
+from torchcrew.checkpoint.gradients import has_unreduced
+from torchcrew.checkpoint.values import PLAIN, encode, is_dense
+from torchcrew.models.wrapped import is_dtensor, is_sharded, modules_with_companions
+from torchcrew.runtime import updates
+from torchcrew.runtime.identity import get_world_size
+from torchcrew.runtime.seeds import get_random_state
+from torchcrew.torch_private.layers import ignored_by_ddp
+
+# Forward passes change buffers, so up to this much of them is copied, however large each is.
+_COPIED_BYTES = 64 << 20
+# On the CPU, reading all the state of an optimizer with more numbers than this would slow a step.
+_MOST_READ = 1 << 19
+
+
+class Layout:
+    """What is slow to find out about the objects, and seldom changes."""
+
+    def __init__(self, state: State, start: Outline) -> None:
+        self.names = Names(state)
+        self.changes = msgspec.to_builtins(changes_since(start, state))
+        self.parameters = all_parameters(state)
+        self.optimizers = list(optimizers_in(state).values())
+        modules = [m for each in models_in(state).values() for m in modules_with_companions(each)]
+        self.sharded = list(filter(is_sharded, modules))
+        self.large = {
+            name
+            for name, groups in self.names.groups.items()
+            if sum(p.numel() for group in groups for p in group.values()) > _MOST_READ
+        }
+        # What is needed to tell whether one rank's state can stand for that of a dead one.
+        self.has_parts = any(local_optimizer(each) is not each for each in self.optimizers)
+        self.unshared = self._unshared(modules)
+
+    def _unshared(self, modules: list[nn.Module]) -> list[str]:
+        """The parameters that no wrapper keeps alike on all ranks, and that may have changed."""
+        own = {id(p) for o in self.optimizers for group in o.param_groups for p in group["params"]}
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                is_whole = module.process_group and module.process_group.size() == get_world_size()
+                ignored = ignored_by_ddp(module.module)
+                for key, parameter in module.module.named_parameters():
+                    (own.discard if is_whole and key not in ignored else own.add)(id(parameter))
+        return [
+            name
+            for name, p in self.parameters.items()
+            if id(p) in own and not is_dtensor(p) and (p.dim() or not self.sharded)
+        ]
+
+
+class CallRecord:
+    """The state at one call, unless `obstacle` says why it could not be noted."""
+
+    layout: Layout
+
+    def __init__(self, number: int, step: int) -> None:
+        self.number, self.step = number, step  # Calls are numbered alike on all ranks.
+        self.obstacle = ""
+        self.notes = Notes()
+        self.gradients: dict[str, Note] = {}
+        self._states: dict[str, Any] = {}
+        self._rest: dict[str, Any] = {}
+        self._room = _COPIED_BYTES
+
+    def take(self, states: dict[str, Any], layout: Layout, state: State, orders: Any) -> None:
+        self.layout, notes = layout, self.notes
+        if has_unreduced(layout.sharded):
+            raise CheckpointError("FSDP was accumulating gradients under no_sync")
+        for name, value in state.items():
+            note: Callable[[Tensor], Note] = functools.partial(Note, notes=notes)
+            if isinstance(value, nn.Module):
+                note = self._note_of_model
+            elif isinstance(value, Optimizer):
+                voucher = value if name in layout.large else None
+                note = functools.partial(Note, notes=notes, weakly=True, optimizer=voucher)
+            self._states[name] = self._frozen(states[name], note)
+        for name, parameter in layout.parameters.items():
+            if updates.is_waiting(gradient := parameter.grad) and gradient is not None:
+                self.gradients[name] = Note(gradient.to_dense(), notes)
+        self._rest = {
+            "updates": max((updates.counts.get(o, 0) for o in layout.optimizers), default=0),
+            "buckets": orders,
+            "random": get_random_state(),
+        }
+        notes.close()
+
+    def describe(self, renamed: dict[str, str]) -> tuple[dict[str, Any], dict[str, Note]]:
+        """The content of this rank's file, and the notes of the tensors that it refers to."""
+        notes: list[Note] = []
+
+        def stand_in(note: Note) -> Tensor:
+            notes.append(note)
+            return torch.empty(len(notes) - 1, device="meta")
+
+        entries = self.layout.names.entries(_thawed(self._states, stand_in))
+        capture = Capture(entries, _thawed(self.gradients, stand_in), renamed)
+        description = {
+            "entries": capture.entries,
+            "changes": self.layout.changes,
+            "gradients": capture.gradients,
+            **self._rest,
+            "random": encode(self._rest["random"], (), lambda path, tensor: ""),
+        }
+        if strays := [key for key, tensor in capture.tensors.items() if not tensor.is_meta]:
+            raise CheckpointError(f"{strays[0]} is a tensor in a set, or the key of a dict")
+        return description, {key: notes[len(tensor)] for key, tensor in capture.tensors.items()}
+
+    def _note_of_model(self, tensor: Tensor) -> Note:
+        if type(tensor) is Tensor and SMALL_BYTES < tensor.nbytes <= self._room:
+            self._room -= tensor.nbytes
+            tensor = tensor.clone()
+        return Note(tensor, self.notes)
+
+    def _frozen(self, value: Any, note: Callable[[Tensor], Note]) -> Any:
+        """A copy that the script cannot change, with notes in place of its dense tensors."""
+        kind = type(value)
+        if kind is dict or kind is OrderedDict:
+            items = {k: v if type(v) in PLAIN else self._frozen(v, note) for k, v in value.items()}
+            return items if kind is dict else OrderedDict(items)
+        if isinstance(value, Tensor):
+            if is_dense(value) or is_dense(value := value.detach()):
+                return note(value)
+            self._room -= value.numel() * value.element_size()
+            if self._room < 0:
+                raise CheckpointError(
+                    "its sparse or quantised tensors are too large to copy at each step"
+                )
+            return value.clone()
+        if isinstance(value, _Later):
+            return _Later(value.make, self._frozen(value.tensors, note))
+        mapped = _map_items(value, lambda item: self._frozen(item, note))
+        return copy.deepcopy(value) if mapped is None else mapped
+
+
+class Recorder:
+    """Takes the records of one Checkpointer's state."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._number = state, 0
+        self._layout: Layout | None = None
+        self._signature: list[Any] = []
+        self._orders: dict[str, list[str]] | None = None
+
+    def forget_layout(self) -> None:
+        self._layout = None
+
+    def record(self, step: int, start: Outline) -> CallRecord:
+        self._number += 1
+        record = CallRecord(self._number, step)
+        try:
+            with torch.no_grad():
+                states = {name: _state_now(value) for name, value in self._state.items()}
+                signature = self._signature_of(states)
+                if self._layout is None or signature != self._signature:
+                    self._layout, self._signature = Layout(self._state, start), signature
+                if self._orders is None:
+                    self._orders = seen_orders(self._state)
+                record.take(states, self._layout, self._state, self._orders or {})
+        except Exception as error:  # noqa: BLE001 - A run that may never fail goes on. Told if it does.
+            record = CallRecord(self._number, step)
+            record.obstacle = describe(error)
+        return record
+
+    def _signature_of(self, states: dict[str, Any]) -> list[Any]:
+        """It changes whenever the layout does. The layout keeps these ids from being reused."""
+        found: list[Any] = []
+        for name, value in self._state.items():
+            if isinstance(value, nn.Module):
+                found += states[name]
+                found += [
+                    item.shape if type(item) is Tensor else (id(item), item.requires_grad)
+                    for item in states[name].values()
+                    if isinstance(item, Tensor)
+                ]
+                found += [v for m in value.modules() for v in vars(m).values() if type(v) in PLAIN]
+            elif isinstance(value, Optimizer):
+                found += [
+                    [(id(p), p.requires_grad) for p in g["params"]] for g in value.param_groups
+                ]
+        return found
+
+
+class _Later:
+    """A state dict that would wait for a device or a disk, and so is made after the failure."""
+
+    def __init__(self, make: Callable[..., Any], tensors: dict[str, Any]) -> None:
+        self.make, self.tensors = make, tensors
+
+
+def _state_now(value: Any) -> Any:
+    if later := getattr(value, "torchcrew_state_later", None):
+        return _Later(later(), {})
+    if not isinstance(value, torch.GradScaler):
+        return state_of(value, keep_vars=True)
+    attributes = dict(vars(value))
+
+    def make(**tensors: Tensor) -> Any:
+        twin = object.__new__(type(value))
+        vars(twin).update(attributes, **tensors)
+        return twin.state_dict()
+
+    return _Later(make, {k: v for k, v in attributes.items() if isinstance(v, Tensor)})
+
+
+def _thawed(value: Any, stand_in: Callable[[Note], Tensor]) -> Any:
+    if isinstance(value, Note):
+        return stand_in(value)
+    if isinstance(value, _Later):
+        return value.make(**{name: note.read() for name, note in value.tensors.items()})
+    mapped = _map_items(value, lambda item: _thawed(item, stand_in))
+    return value if mapped is None else mapped
+
+
+def _map_items(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A container like `value`, with `function` applied to its items. None if it is none."""
+    kind = type(value)
+    if kind in (list, tuple, deque):
+        items = [item if type(item) in PLAIN else function(item) for item in value]
+        return deque(items, value.maxlen) if kind is deque else kind(items)
+    if not isinstance(value, dict):
+        return None
+    mapped = copy.copy(value)
+    for key, item in value.items():
+        if type(item) not in PLAIN:
+            mapped[key] = function(item)
+    return mapped

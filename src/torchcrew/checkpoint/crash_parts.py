@@ -1,0 +1,110 @@
+"""One rank's part in a save at a failure: what it still holds of a call, and writing that."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+
+from torchcrew.checkpoint.call_record import CallRecord
+from torchcrew.checkpoint.crash_plan import Offer, Piece
+from torchcrew.checkpoint.failures import CheckpointError, describe
+from torchcrew.checkpoint.fingerprints import DeviceFlag, Note
+from torchcrew.models.wrapped import is_dtensor
+
+_DEVICE_SECONDS = 2.0
+
+
+class Holdings:
+    """Reads what one rank has noted, beside the script's own work on its devices."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._stuck: set[torch.device] = set()
+
+    def open(self, records: Sequence[CallRecord]) -> None:
+        """Give this thread new streams, since the script's may wait for a dead rank."""
+        torch.set_grad_enabled(False)
+        for device in {device for record in records for device in record.notes.devices}:
+            self._stuck.add(device)
+            with suppress(RuntimeError):  # After a device's fault, every call to it fails.
+                module = torch.get_device_module(device)
+                module.set_device(device)
+                module.set_stream(module.Stream(device))
+                flag, deadline = DeviceFlag(device), time.monotonic() + _DEVICE_SECONDS
+                while not flag and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                if flag:
+                    self._stuck.remove(device)
+
+    def offer(self, record: CallRecord, has_stepped: bool) -> Offer:
+        if record.obstacle:
+            return Offer(record.step, record.obstacle)
+        meshes: dict[tuple[int, ...], int] = {}
+        try:
+            pieces = [self._piece(record, *each, meshes) for each in record.describe({})[1].items()]
+        except Exception as error:  # noqa: BLE001 - The report tells it, below the failure.
+            return Offer(record.step, describe(error))
+        cause = "the device had failed or was stuck" if self._stuck else ""
+        layout = record.layout
+        return Offer(
+            record.step,
+            pieces=pieces,
+            meshes=list(meshes),
+            has_parts=layout.has_parts,
+            unshared=next(iter(layout.unshared), ""),
+            cause=cause or ("the next optimizer step had begun" if has_stepped else ""),
+        )
+
+    def content(self, record: CallRecord, note: Note, piece: Piece) -> Tensor:
+        """What was offered as `piece`."""
+        content = self._read(record, note)
+        if content is None or note.digest_of(content) != piece.held:
+            raise CheckpointError(f"{piece.key} changed while it was being saved")
+        return content
+
+    def _read(self, record: CallRecord, note: Note) -> Tensor | None:
+        # zero_grad(set_to_none=False) leaves gradients that the next backward pass writes over.
+        if note in record.gradients.values() and note.is_zero:
+            return torch.zeros(note.shape, dtype=note.dtype, device="cpu")
+        return note.read(self._stuck)
+
+    def _piece(
+        self, record: CallRecord, key: str, note: Note, meshes: dict[tuple[int, ...], int]
+    ) -> Piece:
+        content, sizes = self._read(record, note), tuple(note.shape)
+        if note.trains and content is not None and content.isnan().any():
+            raise CheckpointError(f"{key} held NaN")
+        whole, offsets, mesh = sizes, (0,) * len(sizes), (self._rank,)
+        if is_dtensor(tensor := note.tensor):
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            planner.set_up_planner({key: tensor})
+            data: Any = planner.create_local_plan().items[0].tensor_data
+            whole, offsets = tuple(data.size), tuple(data.chunk.offsets)
+            mesh = tuple(tensor.device_mesh.mesh.flatten().tolist())
+        return Piece(
+            key=key,
+            dtype=str(note.dtype).removeprefix("torch."),
+            whole=whole,
+            offsets=offsets,
+            sizes=sizes,
+            mesh=meshes.setdefault(mesh, len(meshes)),
+            noted=note.digest,
+            held="" if content is None else note.digest_of(content),
+            trains=note.trains,
+        )
+
+
+def write_item(name: str, piece: Piece) -> dcp.WriteItem:
+    chunk = dcp.ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes))
+    properties = TensorProperties(getattr(torch, piece.dtype))
+    return dcp.WriteItem(
+        MetadataIndex(name, piece.offsets),
+        WriteItemType.TENSOR if piece.sizes == piece.whole else WriteItemType.SHARD,
+        tensor_data=TensorWriteData(chunk, properties, torch.Size(piece.whole)),
+    )
