@@ -12,7 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 NAMES = (
-    "launch warm failures two_hosts scale ddp fsdp checks shard checkpoint should_stop history"
+    "launch warm failures two_hosts scale ddp fsdp checks shard checkpoint autosave should_stop "
+    "history"
 ).split()
 NEEDS_ROOT = ("two_hosts",)
 

@@ -8,6 +8,7 @@ right angle (pure noise). The model predicts the rate of change of that mixture.
 
 import argparse
 import math
+import shutil
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from matplotlib.image import imsave
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from tqdm import trange
+from tqdm import tqdm
 
 import torchcrew as tc
 
@@ -85,9 +86,19 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.epochs * len(train))
     history = tc.History(args.out, config=args)
+    checkpoints = tc.Checkpointer(
+        args.out / "checkpoints",
+        model=model,
+        optimizer=optimizer,
+        schedule=schedule,
+        loader=train,
+        history=history,
+    )
+    step = checkpoints.restore()
 
     wanted = torch.arange(10).repeat_interleave(16)
-    progress = trange(1, args.epochs + 1, unit="epoch", disable=None if tc.is_main() else True)
+    epochs, quiet = train.epochs(args.epochs), None if tc.is_main() else True
+    progress = tqdm(epochs, total=args.epochs, initial=step // len(train), disable=quiet)
     for epoch in progress:
         for x, y in train:
             time, noise = torch.rand(len(x), 1, device=device) * math.pi / 2, torch.randn_like(x)
@@ -99,8 +110,10 @@ def main():
             optimizer.step()
             schedule.step()
             history.update({"train/loss": loss}, weight=len(x))
+            step += 1
+            checkpoints.autosave(step)
 
-        if epoch % args.sample_every == 0 or epoch == args.epochs:
+        if (epoch + 1) % args.sample_every == 0 or epoch + 1 == args.epochs:
             if tc.is_main():
                 # Unwrapped, because DDP's forward pass would wait for the other ranks.
                 drawings = draw(tc.unwrap(model), wanted.to(device))
@@ -112,7 +125,10 @@ def main():
                 save_grid(drawings, args.out / "samples.png")
                 progress.write(str(means))
 
+    checkpoints.export(args.out / "weights.safetensors")
     history.finalize()
+    if tc.is_main():  # The weights are kept, and there is nothing left to resume.
+        shutil.rmtree(args.out / "checkpoints", ignore_errors=True)
     tc.log(f"Samples: {args.out / 'samples.png'}")
 
 

@@ -4,7 +4,7 @@
     torchcrew launch -n 2 examples/digits.py
     torchrun --nproc-per-node 2 examples/digits.py
 
-Stop it at any time: the next run continues from the last whole epoch, on any number of ranks.
+Stop it at any time: it saves, and the next run continues from that step, on any number of ranks.
 After a run that finished, the next one starts afresh.
 """
 
@@ -79,27 +79,25 @@ def main():
         loader=train,
         history=history,
     )
-    done = checkpoints.restore()
-    if done:
-        tc.log(f"Resuming {args.out} after epoch {done}. To start afresh, choose another --out.")
+    step = checkpoints.restore()
+    if step:
+        tc.log(f"Resuming {args.out} after step {step}. To start afresh, choose another --out.")
 
     quiet = None if tc.is_main() else True  # With None, tqdm draws only on a terminal.
-    for epoch in range(done + 1, args.epochs + 1):
-        if tc.should_stop():  # The scheduler wants the machines back.
-            tc.log(f"Stopped after epoch {epoch - 1}. Run it again to continue.")
-            return
+    for epoch in train.epochs(args.epochs):
         model.train()
-        for images, labels in tqdm(train, f"epoch {epoch}", leave=False, disable=quiet):
+        for images, labels in tqdm(train, f"epoch {epoch + 1}", leave=False, disable=quiet):
             with history.timer("train_step"):
                 loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
             history.update({"train/loss": loss}, weight=len(labels))
+            step += 1
+            checkpoints.autosave(step)  # Saves by the clock, on a signal and at a crash.
         schedule.step()
         history.update({"val/accuracy": accuracy(model, val)})
-        tc.log(f"epoch {epoch:2}  {history.flush()}")
-        checkpoints.save(epoch)
+        tc.log(f"epoch {epoch + 1:2}  {history.flush()}")
 
     tc.log(f"Held-out accuracy: {accuracy(model, val):.1%} of {len(held_out)} images")
     checkpoints.export(args.out / "weights.safetensors")

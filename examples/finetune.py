@@ -7,6 +7,7 @@ The first run downloads the model (350 MB). Only its last --layers blocks are tr
 """
 
 import argparse
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -79,10 +80,19 @@ def main():
     val = tc.shard(DataLoader(windows[: args.eval_windows], args.batch_size))
     train = tc.shard(DataLoader(windows[args.eval_windows :], args.batch_size, shuffle=True))
     history = tc.History(args.out, config=args)
+    checkpoints = tc.Checkpointer(
+        args.out / "checkpoints",
+        model=model,
+        optimizer=optimizer,
+        loader=train,
+        history=history,
+    )
 
-    history.update(evaluate(model, val), step=0)
-    tc.log(history.flush())
-    progress = trange(1, args.steps + 1, disable=None if tc.is_main() else True)
+    done = checkpoints.restore()
+    if not done:
+        history.update(evaluate(model, val), step=0)
+        tc.log(history.flush())
+    progress = trange(done + 1, args.steps + 1, disable=None if tc.is_main() else True)
     for step, batch in zip(progress, endless(train), strict=False):
         loss = window_losses(model, batch).mean()
         optimizer.zero_grad()
@@ -90,17 +100,20 @@ def main():
         tc.clip_grad_norm(model, 1.0)
         optimizer.step()
         history.update({"train/loss": loss}, step=step, weight=len(batch) * args.context)
+        checkpoints.autosave(step)
         if step % args.eval_every == 0 or step == args.steps:
             history.update(evaluate(model, val), step=step)
             means = history.flush()
             if tc.is_main():
                 progress.write(str(means))
 
-    weights = tc.full_state_dict(model)  # On every rank, since under FSDP each holds a part.
-    if tc.is_main():
-        tc.unwrap(model).save_pretrained(args.out / "model", state_dict=weights)
+    checkpoints.export(args.out / "model" / "model.safetensors")
+    if tc.is_main():  # With these, from_pretrained opens the folder.
+        model.config.save_pretrained(args.out / "model")
         tokenizer.save_pretrained(args.out / "model")
     history.finalize()
+    if tc.is_main():  # The weights are kept, and there is nothing left to resume.
+        shutil.rmtree(args.out / "checkpoints", ignore_errors=True)
     tc.log(f"Model: {args.out / 'model'}")
 
 

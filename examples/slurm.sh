@@ -12,6 +12,7 @@
 #
 # There is no srun here: torchcrew finds the allocation, and starts a rank for each GPU in it, or
 # else one on each node. The signal comes a minute before the time limit, and exec lets it reach
-# torchcrew. tc.should_stop() then turns true, and the next submission resumes the run.
+# torchcrew. The script then saves, the job ends with status 138, and the next submission resumes
+# the run.
 
 exec torchcrew launch examples/digits.py "$@"

@@ -7,6 +7,7 @@ It reads the Python language reference that ships with Python, or any file given
 """
 
 import argparse
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -134,13 +135,21 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, foreach=False if mesh else None)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=args.steps)
     train_set, held_out = load_data(args.text, args.context)
-    batches = endless(tc.shard(DataLoader(train_set, args.batch_size, shuffle=True)))
+    train = tc.shard(DataLoader(train_set, args.batch_size, shuffle=True))
     val = tc.shard(DataLoader(held_out, args.batch_size))
     history = tc.History(args.out, config=args)
+    checkpoints = tc.Checkpointer(
+        args.out / "checkpoints",
+        model=model,
+        optimizer=optimizer,
+        schedule=schedule,
+        loader=train,
+        history=history,
+    )
 
-    progress = trange(1, args.steps + 1, disable=None if tc.is_main() else True)
-    for step in progress:
-        inputs, targets = next(batches)
+    done = checkpoints.restore()
+    progress = trange(done + 1, args.steps + 1, disable=None if tc.is_main() else True)
+    for step, (inputs, targets) in zip(progress, endless(train), strict=False):
         loss = window_losses(model, inputs, targets).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -149,6 +158,7 @@ def main():
         schedule.step()
         tokens = targets.numel() / args.tp  # The ranks that split a layer see the same tokens.
         history.update({"train/loss": loss, "train/grad_norm": norm}, step=step, weight=tokens)
+        checkpoints.autosave(step)
         if step % args.eval_every == 0 or step == args.steps:
             history.update({"val/loss": evaluate(model, val)}, step=step)
             means = history.flush()
@@ -156,7 +166,10 @@ def main():
                 progress.write(str(means))
 
     tc.log(generate(model, "The ", args.context))
+    checkpoints.export(args.out / "weights.safetensors")
     history.finalize()
+    if tc.is_main():  # The weights are kept, and there is nothing left to resume.
+        shutil.rmtree(args.out / "checkpoints", ignore_errors=True)
 
 
 if __name__ == "__main__":

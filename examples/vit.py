@@ -7,6 +7,7 @@ A file given as --data holds `images`, of shape (count, channels, height, width)
 """
 
 import argparse
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -79,11 +80,20 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.epochs * len(train))
     history = tc.History(args.out, config=args)
+    checkpoints = tc.Checkpointer(
+        args.out / "checkpoints",
+        model=model,
+        optimizer=optimizer,
+        schedule=schedule,
+        loader=train,
+        history=history,
+    )
+    step = checkpoints.restore()
 
     quiet = None if tc.is_main() else True  # With None, tqdm draws only on a terminal.
-    for epoch in range(1, args.epochs + 1):
+    for epoch in train.epochs(args.epochs):
         model.train()
-        for x, y in tqdm(train, f"epoch {epoch}", leave=False, disable=quiet):
+        for x, y in tqdm(train, f"epoch {epoch + 1}", leave=False, disable=quiet):
             with history.timer("forward"):
                 loss = nn.functional.cross_entropy(model(x), y, label_smoothing=0.1)
             with history.timer("backward"):
@@ -92,6 +102,8 @@ def main():
             optimizer.step()
             history.update({"train/loss": loss, "lr": schedule.get_last_lr()[0]}, weight=len(y))
             schedule.step()
+            step += 1
+            checkpoints.autosave(step)
 
         model.eval()
         with torch.no_grad():
@@ -99,7 +111,10 @@ def main():
         history.update({"val/accuracy": hits.float().mean()})
         tc.log(history.flush())
 
+    checkpoints.export(args.out / "weights.safetensors")
     history.finalize()
+    if tc.is_main():  # The weights are kept, and there is nothing left to resume.
+        shutil.rmtree(args.out / "checkpoints", ignore_errors=True)
 
 
 if __name__ == "__main__":

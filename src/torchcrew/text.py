@@ -87,3 +87,10 @@ def say(text: str) -> None:
 @functools.cache
 def say_once(text: str) -> None:
     say(text)
+
+
+GO_ON = "To go on from its last checkpoint, run the same command again"
+
+
+def stopped_early(number: int, go_on: str = GO_ON) -> str:
+    return f"the run was stopped by {signal_name(number)} before its end. {go_on}"

@@ -52,10 +52,11 @@ def test_every_is_a_whole_number(tmp_path, every):
 
 
 @pytest.mark.parametrize(
-    ("step_seconds", "save_seconds"), [(0.5, 0.01), (0.5, 5), (20, 2), (45, 10), (7, 300)]
+    ("step_seconds", "save_seconds", "evaluation"),
+    [(2, 0.01, 0), (2, 5, 0), (20, 2, 0), (45, 10, 0), (7, 300, 0), (2, 5, 700), (2, 14, 120)],
 )
 def test_the_clock_saves_early_then_under_a_hundredth_and_within_half_an_hour(
-    tmp_path, step_seconds, save_seconds
+    tmp_path, step_seconds, save_seconds, evaluation
 ):
     def five_hours():
         now, starts = 1000.0, []
@@ -68,15 +69,15 @@ def test_the_clock_saves_early_then_under_a_hundredth_and_within_half_an_hour(
 
         schedule = autosave.Schedule(tmp_path)
         for step in range(int(5 * 3600 / step_seconds)):
-            now += step_seconds
+            now += step_seconds + (evaluation if step % 400 == 399 else 0)
             schedule.follow(step, None, save)
         return starts
 
     (starts,) = in_processes([{}], five_hours)
     gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
     assert starts[0] <= 60 and max(gaps) <= 1800 and len(gaps) >= 9
-    assert min(gaps) > min(100 * save_seconds, 800)
-    assert max(gaps) <= max(200 * save_seconds, 60) + step_seconds
+    assert min(gaps) > min(100 * save_seconds, 1400)
+    assert max(gaps) <= max(200 * save_seconds, 60) + step_seconds + evaluation
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -37,10 +37,10 @@ for x, y in loader:
     elif tc.should_stop():
         saver.save(step)
         sys.exit()
+    if step in (3, int(last)):
+        history.flush()
     if step == int(last):
         break
-    if step == 3:
-        history.flush()
     if step == 5 and "crash" in options and tc.get_rank() == 1:
         {}["val_acc"]
     if "slowly" in options:
@@ -128,6 +128,16 @@ def test_the_report_of_a_history_names_the_rank_that_raised(warm):
     assert "rank 1 raised KeyError" in (warm.folder / "out/report.html").read_text()
 
 
+def test_the_report_of_a_history_names_a_setting_that_the_restore_replaced(warm):
+    script = TRAIN.replace("parameters())", "parameters(), float(options[0]))")
+    warm.write("train.py", script.replace("autosave(step)", "autosave(step, every=2)"))
+    warm.run("run", "train.py", "out", 4, 0.01)
+    assert "replaced" not in warm.run("report", "out").stdout
+    warm.run("run", "train.py", "out", 6, 0.0001)
+    warm.run("report", "out")
+    assert "optimizer.lr = 0.01, not 0.0001" in (warm.folder / "out/report.html").read_text()
+
+
 @pytest.mark.linux
 @pytest.mark.parametrize("command", [["plain.py"], ["sh", "plain.sh"]])
 def test_the_warning_does_not_kill_a_script_without_a_handler(warm, command):
@@ -161,8 +171,8 @@ def test_a_warning_that_comes_before_the_first_call_is_not_lost(warm):
     assert run.wait() == 128 + signal.SIGUSR1 and saved_step(warm) >= 1
 
 
-def test_in_a_batch_job_a_rank_outlives_a_warning_that_is_sent_straight_to_it(warm):
-    warm.write(
+def test_in_a_batch_job_a_rank_outlives_a_warning_that_is_sent_straight_to_it(work):
+    work.write(
         "plain.py",
         """
         import signal
@@ -170,4 +180,5 @@ def test_in_a_batch_job_a_rank_outlives_a_warning_that_is_sent_straight_to_it(wa
         print(signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL)  # Or Lightning installs nothing.
         """,
     )
-    assert warm.run("run", "-n", 1, "--env", "PBS_JOBID=1", "plain.py").stdout == "True\n"
+    done = work.run("launch", "-n", 1, "plain.py", env={"PBS_JOBID": "1"})
+    assert done.stdout == "True\n"

@@ -43,5 +43,5 @@ def test_the_slurm_script_stops_at_its_warning_signal_with_a_checkpoint(cluster,
     wait_for(lambda: log.exists() and "epoch  1" in log.read_text(), "the first epoch", 120)
     cluster.run(["scancel", "--batch", "--signal=USR1", job])
     wait_for(lambda: job not in cluster.jobs(), "the job to end")
-    assert "Run it again to continue" in log.read_text()
+    assert "submit the same job" in log.read_text()
     assert list((checkout / "runs/digits/checkpoints").iterdir())

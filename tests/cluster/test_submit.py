@@ -23,9 +23,8 @@ data = TensorDataset(torch.randn(80, 8), torch.randint(2, (80,)))
 loader = tc.shard(DataLoader(data, batch_size=4, shuffle=True, num_workers=1))
 checkpointer = tc.Checkpointer(sys.argv[1], model=model, optimizer=optimizer, loader=loader)
 step = checkpointer.restore()
-tc.should_stop()
 tc.log(f"starting at step {step} on", *tc.all_gather(os.uname().nodename))
-for epoch in range(step // len(loader), 3):
+for epoch in loader.epochs(3):
     for x, y in loader:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), y).backward()
@@ -33,11 +32,10 @@ for epoch in range(step // len(loader), 3):
         step += 1
         if str(step) in sys.argv[2:]:
             tc.log(f"waiting at step {step}")
-            while not tc.should_stop():
+            while True:
                 time.sleep(0.05)
-        if tc.should_stop():
-            checkpointer.save(step)
-            sys.exit()
+                checkpointer.autosave(step)
+        checkpointer.autosave(step)
 weights = b"".join(each.numpy().tobytes() for each in tc.full_state_dict(model).values())
 tc.log("weights:", hashlib.sha256(weights).hexdigest())
 """
@@ -137,3 +135,50 @@ def test_a_preempted_job_returns_and_ends_with_the_weights_of_one_that_was_not(l
     assert lines[-1] == undisturbed[-1] and lines[-1].startswith("weights: ")
     assert "Root cause" not in waiting.out
     login.assert_nothing_is_left()
+
+
+def test_a_batch_script_of_the_users_own_saves_fails_and_is_not_requeued(login, cluster):
+    login.write("train.py", TRAIN)
+    login.write(
+        "own.sbatch",
+        """
+        #!/bin/bash
+        #SBATCH --nodes=2 --requeue --signal=B:USR1@120 --output=own.log
+        export OMP_NUM_THREADS=1
+        exec torchcrew launch train.py saves 13
+        """,
+    )
+    job = login.execute(["sbatch", "--parsable", "own.sbatch"]).stdout.strip()
+    after = [f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap=touch evaluated"]
+    login.execute(["sbatch", *after], check=True)
+    wait_for(lambda: "waiting at step 13" in login.read("own.log"), "step 13", 120)
+    login.execute(["scancel", "--batch", "--signal=USR1", job])
+    wait_for(lambda: not cluster.jobs(), "both jobs to end")
+    shown, log = login.execute(["scontrol", "show", "job", job]).stdout, login.read("own.log")
+    assert "ExitCode=138:0" in shown and "Restarts=0" in shown, shown + log
+    assert "saved step 13" in log and "submit the same job" in log
+    assert not (login.folder / "evaluated").exists()
+
+
+@pytest.mark.parametrize("whom", ["--batch", "--full"])
+def test_the_warning_kills_neither_a_setup_line_nor_a_script_without_a_handler(login, whom):
+    login.write(
+        "plain.py",
+        """
+        import os, time
+        print("up")
+        while not os.path.exists("enough"): time.sleep(0.05)
+        print("done")
+        """,
+    )
+    setup = "echo loading; until [ -e loaded ]; do sleep 0.1; done"
+    waiting = login.start("submit", "--wait", "--nnodes=2", "--setup", setup, "plain.py")
+    waiting.expect("loading")
+    job = waiting.err.split()[1]
+    login.execute(["scancel", "--batch", "--signal=USR1", job])
+    login.write("loaded", "")
+    waiting.expect("up\n", 2, timeout=120)
+    login.execute(["scancel", whom, "--signal=USR1", job])
+    waiting.expect("has no handler")
+    login.write("enough", "")
+    assert (waiting.wait(), waiting.out.count("done")) == (0, 2), waiting.out

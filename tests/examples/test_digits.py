@@ -50,17 +50,20 @@ def test_the_demo_reaches_95_percent_ends_with_a_plot_and_can_be_run_again(tmp_p
 @pytest.mark.integration
 def test_a_stopped_run_resumes_on_another_number_of_ranks(tmp_path):
     words = command(LAUNCH, "digits.py", "--epochs 10000 --width 16")
-    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, cwd=tmp_path, **pipes) as launcher:
         try:
             assert launcher.stdout.readline().startswith("epoch  1")
             launcher.send_signal(signal.SIGUSR1)
-            output = launcher.stdout.read()
+            errors = launcher.communicate()[1]
         finally:
             launcher.terminate()
-    done = int(re.search(r"Stopped after epoch (\d+)", output)[1])
+    assert launcher.returncode == 128 + signal.SIGUSR1
+    step = int(re.search(r"saved step (\d+) .* after SIGUSR1", errors)[1])
+    done = step // 23 + 1
 
     output = run(tmp_path, PYTHON, "digits.py", f"--epochs {done + 1} --width 16 --batch-size 64")
-    assert f"after epoch {done}" in output
+    assert f"after step {step}" in output
     steps, losses = zip(*stored_means(tmp_path / "runs/digits", "train/loss"), strict=True)
     assert steps == tuple(range(23 * (done + 1)))
     assert max(losses[23 * done :]) < losses[0] / 2

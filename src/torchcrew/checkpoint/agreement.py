@@ -196,7 +196,7 @@ class Agreement:
     def _later_call(self, failures: int) -> int:
         """One that this rank is unlikely to reach before the others have answered."""
         if len(times := self._times) < 2:
-            return self._calls + 2
+            return self._calls + 1
         pace = max((times[-1] - times[0]) / (len(times) - 1), 1e-6)
         lead = _LEAD_LOOKS * self._seconds(_IDLE_SECONDS) + min(time.monotonic() - times[-1], pace)
         return self._calls + ((1 + int(lead / pace)) << min(failures, _MOST_DOUBLINGS))

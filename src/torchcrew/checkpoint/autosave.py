@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,15 +17,19 @@ from torchcrew.text import say, signal_name
 FIRST_SECONDS = 20.0  # Early, so that a folder that cannot be written to shows at once.
 LEAST_SECONDS, MOST_SECONDS = 60.0, 30 * 60.0
 _TIMES_ITS_COST = 150  # Under 1% of the run, even if the next save takes half as long again.
-_AGREEING_SECONDS, _AGREEING_STEPS = 5.0, 3  # From a save falling due to its call, at most.
+_AGREEING_SECONDS, _AGREEING_STEPS = 5.0, 2  # From proposing a save until its call, at most.
 
 _calls = itertools.count(1)
 _schedules: "list[Schedule]" = []  # In the order of their first calls, which all ranks share.
 
 
-def interval(cost: float, step_seconds: float) -> float:
-    """Seconds from the start of a save that took `cost` until the next one is due."""
-    latest = MOST_SECONDS - _AGREEING_SECONDS - _AGREEING_STEPS * step_seconds
+def interval(cost: float, step: float, pause: float) -> float:
+    """Seconds from the start of a save that took `cost` until the next one is due.
+
+    Calls come each `step` seconds, and have been as much as `pause` apart, as for an evaluation.
+    """
+    latest = MOST_SECONDS - _AGREEING_SECONDS - _AGREEING_STEPS * step
+    latest -= min(pause, MOST_SECONDS / 2)  # One night in a debugger must not make every call save.
     return min(max(LEAST_SECONDS, _TIMES_ITS_COST * cost), latest)
 
 
@@ -37,7 +42,11 @@ class Schedule:
         self._call = 0  # The latest, among those of all schedules.
         self._step: int | None = None
         self._since = time.monotonic()  # The start of the latest save.
-        self._blocked: float | None = None  # For how long that kept the script.
+        self._cost: float | None = None  # Its seconds: in the call, and then in its thread.
+        self._writer: saving.SaveThread | None = None
+        self._returned: float | None = None  # From the latest call.
+        self._gaps = deque([0.0], maxlen=2)  # Before the latest calls. One may be an evaluation.
+        self._longest_gap = 0.0
         self._proposed = self._due = False
         self._stopped_at: int | None = None  # The step that it has saved since the signal.
         preemption.protect_loader_workers()  # The first epoch's start before the first call.
@@ -48,6 +57,7 @@ class Schedule:
         if self._number is None:
             self._number = len(_schedules)
             _schedules.append(self)
+        self._measure()
         before, self._call = self._call, next(_calls)
         previous, self._step = step - 1 if self._step is None else self._step, step
         agreed = self._agree(self._number, by_clock=every is None)
@@ -60,12 +70,22 @@ class Schedule:
             self._proposed = self._due = False
             self._since = time.monotonic()
             save(step, blocking=False)
-            self._blocked = time.monotonic() - self._since
+            self._cost = time.monotonic() - self._since
+            self._writer = saving.background_save(self._directory)
+        self._returned = time.monotonic()
+
+    def _measure(self) -> None:
+        if self._returned is not None:
+            self._gaps.append(time.monotonic() - self._returned)
+            self._longest_gap = max(self._longest_gap, self._gaps[-1])
+        if self._writer and not self._writer.is_alive():
+            self._cost = (self._cost or 0) + self._writer.seconds
+            self._writer = None  # It holds a copy of the state.
 
     def _agree(self, number: int, *, by_clock: bool) -> Bid:
         writing = saving.background_save(self._directory)
         failed = bool(writing and writing.error)  # The next save raises it, on every rank.
-        wanted = not self._proposed and (failed or (by_clock and self._is_time(writing)))
+        wanted = not self._proposed and (failed or (by_clock and self._is_time()))
         if not is_distributed():
             return Bid(signal=preemption.received(), due=frozenset([number] if wanted else []))
         agreement = current_agreement()
@@ -75,13 +95,13 @@ class Schedule:
             agreement.propose(number)
         return agreed
 
-    def _is_time(self, writing: saving.SaveThread | None) -> bool:
+    def _is_time(self) -> bool:
         """By rank 0's clock, since its thread is the last to finish a save."""
         elapsed = time.monotonic() - self._since
-        if self._blocked is None:
-            return elapsed >= FIRST_SECONDS - preemption.longest_gap() and is_main()
-        written = 0 if writing is None else math.inf if writing.is_alive() else writing.seconds
-        return elapsed >= interval(self._blocked + written, preemption.longest_gap()) and is_main()
+        if self._cost is None:
+            return elapsed >= FIRST_SECONDS - self._longest_gap and is_main()
+        cost = math.inf if self._writer else self._cost
+        return elapsed >= interval(cost, min(self._gaps), self._longest_gap) and is_main()
 
     def _stop(self, step: int, save: Callable[..., None], before: int) -> None:
         """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step."""
@@ -89,10 +109,8 @@ class Schedule:
         is_first, self._stopped_at = self._stopped_at is None, step
         waiting = is_first and any(e._call > before and e._stopped_at != step for e in _schedules)
         if is_main():
-            # torchcrew's launcher knows whether the job is requeued, and says how it goes on.
-            advice = "" if activity.launch or waiting else ". To go on, run the same command again"
             name = signal_name(activity.stop_signal)
             with suppress(OSError):  # The terminal may have been closed.
-                say(f"saved step {step} in {self._directory}, after {name}{advice}")
+                say(f"saved step {step} in {self._directory}, after {name}")
         if not waiting:
             raise SystemExit(128 + activity.stop_signal)

@@ -14,7 +14,7 @@ from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
 from torchcrew.schedulers.allocation import current_allocation, in_batch_job
 from torchcrew.system.processes import FORWARDED, STOPPING, become, our_python
 from torchcrew.system.signals import ignore_quietly
-from torchcrew.text import say
+from torchcrew.text import GO_ON, say
 
 DESCRIPTION = (
     "Run COMMAND on every accelerator of this machine, or of the Slurm or PBS job around it. "
@@ -50,7 +50,7 @@ def launch(argv: list[str]) -> int:
     inherit = config.starter is None
     hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
     try:
-        from torchcrew.client.run import GO_ON, RunClient
+        from torchcrew.client.run import RunClient
 
         spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
         go_on = _REQUEUED if requeued else _RESUBMIT if in_batch_job(env) else GO_ON

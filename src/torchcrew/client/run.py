@@ -22,9 +22,7 @@ from torchcrew.protocol.errors import HubLost
 from torchcrew.protocol.frames import SILENCE
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
-from torchcrew.text import signal_name
-
-GO_ON = "To go on from its last checkpoint, run the same command again"
+from torchcrew.text import GO_ON, signal_name, stopped_early
 
 _HINT_SECONDS = 2.5
 _LAST_WRITE_SECONDS = 1.0
@@ -86,8 +84,7 @@ class RunClient:
             while self.ended is None:
                 self._poll()
             if self.ended.preempted and self._as_command:
-                name = signal_name(self.ended.status - 128)
-                self._say(f"the run was stopped by {name} before its end. {self._go_on}")
+                self._say(stopped_early(self.ended.status - 128, self._go_on))
             elif self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
         finally:

@@ -5,6 +5,7 @@ fail the step before the rank could save, so forks of a rank are protected from 
 """
 
 import _thread
+import atexit
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from torchcrew.errors import UsageError
 from torchcrew.runtime import activity, groups
 from torchcrew.runtime.identity import is_distributed, is_main
-from torchcrew.text import say, signal_name
+from torchcrew.text import say, signal_name, stopped_early
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT)
@@ -82,11 +83,6 @@ def received() -> int:
     return _received
 
 
-def longest_gap() -> float:
-    """The most seconds that have passed between two calls at which the script can stop."""
-    return _longest_gap
-
-
 def protect_forks() -> None:
     """Let processes forked from now on outlive the warning signals, which are for the rank."""
     global _protecting
@@ -118,6 +114,14 @@ def _install() -> None:
         if (earlier := signal.signal(number, _record_signal)) is not _record_signal:
             _earlier[number] = earlier
     protect_loader_workers()
+    if not activity.launch and is_main():  # Our launcher says it, and knows about a requeue.
+        atexit.register(_say_how_to_go_on, _owner)
+
+
+def _say_how_to_go_on(owner: int) -> None:
+    if activity.stop_signal and not activity.cut_short and owner == os.getpid():
+        with suppress(OSError):  # The terminal may have been closed.
+            say(stopped_early(activity.stop_signal))
 
 
 def _record_signal(number: int, frame: FrameType | None) -> None:

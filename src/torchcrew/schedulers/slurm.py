@@ -67,8 +67,9 @@ def submission(request: BatchRequest) -> Submission:
             argv.append(flag)
         elif value is not False:
             argv += [flag, as_text(value)] if len(key) == 1 else [f"{flag}={as_text(value)}"]
-    # With exec, the command gets the batch shell's signals.
-    script = f"#!/bin/bash\n{request.preamble()}exec {request.command_line()}"
+    # With exec, the command gets the batch shell's signals. The warning must not end a slow setup.
+    trap = "trap : USR1\n" if request.warn_signal and request.setup else ""
+    script = f"#!/bin/bash\n{trap}{request.preamble()}exec {request.command_line()}"
     # sbatch itself may need the Kerberos ticket.
     credentials = {k: v for k, v in request.env.items() if k == "KRB5CCNAME"}
     return Submission(argv, script, {**portable(request.env), **credentials})

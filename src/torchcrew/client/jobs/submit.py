@@ -38,7 +38,7 @@ def launch_request(
         options=options if named_log else {"output": f"{name}-%j.log", **options},
         # The launch takes the environment as the lines leave it, and needs no record of changes.
         setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
-        warn_signal=True,
+        warn_signal=not launch.direct,  # srun would pass it on to a script without a handler.
         requeue=requeue,
         status_path=os.path.join(cwd, f".{name}-{secrets.token_hex(4)}.status") if wait else None,
     )
