@@ -1,5 +1,6 @@
 """The everyday calls: a chosen step, a named best, plain values, and changed settings."""
 
+import itertools
 import os
 from collections import Counter
 
@@ -7,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import torchcrew as tc
 from tests.checkpoint.test_resume import Box
@@ -113,39 +114,67 @@ def test_generators_go_on_and_those_of_each_rank_stay_apart_at_another_size(tmp_
     assert set(alike) == {expected[0][0]} and len(set(own)) == 3
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(32, 6))
+
+
+def _loader(data):
+    dataset = Stream() if data == "stream" else torch.zeros(32 if data == "even" else 36, 6)
+    return tc.shard(DataLoader(dataset, 8 // tc.get_world_size(), drop_last=data == "dropped"))
+
+
 def _count(directory):
-    loader = tc.shard(DataLoader(torch.zeros(32, 5), 8 // tc.get_world_size()))
-    run, own, box = {"tokens": 0, "samples": 0}, {"samples": 0}, Box({"tokens": 0})
-    checkpointer = tc.Checkpointer(directory, loader=loader, run=run, own=own, box=box)
-    for step, x in enumerate((x for _ in range(2) for x in loader), 1):
-        box.state["tokens"] = run["tokens"] = run["tokens"] + tc.all_reduce(x.numel())
-        run["samples"] += 8
-        own["samples"] += len(x)
-        if step == 7:
-            checkpointer.save(step)
+    for data in "even", "dropped", "stream":
+        loader, run = _loader(data), Counter()
+        own = {"samples": Counter(), "tokens": Counter(), "shifted": Counter()}
+        boxes = {name: Box(counter) for name, counter in own.items()}
+        checkpointer = tc.Checkpointer(
+            directory / data, loader=loader, run=run, box=Box(run), own=own["tokens"], **boxes
+        )
+        for step, x in enumerate((x for _ in range(2) for x in loader), 1):
+            run.update(tokens=tc.all_reduce(x.numel()), samples=8, unpadded=41)
+            for name, count in zip(own, (len(x), x.numel(), x[:, 1:].numel()), strict=True):
+                own[name]["seen"] += count
+            if step in (7, 8):
+                checkpointer.save(step)
 
 
 class Totals(dict):
     def merge_state_dicts(self, states):
-        return {"samples": sum(state["samples"] for state in states)}
+        return {"seen": sum(state["seen"] for state in states)}
 
 
 def test_a_count_for_the_whole_run_comes_back_at_another_size_and_a_ranks_own_does_not(tmp_path):
     def restore(**state):
-        loader = tc.shard(DataLoader(torch.zeros(32, 5), 8))
-        tc.Checkpointer(tmp_path, loader=loader, **state).restore()
+        tc.Checkpointer(tmp_path / data, loader=_loader(data), **state).restore(step)
 
     on_ranks(2, _count, tmp_path)
-    restore(run=(run := {"tokens": 0, "samples": 0}))
-    assert run == {"tokens": 280, "samples": 56}
-    assert "own.samples (28)" in error_of(restore, own={"samples": 0})
-    restore(own=(own := Totals(samples=0)))
-    assert own == {"samples": 56}
+    for data, step in itertools.product(("even", "dropped", "stream"), (7, 8)):  # noqa: B007
+        restore(run=(run := Counter()), box=(box := Box(Counter())))
+        assert run == box.state == {"tokens": 48 * step, "samples": 8 * step, "unpadded": 41 * step}
+        for name, each in ("samples", 4), ("tokens", 24), ("shifted", 20):
+            assert f"{name}.seen ({each * step})" in error_of(restore, **{name: Box(Counter())})
+    assert "subclass of dict" in error_of(restore, own={"seen": 0})
+    restore(own=(own := Totals(seen=0)))
+    assert own == {"seen": 384}
 
-    box = Box({"tokens": 0})
-    exec(error_of(restore, box=box).rpartition("before restore(): ")[2], {"box": box})
-    restore(box=box)
-    assert box.state == {"tokens": 280}
+
+def _restore_counts(directory):
+    def restore(**state):
+        tc.Checkpointer(directory / "even", loader=_loader("even"), **state).restore()
+
+    restore(run=(run := Counter()), tokens=(tokens := Box(Counter())))
+    samples = Box(Counter())
+    remedy = error_of(restore, samples=samples).rpartition("before restore(): ")[2]
+    exec(remedy, {"samples": samples})
+    restore(samples=samples)
+    return run["samples"], tokens.state["seen"], samples.state["seen"]
+
+
+def test_from_one_rank_only_an_objects_count_of_samples_is_in_doubt(tmp_path):
+    _count(tmp_path)
+    assert on_ranks(2, _restore_counts, tmp_path) == [(64, 384, 64)] * 2
 
 
 def test_one_of_several_models_is_exported(tmp_path):
@@ -207,3 +236,14 @@ def test_a_changed_rate_is_named_also_if_the_first_run_never_called_restore(
         leg(tmp_path / name, schedule, restores=False)
         leg(tmp_path / name, schedule, lr=lr)
         assert ("lr = 0.5, not 0.125" in capsys.readouterr().err) == (name == "changed")
+
+
+def test_a_report_shows_the_first_setting_beside_one_that_a_resume_was_given(tmp_path):
+    for lr in 0.5, 0.125:
+        history = tc.History(tmp_path, config={"lr": lr})
+        checkpointer = tc.Checkpointer(tmp_path / "saves", history=history)
+        step = checkpointer.restore() + 1
+        history.update({"loss": 1.0}, step=step)
+        checkpointer.save(step)
+        history.finalize()
+    assert "0.5 (a resume was given 0.125)" in (tmp_path / "report.html").read_text()

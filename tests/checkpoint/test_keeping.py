@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import random
 import shutil
@@ -89,15 +90,43 @@ def test_a_frozen_parameter_counts_unless_it_was_built_with_nan(tmp_path):
     assert checkpointer.restore() == 1
 
 
-def test_nan_is_passed_over_in_version_1_which_has_no_flag_for_it(tmp_path):
+def make_version_1(directory):
+    for path in directory.glob("step-*/manifest.json"):
+        fields = json.loads(path.read_text()) | {"version": 1}
+        kept = "format", "version", "step", "sequence", "world_size", "files"
+        path.write_text(json.dumps({key: fields[key] for key in kept}))
+
+
+def test_nan_is_passed_over_in_version_1_and_takes_no_good_ones_place(tmp_path):
     run = Run(tmp_path)
     run.save(1)
     save_nan(run, 2)
-    for folder in tmp_path.glob("step-*"):
-        old = manifest.read_manifest(folder)
-        fields = old.format, 1, old.step, old.sequence, old.world_size, old.files
-        manifest.write_manifest(folder, manifest.Manifest(*fields))
-    assert Run(tmp_path).restore() == 1
+    make_version_1(tmp_path)
+    run = Run(tmp_path, keep=2)
+    assert run.restore() == 1
+    run.save(3)
+    assert run.checkpointer.steps() == [1, 2, 3]
+
+
+def test_version_1_opens_with_a_frozen_parameter_that_was_built_with_nan(tmp_path):
+    model = nn.Linear(1, 1).requires_grad_(False)
+    model.bias.fill_(torch.nan)
+    tc.Checkpointer(tmp_path, model=model).save(1)
+    make_version_1(tmp_path)
+    assert tc.Checkpointer(tmp_path, model=model).restore() == 1
+
+
+def test_resumes_prune_their_own_history_of_version_1_and_no_other(tmp_path):
+    for steps in (99, 100), (1, 2, 3):
+        run = Run(tmp_path, keep=None)
+        for step in steps:
+            run.save(step)
+    make_version_1(tmp_path)
+    for step, kept in (3, [1, 2, 3]), (4, [2, 3, 4]), (5, [3, 4, 5]), (101, [4, 5, 101]):
+        run = Run(tmp_path, keep=3)
+        run.restore()
+        run.save(step)
+        assert run.checkpointer.steps() == [99, 100, *kept]
 
 
 def test_a_new_history_leaves_the_old_one_whole_across_resumes(tmp_path, capsys):
@@ -247,15 +276,17 @@ def test_without_locks_saves_work_and_spare_a_save_that_may_be_under_way(
     assert run.restore() == 2 and names(tmp_path) == [fresh.name, "step-00000002"]
 
 
-@pytest.mark.parametrize("moment", ["_open", "_load"])
+@pytest.mark.parametrize(
+    "moment", [(manifest, "read_manifest"), (restoring, "_open"), (restoring, "_load")]
+)
 def test_a_reader_takes_the_next_checkpoint_if_its_own_is_pruned(tmp_path, monkeypatch, moment):
-    writer, original = Run(tmp_path), getattr(restoring, moment)
+    writer, original = Run(tmp_path), getattr(*moment)
     writer.save(1)
 
     def after_a_save(*args):
-        monkeypatch.setattr(restoring, moment, original)
+        monkeypatch.setattr(*moment, original)
         writer.save(2)
         return original(*args)
 
-    monkeypatch.setattr(restoring, moment, after_a_save)
+    monkeypatch.setattr(*moment, after_a_save)
     assert Run(tmp_path).restore() == 2

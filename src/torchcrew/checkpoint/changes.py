@@ -17,6 +17,7 @@ from torchcrew.checkpoint.capture import (
     named_groups,
     optimizers_in,
 )
+from torchcrew.data.loader import ShardedLoader, batch_shapes
 from torchcrew.models.wrapped import bare_name, unwrap
 from torchcrew.torch_private.layers import unsaved_buffers
 
@@ -32,6 +33,7 @@ class Outline(msgspec.Struct):
     shapes: dict[str, list[int]] = {}  # Of buffers.
     groups: dict[str, list[list[str]]] = {}  # Of optimizers: the parameters in each group.
     first_settings: dict[str, str] | None = None  # Those that the run began with, if known.
+    batches: dict[str, list[list[int]]] = {}  # Of loaders: the shapes in this rank's batch.
 
 
 def outline_of(state: State) -> Outline:
@@ -62,6 +64,7 @@ def changes_since(start: Outline, state: State) -> Outline:
         {key: shape for key, shape in now.shapes.items() if shape != start.shapes.get(key)},
         {key: groups for key, groups in start.groups.items() if groups != now.groups[key]},
         start.first_settings,
+        {k: batch_shapes(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
     )
 
 

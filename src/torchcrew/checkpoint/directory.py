@@ -49,17 +49,25 @@ def scan(directory: Path) -> list[FolderEntry]:
             f"{directory} is a single checkpoint. Pass a directory that holds it under the name "
             f"step-{step:08d}, and call restore({step})"
         )
-    matches = (_FINISHED.fullmatch(path.name) for path in directory.iterdir() if path.is_dir())
-    found = [_inspect(directory / match[0], int(match[1])) for match in matches if match]
-    # A live run may have removed one meanwhile.
-    found = [entry for entry in found if entry.manifest or (directory / entry.name).exists()]
+    found = _entries(directory)
     readable = [entry for entry in found if entry.manifest]
     readable.sort(key=lambda e: (e.manifest and e.manifest.sequence, e.step), reverse=True)
+    manifests.infer_histories([entry.manifest for entry in reversed(readable) if entry.manifest])
     # One without a manifest has only its step to tell its age.
     for entry in sorted((e for e in found if not e.manifest), key=lambda e: e.name):
         older = (index for index, other in enumerate(readable) if other.step <= entry.step)
         readable.insert(next(older, len(readable)), entry)
     return readable
+
+
+def _entries(directory: Path) -> list[FolderEntry]:
+    """A live run may remove one meanwhile. Then it has written another, which must be seen."""
+    while True:
+        matches = [match for name in os.listdir(directory) if (match := _FINISHED.fullmatch(name))]
+        folders = {directory / match[0]: int(match[1]) for match in matches}
+        found = [_inspect(folder, step) for folder, step in folders.items() if folder.is_dir()]
+        if {match[0] for match in matches} <= set(os.listdir(directory)):
+            return found
 
 
 def _inspect(folder: Path, step: int) -> FolderEntry:

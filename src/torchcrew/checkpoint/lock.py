@@ -94,7 +94,7 @@ class FolderLock:
         elif time.monotonic() > deadline:
             raise CheckpointError(
                 f"another run is saving there, from {holder.process}. Give each run a directory "
-                "of its own, or end the other one first"
+                f"of its own, or end the other one first. If its host is down, remove {self._path}"
             ) from None
         time.sleep(0.05)
 

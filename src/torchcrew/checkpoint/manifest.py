@@ -49,6 +49,15 @@ class Manifest(_ManifestHeader):
         return self.sequence <= history.get(self.writer, -1)
 
 
+def infer_histories(oldest_first: list[Manifest]) -> None:
+    """Version 1 names no writer. There, a new history begins where the step goes back."""
+    writer, previous = "first", None
+    for manifest in (each for each in oldest_first if not each.writer):
+        if previous and previous.step > manifest.step:
+            writer = f"after-{previous.sequence}"  # Pruning this history leaves that one.
+        manifest.writer, manifest.history, previous = writer, {writer: manifest.sequence}, manifest
+
+
 def state_file(rank: int) -> str:
     return f"rank-{rank}.json"
 

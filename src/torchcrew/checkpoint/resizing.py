@@ -1,15 +1,14 @@
 """The state of a rank at another world size, from the states of all the ranks that saved."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchcrew.checkpoint.adapters import DictState
 from torchcrew.checkpoint.capture import State, kind_of
+from torchcrew.checkpoint.counts import counts_in, counts_of_a_rank
 from torchcrew.checkpoint.failures import CheckpointError, some
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import KeyPath, decode, dotted, encode
@@ -43,9 +42,9 @@ class _SavedStates(Sequence[Any]):
 
 def merge_entries(
     state: State, saved: list[Description], reader: TensorReader, step: int, *, strict: bool
-) -> tuple[dict[str, Any], list[str]]:
-    """This rank's entries, and the names that got rank 0's. If `strict`, those raise instead."""
-    entries, unmerged = dict(saved[0]["entries"]), []
+) -> tuple[dict[str, Any], str]:
+    """This rank's entries, and what to tell the user. If `strict`, what cannot be merged raises."""
+    entries, unmerged, totals = dict(saved[0]["entries"]), list[str](), list[str]()
     for name, value in state.items():
         if name not in entries or entries[name]["kind"] != kind_of(value):
             continue  # Loading says so.
@@ -63,19 +62,25 @@ def merge_entries(
         if not problem and entry["kind"] == "object" and not _is_known(value):
             steps = max(step, saved[0].get("updates", 0))
             counts = _counts(name, value, nodes[0], reader, steps)
-            if isinstance(value, DictState):  # It holds the run's values, unless shown otherwise.
-                own = _samples_of_a_rank(state, saved)
-                counts = {key: count for key, count in counts.items() if count in own}
-            if counts:
-                listed = some(f"{key} ({count})" for key, count in counts.items())
-                problem = f"{listed} may count one rank's samples, and not the whole run's"
+            is_of_run = len(saved) == 1 and isinstance(value, DictState)
+            own = _own_counts(state, saved, steps) if counts and not is_of_run else ()
+            if suspects := [f"{key} ({count})" for key, count in counts.items() if count in own]:
+                problem = f"{some(suspects)} may count one rank's data, and not the whole run's"
+            else:
+                totals += counts
         if problem and strict:
             raise CheckpointError(
                 f"it was saved at world size {len(saved)}, and {problem}. Restore it at that size, "
                 f"leave {name} out, or {_how_to_merge(name, value)}"
             )
         unmerged += [name] if problem else []
-    return entries, unmerged
+    remark = f". WARNING: every rank gets rank 0's {some(unmerged)}" if unmerged else ""
+    if totals:
+        remark += (
+            f". Each rank gets {some(totals)} as saved, which is right for a count of the whole "
+            "run. One of a rank's own data needs merge_state_dicts"
+        )
+    return entries, remark
 
 
 def _how_to_merge(name: str, value: Any) -> str:
@@ -134,45 +139,23 @@ def _is_known(value: object) -> bool:
 
 
 def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) -> dict[str, int]:
-    """The whole numbers that grew faster than the steps.
-
-    Ranks that count their own samples agree, so equal states may need merging too. The numbers
-    alone do not tell: a count for the whole run equals a rank's own count of longer sequences.
-    """
-
     def fetch(path: KeyPath, key: str) -> Any:
         return reader.into(key) if reader.shape(key).numel() == 1 else None
 
-    def grown(saved: Any, built: Any, path: KeyPath) -> Iterator[tuple[str, int]]:
-        if isinstance(saved, Mapping) and isinstance(built, Mapping):
-            for key in saved if "bit_generator" not in saved else ():  # NumPy's random state.
-                start = built.get(key, 0 if isinstance(built, Counter | defaultdict) else None)
-                yield from grown(saved[key], start, (*path, key))
-        elif _is_whole(saved) and _is_whole(built) and int(saved) - int(built) > steps + 1:
-            yield dotted(path), int(saved)
-
     saved = decode(node, (), fetch)
     reader.read()
-    return dict(grown(saved, value.state_dict(), (name,)))
+    return dict(counts_in(saved, value.state_dict(), (name,), steps))
 
 
-def _samples_of_a_rank(state: State, saved: list[Description]) -> set[float]:
-    """How many each of several ranks had got from the saved loaders: in the pass, and in all."""
-    totals = set()
-    for name, loader in state.items() if len(saved) > 1 else ():
+def _own_counts(state: State, saved: list[Description], steps: int) -> set[float]:
+    """The numbers that a rank gets by counting what the saved loaders gave it."""
+    found: set[float] = set()
+    for name, loader in state.items():
         if isinstance(loader, ShardedLoader) and name in saved[0]["entries"]:
             place = _items(saved[0]["entries"][name]["state"])
-            size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-            position, epoch = place.get("position", 0), place.get("epoch", 0)
-            totals |= {position, epoch * size + position}
-    return {total / len(saved) for total in totals}
-
-
-def _is_whole(value: Any) -> bool:
-    if type(value) is torch.Tensor and value.numel() == 1:
-        value = value.item()
-    is_number = isinstance(value, int | float | np.integer | np.floating)
-    return is_number and bool(abs(value) < 2**53 and value == int(value))
+            shapes = saved[0].get("changes", {}).get("batches", {}).get(name, [])
+            found |= counts_of_a_rank(loader, place, shapes, len(saved), steps)
+    return found
 
 
 def carry_random_state(saved: list[Any], step: int) -> None:

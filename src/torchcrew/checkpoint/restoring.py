@@ -19,7 +19,6 @@ from torchcrew.checkpoint.failures import (
     DamagedCheckpoint,
     run_on_all_ranks,
     say_on_main,
-    some,
 )
 from torchcrew.checkpoint.lost_ranks import adapt_copy, say_if_inexact
 from torchcrew.checkpoint.manifest import Manifest
@@ -36,7 +35,7 @@ from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import decode
 from torchcrew.data.loader import note_schedulers
-from torchcrew.models.consistency.saved import find_nan
+from torchcrew.models.consistency.saved import find_nan, frozen_with_nan
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
@@ -67,7 +66,7 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
     if not found:
         _check_shared(directory)
         return None
-    takes_nan = isinstance(which, int)
+    takes_nan, placeholders = isinstance(which, int), frozen_with_nan(state)
     faults, damaged, with_nan = [], list[str](), list[Manifest]()
     for entry in found:
         if entry.manifest is None:
@@ -82,7 +81,7 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
                 damaged.append(entry.name)
                 continue
             if entry.manifest.version == 1:  # Its manifest does not tell.
-                has_nan = any(find_nan(state).values())
+                has_nan = any(find_nan(state, placeholders).values())
         if has_nan and not takes_nan:
             faults.append(f"{entry.name} holds NaN, and only restore({entry.step}) loads it")
             with_nan.append(entry.manifest)
@@ -145,7 +144,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     own = run_on_all_ranks(context, lambda: _describe(folder, get_rank() if same_size else 0))
     say_if_inexact(manifest.step, manifest.lost)
     adapt_copy(own, state, manifest.lost if same_size else [])
-    entries, unmerged = own["entries"], list[str]()
+    entries, remark = own["entries"], ""
     # Whoever leaves the optimizer out wants the weights, and not the run as it was.
     resumes = bool(optimizers_in(state)) or all(e["kind"] != "optimizer" for e in entries.values())
     gradients = own.get("gradients", {}) if resumes else {}
@@ -160,7 +159,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     else:
         # Version 1 does not show whether the ranks' tensors were equal.
         strict = manifest.version > 1
-        entries, unmerged = run_on_all_ranks(
+        entries, remark = run_on_all_ranks(
             context, lambda: merge_entries(state, saved, reader, manifest.step, strict=strict)
         )
         if resumes and any(each.get("gradients", {}) != gradients for each in saved):
@@ -190,8 +189,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     carry_random_state([each["random"] for each in saved], manifest.step)
     say_on_main(
         f"step {manifest.step} was saved at world size {manifest.world_size} and is restored at "
-        f"{get_world_size()}"
-        + (f". WARNING: every rank gets rank 0's {some(unmerged)}" if unmerged else "")
+        f"{get_world_size()}{remark}"
     )
     return changes
 

@@ -54,8 +54,10 @@ class RunFolder:
         """The run now continues the history of `restored`. Later steps of others are not in it."""
         lineage = self._continue(None)
         history = {lineage.writer: lineage.history.get(lineage.writer, 0)}
-        for manifest in restored, *(each for each in passed_over if each.descends_from(restored)):
-            for writer, last in (manifest.history | {manifest.writer: manifest.sequence}).items():
+        # Without the flag, as in version 1, pruning would take one with NaN for a good one.
+        later = (each for each in passed_over if each.nan and each.descends_from(restored))
+        for manifest in restored, *later:
+            for writer, last in manifest.history.items():
                 history[writer] = max(last, history.get(writer, 0))
         lineage.history, lineage.step = history, restored.step
         lineage.damaged.update(damaged)

@@ -26,7 +26,7 @@ from torchcrew.runtime import rank_streams, shares
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size, is_main
-from torchcrew.runtime.nested import map_leaves
+from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.runtime.seeds import get_random_state, set_random_state
 from torchcrew.text import say
 
@@ -97,6 +97,7 @@ class ShardedLoader:
         )
         self._seed = seed
         self._epoch: int | None = None  # The number that `epochs` is at.
+        self._shapes: list[list[int]] | None = None
         self._go_to(_Bookmark(), is_restored=False)
 
     def _go_to(self, start: _Bookmark, *, is_restored: bool, trains: bool = False) -> None:
@@ -167,6 +168,8 @@ class ShardedLoader:
                 if moves:
                     batch = move(batch, device, non_blocking=self._original.pin_memory)
                 self._current, this.layout = (step, batch), self._source.layout
+                if self._shapes is None:
+                    self._shapes = [list(t.shape) for t in leaves(batch) if not t.is_nested]
                 progress.note_draw(this, step, batch)
                 shares.enter_step(this, step.share, batch)
                 rank_streams.continue_pass()
@@ -353,6 +356,11 @@ class ShardedLoader:
             "The loader gave no batch in this pass. Its sampler or dataset is empty, or is an "
             "iterator that an earlier pass used up: give it one that can start again"
         )
+
+
+def batch_shapes(loader: ShardedLoader) -> list[list[int]]:
+    """Those of the tensors in the first batch that this rank drew."""
+    return loader._shapes or []
 
 
 def note_schedulers(restored: Iterable[object]) -> None:

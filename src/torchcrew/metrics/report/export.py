@@ -164,7 +164,7 @@ def _configuration(run: LoggedRun) -> dict[str, Any]:
     return {
         key: value
         if str(first.get(key, value)) == str(value)
-        else f"{first[key]} (resumed with {value})"
+        else f"{first[key]} (a resume was given {value})"
         for key, value in last.items()
     }
 
