@@ -28,8 +28,8 @@ from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize
 from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
-from torchcrew.runtime.shares import without_repeats
 from torchcrew.runtime.remarks import remarks
+from torchcrew.runtime.shares import without_repeats
 from torchcrew.text import rank_list, say
 
 _UNWEIGHTED = 1.0  # Told from a weight of one sample by its identity.
