@@ -72,9 +72,8 @@ class RunFolder:
             folders.remove_unfinished(self.directory, 0 if is_locked else _ABANDONED_SECONDS)
             return self._new_manifest(step, lineage)
 
-        manifest: Manifest = broadcast(
-            run_on_all_ranks(context, lambda: begin() if is_main() else None)
-        )
+        manifest = broadcast(run_on_all_ranks(context, lambda: begin() if is_main() else None))
+        assert manifest is not None
         manifest.name, manifest.nan = name, nan
         lineage.writer, lineage.history, lineage.step = manifest.writer, manifest.history, step
         self._lock.has_saved = True
