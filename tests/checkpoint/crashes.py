@@ -1,13 +1,11 @@
-"""A training run with a fault at a chosen point, and the check of what it leaves behind.
-
-`make soak` runs the test at the end of this file, whose name keeps it out of `make test`.
-"""
+"""A training run with a fault at a chosen point, and the check of what it leaves behind."""
 
 import contextlib
 import functools
 import hashlib
 import os
 import random
+import re
 import signal
 import tempfile
 from dataclasses import dataclass, replace
@@ -16,13 +14,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchcrew as tc
 from tests.support.ranks import on_ranks
 
-STEPS, EVERY = 8, 3  # Two passes of four steps.
+EVERY = 5
 # From one call of autosave to the next. At these the weights are as they were at the call.
 WHOLE = (
     "after_autosave",
@@ -37,15 +35,7 @@ WHOLE = (
 # Here another rank may take the next step, and at the rest the failing one has changed its weights.
 RACING = ("after_backward", "before_step")
 TORN = ("mid_step", "after_step", "after_scheduler")
-SETUPS = (
-    (1, "ddp"),
-    (2, "ddp"),
-    (3, "torch"),
-    (2, "zero"),
-    (2, "fsdp"),
-    (3, "fsdp"),
-    (4, "hsdp"),
-)
+POINTS = WHOLE + RACING + TORN
 
 
 class Fault(Exception):
@@ -57,26 +47,24 @@ class Case:
     size: int = 2
     strategy: str = "ddp"
     fused: bool = False
-    width: int = 96  # The large weights then get a fingerprint, and are not copied.
+    width: int = 136  # Some shards are then too large to be copied. From 512 on, a Guard watches.
+    passes: int = 2  # Of four steps each.
     # The fault: it comes after the call of autosave with this step.
     point: str = ""
     step: int = 4
     rank: int = 0
     kill: bool = False
 
-    def __str__(self):
-        return "-".join(map(str, vars(self).values()))
-
     @property
     def sound(self):
-        return Case(self.size, self.strategy, self.fused, self.width)
+        return Case(self.size, self.strategy, self.fused, self.width, self.passes)
 
 
 class Net(nn.Module):
     def __init__(self, width, trip):
         super().__init__()
         self.trip = trip
-        self.stem = nn.Linear(64, width)
+        self.stem = nn.Linear(128, width)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Dropout(0.2))
             for _ in range(2)
@@ -97,7 +85,8 @@ def _wrap(model, strategy):
     if strategy == "torch":
         return nn.parallel.DistributedDataParallel(model)
     if strategy == "hsdp":
-        return tc.wrap_model(model, strategy="hsdp", shard_size=2)
+        mesh = init_device_mesh(tc.get_device().type, (2, 2), mesh_dim_names=("copy", "shard"))
+        return tc.wrap_model(model, strategy="hsdp", mesh=mesh)
     return tc.wrap_model(model, strategy="fsdp" if strategy == "fsdp" else "ddp")
 
 
@@ -111,17 +100,19 @@ def train(case, directory):
                 optimizer.param_groups[0]["params"][0].data.mul_(0.9)
             if case.kill:
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise Fault(point)
+            raise Fault(f"{point}, in the run from step {restored}")
 
     tc.seed_everything(0)
     model = _wrap(Net(case.width, trip).to(device), case.strategy)
     build = torch.optim.AdamW
     if case.strategy == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
         build = functools.partial(ZeroRedundancyOptimizer, optimizer_class=build)
     optimizer = build(model.parameters(), lr=0.01, fused=case.fused)
     optimizer.register_step_pre_hook(lambda *_: trip("mid_step"))
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    data = TensorDataset(torch.randn(48, 64), torch.randint(3, (48,)))
+    data = TensorDataset(torch.randn(48, 128), torch.randint(3, (48,)))
     loader = tc.shard(DataLoader(data, batch_size=12 // case.size, shuffle=True))
     history, seen = tc.History(), {"losses": [], "noise": torch.zeros(())}
     checkpointer = tc.Checkpointer(
@@ -135,7 +126,7 @@ def train(case, directory):
         seen=seen,
     )
     step = restored = checkpointer.restore()
-    for _ in loader.epochs(2):
+    for _ in loader.epochs(case.passes):
         for x, y in loader:
             trip("loading")
             noise = torch.randn(x.shape) * np.random.rand() * random.random()
@@ -160,7 +151,7 @@ def train(case, directory):
             with torch.no_grad(), contextlib.ExitStack() as stack:
                 stack.callback(model.train)
                 model.eval()(x.to(device))
-    weights = b"".join(each.numpy().tobytes() for each in tc.full_state_dict(model).values())
+    weights = b"".join(each.cpu().numpy().tobytes() for each in tc.full_state_dict(model).values())
     ending = hashlib.sha256(weights).hexdigest(), seen["losses"], float(seen["noise"])
     return restored, (*ending, history.flush()["loss"])
 
@@ -172,44 +163,46 @@ def uninterrupted(case, run=on_ranks):
 
 
 def crash(case, directory, run=on_ranks):
-    """The failure, once it is certain that it is reported as it would be without a save."""
+    """The report, once it is certain that the failure is told as it would be without a save."""
     with pytest.raises(tc.RunFailed) as caught:
         run(case.size, train, case, directory)
-    failure = caught.value
+    failure, report = caught.value, str(caught.value)
     how, status = ("was killed by SIGKILL", 137) if case.kill else (f"Fault: {case.point}", 1)
-    assert how in str(failure).splitlines()[0], failure
-    assert (failure.rank, failure.exit_code) == (case.rank, status), failure
-    return failure
+    assert how in report.splitlines()[0], report
+    assert (failure.rank, failure.exit_code) == (case.rank, status), report
+    return report
 
 
-def check(case, directory, run=on_ranks):
-    report = str(crash(case, directory, run))
-    regular = case.step // EVERY * EVERY
-    assert not regular or (directory / f"step-{regular:08d}").is_dir(), report
-    assert not list(directory.glob(".torchcrew-unfinished-*")), report
-    restored, endings = zip(*run(case.size, train, case.sound, directory), strict=True)
-    assert list(endings) == uninterrupted(case.sound, run), report
-    # A replica that the fault holds back has the weights that the failing rank has changed.
-    is_replicated = case.strategy in ("ddp", "torch")
-    if case.point in WHOLE or (case.point in RACING and is_replicated):
-        assert restored[0] == case.step, report
-    elif case.point in TORN and (case.size == 1 or case.strategy == "fsdp"):
-        assert restored[0] == regular, report
-    assert restored[0] in (case.step, regular), report
-    said = f"The run is safe at step {restored[0]}," if restored[0] else "No step could be saved"
-    assert report.splitlines()[-1].startswith(said), report
-    assert ("could be saved" in report) == (restored[0] != case.step), report
+def safe_step(report):
+    last = report.splitlines()[-1]
+    found = re.match(r"The run is safe at step (\d+),", last)
+    assert found or last.startswith("No step could be saved"), report
+    return int(found[1]) if found else 0
 
 
-def cases(seeds):
-    """Every point under every setup in turn, with a seeded step, rank and optimizer."""
-    points = WHOLE + RACING + TORN
-    for seed in seeds:
-        draw, (size, strategy) = random.Random(seed), SETUPS[seed % len(SETUPS)]
-        case = Case(size, strategy, fused=draw.random() < 0.5, point=points[seed % len(points)])
-        yield replace(case, step=draw.randrange(1, STEPS), rank=draw.randrange(size))
+def check_faults(setup, seed, directory, run=on_ranks, points=POINTS):
+    """One run that fails at each point in turn, at a seeded step and rank, and is resumed.
 
-
-@pytest.mark.parametrize("case", cases(range(273)), ids=str)
-def test_a_fault_at_any_point_of_a_step(case, tmp_path):
-    check(case, tmp_path)
+    Its last weights and all its losses are right only if every one of the resumes was exact.
+    """
+    draw, safe = random.Random(seed), 0
+    setup = replace(setup, passes=len(points) // 2 + 1)
+    for point in draw.sample(points, len(points)):
+        step, rank = safe + draw.randint(1, 2), draw.randrange(setup.size)
+        report = crash(replace(setup, point=point, step=step, rank=rank), directory, run)
+        assert f"in the run from step {safe}" in report.splitlines()[0], report
+        regular = step // EVERY * EVERY
+        before, safe = max(regular, safe), safe_step(report)
+        # A replica that the fault holds back has the weights that the failing rank has changed.
+        if point in WHOLE or (point in RACING and setup.strategy in ("ddp", "torch")):
+            assert safe == step, report
+        elif point in TORN and (setup.size == 1 or setup.strategy == "fsdp"):
+            assert safe == before, report
+        assert safe in (step, before), report
+        assert ("could be saved" in report) == (safe != step), report
+        assert not list(directory.glob(".torchcrew-unfinished-*")), report
+        if regular:  # Though keep=1.
+            assert list(directory.glob(f"step-{regular:08d}*")), report
+    restored, endings = zip(*run(setup.size, train, setup, directory), strict=True)
+    assert set(restored) == {safe}
+    assert list(endings) == uninterrupted(setup, run)

@@ -4,7 +4,6 @@ Taking a record waits for no device and no rank. Whatever can be left for the fa
 """
 
 import copy
-import functools
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchcrew.checkpoint.bucket_order import seen_orders
@@ -27,18 +27,19 @@ from torchcrew.checkpoint.capture import (
 )
 from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.failures import CheckpointError, describe
-from torchcrew.checkpoint.fingerprints import SMALL_BYTES, Note, Notes
+from torchcrew.checkpoint.fingerprints import SMALL_BYTES, DeviceCopies, Guard, Note, Notes
 from torchcrew.checkpoint.gradients import has_unreduced
 from torchcrew.checkpoint.values import PLAIN, encode, is_dense
 from torchcrew.models.wrapped import is_dtensor, is_sharded, modules_with_companions
 from torchcrew.runtime import updates
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.runtime.seeds import get_random_state
+from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.layers import ignored_by_ddp
 
 # Forward passes change buffers, so up to this much of them is copied, however large each is.
 _COPIED_BYTES = 64 << 20
-# On the CPU, reading all the state of an optimizer with more numbers than this would slow a step.
+# On the CPU, reading more parameters than this, and their optimizer's state, would slow a step.
 _MOST_READ = 1 << 19
 
 
@@ -49,14 +50,13 @@ class Layout:
         self.names = Names(state)
         self.changes = msgspec.to_builtins(changes_since(start, state))
         self.parameters = all_parameters(state)
+        self.trained = {id(p) for p in self.parameters.values() if p.requires_grad}
         self.optimizers = list(optimizers_in(state).values())
         modules = [m for each in models_in(state).values() for m in modules_with_companions(each)]
+        self.attributes = [vars(module) for module in modules]
         self.sharded = list(filter(is_sharded, modules))
-        self.large = {
-            name
-            for name, groups in self.names.groups.items()
-            if sum(p.numel() for group in groups for p in group.values()) > _MOST_READ
-        }
+        on_cpu = sum(p.numel() for p in self.parameters.values() if p.is_cpu and not is_lazy(p))
+        self.needs_guard = on_cpu > _MOST_READ and available(Feature.TENSOR_VERSION)
         # What is needed to tell whether one rank's state can stand for that of a dead one.
         self.has_parts = any(local_optimizer(each) is not each for each in self.optimizers)
         self.unshared = self._unshared(modules)
@@ -85,33 +85,44 @@ class CallRecord:
     def __init__(self, number: int, step: int) -> None:
         self.number, self.step = number, step  # Calls are numbered alike on all ranks.
         self.obstacle = ""
-        self.notes = Notes()
-        self.gradients: dict[str, Note] = {}
+        self.copies = DeviceCopies()
+        self.gradients = Notes()
+        self._gradients: dict[str, Note] = {}
         self._states: dict[str, Any] = {}
         self._rest: dict[str, Any] = {}
         self._room = _COPIED_BYTES
+        self._dense: set[type] = set()  # The types of the dense tensors so far, for speed.
 
     def take(self, states: dict[str, Any], layout: Layout, state: State, orders: Any) -> None:
-        self.layout, notes = layout, self.notes
+        self.layout = layout
         if has_unreduced(layout.sharded):
             raise CheckpointError("FSDP was accumulating gradients under no_sync")
+        guard = Guard(layout.optimizers) if layout.needs_guard else None
+        parameters, moments, others = Notes(guard), Notes(guard, weakly=True), Notes()
+
+        def note_of_model(tensor: Tensor) -> Note:
+            if type(tensor) is nn.Parameter:
+                return parameters.add(tensor)
+            if type(tensor) is Tensor and SMALL_BYTES < tensor.nbytes <= self._room:
+                self._room -= tensor.nbytes
+                tensor = tensor.clone()
+            return others.add(tensor)
+
         for name, value in state.items():
-            note: Callable[[Tensor], Note] = functools.partial(Note, notes=notes)
-            if isinstance(value, nn.Module):
-                note = self._note_of_model
-            elif isinstance(value, Optimizer):
-                voucher = value if name in layout.large else None
-                note = functools.partial(Note, notes=notes, weakly=True, optimizer=voucher)
-            self._states[name] = self._frozen(states[name], note)
+            note = moments.add if isinstance(value, Optimizer) else others.add
+            is_model = isinstance(value, nn.Module)
+            self._states[name] = self._frozen(states[name], note_of_model if is_model else note)
         for name, parameter in layout.parameters.items():
-            if updates.is_waiting(gradient := parameter.grad) and gradient is not None:
-                self.gradients[name] = Note(gradient.to_dense(), notes)
+            if (gradient := parameter.grad) is not None and updates.is_waiting(gradient):
+                self._gradients[name] = self.gradients.add(gradient.to_dense())
         self._rest = {
             "updates": max((updates.counts.get(o, 0) for o in layout.optimizers), default=0),
             "buckets": orders,
             "random": get_random_state(),
         }
-        notes.close()
+        for notes in parameters, moments, others, self.gradients:
+            notes.close(self.copies)
+        self.copies.close()
 
     def describe(self, renamed: dict[str, str]) -> tuple[dict[str, Any], dict[str, Note]]:
         """The content of this rank's file, and the notes of the tensors that it refers to."""
@@ -122,7 +133,7 @@ class CallRecord:
             return torch.empty(len(notes) - 1, device="meta")
 
         entries = self.layout.names.entries(_thawed(self._states, stand_in))
-        capture = Capture(entries, _thawed(self.gradients, stand_in), renamed)
+        capture = Capture(entries, _thawed(self._gradients, stand_in), renamed)
         description = {
             "entries": capture.entries,
             "changes": self.layout.changes,
@@ -134,20 +145,19 @@ class CallRecord:
             raise CheckpointError(f"{strays[0]} is a tensor in a set, or the key of a dict")
         return description, {key: notes[len(tensor)] for key, tensor in capture.tensors.items()}
 
-    def _note_of_model(self, tensor: Tensor) -> Note:
-        if type(tensor) is Tensor and SMALL_BYTES < tensor.nbytes <= self._room:
-            self._room -= tensor.nbytes
-            tensor = tensor.clone()
-        return Note(tensor, self.notes)
-
     def _frozen(self, value: Any, note: Callable[[Tensor], Note]) -> Any:
         """A copy that the script cannot change, with notes in place of its dense tensors."""
         kind = type(value)
+        if kind in self._dense and value.layout is torch.strided and not value.is_quantized:
+            return note(value)
         if kind is dict or kind is OrderedDict:
             items = {k: v if type(v) in PLAIN else self._frozen(v, note) for k, v in value.items()}
             return items if kind is dict else OrderedDict(items)
+        if is_dense(value):
+            self._dense.add(kind)
+            return note(value)
         if isinstance(value, Tensor):
-            if is_dense(value) or is_dense(value := value.detach()):
+            if is_dense(value := value.detach()):
                 return note(value)
             self._room -= value.numel() * value.element_size()
             if self._room < 0:
@@ -179,9 +189,9 @@ class Recorder:
         try:
             with torch.no_grad():
                 states = {name: _state_now(value) for name, value in self._state.items()}
-                signature = self._signature_of(states)
-                if self._layout is None or signature != self._signature:
-                    self._layout, self._signature = Layout(self._state, start), signature
+                if self._layout is None or self._signature_of(states) != self._signature:
+                    self._layout = Layout(self._state, start)
+                    self._signature = self._signature_of(states)
                 if self._orders is None:
                     self._orders = seen_orders(self._state)
                 record.take(states, self._layout, self._state, self._orders or {})
@@ -192,7 +202,8 @@ class Recorder:
 
     def _signature_of(self, states: dict[str, Any]) -> list[Any]:
         """It changes whenever the layout does. The layout keeps these ids from being reused."""
-        found: list[Any] = []
+        attributes = self._layout.attributes if self._layout else ()
+        found: list[Any] = [v for each in attributes for v in each.values() if type(v) in PLAIN]
         for name, value in self._state.items():
             if isinstance(value, nn.Module):
                 found += states[name]
@@ -201,7 +212,6 @@ class Recorder:
                     for item in states[name].values()
                     if isinstance(item, Tensor)
                 ]
-                found += [v for m in value.modules() for v in vars(m).values() if type(v) in PLAIN]
             elif isinstance(value, Optimizer):
                 found += [
                     [(id(p), p.requires_grad) for p in g["params"]] for g in value.param_groups

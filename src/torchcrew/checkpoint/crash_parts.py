@@ -30,7 +30,7 @@ class Holdings:
     def open(self, records: Sequence[CallRecord]) -> None:
         """Give this thread new streams, since the script's may wait for a dead rank."""
         torch.set_grad_enabled(False)
-        for device in {device for record in records for device in record.notes.devices}:
+        for device in {device for record in records for device in record.copies.devices}:
             self._stuck.add(device)
             with suppress(RuntimeError):  # After a device's fault, every call to it fails.
                 module = torch.get_device_module(device)
@@ -70,7 +70,7 @@ class Holdings:
 
     def _read(self, record: CallRecord, note: Note) -> Tensor | None:
         # zero_grad(set_to_none=False) leaves gradients that the next backward pass writes over.
-        if note in record.gradients.values() and note.is_zero:
+        if note.notes is record.gradients and note.is_zero:
             return torch.zeros(note.shape, dtype=note.dtype, device="cpu")
         return note.read(self._stuck)
 
@@ -78,7 +78,8 @@ class Holdings:
         self, record: CallRecord, key: str, note: Note, meshes: dict[tuple[int, ...], int]
     ) -> Piece:
         content, sizes = self._read(record, note), tuple(note.shape)
-        if note.trains and content is not None and content.isnan().any():
+        trains = id(note.tensor) in record.layout.trained
+        if trains and content is not None and content.isnan().any():
             raise CheckpointError(f"{key} held NaN")
         whole, offsets, mesh = sizes, (0,) * len(sizes), (self._rank,)
         if is_dtensor(tensor := note.tensor):
@@ -87,6 +88,8 @@ class Holdings:
             data: Any = planner.create_local_plan().items[0].tensor_data
             whole, offsets = tuple(data.size), tuple(data.chunk.offsets)
             mesh = tuple(tensor.device_mesh.mesh.flatten().tolist())
+        # Samples do not show that another rank's tensor was the same, but a wrapper may.
+        is_own = note.guard and record.layout.unshared
         return Piece(
             key=key,
             dtype=str(note.dtype).removeprefix("torch."),
@@ -94,9 +97,9 @@ class Holdings:
             offsets=offsets,
             sizes=sizes,
             mesh=meshes.setdefault(mesh, len(meshes)),
-            noted=note.digest,
+            noted=note.digest + (f"/{self._rank}" if is_own else ""),
             held="" if content is None else note.digest_of(content),
-            trains=note.trains,
+            trains=trains,
         )
 
 

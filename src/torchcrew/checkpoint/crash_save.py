@@ -52,7 +52,7 @@ T = TypeVar("T")
 LEAST_SECONDS = 30.0  # The deadline, to which a second is added for each of these:
 _PARAMETER_BYTES = 10 << 20
 _ARRIVAL_SECONDS = 10.0  # A rank that has not come by then counts as lost.
-_CATCH_UP_SECONDS = 5.0
+_CATCH_UP_SECONDS = 10.0
 _MOST_RECORDS = 64  # Of calls that a device has yet to reach.
 _OVER = "over"
 _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
@@ -92,7 +92,7 @@ class CrashSaver:
             return
         records = [*self._records, self._recorder.record(step, start)]
         # The call before the last is of use when some ranks have taken one step more than others.
-        ready = [index for index, record in enumerate(records) if record.notes.are_ready]
+        ready = [index for index, record in enumerate(records) if record.copies.are_ready]
         self._records = records[min(ready[-2:], default=0) :][-_MOST_RECORDS:]
         self._steps_at_call = self._steps()
         if self not in activity.savers:
@@ -146,7 +146,7 @@ class CrashSaver:
         return self._records[-1].number if self._records else 0
 
     def _steps(self) -> int:
-        return sum(updates.begun.get(optimizer, 0) for optimizer in self._optimizers)
+        return updates.steps_begun(self._optimizers)
 
     def _reach(self) -> int:
         """The earliest call whose weights this rank has, or is going to have."""
@@ -192,7 +192,7 @@ class CrashSaver:
 
     def _save(self, *, leads: bool) -> SafeStep | None:
         present = self._meet()
-        records = [record for record in self._records if record.notes.are_ready]
+        records = [record for record in self._records if record.copies.are_ready]
         holdings = Holdings(self._rank)
         holdings.open(records)
         has_stepped = self._steps() != self._steps_at_call
@@ -230,7 +230,7 @@ class CrashSaver:
         def has_caught_up() -> bool:
             due = [record for record in self._records if record.number <= self._target]
             is_there = self._has_ended or self._call() >= self._target
-            return is_there and all(record.notes.are_ready for record in due)
+            return is_there and all(record.copies.are_ready for record in due)
 
         self._until(have_all_come, _ARRIVAL_SECONDS)
         self._until(has_caught_up, _CATCH_UP_SECONDS)
@@ -263,7 +263,9 @@ class CrashSaver:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
             return SafeStep(str(self.directory), step, at_failure=True, lost=tuple(lost))
-        return self._newest([*reasons, "the ranks had no call of autosave in common"][0])
+        if not reasons and not self._records:
+            reasons.append("autosave had not been called since restore()")
+        return self._newest([*reasons, "some rank had not reached the last call of autosave"][0])
 
     def _publish(
         self, step: int, orders: dict[int, Order], folder: Path, write: Callable[[Order], None]

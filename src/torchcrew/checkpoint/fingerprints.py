@@ -2,27 +2,36 @@
 
 A small tensor is copied. Of a large one there is a fingerprint: its bits are laid out in rows, and
 each column is summed. Nothing here waits for a device until a tensor is read back.
+
+A CPU reads too slowly to fingerprint a large model at every step. There a `Guard` watches the ways
+in which a tensor is changed, and a few samples of the content are noted.
 """
 
+import ctypes
+import functools
 import hashlib
+import operator
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.runtime import updates
+from torchcrew.torch_private.autograd import may_share_memory
 from torchcrew.torch_private.gradients import version_of
 
 SMALL_BYTES = 1 << 14
-# Both are primes, so that they do not fall in with a tensor's own rows.
-_COLUMNS = 1021
-_SAMPLES = 61
+_COLUMNS = 1021  # A prime, so that it does not fall in with a tensor's own rows.
+_SAMPLES = 8
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter)
+_Form = tuple[torch.dtype, torch.Size, int, bool]
+_FORM = operator.attrgetter("dtype", "shape", "nbytes", "is_cpu")
 _QUEUED = ("cuda", "xpu")  # Their work may be held up for ever by a collective.
 
 
@@ -46,20 +55,23 @@ class _Lane:
         self.joined: Tensor
 
 
-class Notes:
-    """The notes that are taken at one moment. Take them without gradients, and then `close`."""
+_Span = tuple[_Lane, int, int]
+
+
+class DeviceCopies:
+    """What the notes of one moment need from devices. Add without gradients, and then `close`."""
 
     def __init__(self) -> None:
         self._lanes: dict[tuple[torch.device, torch.dtype], _Lane] = {}
         self._flags: list[DeviceFlag] = []
         self.devices: set[torch.device] = set()  # Those with queued work.
 
-    def copy(self, flat: Tensor) -> tuple[_Lane, int, int]:
-        key = flat.device, flat.dtype
+    def add(self, *flats: Tensor) -> _Span:
+        key = flats[0].device, flats[0].dtype
         lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
-        lane.parts.append(flat)
+        lane.parts += flats
         start = lane.length
-        lane.length += flat.numel()
+        lane.length += sum(map(Tensor.numel, flats))
         return lane, start, lane.length
 
     def close(self) -> None:
@@ -75,43 +87,120 @@ class Notes:
         return all(self._flags)
 
 
-class Note:
-    """Of one dense tensor, or of this rank's shard of one.
+class Guard:
+    """Shows that tensors on the CPU are as they were when it was made.
 
-    An `optimizer` vouches for its state, of which a few samples are then read in place of all.
-    With `weakly` the note keeps no memory from being freed, as when a script offloads it.
+    An operator raises a tensor's version. A fused optimizer does not, so steps are counted. Nor
+    does a write through `.data`, so a parameter gets its fingerprint when that is asked for.
     """
 
-    __slots__ = ("_span", "_tensor", "_voucher", "_words", "dtype", "is_copy", "shape", "trains")
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers, self._steps = optimizers, updates.steps_begun(optimizers)
+        self.versions: dict[int, int] = {}  # By the tensor's id.
+        self.fingerprints: dict[int, bytes] = {}
+        _watch_data()
+        _guards[:] = [*(each for each in _guards if each()), weakref.ref(self)]
 
-    def __init__(
-        self, tensor: Any, notes: Notes, weakly: bool = False, optimizer: Optimizer | None = None
-    ) -> None:
-        local = tensor if type(tensor) in _PLAIN else tensor.to_local()
-        self.dtype, self.shape, self.trains = local.dtype, local.shape, tensor.requires_grad
-        self.is_copy = local.nbytes <= SMALL_BYTES
-        self._tensor: Any = tensor
-        self._words: list[Any] = []
-        self._span: tuple[_Lane, int, int] | None = None
-        self._voucher: tuple[Optimizer, int, int] | None = None
-        if self.is_copy:
-            self._span = notes.copy(local if len(self.shape) == 1 else local.reshape(-1))
-            return
-        if weakly and local is tensor:
-            self._tensor = weakref.ref(tensor)
-        if not local.is_cpu:
-            (lane, start, _), (_, _, stop) = map(notes.copy, _fingerprint(local))
-            self._span = lane, start, stop
-        elif optimizer:
-            self._voucher = optimizer, updates.begun.get(optimizer, 0), version_of(tensor)
-            self._words = [_samples(local)]
-        else:
-            self._words = _fingerprint(local)
+    def watch(self, tensors: list[Tensor]) -> None:
+        self.versions.update(zip(map(id, tensors), map(version_of, tensors), strict=True))
+        for tensor in tensors:
+            if type(tensor) is nn.Parameter and may_share_memory(tensor):
+                self.before_write(tensor)  # One through an alias would show nowhere.
+
+    def shows_unchanged(self, tensor: Tensor) -> bool:
+        if self.versions.get(id(tensor)) != version_of(tensor):
+            return False
+        return updates.steps_begun(self._optimizers) == self._steps
+
+    def before_write(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.fingerprints and self.shows_unchanged(tensor):
+            self.fingerprints[id(tensor)] = _read(tensor)
+
+
+_guards: list["weakref.ref[Guard]"] = []
+
+
+@functools.cache
+def _watch_data() -> None:
+    plain: Any = Tensor.data
+
+    def get(parameter: Tensor) -> Any:
+        if not torch.compiler.is_compiling():
+            for reference in _guards:
+                if (guard := reference()) and id(parameter) in guard.versions:
+                    guard.before_write(parameter)
+        return plain.__get__(parameter)
+
+    def replace(parameter: Tensor, data: Tensor) -> None:
+        if type(parameter) is nn.Parameter:
+            get(parameter)
+        plain.__set__(parameter, data)
+
+    nn.Parameter.data = property(get, replace)  # type: ignore[assignment]
+
+
+class Notes:
+    """Of tensors that are noted alike. They are read at `close`, together, which is much faster.
+
+    With `weakly` it keeps no memory from being freed, as when a script offloads the tensors.
+    """
+
+    def __init__(self, guard: Guard | None = None, *, weakly: bool = False) -> None:
+        self.guard, self._weakly = guard, weakly
+        self.tensors: list[Any] = []
+        self.forms: list[_Form] = []
+        self.contents: list[bytes | _Span] = []
+
+    def add(self, tensor: Tensor) -> "Note":
+        self.tensors.append(tensor)
+        return Note(self, len(self.tensors) - 1)
+
+    def close(self, copies: DeviceCopies) -> None:
+        tensors, is_guarded = self.tensors, bool(self.guard)
+        shards = [each if type(each) in _PLAIN else each.to_local() for each in tensors]
+        self.forms = list(map(_FORM, shards))
+        self.contents = [
+            _reader(shard.data_ptr(), dtype, size, is_guarded)()
+            if is_cpu and shard.is_contiguous() and not dtype.is_complex
+            else _read(shard, is_guarded)
+            if is_cpu
+            else _queue(shard, copies)
+            for shard, (dtype, _, size, is_cpu) in zip(shards, self.forms, strict=True)
+        ]
+        if self.guard:
+            pairs = zip(tensors, self.forms, strict=True)
+            self.guard.watch([t for t, form in pairs if form[2] > SMALL_BYTES and form[3]])
+        if self._weakly:
+            self.tensors = [weakref.ref(t) if type(t) is Tensor else t for t in tensors]
+
+
+class Note:
+    """Of one dense tensor, or of this rank's shard of one."""
+
+    __slots__ = ("_index", "notes")
+
+    def __init__(self, notes: Notes, index: int) -> None:
+        self.notes, self._index = notes, index
 
     @property
     def tensor(self) -> Any:
         """The tensor as it is now, or None if it has been freed."""
-        return self._tensor() if isinstance(self._tensor, weakref.ref) else self._tensor
+        held = self.notes.tensors[self._index]
+        return held() if isinstance(held, weakref.ref) else held
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.notes.forms[self._index][0]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.notes.forms[self._index][1]
+
+    @property
+    def guard(self) -> Guard | None:
+        """What stands in for a fingerprint, if only samples were noted."""
+        _, _, size, is_cpu = self.notes.forms[self._index]
+        return self.notes.guard if is_cpu and size > SMALL_BYTES else None
 
     @property
     def digest(self) -> str:
@@ -120,63 +209,76 @@ class Note:
 
     @property
     def is_zero(self) -> bool:
-        return not any(words.any() for words in self._noted())
+        return not any(self._noted())
 
     def read(self, stuck: Collection[torch.device] = ()) -> Tensor | None:
         """A copy on the CPU of what was noted, or None if that is no longer there.
 
         The copy itself is checked, so another thread may be changing the tensor meanwhile.
         """
-        if self.is_copy:
-            return self._copied().reshape(self.shape).clone()
+        if self.notes.forms[self._index][2] <= SMALL_BYTES:
+            copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+            ctypes.memmove(copy.data_ptr(), self._noted(), copy.nbytes)
+            return copy
         if (tensor := self.tensor) is None or tensor.device in stuck:
             return None
-        local = tensor if type(tensor) in _PLAIN else tensor.to_local()
-        if (local.dtype, local.shape) != (self.dtype, self.shape):
+        shard = tensor if type(tensor) in _PLAIN else tensor.to_local()
+        if (shard.dtype, shard.shape) != (self.dtype, self.shape):
             return None
-        copy: Tensor = local.detach().to("cpu", copy=True)
-        found = [_samples(copy)] if self._voucher else _fingerprint(copy)
-        if self._digest(found) != self.digest:
+        copy, guard = shard.detach().to("cpu", copy=True), self.guard
+        if _read(copy, bool(guard)) != self._noted():
             return None
-        if self._voucher:
-            optimizer, steps, version = self._voucher
-            if (updates.begun.get(optimizer, 0), version_of(tensor)) != (steps, version):
-                return None
-        return copy
+        if guard and (whole := guard.fingerprints.get(id(tensor))):
+            return copy if _read(copy) == whole else None
+        return copy if not guard or guard.shows_unchanged(tensor) else None
 
     def digest_of(self, content: Tensor) -> str:
         """Equal for results of `read` that are equal, also where only samples were noted."""
-        return self._digest(_fingerprint(content)) if self._voucher else self.digest
+        return self._digest(_read(content)) if self.guard else self.digest
 
-    def _copied(self) -> Tensor:
-        assert self._span
-        lane, start, stop = self._span
-        return lane.joined[start:stop].cpu()
+    def _noted(self) -> bytes:
+        if isinstance(content := self.notes.contents[self._index], bytes):
+            return content
+        lane, start, stop = content
+        part = lane.joined[start:stop].cpu()
+        return ctypes.string_at(part.data_ptr(), part.nbytes)
 
-    def _noted(self) -> list[Any]:
-        return self._words or [_as_words(self._copied())]
-
-    def _digest(self, parts: list[Any]) -> str:
-        content = b"".join(part.tobytes() for part in parts)
+    def _digest(self, content: bytes) -> str:
         return hashlib.sha256(f"{self.dtype}{self.shape}".encode() + content).hexdigest()[:16]
 
 
-def _as_words(tensor: Tensor) -> Any:
-    """The bits as whole numbers: an array on the CPU, where NumPy sums columns twice as fast."""
-    size = tensor.element_size()
-    words = (tensor.reshape(-1) if size > 8 else tensor).view(_WORDS[size])
-    return (words.numpy() if words.is_cpu else words).reshape(-1)
+def _read(tensor: Tensor, is_guarded: bool = False) -> bytes:
+    """What is noted of a tensor on the CPU: its bits, or samples of them, or their fingerprint."""
+    dense = tensor.detach().resolve_conj().contiguous()
+    return _reader(dense.data_ptr(), dense.dtype, dense.nbytes, is_guarded)()
 
 
-def _fingerprint(tensor: Tensor) -> list[Any]:
-    """The columns' sums, and the last row. Whole numbers add up alike on every device."""
-    words = _as_words(tensor)
+@functools.lru_cache(1 << 14)
+def _reader(address: int, dtype: torch.dtype, size: int, is_guarded: bool) -> Callable[[], bytes]:
+    """By address: `Tensor.numpy` is far slower, and keeps a storage from ever being resized."""
+    if size and not address:
+        raise CheckpointError("a tensor's memory had been freed")
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else b""
+    words = np.frombuffer(memory, f"i{min(dtype.itemsize, 8)}")
+    if size <= SMALL_BYTES:
+        return words.tobytes
+    if is_guarded:
+        return words[:: len(words) // _SAMPLES | 1].tobytes
+    rows, last = _split(words)
+    return lambda: np.add.reduce(rows, 0, rows.dtype).tobytes() + last.tobytes()
+
+
+def _queue(tensor: Tensor, copies: DeviceCopies) -> _Span:
+    """The same as `_read`, on a device. Whole numbers add up alike on all of them."""
+    flat = tensor.resolve_conj().reshape(-1)
+    if flat.nbytes <= SMALL_BYTES:
+        return copies.add(flat)
+    rows, last = _split(flat.contiguous().view(_WORDS[flat.element_size()]))
+    return copies.add(rows.sum(0, dtype=rows.dtype), last)
+
+
+def _split(words: Any) -> tuple[Any, Any]:
+    """All rows but the last, and the last."""
     # The last row is never empty, because an even number of changed signs leaves a sum as it was.
     end = (len(words) - 1) // _COLUMNS * _COLUMNS
-    sums, last = words[:end].reshape(-1, _COLUMNS).sum(0, dtype=words.dtype), words[end:]
-    return [sums, last.copy() if isinstance(last, np.ndarray) else last]
-
-
-def _samples(tensor: Tensor) -> Any:
-    words = _as_words(tensor)
-    return words[:: len(words) // _SAMPLES].copy()
+    return words[:end].reshape(-1, _COLUMNS), words[end:]

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,10 @@ begun: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 def watch() -> None:
     """Follow every optimizer of this process from now on."""
     register_optimizer_step_post_hook(untraced(_after_step))
+
+
+def steps_begun(optimizers: Iterable[Optimizer]) -> int:
+    return sum(begun.get(optimizer, 0) for optimizer in optimizers)
 
 
 def is_waiting(gradient: Tensor | None) -> bool:

@@ -1,0 +1,150 @@
+"""A crash loses at most one step: faults at every point of a step, and what the report says."""
+
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import torchcrew as tc
+from tests.checkpoint.crashes import POINTS, Case, Net, check_faults, crash, safe_step, train
+from tests.support.commands import TORCHRUN
+from tests.support.ranks import on_ranks
+
+SETUPS = [
+    *(Case(1, fused=seed % 2 == 0) for seed in range(6)),
+    Case(1, fused=True, width=512),
+    *(Case(2, fused=seed % 2 == 0) for seed in range(2)),
+    Case(2, fused=True, width=512),
+    Case(3, "torch"),
+    Case(2, "zero"),
+    *(Case(2, "fsdp", fused=seed % 2 == 0) for seed in range(2)),
+    Case(3, "fsdp"),
+    Case(4, "hsdp"),
+]
+assert len(SETUPS) * len(POINTS) >= 200
+
+
+@pytest.mark.parametrize("seed", range(len(SETUPS)))
+def test_a_fault_at_every_point_of_a_step(seed, tmp_path):
+    check_faults(SETUPS[seed], seed, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(2, point="forward", rank=0, step=7, kill=True),
+        Case(3, "torch", point="backward", rank=2, step=7, kill=True),
+        Case(2, width=512, point="loading", rank=1, step=3, kill=True),
+    ],
+    ids=["first", "last", "large"],
+)
+def test_a_replica_saves_for_a_killed_rank(case, tmp_path, capfd):
+    report = crash(case, tmp_path / "killed")
+    assert safe_step(report) == case.step
+    assert report.endswith(f"A resume is inexact: the random state of rank {case.rank} is lost.")
+    crash(replace(case, kill=False), tmp_path / "raised")
+    saved = []
+    for name in "killed", "raised":
+        model = Net(case.width, None)
+        assert tc.Checkpointer(tmp_path / name, model=model).restore() == case.step
+        saved.append(dict(model.named_parameters()))
+    torch.testing.assert_close(*saved, rtol=0, atol=0)
+    capfd.readouterr()
+    results = on_ranks(case.size, train, case.sound, tmp_path / "killed")
+    assert "so the resume is inexact" in capfd.readouterr().err
+    assert {(restored, len(ending[1])) for restored, ending in results} == {(case.step, 8)}
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (Case(2, "fsdp", rank=1), "a shard of model.stem.weight was lost with rank 1"),
+        (Case(2, "zero", rank=1), "a part of the optimizer's state was lost with rank 1"),
+        (Case(1), "no rank was left to save"),
+    ],
+    ids=["fsdp", "zero", "alone"],
+)
+def test_the_report_says_why_a_kill_has_lost_steps(case, reason, tmp_path):
+    report = crash(replace(case, point="forward", step=3, kill=True), tmp_path)
+    assert report.splitlines()[-1] == f"No step could be saved in {tmp_path}: {reason}."
+    assert not list(tmp_path.glob("step-*"))
+
+
+SCRIPT = """
+import hashlib, os, shutil, sys, time
+import torch
+import torchcrew as tc
+from torchcrew.checkpoint import crash_save
+
+def main(directory, fault):
+    tc.setup(seed=0)
+    layers = torch.nn.Linear(80, 80), torch.nn.Dropout(0.2), torch.nn.Linear(80, 1)
+    model = tc.wrap_model(torch.nn.Sequential(*layers))
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.GradScaler("cpu", 4, 2, 0.5, 2)
+    checkpointer = tc.Checkpointer(directory, model=model, optimizer=optimizer, scaler=scaler)
+    start = checkpointer.restore()
+    tc.log("from", start, flush=True)
+    for step in range(start + 1, 10):
+        scaler.scale(model(torch.randn(4, 80) + tc.get_rank()).square().mean()).backward()
+        if step % 2 == 0:  # So an odd step's state holds gradients.
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        checkpointer.autosave(step)
+        if step in (3, 6) and tc.get_rank() == tc.get_world_size() - 1:
+            exec(fault)
+    weights = b"".join(each.numpy().tobytes() for each in tc.full_state_dict(model).values())
+    tc.log("weights", hashlib.sha256(weights).hexdigest(), scaler.get_scale())
+
+main(*sys.argv[1:])
+"""
+
+
+def test_restarts_go_on_from_the_step_of_each_failure(warm):
+    warm.write("train.py", SCRIPT)
+    whole = warm.run("run", "train.py", "whole", "pass").stdout
+    done = warm.run("run", "--max-restarts", 2, "train.py", "out", "1 / 0")
+    assert re.findall(r"from (\d+)", done.stdout) == ["0", "3", "6"]
+    assert re.findall(r"safe at step (\d+), saved at the failure", done.stderr) == ["3", "6"]
+    assert re.findall("weights.*", done.stdout) == [re.search("weights.*", whole)[0]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "last"),
+    [
+        ("sys.exit(7)", 7, "The run is safe at step 3, saved at the failure"),
+        (
+            "shutil.rmtree(directory, True); open(directory, 'w'); sys.exit(7)",
+            7,
+            "No step .*File exists",
+        ),
+        (
+            "os.fsync = lambda _: time.sleep(600); 1 / 0",
+            1,
+            "No step could be saved in .*: the ranks did not finish saving in time",
+        ),
+    ],
+    ids=["exit", "no folder", "disk hangs"],
+)
+def test_a_save_leaves_the_failure_and_its_status_as_they_are(warm, fault, status, last):
+    hurry = "crash_save.LEAST_SECONDS = 2\n" if "sleep" in fault else ""
+    warm.write("train.py", SCRIPT.replace("def main", hurry + "def main"))
+    report = warm.run("run", "train.py", "out", fault, status=status).stderr
+    assert "Root cause: rank 1" in report
+    assert re.match(last, report.splitlines()[-1]), report
+    assert bool(list(warm.folder.glob("out/step-*"))) == ("safe" in last)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[sys.executable], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]],
+    ids=["python", "torchrun"],
+)
+def test_it_saves_without_our_launcher(work, launcher):
+    work.write("train.py", SCRIPT)
+    done = work.execute([*launcher, "train.py", "out", "1 / 0"])
+    assert (done.returncode, "ZeroDivisionError" in done.stderr) == (1, True)
+    assert done.stderr.count("The run is safe at step 3, saved at the failure") == 1, done.stderr
+    assert [path.name for path in work.folder.glob("out/step-*")] == ["step-00000003"]
