@@ -43,6 +43,11 @@ for x, y in loader:
         break
     if step == 5 and "crash" in options and tc.get_rank() == 1:
         {}["val_acc"]
+    if step == 3 and "evaluate" in options:
+        sys.modules["torchcrew.runtime.preemption"]._CTRL_C_SECONDS = 2
+        tc.barrier()
+        tc.log("training", flush=True)
+        time.sleep(600)
     if "slowly" in options:
         tc.log("training" if step == 3 else step, flush=True)
         time.sleep(0.05)
@@ -107,6 +112,11 @@ def test_it_saves_without_our_launcher_while_the_workers_get_the_signal_too(work
     assert run.process.returncode in ((128 + number,) if len(program) == 1 else (1, 128 + number))
     assert f"saved step {saved_step(work)} in" in run.err and "To go on" in run.err
     assert "weights" not in run.out and "DataLoader" not in run.err
+
+
+def test_ctrl_c_in_a_long_evaluation_saves_the_step_before_it(warm):
+    run = stopped(warm, signal.SIGINT, "run", "train.py", "out", 0, "evaluate")
+    assert (run.process.returncode, saved_step(warm)) == (130, 3), run.err
 
 
 def test_a_closed_terminal_saves(warm):

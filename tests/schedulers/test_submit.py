@@ -17,6 +17,12 @@ def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
     assert f"exec {shlex.quote(sys.executable)} -m torchcrew launch {theirs} <" in shown
 
 
+def test_no_warning_is_asked_for_where_srun_would_pass_it_straight_to_the_script(stub, capsys):
+    assert main(["submit", "--scheduler=slurm", "--dry-run", "--direct", "train.py"]) == 0
+    shown = capsys.readouterr().out
+    assert "--direct" in shown and "--signal" not in shown
+
+
 @pytest.mark.parametrize(("program", "job"), [("sbatch", "12"), ("qsub", "12.server")])
 def test_the_id_and_the_log_are_printed(stub, capsys, program, job):
     stub(program, f"env >seen; cat >>seen; echo {job}")
