@@ -37,10 +37,10 @@ for x, y in loader:
     elif tc.should_stop():
         saver.save(step)
         sys.exit()
-    if step in (3, int(last)):
-        history.flush()
     if step == int(last):
         break
+    if step == 3:
+        history.flush()
     if step == 5 and "crash" in options and tc.get_rank() == 1:
         {}["val_acc"]
     if step == 3 and "evaluate" in options:
@@ -136,16 +136,6 @@ def test_the_report_of_a_history_names_the_rank_that_raised(warm):
     why = "ended early: rank 1 raised KeyError: 'val_acc' (train.py, line 33)"
     assert why in warm.run("report", "out").stdout
     assert "rank 1 raised KeyError" in (warm.folder / "out/report.html").read_text()
-
-
-def test_the_report_of_a_history_names_a_setting_that_the_restore_replaced(warm):
-    script = TRAIN.replace("parameters())", "parameters(), float(options[0]))")
-    warm.write("train.py", script.replace("autosave(step)", "autosave(step, every=2)"))
-    warm.run("run", "train.py", "out", 4, 0.01)
-    assert "replaced" not in warm.run("report", "out").stdout
-    warm.run("run", "train.py", "out", 6, 0.0001)
-    warm.run("report", "out")
-    assert "optimizer.lr = 0.01, not 0.0001" in (warm.folder / "out/report.html").read_text()
 
 
 @pytest.mark.linux

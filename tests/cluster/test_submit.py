@@ -137,6 +137,15 @@ def test_a_preempted_job_returns_and_ends_with_the_weights_of_one_that_was_not(l
     login.assert_nothing_is_left()
 
 
+def test_a_pbs_job_that_saves_at_its_warning_returns_and_finishes(login):
+    login.write("train.py", TRAIN)
+    waiting = login.start("submit", "--scheduler=pbs", "--wait", "train.py", "saves", 13)
+    waiting.expect("waiting at step 13", timeout=120)
+    login.execute(["qsig", "-s", "USR1", waiting.err.split()[1]])
+    assert waiting.wait(120) == 0, waiting.out + waiting.err
+    assert "starting at step 13" in waiting.out and "weights: " in waiting.out
+
+
 def test_a_batch_script_of_the_users_own_saves_fails_and_is_not_requeued(login, cluster):
     login.write("train.py", TRAIN)
     login.write(

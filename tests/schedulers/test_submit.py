@@ -18,6 +18,7 @@ def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
 
 
 def test_no_warning_is_asked_for_where_srun_would_pass_it_straight_to_the_script(stub, capsys):
+    Path("train.py").touch()
     assert main(["submit", "--scheduler=slurm", "--dry-run", "--direct", "train.py"]) == 0
     shown = capsys.readouterr().out
     assert "--direct" in shown and "--signal" not in shown

@@ -16,7 +16,6 @@ from torchcrew.checkpoint.capture import State, optimizers_in
 from torchcrew.checkpoint.failures import say_on_main, some
 from torchcrew.checkpoint.values import KeyPath, dotted
 from torchcrew.runtime import updates
-from torchcrew.runtime.remarks import remarks
 
 Settings = dict[str, str]  # Values as text, by dotted name.
 
@@ -60,9 +59,10 @@ def report_replaced(before: Settings, first: Settings, state: State) -> None:
         for key, text in changed.items()
         if after.get(key) != text
     ]:
-        what = f"checkpoint replaced what the script had set, so the run has {some(replaced)}"
-        say_on_main(f"WARNING: the {what}. To change a setting, set it after restore()")
-        remarks.append(f"The {what}")
+        say_on_main(
+            "WARNING: the checkpoint replaced what the script had set, so the run has "
+            f"{some(replaced)}. To change a setting, set it after restore()"
+        )
 
 
 def _keeps_progress(value: object) -> bool:

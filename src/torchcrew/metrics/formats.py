@@ -118,7 +118,6 @@ class AttemptInfo(msgspec.Struct):
     hosts: list[str]  # By rank.
     config: dict[str, Any]
     environment: dict[str, Any]
-    remarks: list[str] = []  # Such as that a restore has replaced a setting of `config`.
 
 
 class RunInfo(msgspec.Struct, kw_only=True):

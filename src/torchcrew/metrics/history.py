@@ -28,7 +28,6 @@ from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.devices import get_device, synchronize
 from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
-from torchcrew.runtime.remarks import remarks
 from torchcrew.runtime.shares import without_repeats
 from torchcrew.text import rank_list, say
 
@@ -319,9 +318,8 @@ class History:
                 device=f"{device.type} {model}".strip(), torch=str(torch.__version__)
             )
             hosts = [share.host for share in shares]
-            remarked = [provenance.scrub(each) for each in remarks]
             self._attempt = AttemptInfo(
-                self._started, os.getpid(), hosts, self._config, environment, remarked
+                self._started, os.getpid(), hosts, self._config, environment
             )
         return self._attempt
 

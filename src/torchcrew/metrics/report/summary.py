@@ -82,7 +82,6 @@ def warnings(runs: Sequence[LoggedRun]) -> list[str]:
 
 def _warnings(run: LoggedRun) -> list[str]:
     found = [f"The run ended early: {visible(run.ending)}"] if run.ending else []
-    found += [visible(text) for attempt in run.info.attempts[-1:] for text in attempt.remarks]
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
         found.append(
