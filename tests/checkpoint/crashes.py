@@ -133,7 +133,7 @@ def train(case, directory):
             seen["noise"] += noise.sum()
             optimizer.zero_grad()
             trip("before_forward")
-            loss = nn.functional.cross_entropy(model((x + noise).to(device)), y.to(device))
+            loss = nn.functional.cross_entropy(model(x.to(device) + noise.to(device)), y.to(device))
             history.update({"loss": loss})
             seen["losses"].append(loss.item())
             trip("after_forward")

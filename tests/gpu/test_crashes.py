@@ -7,6 +7,7 @@ import torchcrew as tc
 from tests.checkpoint.crashes import Case, Fault, check_faults, crash, safe_step, train
 from tests.checkpoint.test_torn import FINGERPRINTED, check_changes
 from tests.gpu.ranks import on_gpus
+from tests.support.ranks import on_ranks
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -22,7 +23,7 @@ def test_a_replica_saves_for_a_killed_rank(tmp_path):
 
 
 def test_only_the_state_of_the_call_is_saved(tmp_path):
-    check_changes(FINGERPRINTED, tmp_path, on_gpus)
+    check_changes(FINGERPRINTED, tmp_path)  # A single rank has no NCCL to check for.
 
 
 def _objects():
@@ -69,6 +70,6 @@ def _break_the_gpu(directory):
 
 def test_nothing_is_read_from_a_gpu_that_has_failed(tmp_path):
     with pytest.raises(tc.RunFailed, match="device-side assert") as caught:
-        on_gpus(1, _break_the_gpu, tmp_path)
+        on_ranks(1, _break_the_gpu, tmp_path)
     assert safe_step(str(caught.value)) == 1
     assert str(caught.value).endswith("the device had failed or was stuck.")

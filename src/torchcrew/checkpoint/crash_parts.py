@@ -1,6 +1,7 @@
 """One rank's part in a save at a failure: what it still holds of a call, and writing that."""
 
-import time
+import _thread
+import queue
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,10 +15,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torchcrew.checkpoint.call_record import CallRecord
 from torchcrew.checkpoint.crash_plan import Offer, Piece
 from torchcrew.checkpoint.failures import CheckpointError, describe
-from torchcrew.checkpoint.fingerprints import DeviceFlag, Note
+from torchcrew.checkpoint.fingerprints import Note
 from torchcrew.models.wrapped import is_dtensor
 
-_DEVICE_SECONDS = 2.0
+_DEVICE_SECONDS = 5.0
 
 
 class Holdings:
@@ -31,26 +32,25 @@ class Holdings:
         """Give this thread new streams, since the script's may wait for a dead rank."""
         torch.set_grad_enabled(False)
         for device in {device for record in records for device in record.copies.devices}:
-            self._stuck.add(device)
-            with suppress(RuntimeError):  # After a device's fault, every call to it fails.
-                module = torch.get_device_module(device)
-                module.set_device(device)
-                module.set_stream(module.Stream(device))
-                flag, deadline = DeviceFlag(device), time.monotonic() + _DEVICE_SECONDS
-                while not flag and time.monotonic() < deadline:
-                    time.sleep(0.01)
-                if flag:
-                    self._stuck.remove(device)
+            answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            _thread.start_new_thread(_find_stream, (device, answers))
+            stream = None
+            with suppress(queue.Empty):
+                stream = answers.get(timeout=_DEVICE_SECONDS)
+            if stream is None:
+                self._stuck.add(device)
+            else:
+                torch.get_device_module(device).set_stream(stream)
 
     def offer(self, record: CallRecord, has_stepped: bool) -> Offer:
         if record.obstacle:
             return Offer(record.step, record.obstacle)
         meshes: dict[tuple[int, ...], int] = {}
+        cause = "the device had failed or was stuck" if self._stuck else ""
         try:
             pieces = [self._piece(record, *each, meshes) for each in record.describe({})[1].items()]
         except Exception as error:  # noqa: BLE001 - The report tells it, below the failure.
-            return Offer(record.step, describe(error))
-        cause = "the device had failed or was stuck" if self._stuck else ""
+            return Offer(record.step, cause or describe(error))
         layout = record.layout
         return Offer(
             record.step,
@@ -101,6 +101,17 @@ class Holdings:
             held="" if content is None else note.digest_of(content),
             trains=trains,
         )
+
+
+def _find_stream(device: torch.device, answers: "queue.SimpleQueue[Any]") -> None:
+    """Answer with a stream on which a copy succeeds. On a stuck device this never returns."""
+    try:
+        module = torch.get_device_module(device)
+        module.set_stream(stream := module.Stream(device))
+        torch.empty(1, device=device).cpu()
+    except RuntimeError:  # After a device's fault, every call to it fails.
+        stream = None
+    answers.put(stream)
 
 
 def write_item(name: str, piece: Piece) -> dcp.WriteItem:

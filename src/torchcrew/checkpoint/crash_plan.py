@@ -53,7 +53,7 @@ class Order(Struct):
 def plan(
     offers: Mapping[int, Offer], lost: Sequence[int], number: int, folder: str
 ) -> dict[int, Order]:
-    """Each live rank's order. Raises CheckpointError, with the reason, if the state is not whole."""
+    """Each live rank's order. Raises CheckpointError with the reason if the state is torn."""
     for rank, offer in offers.items():
         if offer.obstacle:
             raise CheckpointError(offer.obstacle + (f" on rank {rank}" if len(offers) > 1 else ""))

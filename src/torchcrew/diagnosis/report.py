@@ -140,13 +140,14 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 def safe_line(safe: SafeStep) -> str:
+    obstacle = safe.obstacle.partition("\n")[0].removesuffix(".")  # It may be an error's text.
     if safe.step is None:
-        return f"No step could be saved in {safe.directory}: {safe.obstacle}."
+        return f"No step could be saved in {safe.directory}: {obstacle}."
     how = ", saved at the failure" if safe.at_failure else ","
     line = f"The run is safe at step {safe.step}{how} in {safe.directory}."
     if safe.lost:
         line += f" A resume is inexact: the random state of {rank_list(safe.lost)} is lost."
-    return f"{line} No later step could be saved: {safe.obstacle}." if safe.obstacle else line
+    return f"{line} No later step could be saved: {obstacle}." if obstacle else line
 
 
 def _what_failed(failure: FailureVerdict, suspects: Sequence[Snapshot]) -> str:

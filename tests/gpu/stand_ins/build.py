@@ -18,9 +18,9 @@ DRIVER = FOLDER / "libcuda.so.1"
 NVML = FOLDER / "libnvidia-ml.so.1"
 RUNTIME = SITE / "nvidia/cu13/lib/libcudart.so.13"
 NCCL = SITE / "nvidia/nccl/lib/libnccl.so.2"
-# The calls that may succeed and do nothing, since kernels do nothing and all streams are one.
+# The calls that may succeed and do nothing, since kernels do nothing.
 NEEDLESS = re.compile(
-    r"__cuda\w+|cudaLaunch\w*Kernel\w*|cudaFunc\w+|cuda(Get|PeekAt)LastError|cudaStreamWaitEvent"
+    r"__cuda\w+|cudaLaunch\w*Kernel\w*|cudaFunc\w+|cuda(Get|PeekAt)LastError"
     r"|cudaStreamDestroy|cudaThreadExchangeStreamCaptureMode|cudaHost(Un)?[rR]egister"
 )
 CUDA_NOT_SUPPORTED, NCCL_INVALID_USAGE = 801, 5

@@ -23,7 +23,7 @@ ANY_DEVICE = ("copy_", "index.", "index_put", "_index_put", "_foreach", "_fused"
 WAITING = ("nonzero.", "masked_select", "_unique", "unique_", "equal", "bincount")
 
 _library = torch.library.Library("aten", "IMPL")
-_drain = ctypes.CDLL("libcudart.so.13").standInDrain
+_drain = ctypes.CDLL("libcudart.so.13").standInDrainStream
 
 
 def install():
@@ -55,7 +55,7 @@ def _kernel(name):
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if _waits_on_a_card(name, *args, **kwargs):
             torch.cuda.current_stream().synchronize()  # For set_sync_debug_mode to see.
-        _drain()
+        _drain(ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device.index)))
         with torch.no_grad(), torch._C.DisableTorchFunction():
             cpu_args, cpu_kwargs = _map(_on_cpu, (args, kwargs))
             with _seeded_by_gpu(device, leaves) if is_random else nullcontext():

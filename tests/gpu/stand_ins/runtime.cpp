@@ -1,6 +1,7 @@
 // A stand-in for libcudart.so. Device memory is host memory, and kernels do nothing: kernels.py
 // computes them. One thread plays the GPU. It runs the copies, events and collectives of all
-// streams in order, so the CPU runs ahead and blocks in .item(), as it does with a card.
+// streams in order, so the CPU runs ahead and blocks in .item(), as it does with a card. Only a
+// new stream, until it first waits for an event, is apart from that queue and does its work at once.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
@@ -19,6 +20,10 @@
 
 #define TRY(call) \
   if (cudaError_t error = call) return error
+
+struct CUstream_st {
+  std::atomic<bool> isApart = true;
+};
 
 struct CUevent_st {
   long job = 0;
@@ -73,9 +78,14 @@ cudaError_t query(long job) {
   return state.done >= job ? cudaSuccess : cudaErrorNotReady;
 }
 
+bool isApart(cudaStream_t stream) { return stream > cudaStreamPerThread && stream->isApart; }
+
+// The job that a stream's next work comes after.
+long lastJob(cudaStream_t stream) { return isApart(stream) ? 0 : state.queued.load(); }
+
 // Spares a short job the change of threads if the GPU is idle.
-long runInOrder(std::function<void()> job) {
-  if (state.done != state.queued) return enqueue(std::move(job));
+long runInOrder(cudaStream_t stream, std::function<void()> job) {
+  if (state.done < lastJob(stream)) return enqueue(std::move(job));
   job();
   return 0;
 }
@@ -113,6 +123,8 @@ extern "C" {
 // For kernels.py and tests/gpu/device.py.
 
 void standInDrain() { waitFor(state.queued); }
+
+void standInDrainStream(cudaStream_t stream) { waitFor(lastJob(stream)); }
 
 void standInBusy(int milliseconds) {
   enqueue([=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
@@ -244,13 +256,13 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *found, const void *p
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind,
-                            cudaStream_t) {
+                            cudaStream_t stream) {
   TRY(useDevice());
   if (kind == cudaMemcpyHostToDevice) {  // The caller may free its buffer at once.
     std::string staged(static_cast<const char *>(from), size);
-    runInOrder([=] { memcpy(to, staged.data(), size); });
+    runInOrder(stream, [=] { memcpy(to, staged.data(), size); });
   } else {
-    runInOrder([=] { memmove(to, from, size); });
+    runInOrder(stream, [=] { memmove(to, from, size); });
   }
   return fault;
 }
@@ -264,8 +276,8 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, cudaMemcpyKind k
   return cudaDeviceSynchronize();
 }
 
-cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t) {
-  runInOrder([=] { memset(to, value, size); });
+cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
+  runInOrder(stream, [=] { memset(to, value, size); });
   return fault;
 }
 
@@ -278,13 +290,21 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int) {
-  *stream = reinterpret_cast<cudaStream_t>(new long);
+  *stream = new CUstream_st;
   return useDevice();
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaDeviceSynchronize(); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t, unsigned) {
+  if (isApart(stream)) stream->isApart = false;
+  return cudaSuccess;
+}
 
-cudaError_t cudaStreamQuery(cudaStream_t) { return query(state.queued); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  TRY(useDevice());
+  return waitFor(lastJob(stream));
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(lastJob(stream)); }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status) {
   *status = cudaStreamCaptureStatusNone;
@@ -311,8 +331,9 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-  event->job = runInOrder([time = event->time] { *time = std::chrono::steady_clock::now(); });
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  auto time = event->time;
+  event->job = runInOrder(stream, [=] { *time = std::chrono::steady_clock::now(); });
   return fault;
 }
 
