@@ -12,7 +12,7 @@ from tests.checkpoint.crashes import Fault, safe_step
 from tests.support.ranks import on_ranks
 
 REGULAR, LAST = 2, 3
-# Each row of the embedding has 64 numbers. Too large to be copied, and then to be read at each call.
+# Rows of the embedding: too many to be copied, and too many for a CPU to read at each call.
 FINGERPRINTED, GUARDED = 200, 9000
 
 
@@ -137,12 +137,12 @@ def _restore_each(changes, rows, folder):
     return steps
 
 
-def check_changes(rows, folder, run=on_ranks):
+def check_changes(rows, folder):
     changes = TEARING + HARMLESS
-    with pytest.raises(tc.RunFailed, match="raised .*Fault") as caught:
-        run(1, _fail_after_each, changes, rows, folder)
+    with pytest.raises(tc.RunFailed, match=r"raised .*Fault") as caught:
+        on_ranks(1, _fail_after_each, changes, rows, folder)
     due = {change.__name__: REGULAR if change in TEARING else LAST for change in changes}
-    assert run(1, _restore_each, changes, rows, folder) == [due], caught.value
+    assert on_ranks(1, _restore_each, changes, rows, folder) == [due], caught.value
     lines = dict(zip(sorted(due), str(caught.value).splitlines()[-len(due) :], strict=True))
     assert {name: safe_step(line) for name, line in lines.items()} == due
     assert lines["fused_step"].endswith("could be saved: the next optimizer step had begun.")

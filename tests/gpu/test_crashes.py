@@ -1,12 +1,19 @@
 """Saves at a failure under NCCL, where a rank's stream waits for the one that has failed."""
 
+import os
+import signal
+import time
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import torchcrew as tc
 from tests.checkpoint.crashes import Case, Fault, check_faults, crash, safe_step, train
 from tests.checkpoint.test_torn import FINGERPRINTED, check_changes
 from tests.gpu.ranks import on_gpus
+from tests.support.commands import wait_for
 from tests.support.ranks import on_ranks
 
 
@@ -73,3 +80,33 @@ def test_nothing_is_read_from_a_gpu_that_has_failed(tmp_path):
         on_ranks(1, _break_the_gpu, tmp_path)
     assert safe_step(str(caught.value)) == 1
     assert str(caught.value).endswith("the device had failed or was stuck.")
+
+
+def _step_behind_an_aborted_collective(directory):
+    objects = _objects()
+    checkpointer = tc.Checkpointer(directory, **objects)
+    checkpointer.save(1)
+    checkpointer.autosave(1)
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # Abort, and let the process live on.
+    os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "10"
+    group, gradient = (
+        dist.new_group(timeout=timedelta(seconds=3)),
+        objects["model"].module[0].weight.grad,
+    )
+    dist.all_reduce(gradient, group=group)
+    if tc.get_rank() == 1:
+        wait_for((directory / "stepped").exists, "rank 0's step")
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(gradient, group=group)
+    objects["optimizer"].step()
+    checkpointer.autosave(2)
+    torch.cuda.synchronize()
+    (directory / "stepped").touch()
+    time.sleep(60)
+
+
+def test_a_step_on_the_gradients_of_an_aborted_collective_is_not_saved(tmp_path):
+    with pytest.raises(tc.RunFailed) as caught:
+        on_gpus(2, _step_behind_an_aborted_collective, tmp_path)
+    assert safe_step(str(caught.value)) == 1
+    assert str(caught.value).endswith("a collective had failed before the call."), caught.value

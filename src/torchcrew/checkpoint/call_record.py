@@ -35,6 +35,7 @@ from torchcrew.runtime import updates
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.runtime.seeds import get_random_state
 from torchcrew.torch_private.features import Feature, available
+from torchcrew.torch_private.groups import has_failed_on
 from torchcrew.torch_private.layers import ignored_by_ddp
 
 # Forward passes change buffers, so up to this much of them is copied, however large each is.
@@ -90,6 +91,7 @@ class CallRecord:
         self._gradients: dict[str, Note] = {}
         self._states: dict[str, Any] = {}
         self._rest: dict[str, Any] = {}
+        self._was_ready = False
         self._room = _COPIED_BYTES
         self._dense: set[type] = set()  # The types of the dense tensors so far, for speed.
 
@@ -123,6 +125,17 @@ class CallRecord:
         for notes in parameters, moments, others, self.gradients:
             notes.close(self.copies)
         self.copies.close()
+
+    def is_ready(self) -> bool:
+        """Whether the devices have reached the call.
+
+        When a collective is aborted, the step that was queued behind it runs on wrong gradients.
+        """
+        if not self._was_ready and self.copies.are_ready:
+            if any(map(has_failed_on, self.copies.devices)):
+                self.obstacle = "a collective had failed before the call"
+            self._was_ready = True
+        return self._was_ready
 
     def describe(self, renamed: dict[str, str]) -> tuple[dict[str, Any], dict[str, Note]]:
         """The content of this rank's file, and the notes of the tensors that it refers to."""

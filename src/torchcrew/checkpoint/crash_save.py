@@ -92,7 +92,7 @@ class CrashSaver:
             return
         records = [*self._records, self._recorder.record(step, start)]
         # The call before the last is of use when some ranks have taken one step more than others.
-        ready = [index for index, record in enumerate(records) if record.copies.are_ready]
+        ready = [index for index, record in enumerate(records) if record.is_ready()]
         self._records = records[min(ready[-2:], default=0) :][-_MOST_RECORDS:]
         self._steps_at_call = self._steps()
         if self not in activity.savers:
@@ -156,6 +156,8 @@ class CrashSaver:
         """Save if the run has failed. Returns whether there is no need to look again."""
         if self not in activity.savers:
             return True
+        for record in self._records:
+            record.is_ready()  # So that it is seen to be before a collective fails.
         if self._size > 1 and _exists(self._folder):
             self.begin()
         if not self._wake.is_set():
@@ -192,7 +194,7 @@ class CrashSaver:
 
     def _save(self, *, leads: bool) -> SafeStep | None:
         present = self._meet()
-        records = [record for record in self._records if record.copies.are_ready]
+        records = [record for record in self._records if record.is_ready()]
         holdings = Holdings(self._rank)
         holdings.open(records)
         has_stepped = self._steps() != self._steps_at_call
@@ -230,7 +232,7 @@ class CrashSaver:
         def has_caught_up() -> bool:
             due = [record for record in self._records if record.number <= self._target]
             is_there = self._has_ended or self._call() >= self._target
-            return is_there and all(record.copies.are_ready for record in due)
+            return is_there and all(record.is_ready() for record in due)
 
         self._until(have_all_come, _ARRIVAL_SECONDS)
         self._until(has_caught_up, _CATCH_UP_SECONDS)
@@ -247,7 +249,7 @@ class CrashSaver:
         offers = {rank: self._read(rank, "offer", dict[int, Offer]) for rank in live}
         lost = sorted(set(range(self._size)) - set(live))
         folder, newest = folders.unfinished_folder(self.directory), self._newest()
-        reasons = []
+        reasons: list[str] = []
         for number in sorted(set.intersection(*map(set, offers.values())), reverse=True):
             if number <= self._last_save[0] and newest.step == self._last_save[1]:
                 return msgspec.structs.replace(newest, obstacle=next(iter(reasons), ""))

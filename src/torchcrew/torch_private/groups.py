@@ -6,6 +6,7 @@ thread that has just finished a collective needs. That deadlocks, most often in 
 
 import ctypes
 import sys
+from contextlib import suppress
 from typing import Any
 
 from torchcrew.torch_private.features import Feature, available
@@ -39,9 +40,18 @@ def timeout_of(group: Any) -> float:
     return float(backend.options._timeout.total_seconds())
 
 
-def _running() -> list[object] | None:
+def _running() -> list[Any] | None:
     """None if torch does not tell."""
     if not available(Feature.GROUP_LIST):
         return None
     c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
     return list(c10d._world.pg_map)
+
+
+def has_failed_on(device: Any) -> bool:
+    """Whether some group's watchdog has seen an error on this device. torch 2.6 does not tell."""
+    for group in _running() or ():
+        with suppress(AttributeError, RuntimeError):  # It may have no back end for the device.
+            if group._get_backend(device).get_error().name != "SUCCESS":
+                return True
+    return False
