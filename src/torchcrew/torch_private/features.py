@@ -91,7 +91,8 @@ class Feature(Enum):
     )
     VIEW_BASE = (f"{_OWN_DDP}, and FSDP copies the output of each block", "torch:Tensor._base")
     STORAGE_USERS = (
-        "a bucket that is reduced through shared memory during backward costs an extra copy",
+        "a bucket that is reduced through shared memory during backward costs an extra copy, and "
+        "autosave reads all weights on the CPU at each call",
         "torch:_C._storage_Use_Count",
         "torch:UntypedStorage._cdata",
     )
