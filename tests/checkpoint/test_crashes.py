@@ -12,23 +12,26 @@ from tests.checkpoint.crashes import POINTS, Case, Net, check_faults, crash, saf
 from tests.support.commands import TORCHRUN
 from tests.support.ranks import on_ranks
 
-SETUPS = [
-    *(Case(1, fused=seed % 2 == 0) for seed in range(6)),
-    Case(1, fused=True, width=512),
-    *(Case(2, fused=seed % 2 == 0) for seed in range(2)),
-    Case(2, fused=True, width=512),
-    Case(3, "torch"),
-    Case(2, "zero"),
-    *(Case(2, "fsdp", fused=seed % 2 == 0) for seed in range(2)),
-    Case(3, "fsdp"),
-    Case(4, "hsdp"),
+SOME_POINTS = "evaluation", "forward", "late_backward", "after_step"  # Where a launch is slow.
+RUNS = [
+    *((Case(1, fused=seed % 2 == 0), POINTS) for seed in range(8)),
+    (Case(1, fused=True, width=512), POINTS),
+    (Case(2), POINTS),
+    (Case(2, fused=True), POINTS),
+    (Case(2, fused=True, width=512), POINTS),
+    (Case(3, "torch"), POINTS),
+    (Case(2, "zero"), POINTS),
+    (Case(2, "fsdp", fused=True), POINTS),
+    (Case(3, "fsdp", width=512), SOME_POINTS),
+    (Case(4, "hsdp", fused=True), SOME_POINTS),
 ]
-assert len(SETUPS) * len(POINTS) >= 200
+assert sum(len(points) for _, points in RUNS) >= 200
 
 
-@pytest.mark.parametrize("seed", range(len(SETUPS)))
+@pytest.mark.parametrize("seed", range(len(RUNS)))
 def test_a_fault_at_every_point_of_a_step(seed, tmp_path):
-    check_faults(SETUPS[seed], seed, tmp_path)
+    setup, points = RUNS[seed]
+    check_faults(setup, seed, tmp_path, points=points)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +40,9 @@ def test_a_fault_at_every_point_of_a_step(seed, tmp_path):
         Case(2, point="forward", rank=0, step=7, kill=True),
         Case(3, "torch", point="backward", rank=2, step=7, kill=True),
         Case(2, width=512, point="loading", rank=1, step=3, kill=True),
+        Case(4, "hsdp", fused=True, point="forward", rank=1, step=3, kill=True),
     ],
-    ids=["first", "last", "large"],
+    ids=["first", "last", "large", "hsdp"],
 )
 def test_a_replica_saves_for_a_killed_rank(case, tmp_path, capfd):
     report = crash(case, tmp_path / "killed")
