@@ -58,6 +58,7 @@ class Layout:
         self.sharded = list(filter(is_sharded, modules))
         on_cpu = sum(p.numel() for p in self.parameters.values() if p.is_cpu and not is_lazy(p))
         self.needs_guard = on_cpu > _MOST_READ and available(Feature.TENSOR_VERSION)
+        self.last_notes = Notes(), Notes()  # Of the parameters, and of the optimizers' state.
         # What is needed to tell whether one rank's state can stand for that of a dead one.
         self.has_parts = any(local_optimizer(each) is not each for each in self.optimizers)
         self.unshared = self._unshared(modules)
@@ -122,8 +123,11 @@ class CallRecord:
             "buckets": orders,
             "random": get_random_state(),
         }
-        for notes in parameters, moments, others, self.gradients:
-            notes.close(self.copies)
+        for notes, last in zip((parameters, moments), layout.last_notes, strict=True):
+            notes.close(self.copies, last)
+        layout.last_notes = parameters, moments
+        others.close(self.copies)
+        self.gradients.close(self.copies)
         self.copies.close()
 
     def is_ready(self) -> bool:
@@ -161,10 +165,16 @@ class CallRecord:
     def _frozen(self, value: Any, note: Callable[[Tensor], Note]) -> Any:
         """A copy that the script cannot change, with notes in place of its dense tensors."""
         kind = type(value)
-        if kind in self._dense and value.layout is torch.strided and not value.is_quantized:
-            return note(value)
         if kind is dict or kind is OrderedDict:
-            items = {k: v if type(v) in PLAIN else self._frozen(v, note) for k, v in value.items()}
+            dense = self._dense
+            items = {
+                key: note(item)
+                if type(item) in dense and item.layout is torch.strided and not item.is_quantized
+                else item
+                if type(item) in PLAIN
+                else self._frozen(item, note)
+                for key, item in value.items()
+            }
             return items if kind is dict else OrderedDict(items)
         if is_dense(value):
             self._dense.add(kind)

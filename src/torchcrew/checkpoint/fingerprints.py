@@ -32,6 +32,7 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 _PLAIN = (Tensor, nn.Parameter)
 _Form = tuple[torch.dtype, torch.Size, int, bool]
 _FORM = operator.attrgetter("dtype", "shape", "nbytes", "is_cpu")
+_PLACE = Tensor.data_ptr, operator.attrgetter("nbytes"), Tensor.is_contiguous
 _QUEUED = ("cuda", "xpu")  # Their work may be held up for ever by a collective.
 
 
@@ -150,22 +151,33 @@ class Notes:
         self.tensors: list[Any] = []
         self.forms: list[_Form] = []
         self.contents: list[bytes | _Span] = []
+        self._places: list[list[Any]] = []
+        self._readers: list[Callable[[], bytes] | None] = []
 
     def add(self, tensor: Tensor) -> "Note":
         self.tensors.append(tensor)
         return Note(self, len(self.tensors) - 1)
 
-    def close(self, copies: DeviceCopies) -> None:
+    def close(self, copies: DeviceCopies, last: "Notes | None" = None) -> None:
+        """`last` are those of the call before. Where memory is as it was, so are the forms."""
         tensors, is_guarded = self.tensors, bool(self.guard)
         shards = [each if type(each) in _PLAIN else each.to_local() for each in tensors]
-        self.forms = list(map(_FORM, shards))
+        self._places = [list(map(get, shards)) for get in _PLACE]
+        if is_guarded and last and last.guard and last._places == self._places:
+            self.forms, self._readers = last.forms, last._readers
+        else:
+            self.forms = list(map(_FORM, shards))
+            self._readers = [
+                _reader(address, dtype, size, is_guarded)
+                if is_cpu and is_contiguous and not dtype.is_complex
+                else None
+                for (dtype, _, size, is_cpu), address, _, is_contiguous in zip(
+                    self.forms, *self._places, strict=True
+                )
+            ]
         self.contents = [
-            _reader(shard.data_ptr(), dtype, size, is_guarded)()
-            if is_cpu and shard.is_contiguous() and not dtype.is_complex
-            else _read(shard, is_guarded)
-            if is_cpu
-            else _queue(shard, copies)
-            for shard, (dtype, _, size, is_cpu) in zip(shards, self.forms, strict=True)
+            read() if read else _read(shard, is_guarded) if shard.is_cpu else _queue(shard, copies)
+            for read, shard in zip(self._readers, shards, strict=True)
         ]
         if self.guard:
             pairs = zip(tensors, self.forms, strict=True)
@@ -216,14 +228,14 @@ class Note:
 
         The copy itself is checked, so another thread may be changing the tensor meanwhile.
         """
-        if self.notes.forms[self._index][2] <= SMALL_BYTES:
+        tensor = self.tensor
+        shard = tensor if tensor is None or type(tensor) in _PLAIN else tensor.to_local()
+        has_form = shard is None or (shard.dtype, shard.shape) == (self.dtype, self.shape)
+        if self.notes.forms[self._index][2] <= SMALL_BYTES and (has_form or not self.notes.guard):
             copy = torch.empty(self.shape, dtype=self.dtype, device="cpu")
             ctypes.memmove(copy.data_ptr(), self._noted(), copy.nbytes)
             return copy
-        if (tensor := self.tensor) is None or tensor.device in stuck:
-            return None
-        shard = tensor if type(tensor) in _PLAIN else tensor.to_local()
-        if (shard.dtype, shard.shape) != (self.dtype, self.shape):
+        if shard is None or not has_form or shard.device in stuck:
             return None
         copy, guard = shard.detach().to("cpu", copy=True), self.guard
         if _read(copy, bool(guard)) != self._noted():
