@@ -214,6 +214,16 @@ def test_two_checkpointers_of_one_loop_both_hold_the_last_step(tmp_path):
     assert [saved(folder)[-1] for folder in folders] == [step, step]
 
 
+def test_a_stop_does_not_wait_for_the_checkpointer_of_an_earlier_loop(tmp_path):
+    def trials():
+        checkpointer(tmp_path / "first").autosave(9)
+        signal.raise_signal(signal.SIGUSR1)
+        return stop_at([tmp_path / "second"], signal.SIGUSR1, None)
+
+    assert in_processes([{}], trials) == [(1, 128 + signal.SIGUSR1)]
+    assert saved(tmp_path / "second") == [1]
+
+
 def test_an_ignored_sighup_stays_ignored(tmp_path):
     def nohup():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -80,7 +80,7 @@ class Schedule:
             self._longest_gap = max(self._longest_gap, self._gaps[-1])
         if self._writer and not self._writer.is_alive():
             self._cost = (self._cost or 0) + self._writer.seconds
-            self._writer = None  # It holds a copy of the state.
+            self._writer = None
 
     def _agree(self, number: int, *, by_clock: bool) -> Bid:
         writing = saving.background_save(self._directory)
@@ -107,7 +107,8 @@ class Schedule:
         """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step."""
         save(step, blocking=True)
         is_first, self._stopped_at = self._stopped_at is None, step
-        waiting = is_first and any(e._call > before and e._stopped_at != step for e in _schedules)
+        in_loop = (e for e in _schedules if (e._call > before if before else e._step == step))
+        waiting = is_first and any(each._stopped_at != step for each in in_loop)
         if is_main():
             name = signal_name(activity.stop_signal)
             with suppress(OSError):  # The terminal may have been closed.
