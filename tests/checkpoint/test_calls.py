@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchcrew as tc
@@ -194,12 +195,15 @@ def leg(directory, schedule, *, lr=0.5, decay=0.0, length=50, patience=3, restor
     state = {"model": model, "optimizer": optimizer, "extra": extra}
     if schedule == "cycle":
         state["scheduler"] = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, length)
+    elif schedule == "joined":
+        parts = [LinearLR(optimizer), CosineAnnealingLR(optimizer, length)]
+        state["scheduler"] = SequentialLR(optimizer, parts, [patience + 2])
     checkpointer = tc.Checkpointer(directory, **state)
     start = checkpointer.restore() if restores else 0
     for step in range(start + 1, start + 4):
         optimizer.step()
         extra["best"] = 1 / step
-        if schedule == "cycle":
+        if "scheduler" in state:
             state["scheduler"].step()
         elif schedule == "by hand":
             optimizer.param_groups[0]["lr"] = lr / (step + 1)
@@ -214,6 +218,8 @@ def leg(directory, schedule, *, lr=0.5, decay=0.0, length=50, patience=3, restor
         ("by hand", {"decay": 0.1}, "has optimizer.weight_decay = 0.0, not 0.1. "),
         ("cycle", {"lr": 0.125}, "optimizer.max_lr = 0.5, not 0.125"),
         ("cycle", {"length": 99}, "scheduler.total_steps = 50, not 99"),
+        ("joined", {"length": 99}, "T_max = 50, not 99"),
+        ("joined", {"patience": 9}, "milestones = [5], not [11]"),
     ],
 )
 def test_one_line_names_what_the_script_changed_and_none_what_training_did(

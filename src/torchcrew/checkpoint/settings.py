@@ -85,7 +85,9 @@ def _of_optimizer(name: str, optimizer: Optimizer) -> Settings:
 def _flatten(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and len(value) <= _MOST_ITEMS and len(path) < _DEEPEST:
         for key, item in value.items():
-            if not str(key).startswith("_"):
+            if key == "_schedulers" and isinstance(item, list):  # Those that a scheduler joins.
+                yield from _flatten(dict(enumerate(item)), (*path, key))
+            elif key == "_milestones" or not str(key).startswith("_"):
                 yield from _flatten(item, (*path, key))
     elif _is_plain(value):
         yield dotted(path), str(value)
