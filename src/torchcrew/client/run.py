@@ -83,7 +83,7 @@ class RunClient:
             self._launch()
             while self.ended is None:
                 self._poll()
-            if self.ended.preempted and self._as_command:
+            if self.ended.preempted:
                 self._say(stopped_early(self.ended.status - 128, self._go_on))
             elif self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
