@@ -17,6 +17,7 @@ import torchcrew as tc
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 from torchcrew.runtime.seeds import get_random_state, set_random_state
+from torchcrew.text import say_once
 
 
 def plain(loader):
@@ -338,3 +339,23 @@ def test_a_save_in_an_epochs_last_step_does_not_lose_the_schedulers_step(tmp_pat
     assert _rate(tmp_path / "a", by_epochs=True) == 0.5**3
     _rate(tmp_path / "b", by_epochs=False, each_step=True, stop=2)
     assert _rate(tmp_path / "b", by_epochs=False, each_step=True) == 0.5**6
+
+
+@pytest.mark.parametrize("order", ["save step", "step save", "save step save", "each_batch save"])
+def test_a_save_between_an_epochs_loop_and_its_schedulers_step_warns(tmp_path, capsys, order):
+    say_once.cache_clear()
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+    scheduler, loader = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), numbers()
+    checkpointer = tc.Checkpointer(tmp_path, scheduler=scheduler, loader=loader)
+    for epoch in loader.epochs(2):
+        for _ in loader:
+            optimizer.step()
+            checkpointer.save(epoch)
+            if "each_batch" in order:
+                scheduler.step()
+        for call in order.split():
+            if call == "save":
+                checkpointer.save(epoch, name="best")
+            elif call == "step":
+                scheduler.step()
+    assert capsys.readouterr().err.count("Save after scheduler.step()") == (order == "save step")

@@ -21,6 +21,7 @@ from torchcrew.checkpoint.settings import (
     settings_of,
     unscheduled_settings,
 )
+from torchcrew.data.loader import note_save
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.saved import find_fault, find_nan, frozen_with_nan, nan_fault
 from torchcrew.runtime import activity, updates
@@ -101,6 +102,7 @@ class Checkpointer:
         except CheckpointError:
             save.discard()
             raise
+        note_save(self._state.values())
         if nan_names:
             say_on_main(
                 f"WARNING: step {step} is saved with NaN in {some(nan_names)}. The checkpoints "

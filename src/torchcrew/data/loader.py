@@ -28,7 +28,7 @@ from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size, is_main
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.runtime.seeds import get_random_state, set_random_state
-from torchcrew.text import say
+from torchcrew.text import say, say_once
 
 _STATE_VERSION = 2
 
@@ -110,6 +110,7 @@ class ShardedLoader:
         self._before: tuple[_Bookmark, bool, Any] = start, is_restored, None
         self._current: tuple[LoaderStep, Any] | None = None
         self._pending_scheduler: str | None = None
+        self._saved_counts: list[tuple[LRScheduler, int]] = []  # At a save between two passes.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -204,13 +205,24 @@ class ShardedLoader:
         try:
             for epoch in range(self._next.epoch - self._next.extra_passes, count):
                 self._epoch, first = epoch, self._next.epoch
+                self._saved_counts = []
                 yield epoch
+                self._warn_of_early_save()
                 if self._is_look(held=True) and self._next.epoch > first + 1:
                     self._rewind()
                 elif self._next.epoch > first:
                     self.end_pass()
         finally:
             self._epoch = None
+
+    def _warn_of_early_save(self) -> None:
+        for scheduler, count in self._saved_counts:
+            if scheduler.last_epoch != count and is_main():
+                say_once(
+                    "WARNING: a checkpoint was saved after an epoch's loop and before the "
+                    f"{type(scheduler).__name__} stepped, so a resume from it would skip that "
+                    "step. Save after scheduler.step()"
+                )
 
     def end_pass(self) -> None:
         """End a pass that was left early, so that a resume starts the next one.
@@ -372,6 +384,16 @@ def note_schedulers(restored: Iterable[object]) -> None:
             # One that is given fractions of an epoch steps with each batch.
             if scheduler.last_epoch == closed_passes and not getattr(scheduler, "T_cur", 0) % 1:
                 loader._pending_scheduler = type(scheduler).__name__
+
+
+def note_save(saved: Iterable[object]) -> None:
+    """Let the loaders among saved objects see whether a scheduler then steps for a closed pass."""
+    objects = list(saved)
+    counts = [(each, each.last_epoch) for each in objects if isinstance(each, LRScheduler)]
+    for loader in (each for each in objects if isinstance(each, ShardedLoader)):
+        place = loader._reached(loader._progress.last_used())
+        is_past = loader._epoch is not None and place.epoch - place.extra_passes > loader._epoch
+        loader._saved_counts = counts if is_past else []
 
 
 def _release(passes: list[LoaderPass], progress: Progress) -> None:
