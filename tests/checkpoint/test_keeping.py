@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from tests.checkpoint.test_format import FIXTURE, build
 from tests.checkpoint.test_safety import Run, names
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
-from torchcrew.checkpoint import lock, manifest, restoring
+from torchcrew.checkpoint import lock, manifest, restoring, saving
 from torchcrew.checkpoint.run_folder import RunFolder
 
 
@@ -209,15 +210,38 @@ def _second_run(directory, variables):
     return step, "saved"
 
 
+def second_run(ranks, directory, variables):
+    """As from another terminal, whereas the ranks of a call belong to their caller's run."""
+    with mock.patch.object(saving, "lend_directories", contextlib.nullcontext):
+        return on_ranks(ranks, _second_run, directory, variables)
+
+
 def test_a_second_live_run_may_read_but_is_refused_at_its_first_save(tmp_path):
     first = Run(tmp_path)
     first.save(10)
-    for step, message in on_ranks(2, _second_run, tmp_path, {}):
+    for step, message in second_run(2, tmp_path, {}):
         assert step == 10 and f"another run is saving there, from process {os.getpid()}" in message
     first.save(11)
     assert names(tmp_path) == ["step-00000011"]
     del first
-    assert on_ranks(1, _second_run, tmp_path, {}) == [(11, "saved")]
+    assert second_run(1, tmp_path, {}) == [(11, "saved")]
+
+
+def test_the_lock_goes_with_a_checkpointer_whose_last_save_was_in_the_background(tmp_path):
+    first = Run(tmp_path)
+    first.fill(10)
+    first.checkpointer.autosave(10, every=1)
+    saving.background_save(tmp_path).join()
+    del first
+    assert second_run(1, tmp_path, {}) == [(10, "saved")]
+
+
+def test_the_ranks_of_a_call_go_on_in_their_callers_directory(tmp_path):
+    first = Run(tmp_path)
+    first.fill(10)
+    first.checkpointer.save(10, blocking=False)
+    assert on_ranks(2, _second_run, tmp_path, {}) == [(10, "saved")] * 2
+    assert "another run" in second_run(1, tmp_path, {})[0][1]
 
 
 @pytest.mark.parametrize(
@@ -231,8 +255,8 @@ def test_a_later_attempt_passes_an_earlier_one_that_lingers(tmp_path, monkeypatc
     monkeypatch.setenv(name, "7")
     first = Run(tmp_path)
     first.save(10)
-    assert "another run" in on_ranks(1, _second_run, tmp_path, {name: "8", count: "1"})[0][1]
-    assert on_ranks(1, _second_run, tmp_path, {name: "7", count: "1"}) == [(10, "saved")]
+    assert "another run" in second_run(1, tmp_path, {name: "8", count: "1"})[0][1]
+    assert second_run(1, tmp_path, {name: "7", count: "1"}) == [(10, "saved")]
 
 
 KILLED_WITH_A_WORKER = """

@@ -10,6 +10,7 @@ import os
 import socket
 import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -114,6 +115,19 @@ _locks: "weakref.WeakValueDictionary[Path, FolderLock]" = weakref.WeakValueDicti
 def lock_of(directory: Path) -> FolderLock:
     """The Checkpointers of one process share it."""
     return _locks.setdefault(directory, FolderLock(directory))
+
+
+@contextlib.contextmanager
+def released_locks() -> Iterator[None]:
+    """Give up this process's locks for a while."""
+    held = [lock for lock in list(_locks.values()) if lock._is_held()]
+    _release_all()
+    try:
+        yield
+    finally:
+        for lock in held:
+            with contextlib.suppress(OSError):  # The next save tries again, and reports it.
+                lock._lock()
 
 
 def _release_all() -> None:

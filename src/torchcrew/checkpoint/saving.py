@@ -5,6 +5,7 @@ Each rank writes its own files, and then rank 0 the index and the manifest.
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from torchcrew.checkpoint.capture import Capture, State, optimizers_in, take_ent
 from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks
 from torchcrew.checkpoint.gradients import waiting_gradients
+from torchcrew.checkpoint.lock import released_locks
 from torchcrew.checkpoint.manifest import FileSum, Manifest
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.values import encode
@@ -79,8 +82,7 @@ class PendingSave:
 
     def discard(self) -> None:
         """Free the space of a save that failed."""
-        if self.rank == 0:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        _discard(self.folder, self.rank)
 
     def _wait_for_receipts(self) -> bool:
         deadline = time.monotonic() + max(groups.timeout, groups.DEFAULT_TIMEOUT).total_seconds()
@@ -92,6 +94,11 @@ class PendingSave:
                 raise CheckpointError(f"rank {late[0]} has not finished writing. See if it died")
             time.sleep(0.02)
         return False  # The rank that failed reports why.
+
+
+def _discard(folder: Path, rank: int) -> None:
+    if rank == 0:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_part(folder: Path, rank: int, description: object, results: list[Any]) -> None:
@@ -206,7 +213,7 @@ class SaveThread(threading.Thread):
 
     def __init__(self, save: PendingSave) -> None:
         super().__init__(name="torchcrew-checkpoint", daemon=False)
-        self.save = save
+        self.save, self.discard = save, functools.partial(_discard, save.folder, save.rank)
         self.context = f"{failed_to_save(save.folder.parent, save.manifest.step)} in the background"
         self.owner = os.getpid()
         self.error: Exception | None = None
@@ -220,6 +227,7 @@ class SaveThread(threading.Thread):
         except Exception as error:  # noqa: BLE001 - Raised again by the next call.
             self.error = error
             say(f"{self.context}: {describe(error)}")
+        del self.save  # It holds a copy of the state, and the directory's lock.
         self.seconds = time.monotonic() - start
 
     def raise_error(self) -> None:
@@ -245,7 +253,16 @@ def wait_for_background(directory: Path) -> None:
         try:
             run_on_all_ranks(thread.context, thread.raise_error)
         finally:
-            thread.save.discard()
+            thread.discard()
+
+
+@contextlib.contextmanager
+def lend_directories() -> Iterator[None]:
+    """Let ranks that this process waits for go on from its last saves, as part of its own run."""
+    for thread in list(_running.values()):
+        thread.join()
+    with released_locks():
+        yield
 
 
 @atexit.register

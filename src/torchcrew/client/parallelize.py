@@ -10,7 +10,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
@@ -117,7 +117,9 @@ def parallelize(
                 return _call_here(function, args, kwargs, backend, all_results)
             _check_arguments(function, args, kwargs)
             call = _PackedCall(function, args, kwargs, Preamble(backend, all_results))
-            values = _call_on_job(call, size, job) if job else _call_on_own_hub(call, size)
+            saving = sys.modules.get("torchcrew.checkpoint.saving")
+            with saving.lend_directories() if saving else nullcontext():
+                values = _call_on_job(call, size, job) if job else _call_on_own_hub(call, size)
             return values if all_results else values[0]
 
         return on_ranks
