@@ -24,7 +24,7 @@ _EXPECTED = re.compile(
     r"torchcrew: the loader resumes in pass .*\n"
     r"|torchcrew: step \d+ was saved at world size \d and is restored at \d\n"
     r"|.*reducer.cpp.* find_unused_parameters=True was specified .*\n"  # torch's own advice.
-    r"|.*Warning: (TypedStorage is deprecated|DTensor random operators may) .*\n(  .*\n)?"  # 2.6's.
+    r"|.*Warning: (TypedStorage is deprecated|DTensor random operators may).*\n(  .*\n)?"  # 2.6's.
 )
 
 
