@@ -41,11 +41,11 @@ from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.diagnosis.report import safe_line
 from torchcrew.protocol import messages as m
-from torchcrew.runtime import activity, updates
+from torchcrew.runtime import activity, groups, updates
 from torchcrew.runtime.collectives import broadcast
-from torchcrew.runtime.identity import get_rank, get_world_size
+from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
 from torchcrew.text import say
-from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.autograd import store_of, untraced
 
 T = TypeVar("T")
 
@@ -76,12 +76,16 @@ class CrashSaver:
         self._deadline = math.inf
 
     def agree(self) -> None:
-        """Name the folder of this run's failure. Collective once, under other launchers."""
+        """Name the folder of this run's failure, alike on every rank and waiting for none."""
         if self._token:
             return
         if activity.launch:
             names = repr([activity.launch.environment.get(name) for name in _RUN_VARIABLES])
             self._token = hashlib.sha256(names.encode()).hexdigest()[:16]
+        elif is_distributed() and (store := store_of(groups.world())) is not None:
+            # The first rank to come sets it. torchrun's store outlives a restart.
+            key = f"torchcrew/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+            self._token = store.compare_set(key, "", secrets.token_hex(8)).decode()
         else:
             self._token = broadcast(secrets.token_hex(8))
 
