@@ -152,3 +152,55 @@ def test_it_saves_without_our_launcher(work, launcher):
     assert (done.returncode, "ZeroDivisionError" in done.stderr) == (1, True)
     assert done.stderr.count("The run is safe at step 3, saved at the failure") == 1, done.stderr
     assert [path.name for path in work.folder.glob("out/step-*")] == ["step-00000003"]
+
+
+def _save_with_another_checkpointer(directory):
+    model = torch.nn.Linear(2, 2)
+    checkpointer = tc.Checkpointer(directory, model=model)
+    checkpointer.autosave(1)
+    tc.Checkpointer(directory, model=model).save(2)
+    raise KeyError
+
+
+def test_the_last_call_does_not_take_the_place_of_a_later_save(tmp_path):
+    with pytest.raises(tc.RunFailed, match="safe at step 2, in "):
+        on_ranks(1, _save_with_another_checkpointer, tmp_path)
+    assert tc.Checkpointer(tmp_path, model=torch.nn.Linear(2, 2)).restore() == 2
+
+
+def _train_briefly(directory, late=False, batches=4):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loader = tc.shard(torch.utils.data.DataLoader(torch.ones(batches * tc.get_world_size(), 2)))
+    checkpointer = tc.Checkpointer(directory, model=model, scheduler=scheduler, loader=loader)
+    for step in range(1, 5):
+        optimizer.step()
+        if not late:
+            scheduler.step()
+        checkpointer.autosave(step)
+        if late:
+            scheduler.step()
+        if step == 3:
+            checkpointer.save(step)
+
+
+def _fail_after_two_trainings(folder):
+    _train_briefly(folder / "first")
+    _train_briefly(folder / "second")
+    raise KeyError
+
+
+def test_the_report_names_the_safe_step_of_a_checkpointer_that_is_gone(tmp_path):
+    with pytest.raises(tc.RunFailed) as caught:
+        on_ranks(2, _fail_after_two_trainings, tmp_path)
+    assert [line for line in str(caught.value).splitlines() if "safe at" in line] == [
+        f"The run is safe at step 3, in {tmp_path / 'second'}. No later step could be saved: "
+        "the script no longer held its Checkpointer."
+    ]
+
+
+@pytest.mark.parametrize(("late", "batches", "count"), [(True, 4, 1), (False, 4, 0), (True, 1, 0)])
+def test_a_call_before_the_schedulers_step_is_warned_of(late, batches, count, tmp_path, capfd):
+    on_ranks(1, _train_briefly, tmp_path, late, batches)
+    assert capfd.readouterr().err.count("autosave is called before scheduler.step()") == count

@@ -167,3 +167,19 @@ def test_nan_is_not_saved_at_a_failure(tmp_path):
     with pytest.raises(tc.RunFailed, match=r"safe at step 1, .* model.weight held NaN\.$"):
         on_ranks(1, _diverge, tmp_path)
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000001"]
+
+
+def _step_an_unsaved_optimizer(directory):
+    model = nn.Embedding(GUARDED, 64)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, fused=True)
+    checkpointer = tc.Checkpointer(directory, model=model)
+    checkpointer.autosave(1)
+    model(torch.tensor([77])).sum().backward()
+    optimizer.step()
+    raise Fault
+
+
+def test_a_fused_optimizer_that_is_not_saved_may_change_a_single_row(tmp_path):
+    with pytest.raises(tc.RunFailed, match=r"No step could be saved .* model.weight had changed"):
+        on_ranks(1, _step_an_unsaved_optimizer, tmp_path)
+    assert not list(tmp_path.glob("step-*"))

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchcrew.checkpoint.bucket_order import seen_orders
+from torchcrew.checkpoint.call_order import TELLING_CALL, warn_of_late_schedulers
 from torchcrew.checkpoint.capture import (
     Capture,
     Names,
@@ -208,6 +209,8 @@ class Recorder:
 
     def record(self, step: int, start: Outline) -> CallRecord:
         self._number += 1
+        if self._number == TELLING_CALL:
+            warn_of_late_schedulers(self._state)
         record = CallRecord(self._number, step)
         try:
             with torch.no_grad():

@@ -37,6 +37,7 @@ from torchcrew.checkpoint.changes import Outline
 from torchcrew.checkpoint.crash_parts import Holdings, write_item
 from torchcrew.checkpoint.crash_plan import Offer, Order, plan
 from torchcrew.checkpoint.failures import CheckpointError, describe
+from torchcrew.checkpoint.fingerprints import note_step
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.diagnosis.report import safe_line
@@ -103,7 +104,10 @@ class CrashSaver:
             self._watch()
 
     def note_save(self, step: int) -> None:
-        self._last_save = self._call(), step
+        """It is newer than the calls so far, also those of another Checkpointer."""
+        for saver in self, *activity.savers:
+            if isinstance(saver, CrashSaver) and saver.directory == self.directory:
+                saver._last_save = saver._call(), step
 
     def note_restore(self) -> None:
         self._records = []
@@ -372,7 +376,7 @@ def _hook_into_process() -> None:
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for saver in list(activity.savers):
             saver.hold()
-        updates.begun[optimizer] = updates.begun.get(optimizer, 0) + 1
+        note_step(optimizer)
 
     @atexit.register
     def after_exception() -> None:

@@ -117,8 +117,22 @@ class Guard:
         if id(tensor) not in self.fingerprints and self.shows_unchanged(tensor):
             self.fingerprints[id(tensor)] = _read(tensor)
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:  # Its steps are not counted.
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    self.versions.pop(id(parameter), None)
+
 
 _guards: list["weakref.ref[Guard]"] = []
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Call it before each step of any optimizer, also of one that is not saved."""
+    updates.begun[optimizer] = updates.begun.get(optimizer, 0) + 1
+    for reference in _guards:
+        if guard := reference():
+            guard.before_step(optimizer)
 
 
 @functools.cache

@@ -107,6 +107,7 @@ def _report(failure: BaseException | None, spawn: m.Spawn, monitor: Monitor) -> 
             post_mortem(failure, monitor)
     monitor.send(m.Exiting(ending))
     if ending.error or (ending.status and not activity.stop_signal):
+        monitor.send(m.Autosaving(spawn.rank, activity.saver_seconds()))
         activity.save_at_failure()
     return ending.status or 0
 

@@ -20,11 +20,16 @@ class CrashSaves:
         self._savers: dict[int, dict[str, float]] = {}  # By rank, as in Autosaving.
         self._steps: dict[str, SafeStep] = {}
         self._final: set[str] = set()
+        self._dropped: set[str] = set()  # By the script, since it last began with another.
         self._told: tuple[int, ...] | None = None  # The ranks that were gone at the last order.
         self._late = False
 
     def on_rank(self, event: m.Autosaving | m.Saved) -> None:
         if isinstance(event, m.Autosaving):
+            before = self._savers.get(event.rank, {}).keys()
+            self._dropped |= before - event.seconds.keys()
+            if event.seconds.keys() - before:
+                self._dropped.clear()
             self._savers[event.rank] = event.seconds
         elif event.safe.directory not in self._final:
             self._steps[event.safe.directory] = event.safe
@@ -53,10 +58,13 @@ class CrashSaves:
 
     def outcomes(self) -> tuple[SafeStep, ...]:
         """For each directory. Where no rank has told one, it is the last regular checkpoint."""
-        silent = {name for each in self._savers.values() for name in each} - self._final
         why = TOO_LATE if self._late else "no rank was left to save"
-        known = (self._steps.get(name, SafeStep(name)) for name in sorted(silent))
-        return *self.finished(), *(replace(each, obstacle=why) for each in known)
+        reasons = {name: why for each in self._savers.values() for name in each}
+        reasons |= dict.fromkeys(self._dropped, "the script no longer held its Checkpointer")
+        return *self.finished(), *(
+            replace(self._steps.get(name, SafeStep(name)), obstacle=reasons[name])
+            for name in sorted(reasons.keys() - self._final)
+        )
 
     def _is_pending(self) -> bool:
         live = (each for rank, each in self._savers.items() if rank not in self._gone)
