@@ -204,3 +204,42 @@ def test_the_report_names_the_safe_step_of_a_checkpointer_that_is_gone(tmp_path)
 def test_a_call_before_the_schedulers_step_is_warned_of(late, batches, count, tmp_path, capfd):
     on_ranks(1, _train_briefly, tmp_path, late, batches)
     assert capfd.readouterr().err.count("autosave is called before scheduler.step()") == count
+
+
+def _evaluate_within_the_epoch(directory, fails=False, first=False):
+    tc.seed_everything(0)
+    model = tc.wrap_model(torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Dropout()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader, val = (tc.shard(torch.utils.data.DataLoader(torch.randn(n, 4))) for n in (8, 4))
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "val": val}
+    checkpointer = tc.Checkpointer(directory, **state)
+    start = step = checkpointer.restore()
+
+    def evaluate():
+        model.eval()
+        with torch.no_grad():
+            for x in val:
+                model(x)
+        model.train()
+
+    if first:
+        evaluate()
+    for _ in loader.epochs(2):
+        for x in loader:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            checkpointer.autosave(step := step + 1)
+            if step % 2 == 0:
+                evaluate()
+                assert not fails
+    return start, tc.unwrap(model)[0].weight.tolist()
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["skipped", "repeated"])
+def test_a_resume_is_exact_after_a_failed_evaluation_within_an_epoch(first, tmp_path):
+    ((_, weights), _) = on_ranks(2, _evaluate_within_the_epoch, tmp_path / "whole")
+    with pytest.raises(tc.RunFailed, match="safe at step 2, saved at the failure"):
+        on_ranks(2, _evaluate_within_the_epoch, tmp_path / "run", True)
+    resumed = on_ranks(2, _evaluate_within_the_epoch, tmp_path / "run", False, first)
+    assert resumed == [(2, weights)] * 2

@@ -181,7 +181,7 @@ class ShardedLoader:
                     self._rewind()
                     self._latest = this
         except Exception:
-            rank_streams.end_pass(this)  # A traceback keeps the iterator alive.
+            self._end_streams(this)  # A traceback keeps the iterator alive.
             raise
         finally:
             shares.end_pass(this)
@@ -238,9 +238,12 @@ class ShardedLoader:
 
     def _leave(self, a_pass: LoaderPass) -> None:
         a_pass.is_left = True
-        rank_streams.end_pass(a_pass)
+        self._end_streams(a_pass)
         if a_pass.number == self._start.epoch and not (a_pass.drawn and a_pass.is_exhausted):
             self._start = _Bookmark.after(a_pass)
+
+    def _end_streams(self, a_pass: LoaderPass) -> None:
+        rank_streams.end_pass(a_pass, trained=self._progress.steps > a_pass.steps_before)
 
     def _is_look(self, *, held: bool) -> bool:
         """Whether the latest pass only showed a batch. `held` allows its iterator to live on."""
@@ -269,7 +272,7 @@ class ShardedLoader:
         assert self._latest is not None
         self._progress.forget(self._latest)
         self._progress.refusal = None
-        rank_streams.end_pass(self._latest)
+        self._end_streams(self._latest)
         set_generator_states(self._stream, self._latest.generators)
         self._latest = None
         self._next, self._is_restored, random_state = self._before
@@ -401,7 +404,7 @@ def _release(passes: list[LoaderPass], progress: Progress) -> None:
         each.is_released = True
         each.is_left |= each.is_exhausted
         has_trained = progress.steps > each.steps_before or (progress.trains and each.drawn > 1)
-        rank_streams.end_pass(each, may_resume=has_trained)
+        rank_streams.end_pass(each, trained=has_trained, may_resume=has_trained)
 
 
 def move(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:

@@ -168,9 +168,17 @@ class OwnStreams:
     watch: int = 0  # The forward passes that are still to be watched for choices.
 
 
+@dataclass
+class _Opening:
+    """How a pass began."""
+
+    is_whole: bool  # From its first batch.
+    took_saved: bool  # It took up the own streams of a checkpoint.
+
+
 _streams = OwnStreams()
 _lock = threading.RLock()  # A prefetcher's thread may begin or end a pass.
-_passes: set[object] = set()
+_passes: dict[object, _Opening] = {}
 _fork: _PassFork | None = None
 _forwards: list[_Forward] = []
 _is_choice: dict[tuple[Any, int], bool] = {}  # By the place in the code that draws.
@@ -188,7 +196,7 @@ def begin_pass(a_pass: object, *, restored: bool, position: int) -> None:
                 get_bit_generator().state = _streams.own["common_numpy"]
             else:
                 _streams.own = None
-        _passes.add(a_pass)
+        _passes[a_pass] = _Opening(not position, restored and not _fork and bool(_streams.own))
         _update_fork(resumed=restored)
 
 
@@ -198,11 +206,15 @@ def continue_pass() -> None:
         _seed_torch()
 
 
-def end_pass(a_pass: object, *, may_resume: bool = False) -> None:
+def end_pass(a_pass: object, *, trained: bool, may_resume: bool = False) -> None:
+    """An evaluation within another pass leaves that its streams, since a resume may skip it."""
     with _lock:
         if a_pass not in _passes:
             return
-        _passes.remove(a_pass)
+        opening = _passes.pop(a_pass)
+        if opening.is_whole and not trained and (_passes or opening.took_saved):
+            with common_streams():  # It keeps them for a pass that has yet to begin again.
+                return
         own = None
         if may_resume and _fork and not _forwards and _fork.was_used():
             common = {"common_torch": _fork.torch.replaced, "common_numpy": _fork.common_bits.state}
