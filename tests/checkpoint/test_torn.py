@@ -46,6 +46,11 @@ def one_number_through_an_old_alias(run):
     run.alias[77, 13] += 1e-3
 
 
+def one_number_through_numpy(run):
+    weight = run.model[0].weight.detach()
+    (weight.numpy() if weight.is_cpu else weight)[77, 13] += 1e-3
+
+
 def one_number_in_new_data(run):
     changed = run.model[0].weight.detach().clone()
     changed[77, 13] += 1e-3
@@ -75,6 +80,10 @@ def ema_swapped_in_and_out(run):
     ema_swapped_in(run)
 
 
+def read_through_numpy(run):
+    run.model[0].weight.detach().cpu().numpy().sum()
+
+
 def batchnorm_statistics(run):
     run.model[1:](torch.randn(8, 64, device=tc.get_device())).sum().backward()
 
@@ -90,13 +99,14 @@ TEARING = [
     step_of_another_fused_optimizer,
     one_number_through_data,
     one_number_through_an_old_alias,
+    one_number_through_numpy,
     one_number_in_new_data,
     max_norm,
     ema_copied_in,
     ema_swapped_in,
     moments_reset_through_data,
 ]
-HARMLESS = [ema_swapped_in_and_out, batchnorm_statistics, small_state]
+HARMLESS = [ema_swapped_in_and_out, read_through_numpy, batchnorm_statistics, small_state]
 
 
 def _fail_after_each(changes, rows, folder):
@@ -107,6 +117,8 @@ def _fail_after_each(changes, rows, folder):
         run = SimpleNamespace(**objects, ema=copy.deepcopy(objects["model"]))
         if change is one_number_through_an_old_alias:
             run.alias = run.model[0].weight.data
+        if change is read_through_numpy:
+            change(run)
         checkpointers.append(tc.Checkpointer(directory, keep=1, **objects))
         for step in range(1, LAST + 1):
             run.optimizer.zero_grad()

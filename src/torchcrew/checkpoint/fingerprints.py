@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.runtime import updates
-from torchcrew.torch_private.autograd import may_share_memory
+from torchcrew.torch_private.autograd import sharing_memory
 from torchcrew.torch_private.gradients import version_of
 
 SMALL_BYTES = 1 << 14
@@ -104,13 +104,15 @@ class Guard:
 
     def watch(self, tensors: list[Tensor]) -> None:
         self.versions.update(zip(map(id, tensors), map(version_of, tensors), strict=True))
-        for tensor in tensors:
-            if type(tensor) is nn.Parameter and may_share_memory(tensor):
-                self.before_write(tensor)  # One through an alias would show nowhere.
+        for tensor in sharing_memory([each for each in tensors if type(each) is nn.Parameter]):
+            if id(tensor) not in self.fingerprints:  # A write through an alias would show nowhere.
+                self.fingerprints[id(tensor)] = _read(tensor)
 
     def shows_unchanged(self, tensor: Tensor) -> bool:
         if self.versions.get(id(tensor)) != version_of(tensor):
             return False
+        if type(tensor) is nn.Parameter and not tensor.untyped_storage().resizable():
+            return False  # NumPy has had its memory.
         return updates.steps_begun(self._optimizers) == self._steps
 
     def before_write(self, tensor: Tensor) -> None:

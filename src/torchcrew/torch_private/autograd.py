@@ -43,16 +43,25 @@ def may_be_view(tensor: Tensor) -> bool:
 
 
 def may_share_memory(tensor: Tensor) -> bool:
-    return not available(Feature.STORAGE_USERS) or _users_of(tensor) > _one_user()
+    return not available(Feature.STORAGE_USERS) or _users_of(tensor.untyped_storage()) > _one_user()
 
 
-def _users_of(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+def sharing_memory(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that may share it with a tensor or an array. `numpy()` fixes a storage's size."""
+    if not available(Feature.STORAGE_USERS):
+        return tensors
+    one, pairs = _one_user(), zip(tensors, map(Tensor.untyped_storage, tensors), strict=True)
+    return [t for t, storage in pairs if _users_of(storage) > one or not storage.resizable()]
+
+
+def _users_of(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 @functools.cache
 def _one_user() -> int:
-    return _users_of(torch.empty(1, device="cpu"))
+    tensor = torch.empty(1, device="cpu")
+    return _users_of(tensor.untyped_storage())
 
 
 def saved(node: Node, name: str) -> Any:
