@@ -63,4 +63,8 @@ def test_a_checkpointer_that_the_script_has_dropped_is_not_waited_for(job):
     for agent in job.agents:
         agent.report(m.Autosaving(agent.index, {}))
     job.wait(0.5)
-    assert job.agents[0].one(m.Signal).stop and "/runs" not in last_line(job)
+    assert job.agents[0].one(m.Signal).stop
+    assert last_line(job) == (
+        "The run is safe at step 10, in /runs. No later step could be saved: the script no longer "
+        "held its Checkpointer."
+    )
