@@ -78,6 +78,7 @@ def test_bad_names_and_state_are_refused_before_any_work(tmp_path):
         "name=3": error_of(good.save, 1, name=3),
         "which=-1": error_of(good.restore, -1),
         "Pass the object": error_of(tc.Checkpointer, tmp_path, optimizer=optimizer.state_dict()),
+        "Pass the object, not": error_of(tc.Checkpointer, tmp_path, ema=tc.full_state_dict(model)),
         "extra.net is a Linear": error_of(tc.Checkpointer, tmp_path, extra={"net": model}),
         "in a dict": error_of(tc.Checkpointer, tmp_path, best=0.5),
     }

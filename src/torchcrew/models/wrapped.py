@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -83,7 +83,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     """The whole state. A rank that does not `keep` it only helps, and gets an empty dict."""
     copies: dict[int, Tensor] = {}  # By identity, so that tied weights stay tied.
-    state = {}
+    state: dict[str, Any] = OrderedDict()  # As torch's are, by which a Checkpointer knows a copy.
     for key, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, Tensor) and id(value) not in copies:
             whole = whole_of(value)
