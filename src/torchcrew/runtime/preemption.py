@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from torchcrew.errors import UsageError
-from torchcrew.runtime import activity, groups
+from torchcrew.runtime import activity, groups, stop_status
 from torchcrew.runtime.identity import is_distributed, is_main
 from torchcrew.text import say, signal_name, stopped_early
 
@@ -58,6 +58,8 @@ def should_stop() -> bool:
         if is_distributed():
             dist.all_reduce(number, dist.ReduceOp.MAX, group=groups.cpu_group())
         activity.stop_signal = int(number)
+        if activity.stop_signal and not activity.launch:
+            stop_status.replace_zero(128 + activity.stop_signal)
     return bool(activity.stop_signal)
 
 
