@@ -46,6 +46,18 @@ def one_number_through_an_old_alias(run):
     run.alias[77, 13] += 1e-3
 
 
+def one_number_through_data_of_a_view(run):
+    run.model[0].weight[77].data[13] += 1e-3
+
+
+def one_number_through_data_of_a_state_dict(run):
+    run.model.state_dict()["0.weight"].data[77, 13] += 1e-3
+
+
+def one_moment_through_data(run):
+    run.optimizer.state[run.model[0].weight]["exp_avg"].data[77, 13] += 1e-3
+
+
 def one_number_through_numpy(run):
     weight = run.model[0].weight.detach()
     (weight.numpy() if weight.is_cpu else weight)[77, 13] += 1e-3
@@ -99,6 +111,9 @@ TEARING = [
     step_of_another_fused_optimizer,
     one_number_through_data,
     one_number_through_an_old_alias,
+    one_number_through_data_of_a_view,
+    one_number_through_data_of_a_state_dict,
+    one_moment_through_data,
     one_number_through_numpy,
     one_number_in_new_data,
     max_norm,

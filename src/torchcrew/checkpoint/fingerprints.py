@@ -12,6 +12,7 @@ import functools
 import hashlib
 import operator
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -92,18 +93,22 @@ class Guard:
     """Shows that tensors on the CPU are as they were when it was made.
 
     An operator raises a tensor's version. A fused optimizer does not, so steps are counted. Nor
-    does a write through `.data`, so a parameter gets its fingerprint when that is asked for.
+    does a write through `.data`, so a tensor gets its fingerprint when that is asked of any tensor
+    that shares its memory.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._steps = optimizers, updates.steps_begun(optimizers)
         self.versions: dict[int, int] = {}  # By the tensor's id.
         self.fingerprints: dict[int, bytes] = {}
+        self._watched: list[weakref.ref[Tensor]] = []
         _watch_data()
         _guards[:] = [*(each for each in _guards if each()), weakref.ref(self)]
 
     def watch(self, tensors: list[Tensor]) -> None:
         self.versions.update(zip(map(id, tensors), map(version_of, tensors), strict=True))
+        self._watched += map(weakref.ref, tensors)
+        vars(self).pop("_by_storage", None)  # A state_dict method may have used `.data` already.
         for tensor in sharing_memory([each for each in tensors if type(each) is nn.Parameter]):
             if id(tensor) not in self.fingerprints:  # A write through an alias would show nowhere.
                 self.fingerprints[id(tensor)] = _read(tensor)
@@ -115,9 +120,21 @@ class Guard:
             return False  # NumPy has had its memory.
         return updates.steps_begun(self._optimizers) == self._steps
 
-    def before_write(self, tensor: Tensor) -> None:
-        if id(tensor) not in self.fingerprints and self.shows_unchanged(tensor):
-            self.fingerprints[id(tensor)] = _read(tensor)
+    def before_write(self, storage: int) -> None:
+        for reference in self._by_storage.pop(storage, ()):
+            tensor = reference()
+            if tensor is not None and self.shows_unchanged(tensor):
+                self.fingerprints[id(tensor)] = _read(tensor)
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[int, list["weakref.ref[Tensor]"]]:
+        """The watched tensors that have no fingerprint yet, by their storage's address."""
+        found = defaultdict(list)
+        for reference in self._watched:
+            tensor = reference()
+            if id(tensor) not in self.fingerprints and (storage := _storage_of(tensor)):
+                found[storage].append(reference)
+        return found
 
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:  # Its steps are not counted.
@@ -141,19 +158,27 @@ def note_step(optimizer: Optimizer) -> None:
 def _watch_data() -> None:
     plain: Any = Tensor.data
 
-    def get(parameter: Tensor) -> Any:
-        if not torch.compiler.is_compiling():
+    def get(tensor: Tensor) -> Any:
+        if not torch.compiler.is_compiling() and (storage := _storage_of(tensor)):
             for reference in _guards:
-                if (guard := reference()) and id(parameter) in guard.versions:
-                    guard.before_write(parameter)
-        return plain.__get__(parameter)
+                if guard := reference():
+                    guard.before_write(storage)
+        return plain.__get__(tensor)
 
-    def replace(parameter: Tensor, data: Tensor) -> None:
-        if type(parameter) is nn.Parameter:
-            get(parameter)
-        plain.__set__(parameter, data)
+    def replace(tensor: Tensor, data: Tensor) -> None:
+        if type(tensor) in _PLAIN:
+            get(tensor)
+        plain.__set__(tensor, data)
 
-    nn.Parameter.data = property(get, replace)  # type: ignore[assignment]
+    Tensor.data = property(get, replace)  # type: ignore[assignment]
+
+
+def _storage_of(tensor: Any) -> int:
+    """The address of a plain tensor's storage, or 0."""
+    try:
+        return int(tensor.untyped_storage().data_ptr()) if type(tensor) in _PLAIN else 0
+    except RuntimeError:  # A sparse tensor has none, nor has one inside vmap.
+        return 0
 
 
 class Notes:
