@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frameworks.test_frameworks import SCRIPTS, losses
+from tests.frameworks.test_frameworks import QUICK_EXIT, SCRIPTS, losses
 from tests.support.commands import TORCHRUN
 
 SALLOC = ["salloc", "-Q", "-N2"]
@@ -13,7 +13,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": 1}  # The hosts share their cores.
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_the_losses_are_torchruns(login, script):
     rendezvous = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"]
-    torchrun = [*SALLOC, "srun", *TORCHRUN, *rendezvous, script]
+    torchrun = [*SALLOC, "srun", *TORCHRUN, *rendezvous, QUICK_EXIT, script]
     theirs = login.execute(torchrun, env=ONE_THREAD, timeout=190)
     assert theirs.returncode == 0, theirs.stderr
     ours = login.run("launch", script, inside=SALLOC, env=ONE_THREAD, timeout=190)

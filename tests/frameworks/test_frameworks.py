@@ -8,6 +8,7 @@ import pytest
 from tests.support.commands import TORCHRUN
 
 pytestmark = pytest.mark.integration
+QUICK_EXIT = Path(__file__).with_name("quick_exit.py")
 SCRIPTS = [
     Path(__file__).with_name(f"{name}.py")
     for name in ("trainer", "lightning_fit", "accelerate_loop")
@@ -21,7 +22,7 @@ def losses(output):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_the_losses_are_torchruns(work, script):
-    theirs = work.execute([*TORCHRUN, "--standalone", "--nproc-per-node=2", script])
+    theirs = work.execute([*TORCHRUN, "--standalone", "--nproc-per-node=2", QUICK_EXIT, script])
     assert theirs.returncode == 0, theirs.stderr
     ours = work.run("launch", "-n", 2, script)
     assert "torchcrew:" not in ours.stderr  # It would have said so, had it not forked.
