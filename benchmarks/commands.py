@@ -14,6 +14,7 @@ import torchcrew
 HERE = Path(__file__).parent
 FIVE_STEPS = HERE / "five_steps.py"
 TORCHCREW = [Path(sys.executable).with_name("torchcrew")]
+ABORTED_AT_EXIT = "terminate called without an active exception"
 ENV = {
     **{k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "OMP_NUM_THREADS")},
     "TORCHCREW_DEVICE": "cpu",
@@ -46,9 +47,17 @@ def run(argv, status=0, **options):
 
 
 def timed(argv):
-    """Wall and CPU seconds, the latter of all of its processes."""
+    """Wall and CPU seconds, the latter of all of its processes.
+
+    Gloo sometimes aborts a rank of torchrun's as Python exits. Such a turn is repeated.
+    """
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), perf_counter()
-    run(argv)
+    try:
+        run(argv)
+    except SystemExit as failure:
+        if ABORTED_AT_EXIT in str(failure) and "ChildFailedError" in str(failure):
+            return timed(argv)
+        raise
     wall, after = perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
     return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 

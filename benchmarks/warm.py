@@ -16,7 +16,7 @@ from time import perf_counter
 from unittest.mock import patch
 
 import torchcrew as tc
-from benchmarks.commands import ENV, FIVE_STEPS, TORCHCREW, run, table, torchrun
+from benchmarks.commands import ENV, FIVE_STEPS, TORCHCREW, run, table, timed, torchrun
 from benchmarks.five_steps import train
 
 RANKS = 4
@@ -36,7 +36,7 @@ def _medians(job_file: str, rounds: int, repeats: int) -> tuple[float, list[floa
             way()
         theirs, ours = [], []
         for _ in range(rounds):
-            theirs.append(_seconds(lambda: run(torchrun(RANKS, FIVE_STEPS))))
+            theirs.append(timed(torchrun(RANKS, FIVE_STEPS))[0])
             ours += [[_seconds(way) for way in ways] for _ in range(repeats)]
     return statistics.median(theirs), [statistics.median(own) for own in zip(*ours, strict=True)]
 

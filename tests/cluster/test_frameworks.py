@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.frameworks.test_frameworks import QUICK_EXIT, SCRIPTS, losses
-from tests.support.commands import TORCHRUN
+from tests.frameworks.test_frameworks import SCRIPTS, losses
+from tests.support.commands import QUICK_EXIT, TORCHRUN
 
 SALLOC = ["salloc", "-Q", "-N2"]
 ONE_THREAD = {"OMP_NUM_THREADS": 1}  # The hosts share their cores.

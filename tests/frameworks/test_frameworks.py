@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import TORCHRUN
+from tests.support.commands import QUICK_EXIT, TORCHRUN
 
 pytestmark = pytest.mark.integration
-QUICK_EXIT = Path(__file__).with_name("quick_exit.py")
 SCRIPTS = [
     Path(__file__).with_name(f"{name}.py")
     for name in ("trainer", "lightning_fit", "accelerate_loop")

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from tests.launch.test_as_python import BOTH_WAYS
-from tests.support.commands import TORCHRUN
+from tests.support.commands import QUICK_EXIT, TORCHRUN
 
 TRAIN = """
     import json, os, torch, torch.distributed as dist
@@ -58,7 +58,7 @@ def test_losses_and_variables_are_those_under_torchrun(work):
             each["env"].pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)  # Its agent's own note.
         return ranks
 
-    assert work.execute([*TORCHRUN, *flags, "train.py"]).returncode == 0
+    assert work.execute([*TORCHRUN, *flags, QUICK_EXIT, "train.py"]).returncode == 0
     expected = results()
     for way in ([], ["--no-fork"]):
         done = work.run("launch", *way, *flags, "train.py")

@@ -15,6 +15,7 @@ import psutil
 
 TORCHCREW = [sys.executable, "-m", "torchcrew"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+QUICK_EXIT = Path(__file__).with_name("quick_exit.py")  # Goes between torchrun and a script.
 
 
 def wait_for(condition, what, timeout=60):
