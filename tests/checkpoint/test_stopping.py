@@ -114,6 +114,7 @@ def test_it_saves_without_our_launcher_while_the_workers_get_the_signal_too(work
     assert "weights" not in run.out and "DataLoader" not in run.err
 
 
+STOPPED = 128 + signal.SIGUSR1
 STOPS_ITSELF = """
 import pathlib, signal, sys, time
 import torchcrew as tc
@@ -136,13 +137,13 @@ finally:
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("pass", 138), ("sys.exit()", 138), ("raise SystemExit(3)", 3), ("1 / 0", 1)],
+    [("pass", STOPPED), ("sys.exit()", STOPPED), ("raise SystemExit(3)", 3), ("1 / 0", 1)],
 )
 def test_without_our_launcher_a_stopped_script_does_not_end_with_0(work, ending, status):
     work.write("train.py", STOPS_ITSELF)
     run = work.start("train.py", ending, program=[sys.executable])
     run.wait()
-    assert run.process.returncode == (128 + signal.SIGUSR1 if status == 138 else status), run.err
+    assert run.process.returncode == status, run.err
     assert ("ZeroDivisionError" in run.err) == ("Traceback" in run.err) == (status == 1)
 
 
@@ -152,7 +153,7 @@ def test_that_status_does_not_make_torchrun_end_a_rank_that_is_still_saving(work
     program = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     run = work.start("train.py", "pass", program=program)
     run.wait()
-    assert run.process.returncode != 0 and f"exitcode: {128 + signal.SIGUSR1}" in run.err
+    assert run.process.returncode != 0 and f"exitcode: {STOPPED}" in run.err
     assert {path.name for path in work.folder.glob("saved-*")} == {"saved-0", "saved-1"}
 
 

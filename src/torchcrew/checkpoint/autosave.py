@@ -10,9 +10,10 @@ from pathlib import Path
 
 from torchcrew.checkpoint import saving
 from torchcrew.checkpoint.agreement import Bid, current_agreement
+from torchcrew.checkpoint.failures import say_on_main
 from torchcrew.runtime import activity, preemption
 from torchcrew.runtime.identity import is_distributed, is_main
-from torchcrew.text import say, signal_name
+from torchcrew.text import signal_name
 
 FIRST_SECONDS = 20.0  # Early, so that a folder that cannot be written to shows at once.
 LEAST_SECONDS, MOST_SECONDS = 60.0, 30 * 60.0
@@ -109,9 +110,8 @@ class Schedule:
         is_first, self._stopped_at = self._stopped_at is None, step
         in_loop = (e for e in _schedules if (e._call > before if before else e._step == step))
         waiting = is_first and any(each._stopped_at != step for each in in_loop)
-        if is_main():
-            name = signal_name(activity.stop_signal)
-            with suppress(OSError):  # The terminal may have been closed.
-                say(f"saved step {step} in {self._directory}, after {name}")
+        name = signal_name(activity.stop_signal)
+        with suppress(OSError):  # The terminal may have been closed.
+            say_on_main(f"saved step {step} in {self._directory}, after {name}")
         if not waiting:
             raise SystemExit(128 + activity.stop_signal)

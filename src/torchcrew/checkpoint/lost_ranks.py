@@ -32,7 +32,8 @@ def adapt_copy(own: Description, state: State, lost: list[int]) -> None:
     """Collective. Change this rank's description in place, if it is a copy."""
     if not lost:
         return
-    built = {("", key): _encoded(get_random_state()[key]) for key in _GENERATORS}
+    present = get_random_state()
+    built = {("", key): _encoded(present[key]) for key in _GENERATORS}
     for name, value in state.items():
         # A History tells by itself that a state is another rank's.
         if kind_of(value) == "object" and not type(value).__module__.startswith(
@@ -52,7 +53,8 @@ def adapt_copy(own: Description, state: State, lost: list[int]) -> None:
                 pair[1] = apart.get((name, pair[0]), [pair[1]])[0]
     random = decode(own["random"], (), no_tensor)
     seed_everything(derive(own["random"], get_rank()))
-    random |= {key: get_random_state()[key] for key in _GENERATORS if ("", key) in apart}
+    fresh = get_random_state()
+    random |= {key: fresh[key] for key in _GENERATORS if ("", key) in apart}
     random["own"] = random["own"] and reseeded(random["own"])
     own["random"] = _encoded(random)[0]
 

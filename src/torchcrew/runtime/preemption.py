@@ -21,9 +21,9 @@ import torch.distributed as dist
 from torchcrew.errors import UsageError
 from torchcrew.runtime import activity, groups, stop_status
 from torchcrew.runtime.identity import is_distributed, is_main
+from torchcrew.system.processes import FORWARDED
 from torchcrew.text import say, signal_name, stopped_early
 
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT)
 _ECHO_SECONDS = 0.5  # A wrapper may pass on a Ctrl-C that the terminal has sent here too.
 # How long a call is waited for, at least: after the one before a Ctrl-C, and after another signal.
@@ -112,7 +112,7 @@ def _install() -> None:
     heeded = [each for each in _FROM_TERMINAL if signal.getsignal(each) is not signal.SIG_IGN]
     if hasattr(sys, "ps1") and signal.SIGINT in heeded:
         heeded.remove(signal.SIGINT)
-    for number in (signal.SIGTERM, *_WARNINGS, *heeded):
+    for number in (signal.SIGTERM, *FORWARDED, *heeded):
         if (earlier := signal.signal(number, _record_signal)) is not _record_signal:
             _earlier[number] = earlier
     protect_loader_workers()
@@ -178,7 +178,7 @@ def _in_fork() -> None:
         # Process.terminate() must go on working, and Ctrl-C must end the script's own children.
         if signal.getsignal(number) is _record_signal:
             signal.signal(number, _earlier[number] or signal.SIG_DFL)
-    for number in (*_WARNINGS, *_FROM_TERMINAL) if is_worker else _WARNINGS:
+    for number in (*FORWARDED, *_FROM_TERMINAL) if is_worker else FORWARDED:
         if signal.getsignal(number) in (_record_signal, signal.SIG_DFL, signal.default_int_handler):
             # Unlike SIG_IGN, this is not handed down to the programs that the fork starts.
             signal.signal(number, lambda number, frame: None)
