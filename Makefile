@@ -12,18 +12,18 @@ WHEELS ?= build/card-wheels
 REPORT ?= build/card.json
 SEEDS ?= 0:2000
 
-.PHONY: demo lint bench soak card-wheels
-.PHONY: test test-integration test-differential test-cluster test-cuda test-card test-versions
+.PHONY: demo lint bench card-wheels
+.PHONY: test test-integration test-differential test-cluster test-cuda test-card test-versions test-long
 
 demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
 
 test: $(VENV)/.test
-	$(PYTEST) -n 2 --dist loadfile -m "not integration and not cluster"
+	$(PYTEST) -n 2 --dist loadfile -m "not integration and not cluster and not long"
 
 # Other people's frameworks, the trackers, the examples and the long runs. It downloads distilgpt2.
 test-integration: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "integration and not cluster"
+	$(PYTEST) -n 2 --dist loadfile -m "integration and not cluster and not long"
 
 # Generated training scripts on ranks, against one plain process. `make test` runs a few of them.
 test-differential: $(VENV)/.test
@@ -31,7 +31,7 @@ test-differential: $(VENV)/.test
 
 # Real Slurm, ssh and MPI on three hosts. It needs root on Debian, and installs their packages.
 test-cluster: $(VENV)/.dev
-	$(PYTEST) -m cluster
+	$(PYTEST) -m "cluster and not long"
 
 # test-card, on torch's CUDA build and stand-ins for the GPUs. It needs g++ 12, and 6 GB of disk.
 test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version
@@ -52,9 +52,9 @@ card-wheels:
 test-versions:
 	.ci/versions
 
-# 200 cold launches in a row.
-soak: $(VENV)/.test
-	$(PYTEST) tests/launch/soak.py
+# The soaks, corpora and tables of which the other targets run a sample.
+test-long: $(VENV)/.dev
+	$(PYTEST) -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

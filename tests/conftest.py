@@ -26,6 +26,12 @@ def pytest_runtest_setup(item):
         pytest.skip("only Linux forks, adopts orphans, names processes and has /proc")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """Keep what torchcrew records about runs out of the home folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def work(tmp_path):
     """An empty folder in which to run the command. Whatever is started there ends with the test."""

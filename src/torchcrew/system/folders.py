@@ -1,4 +1,4 @@
-"""The private folder in which this user's hubs and agents keep their sockets."""
+"""This user's private folders: for the sockets of hubs and agents, and for records of runs."""
 
 import os
 import stat
@@ -41,3 +41,12 @@ def socket_path(name: str, root: str = "") -> str:
         if os.lstat(root).st_uid == os.getuid():
             return os.path.join(root, name, "hub")
     return os.path.join(checked_root(), name, "hub")
+
+
+def state_folder(name: str) -> str:
+    """A folder for records that outlast a run. It is made if need be, which may raise OSError."""
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    root = os.path.join(base, "torchcrew")
+    for folder in (root, os.path.join(root, name)):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    return folder

@@ -1,10 +1,11 @@
-"""Cold launches in a row, at four ranks. `make soak` runs it; its name keeps it out of CI."""
+"""Cold launches in a row, at four ranks."""
 
 import pytest
 
 from benchmarks.commands import FIVE_STEPS
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("launch", range(200))
 def test_a_cold_launch_trains_in_silence_and_leaves_nothing(work, launch):
     done = work.run("launch", "-n", 4, FIVE_STEPS, timeout=60)
