@@ -85,6 +85,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     device_masks: dict[str, str] = {}  # Those that it always sets, like CUDA_VISIBLE_DEVICES.
     import_path: tuple[str, ...] = ()  # The caller's sys.path, for a "call".
     max_restarts: int = 0
+    min_hosts: int | None = None  # The MIN of --nnodes MIN:MAX. `layout.hosts` is its MAX.
+    host_timeout: float | None = None  # How long a silent host is waited for.
     shutdown_timeout: float = 30.0
     stall_after: float = 20.0  # 0 turns stall reports off.
     stall_timeout: float | None = None
@@ -111,6 +113,21 @@ class Project(Struct, frozen=True):
     parent: str | None = None  # Where the mirror goes on a host that does not.
 
 
+class Rendezvous(Struct, frozen=True, kw_only=True):
+    """Where the launchers of one run meet, when each host has its own."""
+
+    host: str  # A name or an address. It is resolved anew at each try.
+    port: int
+    is_host: bool | None = None  # None: if `host` is this host, and the port is still free.
+    node_rank: int | None = None  # None: the hub chooses.
+    job_id: str = ""  # Launchers with another one are turned away.
+    join_timeout: float = 600.0  # For the endpoint to answer, and for MIN hosts to come.
+    last_call: float = 3.0  # With MIN hosts, the wait for more before the first attempt.
+    local_addr: str | None = None  # Where the other hosts reach this one.
+    expected: tuple[str, ...] = ()  # The hosts' names, if known, to name those that are absent.
+    key: str = ""  # TORCHCREW_KEY.
+
+
 class HubConfig(Struct, frozen=True, kw_only=True):
     """One job: its hosts, how their agents are started, and how long it lives."""
 
@@ -124,6 +141,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     idle_timeout: float | None = None
     keys: Keys | None = None
     project: Project | None = None
+    rendezvous: Rendezvous | None = None  # Then it has no `hosts`: they come by themselves.
 
 
 class JoinToken(Struct, frozen=True):
