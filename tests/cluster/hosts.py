@@ -23,6 +23,10 @@ class Cluster:
         assert done.returncode == 0 or not check, f"bed {' '.join(words)}: {done.stderr}"
         return done
 
+    def mpiexec(self, name):
+        """The path of the mpiexec of "intel" or "openmpi5", which is installed at its first use."""
+        return self.bed("mpiexec", name).stdout.strip()
+
     def environment(self, env=None):
         """Our environment with `env` on top (None unsets), and the venv first on PATH."""
         merged = {**os.environ, **(env or {})}
