@@ -11,8 +11,9 @@ from pathlib import Path
 import msgspec
 
 from torchcrew.diagnosis.sources import place
-from torchcrew.metrics import formats, provenance
+from torchcrew.metrics import formats
 from torchcrew.rank import stacks
+from torchcrew.redaction import redact
 from torchcrew.runtime import activity
 from torchcrew.text import signal_name
 
@@ -50,7 +51,7 @@ def settle(directory: Path, error: BaseException | None = None) -> None:
     """Record the ending now, if there is a reason for it."""
     owner, rank, attempt = _watched.pop(directory, (0, 0, 0.0))
     if owner == os.getpid() and (reason := _reason(rank, error)):
-        ending = Ending(attempt, reason[0], time.time(), provenance.scrub(reason[1]))
+        ending = Ending(attempt, reason[0], time.time(), redact(reason[1]))
         # Its host may not have the directory, and the script's own error matters more.
         with suppress(OSError), (directory / formats.ENDINGS).open("ab") as file:
             file.write(msgspec.json.encode(ending) + b"\n")
