@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 DUMP_SIGNAL: int = getattr(signal, "SIGINFO", 0) or getattr(signal, "SIGRTMIN", 0) + 9
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+WATCHER_THREAD = "torchcrew-watch"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _GRACE = 0.5  # multiprocessing's resource tracker needs a moment to remove its semaphores.
@@ -63,6 +64,12 @@ def die_with_parent(enabled: bool = True) -> None:
 def name_process(name: str) -> None:
     """The name that top shows. Forks would otherwise all look like their template."""
     _prctl(_PR_SET_NAME, name.encode()[:15])
+
+
+def name_watcher_thread() -> None:
+    """Mark the calling thread as a watcher of its rank, whose work is not the rank's."""
+    with suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+        name.write(WATCHER_THREAD)
 
 
 class Descendants:
