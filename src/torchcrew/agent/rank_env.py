@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from torchcrew.cluster.environment import host_specific, place_variables
+from torchcrew.cluster.environment import bootstrap_variables, host_specific, place_variables
+from torchcrew.cluster.wrapping import WRAPPED
 from torchcrew.errors import UsageError
 from torchcrew.protocol.messages import Start
 from torchcrew.protocol.spec import RunSpec, SetupChanges
@@ -12,9 +13,15 @@ from torchcrew.system.resources import usable_cpus
 
 
 def on_host(caller: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """The caller's environment as another host should see it."""
+    """The caller's environment as another host should see it.
+
+    In a container, the image's variables fill the gaps, and its search paths stand.
+    """
+    image = own if WRAPPED in own else {}
     return {
+        **{name: value for name, value in image.items() if name != WRAPPED},
         **{name: value for name, value in caller.items() if not host_specific(name)},
+        **bootstrap_variables(image),
         **{name: value for name, value in own.items() if host_specific(name)},
     }
 

@@ -6,12 +6,14 @@ import socket
 
 from msgspec.structs import replace
 
-from torchcrew.client.hub import OwnHub
+from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
-from torchcrew.protocol.spec import HubConfig, RunSpec, Streams
+from torchcrew.client.options.rendezvous import plan_meeting
+from torchcrew.protocol.spec import HubConfig, Rendezvous, RunSpec, Streams
 from torchcrew.schedulers.allocation import current_allocation, in_batch_job
+from torchcrew.system.network import LOOPBACK
 from torchcrew.system.processes import FORWARDED, STOPPING, become, our_python
 from torchcrew.system.signals import ignore_quietly
 from torchcrew.text import GO_ON, say
@@ -30,16 +32,23 @@ def launch(argv: list[str]) -> int:
     cwd, env = plan.working_directory(), dict(os.environ)
     requeued = env.pop("TORCHCREW_REQUEUE", "") == "1"  # Not for a job that the script submits.
     options = typed.with_variables(env)
-    spec = plan.run_spec(options, parse_command(options, cwd, env, say), cwd, env)
+    program = parse_command(options, cwd, env, say)
     if reason := handover.needs_torchrun(options):
-        command = handover.torchrun_command(typed, spec, reason)  # It reads PET_ itself.
+        command = handover.torchrun_command(typed, program, reason)  # It reads PET_ itself.
         say(f"{reason}, so torchrun runs this launch")
         if in_batch_job(env):  # The scheduler's warning would kill torchrun.
             ignore_quietly(FORWARDED)
         return _hand_over(command, env, options.dry_run)
-    handover.refuse_one_launch_per_task(options, env)
-    plan.remark_on(options)
-    config = plan.placement(options, env)
+    meeting = plan_meeting(options, env)
+    options, unused = meeting.options, meeting.unused
+    spec = plan.run_spec(options, program, cwd, env)
+    if meeting.rendezvous:
+        config = HubConfig(name=new_name(), rendezvous=meeting.rendezvous)
+    else:
+        config = plan.placement(options, env)
+    if len(config.hosts) <= 1 and spec.master_addr not in (None, LOOPBACK, "localhost"):
+        unused += (f"the address {spec.master_addr}",)  # One host listens on loopback.
+    plan.remark_on(options, unused)
     if options.direct:
         return _hand_over(*handover.direct_command(options, spec, config), options.dry_run)
     if options.dry_run:
@@ -83,12 +92,21 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
         ways = ["accelerator", "slot"][:: -1 if config.slots_first else 1]
         ranks = f"one for each {', else '.join(ways)}, else host"
     lines = [f"hosts:  {', '.join(hosts) or socket.gethostname()}", f"ranks:  {ranks}"]
+    if config.rendezvous:
+        lines[0] = _describe_meeting(config.rendezvous, spec)
     if config.starter:
         names = [host.name for host in config.hosts]
-        starts = agent_starts(config.starter, names, our_python("agent.main", "..."), env)
+        agent = our_python("agent.main", "...")
+        starts = agent_starts(config.starter, names, agent, env, wrapping=config.wrapping)
         lines += [f"agents: {shlex.join(start.argv)}" for start in starts]
     lines += [f"folder: {spec.cwd}", f"run:    {shlex.join(spec.command.words())}"]
     return "\n".join(lines)
+
+
+def _describe_meeting(meeting: Rendezvous, spec: RunSpec) -> str:
+    count = " to ".join(map(str, dict.fromkeys(filter(None, (spec.min_hosts, spec.layout.hosts)))))
+    place = "" if meeting.node_rank is None else f"; this is node {meeting.node_rank}"
+    return f"hosts:  {count}, whose launchers meet at {meeting.host}, port {meeting.port}{place}"
 
 
 def _requeue(env: dict[str, str], number: int) -> None:

@@ -11,12 +11,15 @@ from torchcrew.client.hub import new_name
 from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
 from torchcrew.client.jobs.submit import launch_request
 from torchcrew.client.jobs.submit import submit as queue_job
-from torchcrew.client.options import plan
-from torchcrew.client.options.app import App, served_options
+from torchcrew.client.options import handover, plan
+from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch, seconds
+from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch, seconds
+from torchcrew.client.options.rendezvous import MEETING
 from torchcrew.errors import UsageError
+from torchcrew.protocol.spec import Command
 from torchcrew.schedulers import batch
+from torchcrew.schedulers.starters import STARTERS
 from torchcrew.text import say
 
 
@@ -65,7 +68,9 @@ def submit(argv: list[str]) -> int:
     _add_batch_options(group)
     group.add_argument("--wait", action="store_true", help="follow the log, and return the status")
     args = parse_launch(parser, argv)
-    typed = launch_options(vars(args))
+    typed = job_options(args)
+    for name in MEETING:  # The job inherits the environment, and would wait for other launchers.
+        os.environ.pop(f"PET_{name.upper()}", None)
     launch = typed.with_variables(os.environ)
     if not launch.command:
         parser.error("name what to run, as in: torchcrew submit -o time=1:00:00 train.py")
@@ -73,10 +78,7 @@ def submit(argv: list[str]) -> int:
         # A typing mistake should not cost a wait in the queue.
         cwd = plan.working_directory()
         plan.run_spec(launch, parse_command(launch, cwd, os.environ, say), cwd, os.environ)
-    if launch.nnodes and launch.node_count is None:
-        raise UsageError(
-            f"--nnodes {launch.nnodes}: a batch job needs one number of hosts, such as 2"
-        )
+    _check_batch_launch(launch)
     options = _scheduler_options(args.scheduler_options)
     if args.wait and options.keys() & {"array", "a"}:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
@@ -96,6 +98,22 @@ def submit(argv: list[str]) -> int:
     except KeyboardInterrupt:
         say(f"job {job.id} goes on; end it with: {cancel}")
         raise
+
+
+def _check_batch_launch(launch: LaunchOptions) -> None:
+    """Refuse now what the job could only refuse, or hang on, after its wait in the queue."""
+    handover.check_direct(launch)
+    if reason := handover.needs_torchrun(launch):
+        handover.torchrun_command(launch, Command("program"), reason)
+        if (launch.node_count or 1) > 1:
+            raise UsageError(
+                f"{reason}, and torchrun needs a copy on each host. Drop that option, or write a "
+                "batch script with srun before the launch"
+            )
+    if launch.starter not in (None, *STARTERS):
+        raise UsageError(
+            f"there is no starter {launch.starter!r}; choose from {', '.join(STARTERS)}"
+        )
 
 
 def serve(argv: list[str]) -> int:

@@ -7,6 +7,7 @@ import socket
 import tempfile
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -67,22 +68,23 @@ class AgentLauncher:
         config, env = self._config, dict(os.environ)
         assert config.starter
         names = [host.name for host in config.hosts]
+        starts = partial(agent_starts, config.starter, names, wrapping=config.wrapping)
         if config.starter == "ssh":
             command = our_python("agent.main", "stdio")
-            return agent_starts("ssh", names, command, env, setup=config.setup)
+            return starts(command, env, setup=config.setup)
         assert config.keys
         token = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
         text = msgspec.json.encode(token).decode()
         if config.starter != "pbs_tmrsh":
             command = our_python("agent.main", "variable")
-            return agent_starts(config.starter, names, command, {**env, JOIN_TOKEN: text})
+            return starts(command, {**env, JOIN_TOKEN: text})
         # pbs_tmrsh carries nothing but argv, which every user can read.
         home = os.path.expanduser("~")
         descriptor, self._token_file = tempfile.mkstemp(prefix=".torchcrew-", dir=home)
         with open(descriptor, "w") as file:
             file.write(text)
         command = our_python("agent.main", "file", self._token_file)
-        return agent_starts(config.starter, names, command, env)
+        return starts(command, env)
 
     async def _watch(self, start: StarterCommand) -> None:
         spawn = self._spawn_ssh if self._config.starter == "ssh" else self._spawn

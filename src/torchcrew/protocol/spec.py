@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
+from torchcrew.cluster.wrapping import Wrapping
 
 STDOUT, STDERR = 1, 2  # Descriptors, and also the bits of torchrun's --redirects and --tee.
 SetupChanges = dict[str, tuple[bytes | None, bytes]]  # Variables before and after setup lines.
@@ -122,6 +123,7 @@ class Rendezvous(Struct, frozen=True, kw_only=True):
     node_rank: int | None = None  # None: the hub chooses.
     job_id: str = ""  # Launchers with another one are turned away.
     join_timeout: float = 600.0  # For the endpoint to answer, and for MIN hosts to come.
+    dial_timeout: float | None = None  # If given, it takes the place of the first of those two.
     last_call: float = 3.0  # With MIN hosts, the wait for more before the first attempt.
     local_addr: str | None = None  # Where the other hosts reach this one.
     expected: tuple[str, ...] = ()  # The hosts' names, if known, to name those that are absent.
@@ -135,6 +137,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     hosts: tuple[Host, ...] = ()  # None at all means this host, or a batch job's allocation.
     slots_first: bool = True  # Slot counts outrank accelerators, except in an allocation.
     starter: str | None = None
+    wrapping: Wrapping = Wrapping()
     setup: tuple[str, ...] = ()
     served: bool = False
     batch: bool = False

@@ -4,15 +4,18 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from torchcrew.cluster.environment import SETUP_FD, bootstrap_variables
 from torchcrew.cluster.hosts import Host, is_this_host, same_host
+from torchcrew.cluster.wrapping import Wrapping
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import mpi, shell, srun
 from torchcrew.schedulers.allocation import Allocation
 
 STARTERS = ("srun", "mpiexec", "pbs_tmrsh", "ssh")
 _NEEDS_JOB = {"srun": "slurm", "pbs_tmrsh": "pbs"}
+_PLAIN = Wrapping()
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ def agent_starts(
     env: Mapping[str, str],
     *,
     setup: Sequence[str] = (),
+    wrapping: Wrapping = _PLAIN,
 ) -> list[StarterCommand]:
     """Run `command` once on each host, after the `setup` lines, with all that the job has there.
 
@@ -68,8 +72,11 @@ def agent_starts(
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """
     env = {name: value for name, value in env.items() if name != SETUP_FD}  # Only ours.
+    command, options = wrapping.around(command), wrapping.options
     if starter == "ssh":
-        return [_over_ssh(host, [*command, str(i)], env, setup) for i, host in enumerate(hosts)]
+        return [
+            _over_ssh(host, [*command, str(i)], env, setup, options) for i, host in enumerate(hosts)
+        ]
     if setup:
         command = ["bash", "-c", f'{shell.setup_preamble(setup)}exec "$@"', "bash", *command]
     if starter == "pbs_tmrsh":
@@ -77,20 +84,32 @@ def agent_starts(
         variables = [f"{name}={value}" for name, value in bootstrap_variables(env).items()]
         return [
             StarterCommand(
-                ["pbs_tmrsh", host, "/usr/bin/env", *variables, *command, str(i)], env, [host]
+                ["pbs_tmrsh", *options, host, "/usr/bin/env", *variables, *command, str(i)],
+                env,
+                [host],
             )
             for i, host in enumerate(hosts)
         ]
     if starter == "srun":
-        return [StarterCommand(*srun.agent_command(hosts, command, env), hosts)]
-    return [StarterCommand(*mpi.agent_command(starter, hosts, command, env), hosts)]
+        argv, env = srun.agent_command(hosts, command, env)
+    else:
+        argv, env = mpi.agent_command(starter, hosts, command, env)
+    return [StarterCommand(_with_options(argv, options), env, hosts)]
+
+
+def _with_options(argv: list[str], options: Sequence[str]) -> list[str]:
+    """srun takes an option's last value, so the user's go after ours, which are single words."""
+    ours = takewhile(lambda word: word.startswith("-"), argv[1:]) if argv[0] == "srun" else ()
+    place = 1 + len(list(ours))
+    return [*argv[:place], *options, *argv[place:]]
 
 
 def _over_ssh(
-    host: str, command: list[str], env: dict[str, str], setup: Sequence[str]
+    host: str, command: list[str], env: dict[str, str], setup: Sequence[str], options: Sequence[str]
 ) -> StarterCommand:
     if not is_this_host(host, env):
-        return StarterCommand(shell.ssh_command(host, command, env, setup), env, [host])
+        argv, place = shell.ssh_command(host, command, env, setup), len(shell.ssh_program(env))
+        return StarterCommand([*argv[:place], *options, *argv[place:]], env, [host])
     # This host may have no ssh server. The agent must not take the user's own login for ours.
     own = {name: value for name, value in env.items() if name != "SSH_CONNECTION"}
     script = f"{shell.setup_preamble(setup)}exec {shell.join(command)}"
@@ -115,7 +134,12 @@ def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
 
 
 def direct_start(
-    starter: str, hosts: list[Host], command: list[str], env: Mapping[str, str], cwd: str
+    starter: str,
+    hosts: list[Host],
+    command: list[str],
+    env: Mapping[str, str],
+    cwd: str,
+    wrapping: Wrapping = _PLAIN,
 ) -> StarterCommand:
     """One task for each slot, bound as the site binds them. One that fails ends them all."""
     if starter in ("ssh", "pbs_tmrsh"):
@@ -129,6 +153,9 @@ def direct_start(
         "TORCHCREW_WORLD_SIZE": str(sum(host.slots or 1 for host in hosts)),
         "TORCHCREW_HOSTS": ",".join(names),
     }
+    command = wrapping.around(command)
     if starter == "srun":
-        return StarterCommand(*srun.direct_command(hosts, command, env, str(cwd)), names)
-    return StarterCommand(*mpi.direct_command(starter, hosts, command, env, str(cwd)), names)
+        argv, env = srun.direct_command(hosts, command, env, str(cwd))
+    else:
+        argv, env = mpi.direct_command(starter, hosts, command, env, str(cwd))
+    return StarterCommand(_with_options(argv, wrapping.options), env, names)

@@ -235,17 +235,19 @@ def _await_hub(record: JobRecord) -> None:
 
 
 def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig:
-    named = plan.named_hosts(options)
+    named, wrapping = plan.named_hosts(options), plan.wrapping(options)
     if scheduler in _BATCH:
         if named:
             raise UsageError(f"{scheduler} picks the hosts; drop the host list, or serve by ssh")
-        return HubConfig(name="", batch=True, starter=options.starter)
+        return HubConfig(name="", batch=True, starter=options.starter, wrapping=wrapping)
     if scheduler == "ssh" and not named:
         raise UsageError("the ssh scheduler needs the option hosts or hostfile, as in hosts=a,b")
     if scheduler == "local" and (named or (plan.layout(options).hosts or 1) > 1):
         raise UsageError("the local scheduler has one host; for more, choose ssh, slurm or pbs")
-    config = plan.placement(options, os.environ) if named else HubConfig(name="")
-    if has_setup and not config.starter:  # Setup lines are run on the way to an agent.
+    config = plan.placement(options, os.environ) if named else HubConfig(name="", wrapping=wrapping)
+    if wrapping.options and not config.starter:
+        raise UsageError("--starter-option: the local scheduler has no starter; drop it")
+    if (has_setup or wrapping.prefix) and not config.starter:  # Those come on the way to an agent.
         return replace(config, hosts=config.hosts or (Host(socket.gethostname()),), starter="ssh")
     return config
 

@@ -19,12 +19,12 @@ from torchcrew.client.options.launch import (
     launch_parser,
     parse_launch,
 )
+from torchcrew.client.options.rendezvous import MEETING
 from torchcrew.errors import UsageError
 from torchcrew.text import say
 
-# A served job joins its own hosts. These often hold a $VARIABLE that no shell has expanded.
-_RENDEZVOUS = ("rdzv_endpoint", "rdzv_backend", "rdzv_conf", "node_rank", "master_addr")
 _LAUNCHES = re.compile(r"torchrun|torch\.distributed\.run|python[\d.]*|torchcrew|.*\.py")
+_STARTERS = ("srun", "mpirun", "mpiexec")
 
 
 class App(Struct):
@@ -87,25 +87,36 @@ def _role_words(entrypoint: str, args: list[str]) -> list[str]:
 def _with_role(role: Any, options: LaunchOptions) -> LaunchOptions:
     replicas, effective = getattr(role, "num_replicas", 1), with_variables(options)
     hosts = effective.node_count
-    if getattr(role, "min_replicas", None) not in (None, replicas):
-        raise UsageError("min_replicas makes a job elastic, which only torchrun is; remove it")
+    least = getattr(role, "min_replicas", None)
     if replicas > 1 and hosts not in (None, replicas):
         raise UsageError(f"num_replicas={replicas} contradicts --nnodes {hosts}; make them agree")
-    texts = {} if hosts else {"nnodes": str(replicas)}
+    texts = {} if hosts else {"nnodes": f"{least}:{replicas}" if least else str(replicas)}
     if (retries := getattr(role, "max_retries", 0)) and effective.max_restarts is None:
         texts["max_restarts"] = str(retries)
     own = launch_options(texts)
     return replace(options, **{name: getattr(own, name) for name in texts})
 
 
-def served_options(args: argparse.Namespace) -> LaunchOptions:
-    """The options, less those for a launcher on each host. It raises for what a job cannot do."""
-    unneeded = [name for name in _RENDEZVOUS if getattr(args, name) is not None]
+def job_options(args: argparse.Namespace) -> LaunchOptions:
+    """The options of a job that starts its own hosts. It raises for what could only hang there."""
+    # Their values often hold a $VARIABLE that no shell has expanded.
+    unneeded = [name for name in MEETING if getattr(args, name) is not None]
     if "$" in (args.master_port or ""):
         unneeded.append("master_port")
     if unneeded:
         say(f"{', '.join(map(flag, unneeded))}: not needed, as the job joins its hosts itself")
     options = launch_options({**vars(args), **dict.fromkeys(unneeded)})
+    programs = [os.path.basename(word) for word in options.command]
+    if programs and programs[0] in _STARTERS and {"torchrun", "torchcrew"} & {*programs}:
+        raise UsageError(
+            f"the job starts its hosts itself, and each rank would run {programs[0]} again. Drop "
+            f"{programs[0]} and its options, or pass those with --starter-option"
+        )
+    return options
+
+
+def served_options(args: argparse.Namespace) -> LaunchOptions:
+    options = job_options(args)
     if reason := handover.needs_torchrun(with_variables(options)):
         raise UsageError(f"{reason}, which a served job cannot do; use torchcrew launch")
     if options.direct:
@@ -114,14 +125,14 @@ def served_options(args: argparse.Namespace) -> LaunchOptions:
 
 
 def with_variables(options: LaunchOptions) -> LaunchOptions:
-    """The options, with the PET_ variables that apply to a served job."""
-    return options.with_variables(os.environ).without(*_RENDEZVOUS)
+    """The options, with the PET_ variables that apply to a job that starts its own hosts."""
+    return options.with_variables(os.environ).without(*MEETING)
 
 
 def run_options(argv: Sequence[str], own: LaunchOptions) -> LaunchOptions:
     """A run's own options over those that the job file holds as `argv`."""
     defaults = launch_options(vars(parse_launch(launch_parser("serve"), argv)))
-    for name in ("hosts", "hostfile", "starter"):
+    for name in ("hosts", "hostfile", "starter", "starter_option", "agent_prefix"):
         if getattr(own, name) not in (None, getattr(defaults, name)):
-            raise UsageError(f"--{name}: a job's hosts are fixed when it is served; drop it")
+            raise UsageError(f"{flag(name)}: a job's hosts are fixed when it is served; drop it")
     return with_variables(own.over(defaults))

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import re
+import shlex
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -26,16 +27,21 @@ class Parser(argparse.ArgumentParser):
 
     def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
         """The leading options, and the command after them, which argparse must never see."""
-        index = 0
-        while index < len(argv) and argv[index].startswith("-") and argv[index] != "--":
-            word = argv[index]
-            name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        options, rest = [], list(argv)
+        while rest and rest[0].startswith("-") and rest[0] != "--":
+            word = rest.pop(0)
+            typed = word.partition("=")[0] if word.startswith("--") else word[:2]
+            name = typed if typed in self._option_string_actions else _completed(typed)
             action = self._option_string_actions.get(name)
             if action is None:
                 self._refuse(word.partition("=")[0])
-            index += 2 if action.nargs != 0 and name == word else 1
-        command = argv[index:]
-        return argv[:index], command[command[:1] == ["--"] :]
+            options.append(name + word.removeprefix(typed))
+            if action.nargs != 0 and typed == word and rest:
+                if action.dest == "starter_option":  # argparse takes its value for an option.
+                    options[-1] += f"={rest.pop(0)}"
+                else:
+                    options.append(rest.pop(0))
+        return options, rest[rest[:1] == ["--"] :]
 
     def _refuse(self, flag: str) -> NoReturn:
         from difflib import get_close_matches
@@ -43,6 +49,16 @@ class Parser(argparse.ArgumentParser):
         known = list(self._option_string_actions)
         close = [name for name in known if name.startswith(flag)] or get_close_matches(flag, known)
         self.error(f"unknown option {flag}" + (f"; did you mean {close[0]}?" if close else ""))
+
+
+def _completed(start: str) -> str:
+    """The one flag of torchrun's that starts so, since its parser takes that for the flag."""
+    found = [
+        flag(name)
+        for name, option in _FLAGS.items()
+        if option.in_torchrun and (flag(name).startswith(start) or f"--{name}".startswith(start))
+    ]
+    return found[0] if len(found) == 1 else start
 
 
 def _whole(least: int, most: int = 10**7) -> Any:
@@ -110,6 +126,25 @@ def _packages(text: str) -> tuple[str, ...]:
     return names
 
 
+def _command_line(text: str) -> str:
+    try:
+        if shlex.split(text):
+            return text
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
+    raise argparse.ArgumentTypeError("it is empty; give its words, or leave it out")
+
+
+def _starter_option(text: str) -> tuple[str]:
+    starter_words(text)
+    return (text,)
+
+
+def starter_words(text: str) -> list[str]:
+    """--name=value is one word, whatever its value holds. "-p 2222" is two."""
+    return [text] if re.match(r"--[\w-]+=", text) else shlex.split(_command_line(text))
+
+
 def _switch(text: str) -> bool | None:
     if text.lower() not in ("0", "1", "false", "true"):
         raise argparse.ArgumentTypeError(f"{text!r} must be 0 or 1")
@@ -139,8 +174,11 @@ class _Flag(NamedTuple):
     convert: Callable[[str], Any] = str
     short: str = ""
     in_torchrun: bool = False
+    repeats: bool = False  # Then `convert` gives a tuple, and those of each mention add up.
 
-    def read(self, text: str, source: str) -> Any:
+    def read(self, text: str | list[str], source: str) -> Any:
+        if isinstance(text, list):
+            return tuple(value for each in text for value in self.read(each, source))
         try:
             return (self.convert if self.metavar else _switch)(text)
         except argparse.ArgumentTypeError as error:
@@ -169,9 +207,18 @@ class LaunchOptions:
     hosts: str | None = _place("hosts to reach by ssh, as in a,b:4,node[1-8]", "LIST")
     hostfile: str | None = _place("a file of hosts, as MPI or PBS writes it", "FILE")
     starter: str | None = _place("srun, mpiexec, pbs_tmrsh or ssh (default: what fits)", "NAME")
+    starter_option: tuple[str, ...] | None = _place(
+        "one more option for it, such as --container-image=IMAGE",
+        "FLAG",
+        _starter_option,
+        repeats=True,
+    )
+    agent_prefix: str | None = _place(
+        "put before each host's agent, such as 'apptainer exec IMAGE'", "WORDS", _command_line
+    )
     iface: str | None = _place("the network interface between the ranks", "NAME")
     nnodes: str | None = _place(
-        "hosts to use (default: all of the job's)", "N", _nodes, in_torchrun=True
+        "hosts to use, or MIN:MAX (default: all of the job's)", "N", _nodes, in_torchrun=True
     )
     nproc_per_node: int | Literal["auto", "cpu", "gpu", "xpu"] | None = _place(
         "ranks on each host, or auto, cpu, gpu, xpu", "N", _per_host, in_torchrun=True
@@ -179,7 +226,7 @@ class LaunchOptions:
 
     prefix: bool | None = _ours("start each line with its rank")
     preload: tuple[str, ...] | None = _ours(
-        "more packages to import once for all ranks", "PACKAGES", _packages
+        "more packages to import once for all ranks", "PACKAGES", _packages, repeats=True
     )
     no_fork: bool | None = _ours("start each rank as a new interpreter")
     direct: bool | None = _ours("have srun or mpiexec start each rank, with no hub")
@@ -187,6 +234,10 @@ class LaunchOptions:
         "report a wait of this long (20; 0 is never)", "SECONDS", seconds
     )
     stall_timeout: float | None = _ours("end the run after a wait of this long", "SECONDS", seconds)
+    host_timeout: float | None = _ours(
+        "wait this long for a silent host (8 if it can be spared, else 300)", "SECONDS", seconds
+    )
+    torchrun: bool | None = _ours("hand the launch to torchrun")
     post_mortem: bool | None = _ours("keep a rank that raises for the debugger")
     dry_run: bool | None = _ours("print what would run, and stop")
 
@@ -214,17 +265,17 @@ class LaunchOptions:
         "the local ranks to show", "LIST", _ranks
     )
     master_addr: str | None = _torchrun("the address of the first host", "ADDRESS")
-    local_addr: str | None = _torchrun("the same", "ADDRESS")
+    local_addr: str | None = _torchrun("the address of this host", "ADDRESS")
     master_port: int | None = _torchrun(
-        "the store's port (default: a free one)", "PORT", _whole(0, 65535)
+        "the port where launchers meet, else the store's", "PORT", _whole(0, 65535)
     )
     role: str | None = _torchrun("the value of ROLE_NAME", "NAME")
     virtual_local_rank: bool | None = _torchrun("show each rank its own GPU alone, as local rank 0")
-    rdzv_id: str | None = _torchrun("the value of TORCHELASTIC_RUN_ID", "ID")
-    rdzv_endpoint: str | None = _torchrun("across hosts, torchrun takes over", "HOST:PORT")
-    node_rank: int | None = _torchrun("across hosts, torchrun takes over", "N", _whole(0))
-    rdzv_backend: str | None = _torchrun(*_IF_TORCHRUN)
-    rdzv_conf: str | None = _torchrun(*_IF_TORCHRUN)
+    rdzv_id: str | None = _torchrun("the run's id, the same on every host", "ID")
+    rdzv_endpoint: str | None = _torchrun("where the launchers of all hosts meet", "HOST:PORT")
+    node_rank: int | None = _torchrun("this host's number, from 0", "N", _whole(0))
+    rdzv_backend: str | None = _torchrun("static or c10d; torchrun takes over others", "NAME")
+    rdzv_conf: str | None = _torchrun("timeouts and is_host, as in join_timeout=900", "PAIRS")
     monitor_interval: str | None = _torchrun(*_IF_TORCHRUN)
     start_method: str | None = _torchrun(*_IF_TORCHRUN)
     logs_specs: str | None = _torchrun(*_ONLY_TORCHRUN)
@@ -237,9 +288,14 @@ class LaunchOptions:
 
     @property
     def node_count(self) -> int | None:
-        """None if --nnodes is absent, or a range."""
-        least, _, most = (self.nnodes or "").partition(":")
-        return int(least) if least and int(least) == int(most or least) else None
+        """The N or the MAX of --nnodes."""
+        return int(self.nnodes.rpartition(":")[2]) if self.nnodes else None
+
+    @property
+    def min_nodes(self) -> int | None:
+        """The MIN of --nnodes MIN:MAX."""
+        least, colon, _ = (self.nnodes or "").partition(":")
+        return int(least) if colon else None
 
     def given(self, names: Iterable[str]) -> list[str]:
         """The flags of those among these options that are set."""
@@ -281,6 +337,8 @@ class LaunchOptions:
                 continue
             if name == "n":
                 words += ["-n", str(value)]
+            elif option.repeats:
+                words += [f"{flag(name)}={each}" for each in value]
             else:
                 words.append(f"{flag(name)}={_text(value)}" if option.metavar else flag(name))
         return words
@@ -302,7 +360,7 @@ def flag(name: str) -> str:
 def launch_options(texts: Mapping[str, Any]) -> LaunchOptions:
     """Convert the options' texts, as a parser has stored them. Other keys are ignored."""
     values = {
-        name: option.read(",".join(text) if isinstance(text, list) else text, flag(name))
+        name: option.read(text, flag(name))
         for name, option in _FLAGS.items()
         if (text := texts.get(name)) is not None
     }
@@ -315,7 +373,7 @@ def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
     for name, option in _FLAGS.items():
         if group := groups.get(option.group):
             settings: dict[str, Any] = (
-                {"metavar": option.metavar, "action": "append" if name == "preload" else "store"}
+                {"metavar": option.metavar, "action": "append" if option.repeats else "store"}
                 if option.metavar
                 else {"action": "store_const", "const": "1"}
             )
@@ -345,6 +403,8 @@ def parse_launch(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
 def _launcher_words(command: list[str]) -> int:
     """How many words at the start of the command name a launcher."""
     name, count = os.path.basename("".join(command[:1])), 1
+    if name == "srun" and (after := _launcher_words(command[1:])):
+        return 1 + after
     if re.fullmatch(r"python[\d.]*", name) and command[1:2] == ["-m"]:
         name, count = "".join(command[2:3]), 3
     if name == "torchcrew" and command[count : count + 1] == ["launch"]:

@@ -1,28 +1,32 @@
 """From the options of a launch to what the hub is told: a run's spec, and a job's hosts."""
 
 import os
+import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
-from torchcrew.client.options.launch import LaunchOptions
+from torchcrew.client.options.launch import LaunchOptions, starter_words
+from torchcrew.client.options.rendezvous import endpoint
 from torchcrew.client.options.script import device_masks, early_variables, read_source
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
 from torchcrew.cluster.layout import Layout
+from torchcrew.cluster.wrapping import Wrapping
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command, HubConfig, Logs, RunSpec, pack
 from torchcrew.text import say
 
 _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", "start_method")
+_LAUNCHER_ONLY = ("TORCHCREW_REQUEUE", "TORCHCREW_KEY")
 
 
 def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
     """A run with default options. It raises for what would fail on every rank."""
     read_request(env)  # A wrong device or backend is bad usage.
-    env = {name: value for name, value in env.items() if name != "TORCHCREW_REQUEUE"}
+    env = {name: value for name, value in env.items() if name not in _LAUNCHER_ONLY}
     if env.get("PBS_JOBID") and env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
         env.pop("OMP_NUM_THREADS", None)  # PBS's own value, which gives each rank every CPU.
     _check_text(cwd, command.target, *command.args, *env)
@@ -57,6 +61,8 @@ def run_spec(options: LaunchOptions, command: Command, cwd: str, env: Mapping[st
         "interface": options.iface,
         "virtual_local_rank": options.virtual_local_rank,
         "max_restarts": options.max_restarts,
+        "min_hosts": None if options.standalone else options.min_nodes,
+        "host_timeout": options.host_timeout,
         "shutdown_timeout": _shutdown_timeout(options, env),
         "stall_after": options.stall_after,
         "stall_timeout": options.stall_timeout or None,
@@ -74,16 +80,16 @@ def run_spec(options: LaunchOptions, command: Command, cwd: str, env: Mapping[st
 
 
 def layout(options: LaunchOptions) -> Layout:
-    if options.standalone and (options.node_count or 1) > 1:
+    if options.standalone and (options.min_nodes or options.node_count or 1) > 1:
         raise UsageError(f"--standalone means one host, not --nnodes {options.nnodes}; drop one")
     hosts = 1 if options.standalone else options.node_count
     return Layout(hosts, options.nproc_per_node, options.n)
 
 
-def remark_on(options: LaunchOptions) -> None:
-    """Name the flags that torchrun needs and we do not."""
+def remark_on(options: LaunchOptions, unused: Sequence[str] = ()) -> None:
+    """Name the flags that torchrun needs and we do not, after those known to be `unused`."""
     obeyed = ("rdzv_backend", "rdzv_endpoint") if _endpoint(options) else ()
-    if flags := options.given([dest for dest in _NO_EFFECT if dest not in obeyed]):
+    if flags := [*unused, *options.given([dest for dest in _NO_EFFECT if dest not in obeyed])]:
         say(f"{', '.join(flags)}: not needed, as torchcrew starts and joins the ranks itself")
 
 
@@ -92,12 +98,8 @@ def _endpoint(options: LaunchOptions) -> tuple[str, int] | None:
     static = options.rdzv_backend in (None, "static") and not options.standalone
     if not (static and options.rdzv_endpoint):
         return None
-    host, colon, port = options.rdzv_endpoint.rpartition(":")
-    if not colon:
-        return port, 0
-    if not port.isdecimal() or int(port) > 65535:
-        raise UsageError(f"--rdzv-endpoint {options.rdzv_endpoint} must be HOST:PORT")
-    return host.strip("[]"), int(port)
+    host, port = endpoint(options.rdzv_endpoint)
+    return host, port or options.master_port or 0
 
 
 def _shutdown_timeout(options: LaunchOptions, env: Mapping[str, str]) -> float | None:
@@ -150,25 +152,35 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
     wanted = layout(options)
     hosts = named_hosts(options)
     allocation = None if options.standalone else current_allocation(env)
-    config = HubConfig(name=new_name(), slots_first=bool(hosts))
+    config = HubConfig(name=new_name(), slots_first=bool(hosts), wrapping=wrapping(options))
     source = "that were named" if hosts else "of this job"
     hosts = hosts or (allocation.hosts if allocation else [])
-    if (wanted.hosts or 1) > max(1, len(hosts)):
+    if (options.min_nodes or wanted.hosts or 1) > max(1, len(hosts)):
         if not hosts:
             raise UsageError(
-                f"--nnodes {wanted.hosts} needs hosts: give --hosts or --hostfile, or run it in a "
-                "Slurm or PBS job, as torchcrew submit does"
+                f"--nnodes {options.nnodes} needs hosts: give --hosts or --hostfile, run it in a "
+                "Slurm or PBS job, or run it on each host with one --rdzv-endpoint"
             )
         raise UsageError(
-            f"--nnodes {wanted.hosts} is more than the {len(hosts)} host(s) {source} "
+            f"--nnodes {options.nnodes} is more than the {len(hosts)} host(s) {source} "
             f"({', '.join(host.name for host in hosts[:4])}); lower it, or add hosts"
         )
-    if wanted.hosts == 1 and not config.slots_first:  # As torchrun would, stay where we are.
+    has_spares = options.min_nodes is not None and not options.direct
+    if wanted.hosts == 1 and not (
+        config.slots_first or has_spares
+    ):  # As torchrun would, stay where we are.
         hosts = [host for host in hosts if is_this_host(host.name, env)] or hosts
-    config = replace(config, hosts=tuple(hosts[: wanted.hosts][: wanted.total]))
+    config = replace(
+        config, hosts=tuple(hosts if has_spares else hosts[: wanted.hosts][: wanted.total])
+    )
     here = len(config.hosts) <= 1 and all(is_this_host(each.name, env) for each in config.hosts)
     if here and not (options.starter or options.direct):
-        return config
+        if config.wrapping.options and (config.slots_first or not allocation):
+            raise UsageError("--starter-option: a run on this host alone has no starter; drop it")
+        if not config.wrapping.options:
+            # On the host itself, the ssh starter runs the command, and needs no ssh.
+            own = replace(config, hosts=config.hosts or (Host(os.uname().nodename),), starter="ssh")
+            return own if config.wrapping.prefix else config
     from torchcrew.schedulers.starters import choose_starter
 
     # Named hosts may lie outside the allocation, where only ssh reaches.
@@ -178,6 +190,11 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
     if options.direct and (config.slots_first or not allocation):
         requested = options.starter or "mpiexec"
     return replace(config, starter=choose_starter(requested, allocation, env))
+
+
+def wrapping(options: LaunchOptions) -> Wrapping:
+    words = [word for text in options.starter_option or () for word in starter_words(text)]
+    return Wrapping(tuple(shlex.split(options.agent_prefix or "")), tuple(words))
 
 
 def with_keys(config: HubConfig) -> HubConfig:
