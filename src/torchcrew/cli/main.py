@@ -35,6 +35,10 @@ def _usage() -> str:
 
 def main(argv: "list[str] | None" = None) -> int:
     _open_closed_streams()
+    if argv is None and os.getpid() == 1:
+        from torchcrew.system.first_process import serve_as_init
+
+        serve_as_init()
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in ("-h", "--help"):
         print(_usage())

@@ -57,7 +57,7 @@ def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
     )
     if in_batch_job(os.environ):  # The scheduler may send its warning to every process.
         ignore_quietly(FORWARDED)
-    c10d_hooks.install(activity.lift_timeout, monitor.on_group)
+    c10d_hooks.install(activity.lift_timeout, monitor.on_group, _host_privately)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
     monitor.start()
     failure: BaseException | None = None
@@ -72,6 +72,12 @@ def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
         failure = error
     status = _report(failure, spawn, monitor)
     _end_process(status, monitor, quickly=forked)
+
+
+def _host_privately(port: int) -> None:
+    from torchcrew.runtime.store import host_privately  # It imports torch.
+
+    host_privately(port)
 
 
 def _on_breakpoint(monitor: Monitor, /, *args: object, **options: object) -> None:

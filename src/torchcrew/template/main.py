@@ -135,23 +135,12 @@ def _host_store(listener: int) -> NoReturn:
     name_process("torchcrew-store")
     gc.disable()
     try:
-        import torch
-        from torch.distributed import TCPStore
+        from torchcrew.runtime.store import host_store
     except Exception:
         readable([listener], None)  # A run that never dials the store needs no working torch.
         raise
 
-    sock = socket.socket(fileno=listener)
-    port = sock.getsockname()[1]
-    address = "::1" if sock.getsockname()[0] == "::1" else "127.0.0.1"
-    _store = TCPStore(
-        address,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=sock.detach(),
-        use_libuv=torch.__version__ >= "2.8",  # Before that, it refuses a bound socket.
-    )
+    host_store(socket.socket(fileno=listener), in_rank=False)
     while True:  # Until the template kills it.
         time.sleep(3600)
 

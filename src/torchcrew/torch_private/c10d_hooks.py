@@ -21,17 +21,20 @@ from torchcrew.torch_private.groups import keep
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 ChooseTimeout = Callable[[timedelta], timedelta]
+HostStore = Callable[[int], None]  # Serves this port on loopback, in place of torch.
 OnGroup = Callable[[str, Sequence[int], str], None]  # Its name, global ranks if not all, backend.
 
 
-def install(choose_timeout: ChooseTimeout, on_group: OnGroup) -> None:
+def install(choose_timeout: ChooseTimeout, on_group: OnGroup, host_privately: HostStore) -> None:
     """Hook into torch.distributed now, or as soon as the script has imported it."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    local_ranks = int(os.environ["WORLD_SIZE"]) if os.environ["GROUP_WORLD_SIZE"] == "1" else 0
 
     def hook() -> None:
         recorder.turn_on()
         if available(Feature.OWN_PORT):
-            _follow_own_port(sys.modules["torch.distributed.rendezvous"], address, port)
+            rendezvous = sys.modules["torch.distributed.rendezvous"]
+            _follow_own_port(rendezvous, address, port, local_ranks, host_privately)
         if available(Feature.GROUP_HOOK):
             _watch_new_groups(sys.modules[recorder.C10D], choose_timeout, on_group)
 
@@ -63,8 +66,13 @@ class _AfterImport:
         return spec
 
 
-def _follow_own_port(rendezvous: Any, our_address: str, our_port: int) -> None:
-    """A script that picks its own port, as tutorials do, must host its own store there."""
+def _follow_own_port(
+    rendezvous: Any, our_address: str, our_port: int, local_ranks: int, host_privately: HostStore
+) -> None:
+    """A script that picks its own port, as tutorials do, must host its own store there.
+
+    `local_ranks` is the world size of a run on one host, and otherwise 0.
+    """
     create = rendezvous._create_c10d_store
 
     @functools.wraps(create)
@@ -73,9 +81,14 @@ def _follow_own_port(rendezvous: Any, our_address: str, our_port: int) -> None:
         if call.arguments["port"] == our_port:
             call.arguments["hostname"] = our_address
             return create(*call.args, **call.kwargs)
+        port = call.arguments["port"]
+        if call.arguments.get("world_size") == local_ranks and 0 < port < 2**16:
+            call.arguments["hostname"] = our_address
+            if call.arguments.get("rank") == 0:
+                host_privately(port)
         flag = os.environ.pop(_AGENT_STORE, None)
         try:
-            return create(*args, **options)
+            return create(*call.args, **call.kwargs)
         finally:
             if flag is not None and os.environ.get("MASTER_PORT") == str(our_port):
                 os.environ[_AGENT_STORE] = flag

@@ -1,0 +1,112 @@
+"""On one host, torch's store listens on loopback, and serves only the run's own user."""
+
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from tests.runtime.bare import free_port
+from tests.support.commands import wait_for
+from torchcrew.system.gate import guard
+from torchcrew.system.network import listen
+
+pytestmark = pytest.mark.linux
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+STRANGER = 54321
+# The store's greeting, and then a request to add 1 to "/visits", which it answers with the sum.
+VISIT = struct.pack("<BIBQ7sq", 0, 0x3C85F7CE, 4, 7, b"/visits", 1)
+CALLER = """
+import os, socket, sys
+uid, port, source, message = *map(int, sys.argv[1:4]), bytes.fromhex(sys.argv[4])
+os.setuid(uid)
+try:
+    with socket.socket() as caller:
+        caller.settimeout(30)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            caller.setsockopt(socket.SOL_SOCKET, option, 1)
+        caller.bind(("127.9.9.9", source))
+        caller.connect(("127.0.0.1", port))
+        caller.sendall(message)
+        print(caller.recv(64).hex() if sys.argv[5] == "reads" else "", end="")
+except (ConnectionError, PermissionError):
+    pass
+except OSError as error:
+    print(error.strerror, end="")
+"""
+WAIT = """
+    import os, time, torch.distributed as dist
+    {start}
+    dist.barrier()
+    print("port", os.environ["MASTER_PORT"], flush=True)
+    time.sleep(600)
+"""
+
+
+def call(uid, port, message, source=0, then="reads"):
+    argv = [sys.executable, "-IS", "-c", CALLER, uid, port, source, message.hex(), then]
+    return subprocess.check_output(list(map(str, argv)), text=True, timeout=60)
+
+
+def assert_private(place, port):
+    listening = {
+        connection.laddr.ip
+        for process in place.processes()
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert listening == {"127.0.0.1"}
+    if os.geteuid() == 0:
+        assert call(STRANGER, port, VISIT) == ""
+    assert call(os.geteuid(), port, VISIT) == struct.pack("<q", 1).hex()
+
+
+@pytest.mark.parametrize("own_port", [False, True])
+def test_an_unchanged_script_has_a_private_store(warm, own_port):
+    address = f"MASTER_ADDR=os.uname().nodename, MASTER_PORT='{free_port()}'" if own_port else ""
+    start = f"os.environ.update({address}); dist.init_process_group('gloo')"
+    warm.write("wait.py", WAIT.format(start=start))
+    run = warm.start("run", "--master-addr", socket.gethostname(), "wait.py")
+    run.expect("port", 2)
+    assert_private(warm, int(run.out.split()[1]))
+
+
+def test_ranks_started_by_hand_have_one_too_and_leave_no_process(work):
+    work.write("wait.py", WAIT.format(start="import torchcrew; torchcrew.setup()"))
+    port = free_port()
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": port}
+    ranks = [
+        work.start("wait.py", program=[sys.executable], env={**env, "RANK": n}) for n in (0, 1)
+    ]
+    ranks[0].expect("port", timeout=180)
+    assert_private(work, port)
+    work.end_commands()
+    work.assert_nothing_is_left(30)
+
+
+@needs_root
+def test_the_gate_is_not_passed_by_hanging_up_early_or_from_its_own_port():
+    hidden, gate = guard(listen(0, loopback=True))
+    port, heard = hidden.getsockname()[1], []
+
+    def serve():
+        for _ in range(2):
+            connection, (_, source) = hidden.accept()
+            with connection:
+                heard.append((connection.recv(64), source))
+
+    server = threading.Thread(target=serve, daemon=True)
+    server.start()
+    call(STRANGER, port, b"gone before the check", then="leaves")
+    gate.start_thread()
+    call(0, port, b"first")
+    wait_for(lambda: heard, "the first call")
+    assert call(STRANGER, port, b"as the gate", source=heard[0][1]) == "Address already in use"
+    call(0, port, b"second")
+    server.join(60)
+    hidden.close()
+    assert [text for text, _ in heard] == [b"first", b"second"]
