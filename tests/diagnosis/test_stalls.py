@@ -124,3 +124,11 @@ def transfer(kind, peer):
 def test_a_deadlock_is_a_wait_of_all_ranks_in_which_no_call_can_be_at_work(states, expected):
     assert is_deadlock(snapshots(states), 2) is expected
     assert not is_deadlock(snapshots(states), 21)
+
+
+def test_a_wait_for_any_rank_is_not_hopeless_while_others_work_in_a_call_of_their_own():
+    anyone = waiting("recv", 0, "", "", kind="unknown")
+    pair = waiting(group="1", members=(2, 3))
+    stall = diagnose(snapshots([anyone, {"state": "exited"}, pair, pair]), 20)
+    assert (stall.report.rank, stall.report.likely, stall.permanent) == (2, True, False)
+    assert diagnose(snapshots([anyone, {"state": "exited"}]), 20).permanent

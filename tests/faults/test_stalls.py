@@ -150,7 +150,7 @@ def test_a_long_step_on_all_ranks_and_rank_zero_first_are_no_stall(warm):
         warm,
         """
         import torchcrew as tc
-        time.sleep(2.5)
+        for _ in range(50): time.sleep(0.05)
         reduce()
         with tc.rank_zero_first():
             time.sleep(2.5 if rank == 0 else 0)
@@ -167,9 +167,9 @@ def test_a_slow_rank_is_reported_once_for_each_place_and_the_run_goes_on(warm):
             while rank == 1 and not os.path.exists(name): time.sleep(0.02)
         wait_for("seen")
         reduce()
-        time.sleep(1)
+        for _ in range(20): time.sleep(0.05)
         reduce()
-        threading.Timer(2.5, lambda: open("again", "w")).start()
+        threading.Timer(2, lambda: open("again", "w")).start()
         wait_for("again")
         reduce()
         print("done")
@@ -227,7 +227,8 @@ def test_a_rank_that_holds_the_gil_while_it_waits_is_reported_and_timed_out(warm
 
 
 def test_ranks_that_only_hold_the_gil_are_no_stall(warm):
-    job = script(warm, HOLD_THE_GIL + "hold_the_gil(6)\nreduce()")
+    work = b"for i in $(seq 60); do sleep 0.1; done"
+    job = script(warm, f"import ctypes\nctypes.PyDLL(None).system({work})\nreduce()")
     assert warm.run("run", "--stall-timeout", 2, job).stderr == ""
 
 
@@ -277,9 +278,9 @@ def test_a_wait_for_an_irecv(warm, wait):
 def test_a_line_that_only_mentions_a_wait_is_none(warm):
     body = """
         work = dist.all_reduce(torch.ones(1), async_op=True)
-        work.wait(); time.sleep(2.5)
+        work.wait(); time.sleep(600)
         """
-    assert warm.run("run", "--stall-timeout", 1, script(warm, body)).stderr == ""
+    assert "a likely hang" in stalled(warm, script(warm, body), ranks=2)[0]
 
 
 def test_a_lifted_timeout_is_enforced_before_a_stall_report_is_due(warm):
@@ -294,3 +295,4 @@ def test_a_lifted_timeout_is_enforced_before_a_stall_report_is_due(warm):
     )
     done = warm.run("run", "--post-mortem", "--stall-after", 600, "job.py", status=124)
     assert report(done)[0].startswith(f"Root cause: rank 1 on {HOST} has not entered barrier")
+    assert "the process group's timeout of 3 s has passed" in done.stderr

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.hub.simulation import Job
+from torchcrew.diagnosis.observations import Frame
+from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
 
 
@@ -74,3 +76,56 @@ def test_a_host_that_does_not_show_its_ranks_delays_the_report_by_seconds():
     job.wait(0.2)
     report = job.client.one(m.Stalled).report
     assert (report.rank, report.likely) == (1, True)
+
+
+def test_a_barrier_is_reported_again_only_for_a_far_longer_wait():
+    job = stalled()
+    for epoch in range(3):
+        next_look(job, stack=(Frame("t.py", epoch, "evaluate"),))
+        job.wait(10)
+        job.agents[0].report(m.Moving(0))
+        job.wait(100)
+        job.agents[0].report(m.Waiting(0, 20))
+        job.began = job.now - 20
+    assert len(job.client.take(m.Stalled)) == 1
+    assert [next_look(job) for _ in range(4)] == [20, 40, 81, 162]
+    assert "for 162 s" in job.client.one(m.Stalled).report.headline
+
+
+def test_a_suspension_during_a_wait_does_not_count():
+    job = stalled(stall_after=0, stall_timeout=30)
+    job.wait(1)
+    job.now += 500
+    job.step(events.Tick())
+    assert next_look(job) == 20 + 1 + 500 + 30
+
+
+def test_a_run_hangs_only_while_every_live_rank_is_still():
+    job = Job(hosts=3).ready().start(stall_timeout=30)
+    job.agents[2].exit()
+    job.agents[0].report(m.Still((0,), 20))
+    job.wait(500)
+    assert not job.agents[0].inbox
+    job.agents[1].report(m.Still((1,), 20))
+    for seconds in (0.2, 10):
+        job.wait(seconds)
+        for agent, state in zip(job.agents, ("running", "running", "exited"), strict=True):
+            agent.show(state=state)
+    headline = "Root cause: unknown: a likely hang: nothing has moved on any rank for 20 s"
+    assert job.client.one(m.Stalled).report.headline == headline
+    job.wait(5)
+    job.finish()
+    assert job.client.one(m.Ended).status == 124
+
+
+def test_a_groups_timeout_does_not_end_ranks_that_wait_in_no_group():
+    job = Job().ready().start()
+    job.agents[0].report(m.Waiting(0, 1, timeout=5))
+    job.agents[0].report(m.Moving(0))
+    for agent in job.agents:
+        agent.report(m.Still((agent.index,), 20))
+    job.wait(0.2)
+    for agent in job.agents:
+        agent.show()
+    assert job.client.one(m.Stalled).report.likely
+    assert not job.agents[0].inbox

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from torchcrew.agent.movement import MovementWatch
 from torchcrew.agent.rank import RankProcess
 from torchcrew.agent.rank_env import shared_by_ranks, torchrun_variables
 from torchcrew.agent.streams import InputPipe, OutputCredit, Send, Stream, open_streams
@@ -17,6 +18,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, pack
+from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import matters_in_script
 from torchcrew.system.processes import FORWARDED
@@ -44,6 +46,7 @@ class LocalAttempt:
         self._ranks: dict[int, RankProcess] = {}
         self._credit = OutputCredit(send, config.window)
         self._input: InputPipe | None = None
+        self._movement: asyncio.Task[None] | None = None
         self._oom_kills = oom_kills()
         self._has_started = self._finishing = False
 
@@ -58,6 +61,10 @@ class LocalAttempt:
             self._start_ranks(start, repeated)
         except (TorchcrewError, OSError) as error:
             self._send(m.Refusal(UsageError(f"cannot start ranks on {self._config.host}: {error}")))
+        if after := self._spec.report_after:
+            ranks, paused = list(self._ranks.values()), self._credit.paused
+            watch = MovementWatch(ranks, after, start.master_port, lambda: paused, self._send)
+            self._movement = background(watch.run())
 
     def _start_ranks(self, start: m.Start, repeated: bool) -> None:
         spec, folder = self._spec, make_folder(self._config.name)
@@ -115,6 +122,8 @@ class LocalAttempt:
         if not self._has_started:
             return
         self._finishing = True
+        if self._movement:
+            self._movement.cancel()
         for rank in self._ranks.values():
             rank.signal(signal.SIGKILL, stop=True)
         await self._template.kill_all()

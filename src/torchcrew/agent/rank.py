@@ -47,7 +47,8 @@ class RankProcess:
         rank = self.rank = order.rank
         self.streams = streams
         self.pid = 0
-        self.gone = False
+        self.gone = self.is_polling = False
+        self.dumped_at = 0.0  # When a signal last asked for its stack.
         self._order, self._payload, self._send = order, payload, send
         self._exit = RankExit(rank=rank, host=host)
         self._is_exiting = self._monitored = self._told_to_stop = False
@@ -113,6 +114,10 @@ class RankProcess:
         self.signal(number)
 
     @property
+    def is_monitored(self) -> bool:
+        return self._monitored and bool(self.pid)
+
+    @property
     def is_failing(self) -> bool:
         return self._is_exiting and bool(self._exit.status)
 
@@ -147,6 +152,7 @@ class RankProcess:
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
         if not answer.done() and self._monitored:
             self._dumps.tail = b""
+            self.dumped_at = time.monotonic()
             self.signal(DUMP_SIGNAL)
             await asyncio.wait([answer], timeout=_DUMP_SECONDS)
         del self._answers[token]
@@ -239,6 +245,8 @@ class RankProcess:
                 self._monitored = True
             case m.Heartbeat():
                 pass
+            case m.Polling():
+                self.is_polling = message.is_polling
             case m.GetCall():
                 self.send_to_monitor(*self._payload)
             case m.Snapshots():

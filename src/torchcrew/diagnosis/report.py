@@ -46,6 +46,7 @@ _HUNG_DEVICE = (
     "A kernel may hang on one rank's device, or the network may be down. "
     "Under NCCL, TORCH_NCCL_ENABLE_TIMING=1 lets a stall report name that rank."
 )
+_NO_MOVEMENT = "No rank, and no process that one has started, is computing, reading or writing."
 
 
 class FailureKind(Enum):
@@ -72,7 +73,7 @@ class FailureVerdict(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class HangKind(Enum):
-    """Why a call does not finish."""
+    """Why a call, or the whole run, does not finish."""
 
     ABSENT = auto()  # The culprit has not made it.
     EXITED = auto()  # The culprit never will.
@@ -80,6 +81,7 @@ class HangKind(Enum):
     DEADLOCK = auto()  # The culprit waits in it, and the other ranks in another.
     DEVICE_BEHIND = auto()  # The culprit made it, but its device has not reached it.
     UNFINISHED = auto()  # It is not known: every rank has made it.
+    STILL = auto()  # No rank is seen to wait for another, and nothing moves.
 
 
 class HangVerdict(Struct, frozen=True, tag=True):
@@ -290,6 +292,10 @@ def _what_hangs(hang: HangVerdict) -> str:
             return f"has queued {call}, but its device has been busy with earlier work {duration}"
         case HangKind.UNFINISHED:
             return f"{call} has not finished {duration}, although every rank has entered it"
+        case HangKind.STILL if len(hang.other_ranks) == 1:
+            return f"hangs: nothing has moved {duration}"
+        case HangKind.STILL:
+            return f"a likely hang: nothing has moved on any rank {duration}"
 
 
 def _hang_lines(hang: HangVerdict) -> list[str]:
@@ -298,7 +304,8 @@ def _hang_lines(hang: HangVerdict) -> list[str]:
         lines += _place_lines(ranks, snapshot, 3 if index else 5)
     if hang.elsewhere:
         lines.append(f"{subject(hang.elsewhere, 'is', 'are')} elsewhere: see torchcrew stacks.")
-    return [*lines, _HUNG_DEVICE] if hang.kind is HangKind.UNFINISHED else lines
+    hint = {HangKind.UNFINISHED: _HUNG_DEVICE, HangKind.STILL: _NO_MOVEMENT}.get(hang.kind)
+    return [*lines, hint] if hint else lines
 
 
 def same_places(snapshots: Sequence[Snapshot]) -> list[tuple[Ranks, Snapshot]]:

@@ -1,5 +1,6 @@
 """Why a run does not move, read from one snapshot of each rank."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec import Struct
@@ -12,6 +13,8 @@ from torchcrew.text import grouped
 
 STALL_STATUS = 124
 _MOST_PLACES = 4
+_PROMPT = re.compile(r"\binput\(|\bstdin\b")
+_PROMPTING_FILES = ("pdb.py", "cmd.py", "code.py", "getpass.py")
 _Found = tuple[HangVerdict, Snapshot | None, bool]  # With its culprit, and whether that is a guess.
 
 
@@ -23,20 +26,28 @@ class Stall(Struct, frozen=True):
     permanent: bool = False  # The awaited rank has exited.
 
 
-def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
-    """None when nobody waits, or when the wait is one that may take any time."""
+def diagnose(snapshots: Sequence[Snapshot], seconds: float, still: bool = False) -> Stall | None:
+    """None when nobody waits, or when the wait is one that may take any time.
+
+    `still` says that nothing has moved on any rank, which is a stall even if nobody waits.
+    """
     ranks = {each.rank: each for each in sorted(snapshots, key=lambda each: each.rank)}
     waits = {rank: each.wait for rank, each in ranks.items() if each.wait and not each.excused}
-    if not waits:
+    live = [each for each in ranks.values() if each.state != "exited"]
+    if waits:
+        # Thousands of ranks wait in the same few calls, so each call is looked at once.
+        calls = list({_identity(call): call for call in waits.values()}.values())
+        found = _mismatch(calls, ranks) or _absence(calls, ranks) or _all_wait(waits, ranks)
+    elif still and live and not any(each.excused or _awaits_user(each) for each in live):
+        verdict = HangVerdict(HangKind.STILL, Call("", ""), None, tuple(e.rank for e in live))
+        found = verdict, None if live[1:] else live[0], True
+    else:
         return None
-    # Thousands of ranks wait in the same few calls, so each call is looked at once.
-    calls = list({_identity(call): call for call in waits.values()}.values())
-    hang, culprit, likely = (
-        _mismatch(calls, ranks) or _absence(calls, ranks) or _all_wait(waits, ranks)
-    )
+    hang, culprit, likely = found
     if culprit and culprit.excused:
         return None
-    first = culprit or ranks[min(waits)]
+    waiter = ranks[min(waits)] if waits else live[0]
+    first = culprit or waiter
     ordered = sorted(ranks.values(), key=lambda each: each is not first)
     places = same_places(ordered)
     elsewhere = tuple(rank for group, _ in places[_MOST_PLACES:] for rank in group)
@@ -51,7 +62,16 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float) -> Stall | None:
         likely=likely,
         snapshots=tuple(ordered[:MOST_DETAILED]),
     )
-    return Stall(report, (report.rank, first.state, place(first.stack)), permanent)
+    # Where the others wait, since a rank that is only slow is found at another line each time.
+    return Stall(report, (report.rank, hang.kind, place(waiter.stack)), permanent)
+
+
+def _awaits_user(rank: Snapshot) -> bool:
+    """Whether it stands at a prompt of its own."""
+    return any(
+        _PROMPT.search(frame.code) if frame.user else frame.file in _PROMPTING_FILES
+        for frame in rank.stack[-1:]
+    )
 
 
 def is_deadlock(snapshots: Sequence[Snapshot], seconds: float) -> bool:
@@ -126,9 +146,22 @@ def _absence(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Found | None:
         return exited, member.excused, unseen, not call.members, member.rank, call.number
 
     culprit, call = min(absent, key=blame_order)
+    if culprit.state == "exited" and (late := _busy_elsewhere(calls, ranks)):
+        return late
     guess = call.kind == "unknown" and len({member.rank for member, _ in absent}) > 1
     kind = HangKind.EXITED if culprit.state == "exited" else HangKind.ABSENT
     return HangVerdict(kind, call), culprit, guess or culprit.state == "unwatched"
+
+
+def _busy_elsewhere(calls: list[Call], ranks: Mapping[int, Snapshot]) -> _Found | None:
+    """A rank is awaited while it is in another call that may only be slow. It may yet come."""
+    working = {_identity(c) for c in calls if c.kind != "unknown" and _may_work(c, ranks)}
+    for call in calls:
+        for member in _members(call, ranks):
+            is_busy = member.wait and _identity(member.wait) in working
+            if is_busy and not _has_entered(member, call):
+                return HangVerdict(HangKind.ABSENT, call), member, True
+    return None
 
 
 def _all_wait(waits: Mapping[int, Call], ranks: Mapping[int, Snapshot]) -> _Found:

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 from msgspec import Struct
 
+from torchcrew.diagnosis.breakpoints import calls_breakpoint
 from torchcrew.errors import UsageError
 
 RANK_MAIN = "__mp_main__"  # The name under which multiprocessing, too, imports a script again.
@@ -79,7 +80,7 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Newer cloudpickle drops the file name.
-            self.may_pause |= "breakpoint" in value.co_names
+            self.may_pause |= calls_breakpoint(value)
             _, fields = self.dispatch_table[CodeType](value)
             return code_in_file, (fields, value.co_filename)
         if not isinstance(value, type | FunctionType):

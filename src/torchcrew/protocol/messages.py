@@ -392,6 +392,19 @@ class Moving(Message):
     rank: int
 
 
+class Still(Message):
+    """Nothing has moved in one host's live ranks for this long. With 0, something has again."""
+
+    ranks: tuple[int, ...]
+    seconds: float
+
+
+class Polling(Message):
+    """Whether a rank's main thread waits for a DataLoader's workers, and wakes only to check."""
+
+    is_polling: bool
+
+
 class Prompt(Message):
     """A rank's pdb waits for a line."""
 
@@ -484,7 +497,7 @@ class AllKilled(Message):
 # What each link carries in each direction. Anything else is refused as it is decoded.
 
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
-RankNews = Waiting | Moving | Prompt | Resumed | Autosaving | Saved  # For the attempt's state.
+RankNews = Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved  # For the attempt.
 RankEvent = Notice | Result | RankNews  # An agent passes these on.
 AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
 _Query = GetStatus | GetSnapshots | GetLogs | Attach
@@ -502,4 +515,5 @@ AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting | SaveLastCall
-RankToAgent = MonitorReady | Heartbeat | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent
+_Signs = MonitorReady | Heartbeat | Polling
+RankToAgent = _Signs | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent

@@ -31,6 +31,10 @@ class NoticeCode(Enum):
     SAFE_STEP = "{line}"
     RESTART = "restart {number} of {limit}"
     MOVING_AGAIN = "the run is moving again, after {seconds:.0f} s"
+    LIFTED_TIMEOUT = (
+        "the process group's timeout of {seconds:g} s has passed. With breakpoint() in the script "
+        "or --post-mortem, that ends the run, where torch would raise an error"
+    )
     PAUSED = "{ranks} {reason} at {place}. To attach, run: torchcrew debug"
     QUIT_FROM_DEBUGGER = "the run was ended from the debugger"
     EARLY_SIGNAL = "{signal} came before any rank had started"

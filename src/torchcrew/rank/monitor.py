@@ -17,9 +17,15 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
 from torchcrew.rank import stacks
-from torchcrew.rank.waits import WaitWatch, current_calls, group_members, unless_world
+from torchcrew.rank.waits import (
+    WaitWatch,
+    awaits_workers,
+    current_calls,
+    group_members,
+    unless_world,
+)
 from torchcrew.runtime import activity
-from torchcrew.system.processes import DUMP_SIGNAL
+from torchcrew.system.processes import DUMP_SIGNAL, name_watcher_thread
 from torchcrew.torch_private import recorder
 
 _SPARE_THREADS = 256  # On one host, for the recorders' servers of ranks on the CPU.
@@ -42,6 +48,7 @@ class Monitor:
         self._main = _thread.get_ident()
         self._working = threading.Lock()
         self._watch = WaitWatch(spawn.report_after)
+        self._polling = False
         self._serving = False  # The agent can read its flight recorder.
 
     def start(self) -> None:
@@ -64,7 +71,9 @@ class Monitor:
         # The server has a thread for each CPU, which many ranks on the CPU cannot afford.
         threads = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (os.cpu_count() or 1)
         if not self._serving and ("nccl" in backend or threads <= _SPARE_THREADS):
+            own_name = name_watcher_thread()
             self._serving = recorder.serve(self.spawn.recorder)
+            name_watcher_thread(own_name)
         self._beat({name: unless_world(ranks)})
 
     def _report_after(self) -> float:
@@ -93,6 +102,7 @@ class Monitor:
                 self.send(last)
 
     def _listen(self) -> None:
+        name_watcher_thread()
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             while True:
@@ -118,6 +128,9 @@ class Monitor:
                 pass
         self._watch.report_after = self._report_after()
         self._beat({})
+        if self._polling != awaits_workers(self._frame()):
+            self._polling = not self._polling
+            self.send(m.Polling(self._polling))
         waited = self._watch.tick(self._frame())
         if waited:
             self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))

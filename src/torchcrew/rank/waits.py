@@ -91,6 +91,16 @@ def current_calls(frame: FrameType | None, unmoved_for: float) -> tuple[Call, ..
     return tuple(longest_first(calls))
 
 
+def awaits_workers(frame: FrameType | None) -> bool:
+    """Whether a DataLoader waits there, in the standard library, for its workers' next batch."""
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            return module == "torch.utils.data.dataloader"
+        frame = frame.f_back
+    return False
+
+
 def group_members() -> dict[str, tuple[int, ...]]:
     return {name: unless_world(ranks) for name, ranks in recorder.group_ranks().items()}
 

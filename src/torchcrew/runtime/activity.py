@@ -3,7 +3,7 @@
 These are plain attributes, so they cost nothing when nobody reads them.
 """
 
-import re
+import os
 import sys
 import threading
 import time
@@ -15,10 +15,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+from torchcrew.diagnosis.breakpoints import file_calls_breakpoint
 from torchcrew.diagnosis.sources import is_installed
 
 _FOR_THE_DEBUGGER = timedelta(days=20)
-_BREAKPOINT = re.compile(rb"^[^#\n]*\bbreakpoint\(", re.MULTILINE)
 
 
 @dataclass
@@ -120,12 +120,13 @@ def lift_timeout(timeout: timedelta) -> timedelta:
 
 
 def _has_breakpoint(launch: LaunchInfo) -> bool:
+    if os.environ.get("PYTHONBREAKPOINT") == "0":
+        return False
     for name, module in list(sys.modules.items()):
         if name == "__main__" or name not in launch.modules:
-            with suppress(OSError, TypeError, KeyError):
+            with suppress(TypeError, KeyError):
                 path = vars(module)["__file__"]
-                if isinstance(path, str) and path.endswith(".py") and not is_installed(path):
-                    with open(path, "rb") as source:
-                        if _BREAKPOINT.search(source.read()):
-                            return True
+                is_own = isinstance(path, str) and path.endswith(".py") and not is_installed(path)
+                if is_own and file_calls_breakpoint(path):
+                    return True
     return False

@@ -66,10 +66,16 @@ def name_process(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode()[:15])
 
 
-def name_watcher_thread() -> None:
-    """Mark the calling thread as a watcher of its rank, whose work is not the rank's."""
-    with suppress(OSError), open("/proc/thread-self/comm", "w") as name:
-        name.write(WATCHER_THREAD)
+def name_watcher_thread(name: bytes = WATCHER_THREAD.encode()) -> bytes:
+    """Mark the calling thread, and those that it starts, as watchers whose work is not the rank's.
+
+    Returns its earlier name, which a second call can give back to it.
+    """
+    with suppress(OSError), open("/proc/thread-self/comm", "r+b", buffering=0) as file:
+        earlier = file.read().removesuffix(b"\n")
+        file.write(name)
+        return earlier
+    return b""
 
 
 class Descendants:

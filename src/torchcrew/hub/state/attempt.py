@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 
 from msgspec.structs import replace
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, root_cause
 from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
 from torchcrew.diagnosis.report import Report, safe_line
-from torchcrew.diagnosis.stalls import Stall, diagnose, is_deadlock
+from torchcrew.diagnosis.stalls import is_deadlock
 from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.hub.state.crash_saves import CrashSaves
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Node, Placement
+from torchcrew.hub.state.stall_watch import StallWatch
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
@@ -26,7 +27,6 @@ CULPRIT_SECONDS_AFTER_TIMEOUT = 1.0
 FAILURE_GRACE_SECONDS = 5.0
 DEADLOCK_SECONDS = 2.0
 KILL_SECONDS = 20.0
-CHECK_INTERVAL = 0.1
 
 
 class AttemptPhase(Enum):
@@ -75,16 +75,16 @@ class AttemptState:
     def on_rank(self, event: m.RankExited | m.RankNews) -> None:
         if isinstance(event, m.Autosaving | m.Saved):
             return self._saves.on_rank(event)
+        if isinstance(event, m.Still):
+            return self._watch.on_rank(event)
         rank = event.exit.rank if isinstance(event, m.RankExited) else event.rank
         if rank in self._gone:
             return
         match event:
             case m.RankExited():
                 self._record(event.exit, gone=event.gone)
-            case m.Waiting():
-                self._watch.on_waiting(event)
-            case m.Moving():
-                self._watch.on_moving(rank)
+            case m.Waiting() | m.Moving():
+                self._watch.on_rank(event)
             case m.Prompt():
                 self._subscribers.on_prompt(event)
             case m.Resumed():
@@ -203,6 +203,7 @@ class AttemptState:
         self._kinds.add(kind_of(rank_exit))
         if gone:
             self._gone.add(rank_exit.rank)
+            self._watch.on_gone(rank_exit.rank)
             if rank_exit.rank in self._subscribers.prompts:
                 self._subscribers.on_resumed(m.Resumed(rank_exit.rank))
 
@@ -217,68 +218,3 @@ class AttemptState:
 
     def _all_gone(self) -> bool:
         return len(self._gone) == self.placement.world_size
-
-
-class StallWatch:
-    """Reports an attempt's stalls as they come, and finds the one that is to end it."""
-
-    def __init__(
-        self, context: Context, spec: RunSpec, placement: Placement, subscribers: Subscribers
-    ) -> None:
-        self._context, self._spec = context, spec
-        self._placement, self._subscribers = placement, subscribers
-        self._since: dict[int, float] = {}  # By waiting rank.
-        self._timeout = spec.stall_timeout
-        self._reported: set[Hashable] = set()
-
-    def on_waiting(self, waiting: m.Waiting) -> None:
-        self._since[waiting.rank] = self._context.now - waiting.seconds
-        self._timeout = min(filter(None, (self._timeout, waiting.timeout)), default=None)
-
-    def on_moving(self, rank: int) -> None:
-        self._since.pop(rank, None)
-
-    def follow(self) -> Iterator[Report | None]:
-        """Yields None in each step, until a stall is to end the attempt. Then its report."""
-        while True:
-            yield from self._context.until(lambda: self._since)
-            if report := (yield from self._follow_wait()):
-                yield report
-
-    def _follow_wait(self) -> Steps[Report | None]:
-        """For as long as some rank is always waiting."""
-        context, prompts = self._context, self._subscribers.prompts
-        began, reported = min(self._since.values()), False
-        due = self._spec.report_after  # The length of wait at which snapshots are next taken.
-        floor = -math.inf  # Waiting before this time does not count.
-        while True:
-            yield from context.until(lambda: False, CHECK_INTERVAL)
-            if not self._since:
-                break
-            if prompts:  # Time in the debugger does not count.
-                floor, due = context.now, self._spec.report_after
-                continue
-            waited = context.now - max(floor, min(self._since.values()))
-            overdue = self._timeout is not None and waited >= self._timeout
-            if not overdue and waited < due:
-                continue
-            stall = diagnose((yield from self._placement.snapshots()), waited)
-            if stall is None or prompts:
-                floor = context.now
-            elif overdue or stall.permanent:
-                return stall.report
-            else:
-                reported |= self._report_once(stall)
-                due = 2 * waited  # A snapshot costs each rank a moment, so they get rarer.
-        if reported:
-            self._subscribers.tell(
-                m.Notice(NoticeCode.MOVING_AGAIN, {"seconds": context.now - began})
-            )
-        return None
-
-    def _report_once(self, stall: Stall) -> bool:
-        is_new = bool(self._spec.stall_after) and stall.place not in self._reported
-        if is_new:
-            self._reported.add(stall.place)
-            self._subscribers.tell(m.Stalled(stall.report))
-        return is_new
