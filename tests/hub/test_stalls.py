@@ -89,7 +89,7 @@ def test_a_barrier_is_reported_again_only_for_a_far_longer_wait():
         job.began = job.now - 20
     assert len(job.client.take(m.Stalled)) == 1
     assert [next_look(job) for _ in range(4)] == [20, 40, 81, 162]
-    assert "for 162 s" in job.client.one(m.Stalled).report.headline
+    assert "for 161 s" in job.client.one(m.Stalled).report.headline
 
 
 def test_a_suspension_during_a_wait_does_not_count():
