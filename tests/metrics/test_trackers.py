@@ -2,8 +2,10 @@ import importlib.util
 import json
 import math
 import os
+import sqlite3
 import sys
 import threading
+from contextlib import closing, suppress
 
 import pytest
 
@@ -140,7 +142,7 @@ def test_tensorboard_holds_the_means_without_the_abandoned_step(tmp_path):
     assert math.isnan(events.Scalars("bad")[0].value)
 
 
-def read_wandb(path):
+def wandb_records(path):
     from wandb.proto.wandb_internal_pb2 import Record
 
     # A LevelDB log: after a 7-byte header, each piece has a checksum, a length and a kind.
@@ -158,6 +160,11 @@ def read_wandb(path):
         if kind in (1, 4):  # Whole, or the last piece.
             records.append(Record.FromString(pending))
             pending = b""
+    return records
+
+
+def read_wandb(path):
+    records = wandb_records(path)
 
     def unpack(items):
         return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
@@ -203,3 +210,42 @@ def test_mlflow_holds_the_means_in_one_run_and_joins_a_run_that_is_active(tmp_pa
     assert run["data"]["params"] == {"model.width": "8", "token": "[hidden]"}
     assert run["data"]["metrics"]["val/acc ___"] == 50
     assert own == ("RUNNING", {"loss": 8})
+
+
+CRASH = """
+import os, sys
+import mlflow, torchcrew as tc
+from torchcrew.metrics import trackers
+
+trackers.CLOSE_SECONDS = 150
+os.environ["MLFLOW_RUN_ID"] = mlflow.MlflowClient().create_run("0").info.run_id
+history = tc.History(trackers=["mlflow"])
+history.update({"loss": 1.0})
+history.flush()
+raise ValueError("bad batch")
+"""
+
+
+@needs("mlflow")
+def test_mlflow_logs_to_the_run_that_is_named_and_records_a_crash(work):
+    assert "bad batch" in work.execute([sys.executable, "-c", CRASH], timeout=170).stderr
+    with closing(sqlite3.connect(work.folder / "mlflow.db")) as database:
+        runs = "SELECT status, key, value FROM runs LEFT JOIN metrics USING (run_uuid)"
+        assert database.execute(runs).fetchall() == [("FAILED", "loss", 1.0)]
+
+
+def crash_with_wandb(directory):
+    tracking.CLOSE_SECONDS = 150
+    history = log(tc.History(directory, trackers=["wandb"]), 1)
+    with suppress(ValueError):
+        try:
+            raise ValueError("bad batch")
+        finally:
+            history.finalize()
+
+
+@needs("wandb")
+def test_wandb_records_a_crash(tmp_path):
+    on_ranks(1, crash_with_wandb, tmp_path / "run")
+    (path,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert [r.exit.exit_code for r in wandb_records(path) if r.HasField("exit")] == [1]

@@ -1,6 +1,9 @@
+import os
+import socket
+
 import pytest
 
-from torchcrew.cluster.hosts import Host, parse_hosts, read_hostfile, same_host
+from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile, same_host
 from torchcrew.errors import UsageError
 
 
@@ -27,7 +30,9 @@ def read(tmp_path):
         "node1:2\r\nnode2:3\r\n".encode("utf-16"),
         "# salle d'été\nnode1:2\nnode2:3\n".encode("cp1252"),
         "node1\tslots=2\t\n\tnode2\xa0slots = 3\n",
-        "NODE1 SLOTS=2\nNode2 : 3\n",
+        "node1 SLOTS=2\nnode2 : 2\nNODE2\n",
+        "node1 cpu=2\nnode2 count=3 slots_max=8\n",
+        "node1:2 ifhn=node1-ib\nnode2:3 binding=user:0,1\n",
         "node1\nnode1.Cluster.example.\nnode2:3\n",
         "node1 slots=2 max_slots=8\nnode2 max-slots=3\n",
         "node[1-2] slots=2\nnode2\n",
@@ -45,7 +50,7 @@ def test_domains_addresses_and_users_are_kept(read):
     hosts = read("a.x.org\na.y.org\n10.0.0.1:2\n10.0.0.2\nfd00::1\n[fd00::2]:4\nMe@B\n")
     assert hosts == [
         *(Host("a.x.org"), Host("a.y.org"), Host("10.0.0.1", 2), Host("10.0.0.2")),
-        *(Host("fd00::1"), Host("fd00::2", 4), Host("Me@b")),
+        *(Host("fd00::1"), Host("fd00::2", 4), Host("Me@B")),
     ]
 
 
@@ -90,7 +95,7 @@ def test_empty_and_missing_files_are_named(read, tmp_path):
 
 def test_the_hosts_option_takes_counts_and_brackets():
     assert parse_hosts("a, B:2,n[08-09,11]:4,a,") == [
-        *(Host("a", 2), Host("b", 2)),
+        *(Host("a", 2), Host("B", 2)),
         *(Host("n08", 4), Host("n09", 4), Host("n11", 4)),
     ]
 
@@ -106,3 +111,32 @@ def test_names_are_compared_as_machines():
     assert not same_host("node1", "node10")
     assert not same_host("a.x.org", "a.y.org")
     assert not same_host("10.0.0.1", "10.0.0.2")
+
+
+def test_users_and_brackets_go_together(read):
+    hosts = read("a user=me\nme@[fd00::1]:2\nfd00:0::1\n[fd00::2] slots=2 username=you\n")
+    assert hosts == [Host("me@a"), Host("me@fd00::1", 3), Host("you@fd00::2", 2)]
+
+
+def test_a_field_that_is_not_used_is_named_once(read, capsys):
+    assert read("a slots=4 port=2222\nb port=2222\n") == [Host("a", 4), Host("b")]
+    assert capsys.readouterr().err.count("port= after a host's name is not used") == 1
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_an_encoding_that_cannot_be_read_is_named(read, encoding):
+    with pytest.raises(UsageError, match=r"hosts\.txt is not text in the encoding UTF-8"):
+        read("n\xe9ud1\n".encode(encoding))
+
+
+def test_our_name_in_another_domain_is_another_host(monkeypatch):
+    def look_up(name, *_, **__):
+        if name != "vm.our-site.test":
+            raise socket.gaierror
+        return [(socket.AF_INET, 0, 0, "", ("127.0.1.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("", "vm", "", "", "")))
+    here = ["VM", "vm.our-site.test", "localhost", "::1", "[::1]"]
+    elsewhere = ["vm.other-site.test", "localhost.other-site.test", "me@vm", "vm2"]
+    assert [name for name in here + elsewhere if is_this_host(name, {})] == here

@@ -84,9 +84,13 @@ def test_uneven_slurm_nodes_have_their_own_local_sizes():
     assert [task.node_rank for task in tasks] == [0, 0, 1, 1, 2]
 
 
-def test_pals_takes_its_size_from_the_distinct_hosts_of_the_job(tmp_path):
+@pytest.mark.parametrize(
+    "nodes",
+    ["a.site\na.site\nb.site\nc.site\nA\nd.site\n", "\ufeff# my nodes\r\na slots=2\rb\nc:4\nd"],
+)
+def test_pals_takes_its_size_from_the_distinct_hosts_of_the_job(tmp_path, nodes):
     nodefile = tmp_path / "nodes"
-    nodefile.write_text("a.site\na.site\nb.site\nc.site\nA\nd.site\n")
+    nodefile.write_text(nodes)
     env = {**PALS, "PBS_NODEFILE": str(nodefile)}
     assert numbers(env) == (23, 24, 5, 6)
     assert size_is_guessed(env)

@@ -7,9 +7,12 @@ from pathlib import Path
 import msgspec
 
 from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint
+from torchcrew.errors import UsageError
+from torchcrew.system.text_files import read_json
 
 NAME = "manifest.json"
 FORMAT = "torchcrew-checkpoint"
+_LIMIT_MB = 256
 VERSION = 2
 
 
@@ -64,7 +67,8 @@ def state_file(rank: int) -> str:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        text = (folder / NAME).read_bytes()
+        with (folder / NAME).open("rb") as file:
+            text = read_json(file, _LIMIT_MB)
         header = msgspec.json.decode(text, type=_ManifestHeader)
         if header.format != FORMAT:
             raise DamagedCheckpoint(
@@ -78,7 +82,7 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = msgspec.json.decode(text, type=Manifest)
     except FileNotFoundError:
         raise DamagedCheckpoint(f"it has no {NAME}: it is incomplete, or not torchcrew's") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UsageError, RecursionError) as error:
         raise DamagedCheckpoint(f"its {NAME} is damaged, or not torchcrew's ({error})") from None
     states = sum(name.startswith("rank-") for name in manifest.files)
     if states != manifest.world_size or any(Path(name).name != name for name in manifest.files):

@@ -1,10 +1,10 @@
 """Which launcher started this process, and as which rank, told from its environment."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from torchcrew.cluster.hosts import expand_counts
+from torchcrew.cluster.hosts import expand_counts, parse_hosts, read_hostfile
 from torchcrew.errors import UsageError
 
 
@@ -186,17 +186,10 @@ def size_is_guessed(env: Mapping[str, str]) -> bool:
 def job_hosts(env: Mapping[str, str]) -> list[str]:
     """The hosts that `launch --direct` names, or else those of the PBS job, each once."""
     if listed := env.get("TORCHCREW_HOSTS"):
-        names = listed.replace(",", " ").split()
-    else:
-        try:
-            names = Path(env["PBS_NODEFILE"]).read_text().split()
-        except (KeyError, OSError):  # PBS need not write the file on any host but the first.
-            return []
-    by_short_name: dict[str, str] = {}
-    for name in names:
-        is_address = name.replace(".", "").isdecimal()
-        by_short_name.setdefault(name if is_address else name.partition(".")[0].lower(), name)
-    return list(by_short_name.values())
+        return [host.name for host in parse_hosts(",".join(listed.split()), "TORCHCREW_HOSTS")]
+    path = env.get("PBS_NODEFILE", "")
+    # PBS need not write the file on any host but the first.
+    return [host.name for host in read_hostfile(path)] if os.access(path, os.R_OK) else []
 
 
 def idle_tasks(env: Mapping[str, str]) -> int:

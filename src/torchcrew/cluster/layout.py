@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchcrew.cluster.hosts import MOST_PER_HOST
 from torchcrew.errors import UsageError
 
 
@@ -41,6 +42,11 @@ def rank_counts(
     capacity = [_capacity(host, slots_first) for host in hosts]
     if layout.total is None:
         return capacity
+    if layout.total > MOST_PER_HOST * len(hosts):
+        raise UsageError(
+            f"-n {layout.total} is over the limit of {MOST_PER_HOST:,} ranks on each host; "
+            "lower it, or add hosts"
+        )
     if slots_first and all(host.slots for host in hosts) and layout.total > sum(capacity):
         raise UsageError(
             f"-n {layout.total} is more than the {sum(capacity)} slots of the hosts; "
@@ -74,10 +80,10 @@ def _named_count(per_host: int | str, host: HostResources) -> int:
 
 
 def _round_robin(total: int, capacity: Sequence[int]) -> list[int]:
-    counts = [0] * len(capacity)
+    counts, free = [0] * len(capacity), list(range(len(capacity)))
     while total:
-        for index, limit in enumerate(capacity):
-            if total and counts[index] < limit:
-                counts[index] += 1
-                total -= 1
+        free = [index for index in free if counts[index] < capacity[index]][:total]
+        for index in free:
+            counts[index] += 1
+        total -= len(free)
     return counts

@@ -61,8 +61,8 @@ def read(directory: Path, attempt: float) -> str:
     """The line that best explains the attempt's end, or ""."""
     found = []
     with suppress(OSError):
-        for line in (directory / formats.ENDINGS).read_bytes().splitlines():
-            with suppress(ValueError, msgspec.DecodeError):
+        for line in formats.read_lines(directory / formats.ENDINGS):
+            with suppress(*formats.NOT_JSON):
                 found.append(msgspec.json.decode(line, type=Ending))
     own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt]
     return min(own)[2] if own else ""

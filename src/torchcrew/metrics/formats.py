@@ -5,15 +5,17 @@ Each line of metrics.jsonl is one JSON object, for one step of one flush.
 
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from torchcrew.errors import UsageError
+from torchcrew.system import text_files
 
 VERSION = 1
 
@@ -26,6 +28,8 @@ PLOTS = "metric-plots"
 TENSORBOARD = "tensorboard"
 EARLIER = "earlier"
 LOCK = ".history.lock"
+
+LIMIT_MB = 256  # Of one row, and of each other file.
 
 
 class Stat(msgspec.Struct, omit_defaults=True):
@@ -51,20 +55,21 @@ class Row(msgspec.Struct, omit_defaults=True):
     """One line of metrics.jsonl: the metrics of one step."""
 
     version: int
-    step: int
+    step: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     time: float
     metrics: dict[str, Stat]
     timers: dict[str, Timer] = {}  # On the last row of a flush.
 
 
-class _RowVersion(msgspec.Struct):
-    """The part of a row that every version of the format shares."""
+class _AnyVersion(msgspec.Struct):
+    """The part of a row, and of run.json, that every version of the format shares."""
 
     version: int
 
 
 _ROW = msgspec.json.Decoder(Row, strict=False)  # Not strict: "NaN" is read as a float.
-_ROW_VERSION = msgspec.json.Decoder(_RowVersion)
+_ANY_VERSION = msgspec.json.Decoder(_AnyVersion)
+NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 def json_number(number: float) -> float | str:
@@ -90,13 +95,26 @@ def _encode(row: Row) -> bytes:
     return msgspec.json.encode(plain)
 
 
+def read_lines(path: Path, size: float = math.inf) -> Iterator[bytes]:
+    """The lines as a History wrote them, also if an editor has saved them since, up to `size`."""
+    with path.open("rb") as file:
+        for text in text_files.read_lines(file, LIMIT_MB):
+            if size <= 0:
+                return
+            if re.fullmatch(r'\{\0?".*\}\s*', text):  # A whole row, and no damage from a crash.
+                text_files.check_encoding(text, path)
+            line = text.strip("\ufeff\x1a").encode(errors="surrogateescape")
+            size -= len(line)
+            yield line
+
+
 def decode(line: bytes, source: object) -> Row | None:
     """The row on this line, or None if the line is damaged."""
     try:
         row = _ROW.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            check_version(_ROW_VERSION.decode(line).version, source)
+    except NOT_JSON:
+        with suppress(*NOT_JSON):
+            check_version(_ANY_VERSION.decode(line).version, source)
         return None
     check_version(row.version, source)
     return row
@@ -130,11 +148,19 @@ class RunInfo(msgspec.Struct, kw_only=True):
 
 
 def read_run_info(directory: Path) -> RunInfo:
-    """The directory's run.json. The metrics can be read without it, so a bad one reads as empty."""
+    """The directory's run.json. The metrics can be read without one, so then it is empty."""
+    path = directory / RUN_INFO
     try:
-        return msgspec.json.decode((directory / RUN_INFO).read_bytes(), type=RunInfo)
-    except (OSError, ValueError, msgspec.DecodeError):
+        with path.open("rb") as file:
+            text = text_files.read_json(file, LIMIT_MB)
+        check_version(_ANY_VERSION.decode(text).version, path)
+        return msgspec.json.decode(text, type=RunInfo)
+    except FileNotFoundError:
         return RunInfo()
+    except (OSError, *NOT_JSON) as error:
+        raise UsageError(
+            f"cannot read {path} ({error})", "mend it, or move it away to read the metrics alone"
+        ) from None
 
 
 def write_run_info(directory: Path, info: RunInfo) -> None:

@@ -93,7 +93,7 @@ def load(directory: Path) -> LoggedRun:
     """The run in a directory, whether it is finished, live or crashed."""
     path = directory / formats.ROWS
     try:
-        run = parse(read_lines(path, path.stat().st_size), path)
+        run = parse(formats.read_lines(path), path)
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(str(found.parent) for found in directory.glob(f"*/{formats.ROWS}"))
         hint = f"try {', '.join(inside[:5])}" if inside else "a History writes it when it flushes"
@@ -104,14 +104,6 @@ def load(directory: Path) -> LoggedRun:
     if run.info.attempts and not run.info.finished:
         run.ending = endings.read(directory, run.info.attempts[-1].started)
     return run
-
-
-def read_lines(path: Path, size: int) -> Iterator[bytes]:
-    """The lines in the first `size` bytes: a live run's file grows while it is read."""
-    with path.open("rb") as file:
-        while size > 0 and (line := file.readline(size)):
-            size -= len(line)
-            yield line
 
 
 def parse(lines: Iterable[bytes], source: object) -> LoggedRun:
@@ -139,12 +131,17 @@ def _rows(lines: Iterable[bytes], source: object) -> Iterator[formats.Row]:
         if row := formats.decode(line, source):
             found = True
             yield row
-        elif line.endswith(b"\n") and line.strip():  # A torn last line is to be expected.
+        elif line.strip() and not _is_torn(line):
             damaged, first = damaged + 1, first or number
     if damaged and not found:
         raise UsageError(f"{source} was not written by a History: none of its lines is a row")
     if damaged:
         say(f"{source}: skipped {damaged} damaged line(s), of which the first is line {first}")
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is the start of a row, as a live or killed run leaves at the end."""
+    return not line.endswith(b"\n") and b'{"version"'.startswith(line[:10].rstrip(b"\0"))
 
 
 def _add_timer(total: formats.Timer, timer: formats.Timer) -> None:

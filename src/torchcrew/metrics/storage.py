@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats
-from torchcrew.metrics.formats import AttemptInfo, RunInfo
-from torchcrew.metrics.run import LoggedRun, parse, read_lines
-from torchcrew.text import say
+from torchcrew.metrics.formats import AttemptInfo, RunInfo, read_lines
+from torchcrew.metrics.run import LoggedRun, parse
+from torchcrew.text import say, say_once
 
 
 class Mark(NamedTuple):
@@ -32,9 +32,18 @@ def _begins_with(path: Path, mark: Mark) -> bool:
     try:
         for line in read_lines(path, mark.size):
             found = found.after(line)
-    except OSError:
+    except (OSError, UsageError):
         return False
     return found == mark
+
+
+def _run_info(directory: Path) -> RunInfo:
+    """Training does not end over a description that cannot be read."""
+    try:
+        return formats.read_run_info(directory)
+    except UsageError as error:
+        say_once(f"{error.cause}, so the run goes on without it")
+        return RunInfo()
 
 
 class Spool:
@@ -111,7 +120,7 @@ class Directory:
                 os.fsync(file.fileno())
 
     def finish(self, *, whole: bool) -> None:
-        info = formats.read_run_info(self.path)
+        info = _run_info(self.path)
         info.finished = whole
         formats.write_run_info(self.path, info)
         self._inode = None
@@ -136,7 +145,7 @@ class Directory:
         return None
 
     def _holds(self, run_id: str) -> bool:
-        return (self.path / formats.ROWS).exists() and formats.read_run_info(self.path).id == run_id
+        return (self.path / formats.ROWS).exists() and _run_info(self.path).id == run_id
 
     def _claim(self, run_id: str, attempt: AttemptInfo) -> None:
         """Make metrics.jsonl hold this run's rows up to the mark, and nothing else."""
@@ -148,7 +157,7 @@ class Directory:
             self.mark = Mark()
         elif not self.mark.size and self._holds(run_id):  # Saved before its first flush.
             source = self.path
-        attempts = formats.read_run_info(source).attempts if source else []
+        attempts = _run_info(source).attempts if source else []
         if source != self.path or (self.path / formats.ROWS).stat().st_size != self.mark.size:
             self._start_from(source)
         attempts = [earlier for earlier in attempts if earlier.started != attempt.started]

@@ -12,11 +12,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torchcrew.errors import UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.provenance import flatten
+from torchcrew.metrics.text import visible
+from torchcrew.redaction import redact
+from torchcrew.runtime import activity
 from torchcrew.text import say
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
@@ -39,6 +42,7 @@ class TrackerContext:
     directory: Path | None
     config: dict[str, Any]
     resumed_at: int | None  # What the crashed attempt logged from this step on is void.
+    outcome: Literal["FINISHED", "FAILED", "KILLED"] = "FINISHED"  # Set before `close`.
 
     @property
     def name(self) -> str | None:
@@ -71,7 +75,7 @@ class _WeightsAndBiases:
 
     def close(self) -> None:
         if self._users_run is None:
-            self._run.finish()
+            self._run.finish(exit_code=int(self._context.outcome != "FINISHED"))
 
 
 class _TensorBoard:
@@ -87,7 +91,7 @@ class _TensorBoard:
         folder = context.directory / formats.TENSORBOARD if context.directory else None
         self._writer = SummaryWriter(folder, purge_step=context.resumed_at, flush_secs=5)
         if context.config:
-            lines = (f"    {key}: {value}" for key, value in flatten(context.config))
+            lines = (visible(f"    {key}: {value}") for key, value in flatten(context.config))
             self._writer.add_text("config", "\n".join(lines), context.resumed_at or 0)
 
     def log(self, metrics: dict[str, float], step: int) -> None:
@@ -107,6 +111,7 @@ class _MLflow:
         self._context = context
         self._mlflow = sys.modules["mlflow"]
         self._users_run = self._mlflow.active_run()  # Other threads cannot see it.
+        self._named_run = os.environ.get("MLFLOW_RUN_ID")  # As `mlflow run` sets it.
         self._batch: list[Any] = []
 
     def start(self) -> None:
@@ -133,13 +138,15 @@ class _MLflow:
 
     def close(self) -> None:
         if not self._users_run:
-            self._client.set_terminated(self._run.info.run_id)
+            self._client.set_terminated(self._run.info.run_id, self._context.outcome)
 
     def _experiment(self) -> str:
         # What start_run would choose: set_experiment, then the environment, then the default.
         return str(self._mlflow.tracking.fluent._get_experiment_id() or "0")
 
     def _earlier_run(self) -> Any:
+        if self._named_run:
+            return self._client.get_run(self._named_run)
         wanted = f"tags.`{self._TAG}` = '{self._context.run_id}'"
         return next(iter(self._client.search_runs([self._experiment()], wanted)), None)
 
@@ -247,7 +254,7 @@ class _Feed:
         try:
             call(*arguments)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the edge of someone else's code
-            self._say_once("failed", f"failed, and training goes on: {error!r}")
+            self._say_once("failed", f"failed, and training goes on: {redact(repr(error))}")
             return False
         return True
 
@@ -262,7 +269,8 @@ class Feeds:
 
     def __init__(self, trackers: Sequence[str | Tracker], context: TrackerContext) -> None:
         self._feeds = [_Feed(tracker, context) for tracker in trackers]
-        self._pid = os.getpid()
+        self._context, self._pid = context, os.getpid()
+        self._old_error = getattr(sys, "last_value", None)  # At a prompt, it has ended nothing.
         atexit.register(self.close)
 
     def send(self, rows: Sequence[formats.Row]) -> None:
@@ -273,6 +281,14 @@ class Feeds:
         atexit.unregister(self.close)
         if os.getpid() != self._pid:
             return
+        # The exception that a `finally` block is passing on, or that has ended the script.
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if error is self._old_error or (isinstance(error, SystemExit) and not error.code):
+            error = None
+        if activity.stop_signal or isinstance(error, KeyboardInterrupt):
+            self._context.outcome = "KILLED"
+        elif error:
+            self._context.outcome = "FAILED"
         deadline = time.monotonic() + CLOSE_SECONDS
         for feed in self._feeds:
             feed.end()

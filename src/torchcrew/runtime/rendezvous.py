@@ -23,7 +23,7 @@ from torchcrew.cluster.launchers import Identity
 from torchcrew.errors import PeerLost, UsageError
 from torchcrew.runtime import discovery
 from torchcrew.runtime.discovery import Search
-from torchcrew.system.network import LOOPBACK, is_loopback, listen, resolve
+from torchcrew.system.network import LOOPBACK, bare_address, is_loopback, listen, resolve
 from torchcrew.text import rank_list, say_once
 
 _OPEN = "torchcrew/open"  # Holds the key prefix of the rendezvous in progress, or nothing.
@@ -88,7 +88,9 @@ def connect_store(identity: Identity, timeout: timedelta) -> Iterator[StoreConne
     Rank 0 can be found only until the block ends, so wait for all ranks inside it.
     """
     global _last
-    host, port = os.environ.get("MASTER_ADDR"), _given_port()
+    if host := os.environ.get("MASTER_ADDR"):  # torch reads it too, and takes no brackets.
+        host = os.environ["MASTER_ADDR"] = bare_address(host)
+    port = _given_port()
     with ExitStack() as stack:
         if _last is not None and _last.port == port:
             _last.store.set_timeout(timeout)
@@ -118,7 +120,7 @@ def _connect_or_serve(
         host = LOOPBACK
     by_scheduler = identity.launcher is not None and identity.launcher.rank != "RANK"
     several_hosts = identity.local_world_size and not one_host  # The launcher may not tell.
-    if by_scheduler and several_hosts and host in ("localhost", LOOPBACK):
+    if by_scheduler and several_hosts and host in ("localhost", LOOPBACK, "::1"):
         raise UsageError(
             f"MASTER_ADDR={host} cannot join ranks on several hosts: unset it, or set it to "
             "rank 0's host"

@@ -60,7 +60,7 @@ def _pbs_allocation(env: Mapping[str, str]) -> Allocation | None:
     if not job_id or not nodefile:
         return None
     try:
-        hosts = read_hostfile(nodefile, keep_case=True)  # pbs_tmrsh wants PBS's own spelling.
+        hosts = read_hostfile(nodefile)
     except UsageError as error:
         raise UsageError(
             f"PBS_NODEFILE: {error}. Run this on the job's first host, or give --hosts"

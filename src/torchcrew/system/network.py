@@ -12,6 +12,17 @@ _TRIES = 8
 _BACKLOG = 4096  # Some builds of Python put SOMAXCONN at 128, and every rank dials at once.
 
 
+def bare_address(address: str) -> str:
+    """An address as sockets and torch take it: without the brackets of `[::1]`, or spaces."""
+    return address.strip().removeprefix("[").removesuffix("]")
+
+
+def is_own_address(address: str) -> bool:
+    """Whether a name or an IP address leads to this host."""
+    target = resolve(address)
+    return target is not None and (is_loopback(target) or source_address(target) == target)
+
+
 def interface_towards(address: str) -> str | None:
     """The name of the local interface that owns `address`, or else routes to it.
 
@@ -94,7 +105,7 @@ def ports_for(key: str) -> list[int]:
 
 def _resolutions(address: str) -> list[tuple[int, str]]:
     try:
-        found = socket.getaddrinfo(address.strip("[]"), None, type=socket.SOCK_DGRAM)
+        found = socket.getaddrinfo(bare_address(address), None, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError):
         return []
     found.sort(key=lambda entry: entry[0] != socket.AF_INET)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated
@@ -11,8 +12,10 @@ import msgspec
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.spec import JobEnd, Keys, Project
 from torchcrew.system.folders import checked_root
+from torchcrew.system.text_files import read_text
 
 VERSION = 1
+_LIMIT_MB = 4
 DEFAULT_PATH = os.path.join(".torchcrew", "job.json")
 _OUR_FOLDERS = (".torchcrew", ".monarch")
 _START_ANOTHER = "start one with torchcrew serve"
@@ -53,7 +56,7 @@ def absolute(path: StrPath | None) -> str:
 def read(path: str) -> JobRecord:
     try:
         with open(path, "rb") as file:
-            owner, data = os.fstat(file.fileno()).st_uid, file.read(1 << 22)
+            owner, data = os.fstat(file.fileno()).st_uid, read_text(file, _LIMIT_MB)
     except FileNotFoundError:
         raise UsageError(
             f"there is no job file {path}; {_START_ANOTHER}. A job from torchcrew submit has "
@@ -71,7 +74,7 @@ def read(path: str) -> JobRecord:
                 f"{VERSION}; upgrade torchcrew"
             )
         return msgspec.json.decode(data, type=JobRecord)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged, or is no job file ({error}). Remove it, and {_START_ANOTHER}. "
             "A job that it named ends at its idle timeout"
@@ -122,7 +125,8 @@ def job_end(record: JobRecord) -> JobEnd | None:
 
 def _log_lines(record: JobRecord) -> list[str]:
     with suppress(OSError), open(record.log, errors="replace") as log:
-        return log.read().strip().splitlines()[-100:]  # A scheduler may add lines after ours.
+        last = "".join(deque(log, maxlen=100))  # A scheduler may add lines after ours.
+        return last.strip().splitlines()
     return []
 
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.errors import UsageError
@@ -45,9 +46,23 @@ def parse_command(
         raise UsageError(
             f"{target} is not executable; put its interpreter first, as in: bash {target}"
         )
+    _check_first_line(path, target)
     return Command(
         "program", target if shutil.which(target, path=env.get("PATH")) else path, tuple(args)
     )
+
+
+def _check_first_line(path: str, target: str) -> None:
+    """The system would only say "No such file or directory", or "Exec format error"."""
+    with suppress(OSError), open(path, "rb") as file:
+        first = file.readline(512)
+        if first.startswith(b"#!") and b"\r" in first:
+            cause = "has Windows line ends (CRLF), so its #! line names no program"
+        elif first.startswith((b"\xef\xbb\xbf#!", b"\xff\xfe#\0")):
+            cause = "has a byte-order mark before its #! line"
+        else:
+            return
+        raise UsageError(f"{target} {cause}; convert it, as with: dos2unix {shlex.quote(target)}")
 
 
 def _locate(target: str, cwd: str, env: Mapping[str, str]) -> str | None:
