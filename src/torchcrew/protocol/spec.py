@@ -64,6 +64,14 @@ class Streams(Struct, frozen=True):
     stdin: Literal["inherit", "forward", "none"] = "none"
 
 
+class Imports(Struct, frozen=True):
+    """What a script's text says that it imports."""
+
+    # Modules and their attributes, as in transformers.Trainer. False for one inside a function.
+    targets: dict[str, bool] = {}
+    own: tuple[str, ...] = ()  # The user's modules, which are never preloaded.
+
+
 class RunSpec(Struct, frozen=True, kw_only=True):
     """One run: what its ranks execute, in which environment, and how they are watched."""
 
@@ -81,6 +89,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     interface: str | None = None
     virtual_local_rank: bool = False
     preload: tuple[str, ...] = ()
+    imports: Imports | None = Imports()  # None with --no-preload.
     fork: bool = True
     early_variables: dict[str, str | None] = {}  # What the script's top level puts in os.environ.
     device_masks: dict[str, str] = {}  # Those that it always sets, like CUDA_VISIBLE_DEVICES.

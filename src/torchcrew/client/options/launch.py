@@ -228,6 +228,7 @@ class LaunchOptions:
     preload: tuple[str, ...] | None = _ours(
         "more packages to import once for all ranks", "PACKAGES", _packages, repeats=True
     )
+    no_preload: bool | None = _ours("import only torch, and --preload's, ahead of the script")
     no_fork: bool | None = _ours("start each rank as a new interpreter")
     direct: bool | None = _ours("have srun or mpiexec start each rank, with no hub")
     stall_after: float | None = _ours(

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
+from torchcrew.client.options.imports import script_imports
 from torchcrew.client.options.launch import LaunchOptions, starter_words
 from torchcrew.client.options.rendezvous import endpoint
 from torchcrew.client.options.script import device_masks, early_variables, read_source
@@ -39,6 +40,7 @@ def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
         run_id=new_name(),
         umask=umask,
         fork=sys.platform == "linux",  # macOS's system libraries do not survive a fork.
+        imports=script_imports(tree, command, cwd, env.get("PYTHONPATH", "")),
         early_variables=early_variables(tree, env) if tree else {},
         device_masks=device_masks(tree, env) if tree else {},
     )
@@ -74,6 +76,7 @@ def run_spec(options: LaunchOptions, command: Command, cwd: str, env: Mapping[st
         layout=layout(options),
         logs=_logs(options, cwd, f"{run_id}_{new_name()[:6]}" if options.rdzv_id else run_id),
         preload=options.preload or (),
+        imports=None if options.no_preload else spec.imports,
         fork=spec.fork and not options.no_fork,
         **{name: value for name, value in chosen.items() if value is not None},
     )

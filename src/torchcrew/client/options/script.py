@@ -83,7 +83,7 @@ def device_masks(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str]:
 def _unconditional(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """The statements that a run of the script always comes to, in their order."""
     for node in body:
-        if isinstance(node, ast.With) or (isinstance(node, ast.If) and _is_main_test(node.test)):
+        if isinstance(node, ast.With) or (isinstance(node, ast.If) and is_main_test(node.test)):
             yield from _unconditional(node.body)
         else:
             yield node
@@ -132,7 +132,7 @@ def importable_names(tree: ast.Module) -> set[str]:
     }
 
 
-def _is_main_test(test: ast.expr) -> bool:
+def is_main_test(test: ast.expr) -> bool:
     return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 
@@ -140,8 +140,8 @@ def _is_guard(node: ast.AST) -> bool:
     """Whether it is an `if` whose body an import of the script skips."""
     match node:
         case ast.If(ast.BoolOp(ast.And(), tests)):
-            return any(map(_is_main_test, tests))
-    return isinstance(node, ast.If) and _is_main_test(node.test)
+            return any(map(is_main_test, tests))
+    return isinstance(node, ast.If) and is_main_test(node.test)
 
 
 def _statements(parent: ast.AST, *, guarded: bool = True) -> Iterator[ast.AST]:

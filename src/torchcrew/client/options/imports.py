@@ -1,0 +1,171 @@
+"""The installed modules that a script will import, read from its text and its own modules'."""
+
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+
+from torchcrew.client.options.script import is_main_test
+from torchcrew.diagnosis.sources import is_installed
+from torchcrew.protocol.spec import Command, Imports
+
+_MOST_BYTES = 400_000  # Of a large project. What the rest imports is learnt from its first run.
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def script_imports(
+    tree: ast.Module | None, command: Command, cwd: str, python_path: str
+) -> Imports:
+    if tree is None:
+        return Imports()
+    folder, package = cwd, ""
+    if command.kind == "module":
+        package = command.target.rpartition(".")[0]
+    elif command.kind != "code":
+        folder = os.path.dirname(os.path.realpath(os.path.join(cwd, command.target)))
+    extra = [os.path.join(cwd, entry) for entry in python_path.split(":") if python_path]
+    reader = ImportReader([folder, *extra, *sys.path])
+    if command.kind == "module":
+        reader.add(package or command.target)
+        # That of a package's __main__ is the package itself.
+        package = command.target if reader.is_package(command.target) else package
+    return reader.read(tree, package)
+
+
+class ImportReader:
+    """Follows the statements that a run comes to whatever its arguments, and the functions that
+    they name. An import under a condition is left out, since it may be heavy and never be needed.
+    """
+
+    def __init__(self, path: Sequence[str]) -> None:
+        self._path = list(path)
+        self._targets: dict[str, bool] = {}
+        self._own: dict[str, None] = {}
+        self._specs: dict[str, ModuleSpec | None] = {}
+        self._functions: dict[str, list[tuple[_Function, str]]] = {}  # With their packages.
+        self._named: set[str] = set()
+        self._aliases: dict[str, str] = {}  # The modules that `import` has bound, by name.
+        self._at_top = True
+        self._budget = _MOST_BYTES
+
+    def read(self, tree: ast.Module, package: str = "") -> Imports:
+        with suppress(RecursionError):
+            self._visit(tree.body, package)
+            self._at_top = False
+            while called := sorted(self._named & self._functions.keys()):
+                for name in called:
+                    for function, home in self._functions.pop(name):
+                        self._visit(function.body, home)
+        return Imports(self._targets, tuple(self._own))
+
+    def add(self, name: str) -> None:
+        """Note an import of `name`: a module, or an attribute of one."""
+        parts = name.split(".")
+        if parts[0] in sys.stdlib_module_names or parts[0] in ("torchcrew", "__main__", ""):
+            return
+        spec = self._find(parts[0])
+        if not (spec and _is_own(spec)):  # One that is missing here may be on the other hosts.
+            self._targets.setdefault(name, self._at_top)
+            return
+        for length in range(1, len(parts) + 1):
+            module = ".".join(parts[:length])
+            if module not in self._own and (spec := self._find(module)):
+                self._own[module] = None
+                self._read_file(module, spec)
+
+    def is_package(self, name: str) -> bool:
+        spec = self._find(name)
+        return spec is not None and spec.submodule_search_locations is not None
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        """Found without importing anything."""
+        if name not in self._specs:
+            parent, _, last = name.rpartition(".")
+            spec = None
+            with suppress(ImportError, ValueError, OSError):
+                if not parent:
+                    # An editable install may have a finder of its own.
+                    others = (f.find_spec(name, None) for f in sys.meta_path if f is not PathFinder)
+                    spec = PathFinder.find_spec(name, self._path) or next(
+                        filter(None, others), None
+                    )
+                elif (outer := self._find(parent)) and outer.submodule_search_locations:
+                    spec = PathFinder.find_spec(last, _folders(outer))
+            self._specs[name] = spec
+        return self._specs[name]
+
+    def _read_file(self, name: str, spec: ModuleSpec) -> None:
+        if not (spec.origin and spec.origin.endswith(".py")) or self._budget < 0:
+            return
+        try:
+            with open(spec.origin, "rb") as file, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                source = file.read()
+                self._budget -= len(source)
+                tree = ast.parse(source)
+        except (OSError, SyntaxError, ValueError):  # The ranks will report it.
+            return
+        body = [node for node in tree.body if not _is_guard(node)]
+        self._visit(body, name if self.is_package(name) else name.rpartition(".")[0])
+
+    def _visit(self, body: Iterable[ast.stmt], package: str) -> None:
+        for node in body:
+            match node:
+                case ast.Import(names):
+                    for each in names:
+                        self.add(each.name)
+                        bound = each.name if each.asname else each.name.partition(".")[0]
+                        self._aliases[each.asname or bound] = bound
+                case ast.ImportFrom(module, names, level):
+                    base = package.split(".")[: package.count(".") + 2 - level] if level else []
+                    self.add(origin := ".".join(filter(None, (*base, module))))
+                    for each in names:
+                        if each.name != "*":
+                            self.add(f"{origin}.{each.name}")
+                case ast.FunctionDef() | ast.AsyncFunctionDef():
+                    self._functions.setdefault(node.name, []).append((node, package))
+                case ast.ClassDef():
+                    self._note_names(node.bases)
+                    self._visit(node.body, package)
+                    for member in node.body:
+                        if isinstance(member, ast.FunctionDef) and member.name == "__init__":
+                            self._functions.setdefault(node.name, []).append((member, package))
+                case ast.If():
+                    self._visit(node.body if _is_guard(node) else (), package)
+                case ast.Try():
+                    self._visit((*node.body, *node.orelse, *node.finalbody), package)
+                case ast.With() | ast.For() | ast.While():
+                    self._note_names(_expressions(node))
+                    self._visit(node.body, package)
+                case ast.Expr() | ast.Assign() | ast.AnnAssign() | ast.Return() | ast.Raise():
+                    self._note_names([node])
+
+    def _note_names(self, nodes: Iterable[ast.AST]) -> None:
+        for node in (inner for outer in nodes for inner in ast.walk(outer)):
+            if isinstance(node, ast.Name):
+                self._named.add(node.id)
+            elif isinstance(node, ast.Attribute) and not node.attr.startswith("__"):
+                self._named.add(node.attr)
+                if isinstance(node.value, ast.Name) and node.value.id in self._aliases:
+                    # It may be lazy, as transformers.Trainer is.
+                    self.add(f"{self._aliases[node.value.id]}.{node.attr}")
+
+
+def _expressions(node: ast.AST) -> Iterator[ast.AST]:
+    return (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt))
+
+
+def _is_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and is_main_test(node.test)
+
+
+def _folders(spec: ModuleSpec) -> list[str]:
+    return list(spec.submodule_search_locations or ())
+
+
+def _is_own(spec: ModuleSpec) -> bool:
+    places = [spec.origin] if spec.has_location and spec.origin else _folders(spec)
+    return not all(map(is_installed, places))
