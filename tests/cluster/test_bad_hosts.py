@@ -115,7 +115,7 @@ def test_a_folder_that_the_hosts_lack(login, cluster, way):
     ("inside", "options", "env", "message"),
     [
         ("salloc -Q -N2", ["--nnodes=3"], {}, "more than the 2 host(s) of this job (node1, node2)"),
-        ("srun -N2", [], {}, "has started several copies of this launch"),
+        ("srun -N2 -n4", [], {}, "has started several copies of this launch"),
         ("", ["--hostfile=hosts"], {}, 'hosts, line 2: "node2 slots=two"'),
         ("", ["--hosts=node1:1,node2:1", "-n3"], {}, "-n 3 is more than the 2 slots"),
         ("", [*BY_SSH, "--iface=ib0"], {}, "on node1, node2: --iface ib0"),

@@ -192,8 +192,10 @@ def test_direct_on_named_hosts_uses_mpiexec_and_returns_a_failure(login):
     login.assert_nothing_is_left()
 
 
-def test_one_launch_on_each_host_is_handed_to_torchrun(login):
+def test_one_launch_on_each_host_can_be_handed_to_torchrun(login):
     torchrun = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400", "--rdzv-id=1"]
-    done = login.run("launch", *torchrun, "all_reduce.py", "--n", inside=["srun", "-N2"])
+    done = login.run(
+        "launch", "--torchrun", *torchrun, "all_reduce.py", "--n", inside=["srun", "-N2"]
+    )
     assert done.stdout == "2 ranks on node1 node2\n"
     assert done.stderr.count("so torchrun runs this launch") == 2

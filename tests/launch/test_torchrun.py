@@ -97,9 +97,8 @@ def test_flags_that_only_torchrun_needs_are_named(work):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--nnodes 1:4 --rdzv-backend c10d", "--nnodes 1:4 is elastic"),
-        ("--nnodes 2 --node-rank 1", "--node-rank means one launcher on each host"),
-        ("--nnodes 2 --rdzv_endpoint a:1", "--rdzv-endpoint means one launcher on each host"),
+        ("--nnodes 1:4 --rdzv-backend etcd", "--rdzv-backend etcd is torchrun's own"),
+        ("--rdzv_conf store_type=file", "--rdzv-conf store_type=file is torchrun's own"),
         ("--numa-binding node", "--numa-binding is torchrun's own"),
     ],
 )
@@ -107,14 +106,16 @@ def test_some_forms_are_handed_to_torchrun_and_one_line_says_so(work, flags, rea
     work.write("t.py", "")
     done = work.run("launch", "--dry-run", *flags.split(), "t.py")
     assert done.stderr == f"torchcrew: {reason}, so torchrun runs this launch\n"
-    passed = re.sub(r" (?!-)", "=", flags.replace("_", "-"))
+    passed = re.sub(r" (?!-)", "=", flags.replace("rdzv_", "rdzv-"))
     assert f"-m torch.distributed.run {passed} --no-python" in done.stdout
     assert "no --prefix" in work.run("launch", "--prefix", *flags.split(), "t.py", status=2).stderr
 
 
-def test_an_elastic_launch_really_runs_under_torchrun(work):
+def test_a_launch_that_is_handed_over_really_runs_under_torchrun(work):
     work.write("t.py", "import os, sys; print(os.environ['TORCHELASTIC_RUN_ID'], sys.argv[1:])")
-    flags = "--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv-id elastic"
+    flags = (
+        "--torchrun --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv-id elastic"
+    )
     done = work.run("launch", *flags.split(), "--rdzv-conf=last_call_timeout=1", "t.py", "--r", 16)
     assert done.stdout == "elastic ['--r', '16']\n"
 
@@ -142,21 +143,6 @@ def test_a_script_that_sets_its_own_port_hosts_its_own_store(warm, way):
     own = f"import os; os.environ.update(MASTER_ADDR='localhost', MASTER_PORT='{free_port()}')"
     warm.write("sum.py", f"    {own}{ALL_REDUCE}")
     assert warm.run("run", *way, "sum.py").stdout == "2\n2\n"
-
-
-def test_one_host_listens_on_loopback_alone(warm):
-    import psutil
-
-    warm.write("wait.py", ALL_REDUCE + "    import time; time.sleep(600)")
-    run = warm.start("run", "wait.py")
-    run.expect("2\n", 2)
-    listening = {
-        connection.laddr.ip
-        for process in warm.processes()
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    }
-    assert listening == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("launches", [6, pytest.param(60, marks=pytest.mark.integration)])

@@ -36,7 +36,7 @@ def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
     task = _task(env)
     host, port = _address(options)
     one_host = options.node_count == 1 and not (task and options.rdzv_backend == "c10d")
-    if options.standalone or one_host or (port == 0 and (options.min_nodes or 1) == 1):
+    if options.standalone or one_host or (port == 0 and _least(options) == 1):
         return _alone(options)
     if task:
         if flags := options.given(_STARTING):
@@ -52,6 +52,10 @@ def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
         if not (host or port or options.rdzv_backend == "c10d"):
             return Meeting(options)
     return _joining(options, env, task)
+
+
+def _least(options: LaunchOptions) -> int:
+    return options.min_nodes or options.node_count or 1
 
 
 def _alone(options: LaunchOptions) -> Meeting:
@@ -184,8 +188,7 @@ def _is_the_jobs_script(options: LaunchOptions, env: Mapping[str, str]) -> bool:
     if in_step or env.get("PBS_TASKNUM", "1") != "1" or find_launcher({**env, "RANK": ""}):
         return False
     job = current_allocation(env)
-    least = options.min_nodes or options.node_count or 1
-    return job is not None and len(job.hosts) >= max(least, 2)
+    return job is not None and len(job.hosts) >= max(_least(options), 2)
 
 
 def _step(task: Identity | None, env: Mapping[str, str]) -> str:
@@ -206,8 +209,14 @@ def _expected(task: Identity | None, env: Mapping[str, str]) -> list[str]:
 def _first_host(
     task: Identity, options: LaunchOptions, expected: list[str], env: Mapping[str, str]
 ) -> str:
-    if task.local_world_size != 1 and options.node_rank is None:
+    shared = (task.local_world_size or 1) > 1 or 0 < len(expected) < task.world_size
+    if shared and options.node_rank is None:
         raise _several_copies(task, "some share a host, where each would take every accelerator")
+    if _least(options) > task.world_size:
+        raise UsageError(
+            f"--nnodes {options.nnodes} is more than the {task.world_size} copies of this launch "
+            "that were started; leave it out, or start one on each host"
+        )
     if "SLURM_PTY_PORT" in env:
         raise _several_copies(task, "with --pty, the others may be shells that have ended")
     hosts = expected or expand_hostlist(env.get("SLURM_JOB_NODELIST", "")) or job_hosts(env)
