@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from time import perf_counter
 
+import psutil
+
 import torchcrew
 
 HERE = Path(__file__).parent
@@ -47,19 +49,34 @@ def run(argv, status=0, **options):
 
 
 def timed(argv):
-    """Wall and CPU seconds, the latter of all of its processes.
+    return timed_output(argv)[:2]
+
+
+def timed_output(argv):
+    """Wall and CPU seconds, the latter of all of its processes, and the output.
 
     Gloo sometimes aborts a rank of torchrun's as Python exits. Such a turn is repeated.
     """
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), perf_counter()
     try:
-        run(argv)
+        done = run(argv)
     except SystemExit as failure:
         if ABORTED_AT_EXIT in str(failure) and "ChildFailedError" in str(failure):
-            return timed(argv)
+            return timed_output(argv)
         raise
     wall, after = perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout
+
+
+def megabytes(argv, sign=b"holding"):
+    """The memory of all of its processes, once it has printed a line that starts with `sign`."""
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(argv, env=ENV, stdout=subprocess.PIPE, **quiet) as launcher:
+        assert any(line.startswith(sign) for line in launcher.stdout)
+        root = psutil.Process(launcher.pid)
+        total = sum(each.memory_full_info().pss for each in [root, *root.children(recursive=True)])
+        launcher.terminate()
+    return total / 1e6
 
 
 def interleaved(commands, rounds):

@@ -10,24 +10,21 @@ The ratio to torchrun depends on the number of cores: torchrun imports torch in 
 with a core for each it does so in parallel. CPU seconds show the work, whatever the cores.
 """
 
-import subprocess
 import sys
 
-import psutil
-
-from benchmarks.commands import ENV, FIVE_STEPS, HERE, TORCHCREW, interleaved, ours, table, torchrun
+from benchmarks.commands import (
+    ENV,
+    FIVE_STEPS,
+    HERE,
+    TORCHCREW,
+    interleaved,
+    megabytes,
+    ours,
+    table,
+    torchrun,
+)
 
 FLOOR = "import gc, os; gc.disable(); import torch, torch._dynamo; os._exit(0)"
-
-
-def _megabytes(argv):
-    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(argv, env=ENV, stdout=subprocess.PIPE, **quiet) as launcher:
-        assert launcher.stdout.readline() == b"holding\n"
-        root = psutil.Process(launcher.pid)
-        total = sum(each.memory_full_info().pss for each in [root, *root.children(recursive=True)])
-        launcher.terminate()
-    return total / 1e6
 
 
 def measure(quick: bool = False) -> str:
@@ -39,7 +36,7 @@ def measure(quick: bool = False) -> str:
             [sys.executable, "-c", FLOOR],
         ]
         (wall, cpu), (their_wall, their_cpu), (floor, _) = interleaved(commands, turns)
-        memory, theirs = _megabytes(ours(ranks, *hold)), _megabytes(torchrun(ranks, *hold))
+        memory, theirs = megabytes(ours(ranks, *hold)), megabytes(torchrun(ranks, *hold))
         rows.append(
             (
                 ranks,

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 NAMES = (
-    "launch warm failures two_hosts scale ddp fsdp checks shard checkpoint autosave should_stop "
+    "real_scripts launch warm failures two_hosts scale ddp fsdp checks shard checkpoint autosave should_stop "
     "history"
 ).split()
 NEEDS_ROOT = ("two_hosts",)
@@ -37,6 +37,19 @@ def cells(section, row):
     return re.search(rf"^\| {re.escape(row)} \| (.*) \|$", section, re.MULTILINE)[1].split(" | ")
 
 
+def fine_tune_rows(section):
+    labels = {
+        "first launch": "a five-step Hugging Face fine-tune: its first launch",
+        "second launch": "its later launches",
+        "served": "its runs on a served job",
+        "memory": "its memory",
+    }
+    for row, label in labels.items():
+        ours, ratio = cells(section, row)[0].removesuffix(")").split(" (")
+        theirs = cells(section, "torchrun's memory" if row == "memory" else "torchrun")[0]
+        yield label, ours, theirs, ratio
+
+
 def headline(sections):
     """The README's table, from the page's."""
     ours, theirs, speed, _, memory, their_memory = cells(sections["launch"], "4")
@@ -45,6 +58,7 @@ def headline(sections):
     restart = cells(sections["failures"], "a restart")
     seconds = [each.partition(" (")[0] for each in (ours, theirs)]
     rows = [
+        *(fine_tune_rows(sections["real_scripts"]) if "real_scripts" in sections else ()),
         ("a cold launch of a five-step script", *seconds, f"{float(speed):.1f} times as fast"),
         ("its memory", memory, their_memory, share),
         ("a re-run on a served job", *warm[:2], f"{float(warm[2]):.0f} times as fast"),
