@@ -14,6 +14,7 @@ from torchcrew.agent.attempt import LocalAttempt, wants_fork
 from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
+from torchcrew.agent.usage import usage
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
@@ -79,6 +80,8 @@ class Agent:
                 self._start(message)
             case m.GetSnapshots():
                 self._answer(message, self._snapshots(message.token))
+            case m.GetUsage():
+                self._answer(message, usage(self._attempt.pids() if self._attempt else {}, message))
             case m.Finish():
                 self._answer(message, _finish(self._release()))
             case m.FileChunk():

@@ -117,6 +117,9 @@ class LocalAttempt:
     async def snapshots(self, token: int) -> list[Snapshot]:
         return await asyncio.gather(*(rank.snapshot(token) for rank in self._ranks.values()))
 
+    def pids(self) -> dict[int, int]:
+        return {rank: each.pid for rank, each in self._ranks.items() if each.pid and not each.gone}
+
     async def finish(self) -> None:
         """Kill every process of this attempt, and report the ranks that have not exited."""
         if not self._has_started:

@@ -14,6 +14,7 @@ COMMANDS = {
     "status": ("job", "show the reserved job"),
     "logs": ("job", "show the output of the job's latest run"),
     "stop": ("job", "release the reserved hosts"),
+    "top": ("top", "show the speed of a live run's ranks, and name a straggler"),
     "stacks": ("live", "show where every rank of a live run is"),
     "debug": ("live", "attach to ranks that are paused at breakpoint()"),
     "test": ("checks", "train a small model to check this machine or allocation"),

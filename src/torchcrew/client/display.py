@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import STDERR, STDOUT, Streams
 
 _READER_LEFT = (errno.EPIPE, errno.EIO)
@@ -71,6 +72,8 @@ def _sink(stream: TextIO | None) -> Callable[[bytes], None]:
 def _own_text(item: m.Notice | m.Stalled | m.Failed | str) -> str:
     if isinstance(item, str):
         return item
+    if isinstance(item, m.Notice) and item.code is NoticeCode.STRAGGLER:
+        return f"{item.text}\n"  # Programs look for the start of its line, as for a report's.
     return f"torchcrew: {item.text}\n" if isinstance(item, m.Notice) else f"{item.report.text}\n"
 
 

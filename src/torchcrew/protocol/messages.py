@@ -8,10 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from torchcrew.diagnosis.observations import RankExit, SafeStep, Snapshot
+from torchcrew.diagnosis.overview import Overview
 from torchcrew.diagnosis.report import Report
+from torchcrew.diagnosis.stragglers import Period
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import Command, Project, RunSpec, SetupChanges
+from torchcrew.system.resources import Gpu
 
 CHUNK = 1 << 20  # Calls, results and files travel in pieces of this size.
 PauseKind = Literal["breakpoint", "post_mortem"]
@@ -109,6 +112,10 @@ class GetStatus(Message):
     """A request for the job's HubStatus."""
 
 
+class GetOverview(Message):
+    """A request for the RunOverview."""
+
+
 class GetLogs(Message):
     """A request for the latest run's output, which Done ends."""
 
@@ -179,6 +186,12 @@ class Started(Message):
     counts: list[int]  # Ranks on each host.
     hosts: list[str]
     attempt: int
+
+
+class RunOverview(Message):
+    """What `top` shows. It is None if no run is live."""
+
+    overview: Overview | None
 
 
 class Stalled(Message):
@@ -284,6 +297,19 @@ class Snapshots(Answer):
     snapshots: list[Snapshot]
 
 
+class GetUsage(Question):
+    """A request for a host's Usage."""
+
+    with_gpus: bool
+
+
+class Usage(Answer):
+    """What a host's ranks use."""
+
+    memory: dict[int, int]  # Resident bytes, by rank.
+    gpus: dict[str, Gpu]  # By UUID.
+
+
 class Finish(Question):
     """An order to end whatever still lives of the attempt."""
 
@@ -384,6 +410,17 @@ class Heartbeat(Message):
     groups: dict[str, tuple[int, ...]]  # Each group's members, by its name in the flight recorder.
     report_after: float
     timeout: float | None  # As in Waiting.
+
+
+class Pulse(Message):
+    """How a rank has spent the last second or so."""
+
+    rank: int
+    seconds: float
+    waited: float
+    waits: dict[int, float]  # Seconds, by a moment that has the same number on every rank.
+    period: Period | None = None  # If steps have ended.
+    gpu: str = ""  # The UUID of its own.
 
 
 class Moving(Message):
@@ -497,20 +534,20 @@ class AllKilled(Message):
 # What each link carries in each direction. Anything else is refused as it is decoded.
 
 Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
-RankNews = Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved  # For the attempt.
+RankNews = Pulse | Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved
 RankEvent = Notice | Result | RankNews  # An agent passes these on.
 AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
-_Query = GetStatus | GetSnapshots | GetLogs | Attach
-_Reply = HubStatus | Snapshots | Wanted | Done | Refusal
+_Query = GetStatus | GetOverview | GetSnapshots | GetLogs | Attach
+_Reply = HubStatus | RunOverview | Snapshots | Wanted | Done | Refusal
 Logged = Started | Output | Notice | Stalled | Failed  # What a terminal shows of a run.
-_AgentAnswer = Configured | Prepared | Snapshots | Done | Refusal
+_AgentAnswer = Configured | Usage | Prepared | Snapshots | Done | Refusal
 _Sync = FileChunk | Commit
 
 ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
 _ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | SaveLastCall | Finish
-HubToAgent = Configure | Payload | _ForAttempt | _Sync
+HubToAgent = Configure | GetUsage | Payload | _ForAttempt | _Sync
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled

@@ -29,6 +29,7 @@ class NoticeCode(Enum):
         "waiting up to {limit:g} s for them"
     )
     SAFE_STEP = "{line}"
+    STRAGGLER = "{report}"
     RESTART = "restart {number} of {limit}"
     MOVING_AGAIN = "the run is moving again, after {seconds:.0f} s"
     LIFTED_TIMEOUT = (

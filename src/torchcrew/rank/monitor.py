@@ -17,6 +17,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
 from torchcrew.rank import stacks
+from torchcrew.rank.sampler import Sampler
 from torchcrew.rank.waits import (
     WaitWatch,
     awaits_workers,
@@ -60,6 +61,7 @@ class Monitor:
         # Not a threading.Thread, which a script that joins all threads would wait for.
         _thread.start_new_thread(self._listen, ())
         self.send(m.MonitorReady())
+        Sampler(self.spawn, self._working, self.send).start()
 
     def on_group(self, name: str, ranks: Sequence[int], backend: str) -> None:
         """From the first process group on, let the agent see this rank's waits without the GIL.

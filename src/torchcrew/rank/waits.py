@@ -69,7 +69,7 @@ class WaitWatch:
     def _locate(self, frame: FrameType, progress: Hashable) -> Hashable:
         """A value that stays the same for as long as the main thread stays in one call."""
         frame = _joining(frame) or frame  # setup() polls, so its inner frames come and go.
-        if frame.f_globals.get("__name__") != recorder.C10D and not _calls_wait(frame):
+        if frame.f_globals.get("__name__") != recorder.C10D and not calls_wait(frame):
             return progress, id(frame), frame.f_lasti
         # No counter sees Gloo's send and recv. A frame's id is reused by the next call, and keeping
         # the frame would keep its tensors. So it is marked, with a flag that only debuggers heed.
@@ -99,6 +99,11 @@ def awaits_workers(frame: FrameType | None) -> bool:
             return module == "torch.utils.data.dataloader"
         frame = frame.f_back
     return False
+
+
+def calls_made() -> int:
+    """The collectives that this rank has started."""
+    return recorder.calls_made() + sum(each.started for each in _exchanges())
 
 
 def group_members() -> dict[str, tuple[int, ...]]:
@@ -167,7 +172,7 @@ def _transfer(kind: Literal["send", "recv"], arguments: Mapping[str, Any], waite
 
 def _awaits_work(frame: FrameType) -> bool:
     """Whether the frame stands at `work.wait()`, as after irecv or batch_isend_irecv."""
-    if not _calls_wait(frame):
+    if not calls_wait(frame):
         return False
     values = list(frame.f_locals.values())
     values += [value[0] for value in values if type(value) in (list, tuple) and value]
@@ -175,7 +180,7 @@ def _awaits_work(frame: FrameType) -> bool:
     return unnamed or any(type(value).__name__ == "Work" for value in values)
 
 
-def _calls_wait(frame: FrameType) -> bool:
+def calls_wait(frame: FrameType) -> bool:
     return "wait" in frame.f_code.co_names and _last_method(frame.f_code, frame.f_lasti) == "wait"
 
 

@@ -4,18 +4,10 @@ import ctypes
 import functools
 from contextlib import suppress
 
-from msgspec import Struct
+from torchcrew.system.resources import Gpu
 
 _SUCCESS = 0
 _UUID_BYTES = 96
-
-
-class Gpu(Struct, frozen=True):
-    """What a GPU tells of itself. One that is divided by MIG tells no load."""
-
-    memory: int | None = None
-    memory_total: int | None = None
-    load: float | None = None
 
 
 def gpus() -> dict[str, Gpu]:

@@ -7,7 +7,17 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
+
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD*", "/dev/nvhost-*")
+
+
+class Gpu(Struct, frozen=True):
+    """What a GPU tells of itself. One that is divided by MIG tells no load."""
+
+    memory: int | None = None
+    memory_total: int | None = None
+    load: float | None = None
 
 
 def affinity() -> list[int]:

@@ -18,6 +18,7 @@ from torchcrew.torch_private import recorder
 from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.groups import keep
 
+_OPTIMIZER = "torch.optim.optimizer"
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 ChooseTimeout = Callable[[timedelta], timedelta]
@@ -38,10 +39,25 @@ def install(choose_timeout: ChooseTimeout, on_group: OnGroup, host_privately: Ho
         if available(Feature.GROUP_HOOK):
             _watch_new_groups(sys.modules[recorder.C10D], choose_timeout, on_group)
 
-    if recorder.C10D in sys.modules:
-        hook()
+    _once_imported(recorder.C10D, hook)
+
+
+def after_optimizer_steps(function: Callable[..., None]) -> None:
+    """Call this after each step of any optimizer, and keep torch.compile out of it."""
+
+    def hook() -> None:
+        with suppress(*recorder.CHANGED):
+            untraced = sys.modules["torch"]._disable_dynamo(lambda *args: function(*args))
+            sys.modules[_OPTIMIZER].register_optimizer_step_post_hook(untraced)
+
+    _once_imported(_OPTIMIZER, hook)
+
+
+def _once_imported(name: str, then: Callable[[], None]) -> None:
+    if name in sys.modules:
+        then()
     else:
-        sys.meta_path.insert(0, _AfterImport(recorder.C10D, hook))
+        sys.meta_path.insert(0, _AfterImport(name, then))
 
 
 class _AfterImport:
@@ -112,6 +128,8 @@ def _watch_new_groups(c10d: Any, choose_timeout: ChooseTimeout, on_group: OnGrou
             if isinstance(group := result[0], c10d.ProcessGroup):  # Not on a rank outside it.
                 keep(group)
                 backend = c10d.get_backend_config(group)
+                if "nccl" in backend:
+                    recorder.time_collectives(group)
                 on_group(given["group_name"], given["global_ranks_in_group"], backend)
         return result
 

@@ -7,7 +7,7 @@ never. If torch has changed, each function finds nothing.
 import os
 import socket
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +24,8 @@ _HANDLERS = ("fr_trace_json", "dump_nccl_trace_json")
 _SERVER_GREETING = b"Server listening to UNIX"
 _FETCH_SECONDS = 1.0
 
+is_timed = False  # Some group records how long its collectives take on the device.
+
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """One recorded call, with torch's names for its fields."""
@@ -38,6 +40,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     retired: bool
     time_created_ns: int
     time_discovered_completed_ns: int | None = None
+    record_id: int = 0
+    duration_ms: float | None = None
     thread_id: str = ""
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
@@ -83,6 +87,16 @@ def turn_on() -> None:
         os.environ.setdefault(f"{name}_BUFFER_SIZE", "2000")
 
 
+def time_collectives(group: Any) -> None:
+    """Have an NCCL group record when its collectives start and end, unless the user has chosen."""
+    global is_timed
+    with suppress(*CHANGED):
+        choice = os.environ.get("TORCH_NCCL_ENABLE_TIMING")
+        if choice is None:
+            group._get_backend(sys.modules["torch"].device("cuda"))._enable_collectives_timing()
+        is_timed = choice != "0"
+
+
 def _dumps(*, with_entries: bool) -> Iterator[Any]:
     import pickle  # Not above: every process of a run imports this module, and few need it.
 
@@ -101,6 +115,17 @@ def progress_marks() -> list[Hashable]:
             for group, status in dump.get("pg_status", {}).items()
         ]
     return []
+
+
+def calls_made() -> int:
+    """The number of collectives that the groups have started. It is cheap."""
+    with suppress(*CHANGED):
+        return sum(
+            max(int(status["last_enqueued_collective"]), 0)
+            for dump in _dumps(with_entries=False)
+            for status in dump.get("pg_status", {}).values()
+        )
+    return 0
 
 
 def entries() -> list[Entry]:
@@ -142,10 +167,16 @@ def serve(path: str) -> bool:
     return False
 
 
-def fetch(path: str) -> list[Entry]:
+def timed_entries(path: str) -> list[Entry]:
+    """This process's entries of NCCL. If it serves them at `path`, they cost it little GIL."""
+    found = fetch(path, _HANDLERS[1:]) if os.path.exists(path) else []
+    return found or [entry for entry in entries() if entry.backend == "nccl"]
+
+
+def fetch(path: str, handlers: Sequence[str] = _HANDLERS) -> list[Entry]:
     """The entries of the process that serves them at `path`."""
     found = []
-    for handler in _HANDLERS:  # A handler that this torch lacks answers with plain text.
+    for handler in handlers:  # A handler that this torch lacks answers with plain text.
         with suppress(OSError, msgspec.DecodeError), socket.socket(socket.AF_UNIX) as server:
             server.settimeout(_FETCH_SECONDS)
             server.connect(path)

@@ -15,6 +15,7 @@ from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.hub.state.crash_saves import CrashSaves
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Node, Placement
+from torchcrew.hub.state.pace import PaceWatch
 from torchcrew.hub.state.stall_watch import StallWatch
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
@@ -50,6 +51,7 @@ class AttemptState:
     ) -> None:
         self.placement = placement
         self.phase = AttemptPhase.RUNNING
+        self.pace = PaceWatch(context, placement, subscribers)
         self._context, self._spec, self._subscribers = context, spec, subscribers
         self._watch = StallWatch(context, spec, placement, subscribers)
         self._exits: dict[int, RankExit] = {}
@@ -85,6 +87,8 @@ class AttemptState:
                 self._record(event.exit, gone=event.gone)
             case m.Waiting() | m.Moving():
                 self._watch.on_rank(event)
+            case m.Pulse():
+                self.pace.on_pulse(event)
             case m.Prompt():
                 self._subscribers.on_prompt(event)
             case m.Resumed():

@@ -10,6 +10,7 @@ import shlex
 import signal
 from collections import defaultdict
 
+from torchcrew.diagnosis.overview import Overview
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Connection, Context, Steps
@@ -119,7 +120,7 @@ class HubState:
             case m.FromAttempt():
                 if self.run and message.id == self.run.id:
                     self.run.on_agent(message.event)
-            case m.Configured() | m.Prepared() | m.Snapshots() | m.Done() | m.Refusal():
+            case m.Configured() | m.Prepared() | m.Snapshots() | m.Usage() | m.Done() | m.Refusal():
                 self._membership.on_answer(node, message)
             case m.Signal():
                 self._on_signal(message.number, stop=message.stop)
@@ -186,6 +187,8 @@ class HubState:
                 self._context.send(client, self._status())
             case m.GetSnapshots():
                 self._replies.append(self._send_snapshots(client))
+            case m.GetOverview():
+                self._replies.append(self._send_overview(client))
             case m.GetLogs():
                 subscribers.send_log(client, follow=message.follow and run is not None)
             case m.Attach():
@@ -256,6 +259,11 @@ class HubState:
         attempt = self.run.attempt if self.run else None
         snapshots = (yield from attempt.placement.snapshots()) if attempt else []
         self._context.send(client, m.Snapshots(snapshots))
+
+    def _send_overview(self, client: Connection) -> Steps[None]:
+        attempt = self.run.attempt if self.run else None
+        overview = (yield from attempt.pace.overview(self._membership)) if attempt else Overview()
+        self._context.send(client, m.RunOverview(overview if self.run else None))
 
     def _commit(self, client: Connection) -> Steps[None]:
         self._last_used = self._context.now

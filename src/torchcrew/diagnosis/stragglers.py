@@ -1,0 +1,177 @@
+"""Which rank the others keep waiting for, and where it spends the extra time.
+
+Ranks that meet in collectives take equally long for a step. So a rank that waits less than a
+typical one works longer by just that much, and the difference is what it costs the run.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+
+from torchcrew.diagnosis.observations import Frame
+from torchcrew.text import subject
+
+KEPT_PERIODS = 60
+_SPANS = (18.0, 27.0, 54.0)  # In seconds. The longer ones show a small cost through more noise.
+_FEWEST_PERIODS, _FEWEST_STEPS = 8, 12
+_LEAST_COST = 0.08  # Below a tenth, so that noise does not hide a rank that costs a tenth.
+_PARTS = 4
+
+
+class Tally(Struct):
+    """The seconds that a rank has waited for others, and those that it has worked at each line."""
+
+    waited: float = 0.0
+    lines: list[tuple[Frame, float]] = []
+
+
+class Period(Struct):
+    """A rank's latest whole steps: about a second of them, or one if that takes longer."""
+
+    seconds: float
+    steps: int
+    usual: Tally
+    rare: Tally  # Of the steps that took far longer than most, as with an evaluation or a save.
+    end: float = 0.0  # By the hub's clock.
+
+
+class Straggler(Struct, frozen=True):
+    """A rank that lastingly costs the run `share` of its time."""
+
+    rank: int
+    share: float
+    seconds: float  # For which that was measured.
+    place: Frame | None = None  # None if no one line has much of the extra time.
+    place_share: float = 0.0
+    alike: tuple[int, ...] = ()  # Other ranks that are nearly as slow.
+
+    def describe(self, host: str) -> list[str]:
+        lines = [
+            f"Straggler: rank {self.rank} on {host} costs the run {self.share:.0%} of its time, "
+            f"measured over {self.seconds:.0f} s"
+        ]
+        if place := self.place:
+            part = "Most" if self.place_share > self.share / 2 else "The largest part"
+            lines.append(f"{part} of its extra time goes to:")
+            lines.append(f'  File "{place.file}", line {place.line}, in {place.function}')
+            lines += [f"    {place.code}"] if place.code else []
+        else:
+            lines.append("No one line has the extra time, so its processor or GPU is likely slower")
+        if self.alike:
+            lines.append(f"{subject(self.alike, 'is', 'are')} nearly as slow")
+        return lines
+
+
+def find_straggler(periods: Mapping[int, Sequence[Period]]) -> Straggler | None:
+    """The worst straggler, from each rank's periods, oldest first."""
+    for span in _SPANS:
+        windows = {rank: found for rank, own in periods.items() if (found := _window(own, span))}
+        if len(windows) < 2:
+            break
+        # Rank 0 rightly evaluates and saves now and then, so only its usual steps count. Another
+        # rank's long steps count if they are regular, as when its loader's workers fall behind.
+        found_in_all = _compare(windows, with_rare=True)
+        if found_in_all and found_in_all.rank != 0:
+            return found_in_all
+        if found_in_usual := _compare(windows, with_rare=False):
+            return found_in_usual
+    return None
+
+
+def latest(periods: Sequence[Period], span: float, fewest: int = 1) -> list[Period]:
+    """The last periods that fill `span` seconds, or all of them."""
+    found: list[Period] = []
+    for period in reversed(periods):
+        if span <= 0 and len(found) >= fewest:
+            break
+        found.append(period)
+        span -= period.seconds
+    return found[::-1]
+
+
+def _window(periods: Sequence[Period], span: float) -> list[Period]:
+    """The same, but nothing unless that is enough to judge by."""
+    recent = latest(periods, span, _FEWEST_PERIODS)
+    if sum(period.steps for period in recent) < _FEWEST_STEPS:
+        recent = latest(periods, span, _FEWEST_STEPS)
+    steps = sum(period.steps for period in recent)
+    is_enough = len(recent) >= _FEWEST_PERIODS and steps >= _FEWEST_STEPS
+    return recent if is_enough and _seconds(recent) >= span else []
+
+
+def _compare(windows: Mapping[int, list[Period]], *, with_rare: bool) -> Straggler | None:
+    """The rank that waits least, if it lastingly waits less than the median of the others."""
+    waiting = {rank: _waiting(own, with_rare) for rank, own in windows.items()}
+    suspect, *others = sorted(waiting, key=waiting.__getitem__)
+    typical = others[len(others) // 2]
+    own, theirs = windows[suspect], windows[typical]
+    cost = waiting[typical] - waiting[suspect]
+    if cost < _LEAST_COST:
+        return None
+    beside = [min(theirs, key=lambda other: abs(other.end - each.end)) for each in own]
+    costs = [
+        _waiting([other], with_rare) - _waiting([each], with_rare)
+        for each, other in zip(own, beside, strict=True)
+    ]
+    if not _is_lasting(costs, len(windows)):
+        return None
+    extra = _line_shares(own, with_rare)
+    for place, share in _line_shares(theirs, with_rare).items():
+        extra[place] -= share
+    alike = tuple(sorted(rank for rank in others if waiting[rank] < waiting[suspect] + cost / 4))
+    worst = max(extra, key=extra.__getitem__, default=None)
+    if worst is None or extra[worst] < cost / 4:
+        return Straggler(suspect, min(cost, 1.0), _seconds(own), alike=alike)
+    return Straggler(suspect, min(cost, 1.0), _seconds(own), worst, extra[worst], alike)
+
+
+def _is_lasting(costs: Sequence[float], ranks: int) -> bool:
+    """Whether the cost shows from the first period to the last, and is too steady to be chance.
+
+    Among more ranks, some rank has a longer run of bad luck.
+    """
+    count, mean = len(costs), _mean(costs)
+    parts = (costs[count * at // _PARTS : count * (at + 1) // _PARTS] for at in range(_PARTS))
+    standard_error = math.sqrt(_mean([(cost - mean) ** 2 for cost in costs]) / (count - 1))
+    is_certain = mean > (5 + math.log2(ranks) / 2) * standard_error
+    return is_certain and all(_mean(part) >= mean / 2 for part in parts)
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def _seconds(periods: Sequence[Period]) -> float:
+    return sum(period.seconds for period in periods)
+
+
+def _waiting(periods: Sequence[Period], with_rare: bool) -> float:
+    waited = sum(period.usual.waited + with_rare * period.rare.waited for period in periods)
+    return waited / _seconds(periods)
+
+
+def _line_shares(periods: Sequence[Period], with_rare: bool) -> defaultdict[Frame, float]:
+    shares: defaultdict[Frame, float] = defaultdict(float)
+    total = _seconds(periods)
+    for period in periods:
+        for place, seconds in period.usual.lines + period.rare.lines * with_rare:
+            shares[place] += seconds / total
+    return shares
+
+
+def moving_part(waits: Collection[Mapping[int, float]]) -> float:
+    """The part of all waiting that is due to delays, now of one rank and now of another.
+
+    Each rank's seconds of waiting come by moment, and a moment has the same number on all ranks.
+    What all ranks wait at one moment is the transfer itself, and what one rank always waits less
+    is a lasting difference. This is the rest.
+    """
+    if len(waits) < 2 or not all(waits):
+        return 0.0
+    first, last = max(map(min, waits)), min(map(max, waits))
+    totals = [sum(each for at, each in own.items() if first <= at <= last) for own in waits]
+    common = set.intersection(*map(set, waits))
+    transfer = sum(min(own[at] for own in waits) for at in common)
+    return (min(totals) - transfer) / _mean(totals) if any(totals) else 0.0

@@ -1,0 +1,149 @@
+"""A rank's steps, with the samples that fall into each, summed up for the hub."""
+
+import bisect
+import itertools
+from collections import Counter, deque
+from collections.abc import Sequence
+from time import time
+
+from torchcrew.diagnosis.observations import Frame
+from torchcrew.diagnosis.sources import to_stack
+from torchcrew.diagnosis.stragglers import Period, Tally
+from torchcrew.protocol import messages as m
+from torchcrew.rank.device_waits import DeviceWaits
+from torchcrew.rank.doing import Place
+
+RATE = 25  # Samples a second.
+_DEVICE_SECONDS = 2  # Between readings of the device's waits.
+_MOST_LINES = 12
+_KEPT_STEPS = 4096  # More than the CPU can be ahead of its device.
+_USUAL_PART = 0.78  # So what happens at every fifth step is rare, and at every fourth is not.
+
+_Seconds = dict[Place | None, float]  # At each line. None stands for waiting.
+
+
+class _Lengths:
+    """The lengths of the latest steps, which say what a rare one is."""
+
+    def __init__(self) -> None:
+        self._latest: deque[float] = deque(maxlen=200)
+
+    def limit(self, new: Sequence[float]) -> float:
+        """Add these, and return the length above which a step is rare."""
+        self._latest.extend(new)
+        return 1.25 * sorted(self._latest)[int(_USUAL_PART * (len(self._latest) - 1))]
+
+
+class Pace:
+    """A step is one of the busiest optimizer. Until one has stepped, each collective is a step."""
+
+    def __init__(self, rank: int, cwd: str, device: DeviceWaits, now: float) -> None:
+        self._rank, self._cwd, self._device = rank, cwd, device
+        self.has_optimizer = False
+        self._updates: deque[tuple[float, int]] = deque(maxlen=1 << 16)  # When, and by which.
+        self._step_ends: deque[float] = deque(maxlen=_KEPT_STEPS)  # Of the optimizer's steps.
+        self._calls = 0
+        self._new_calls: list[tuple[float, int]] = []  # When, and how many.
+        self._samples: list[tuple[float, Place | None, float]] = []
+        self._waits: dict[int, float] = {}  # By slot.
+        self._lengths, self._device_lengths = _Lengths(), _Lengths()
+        self._frames: dict[Place, Sequence[Frame]] = {}
+        self._pulsed = self._read_at = now
+        self._step_began = self._period_began = 0.0  # Until the first step has ended.
+        # The step that has not ended, and the ones that have ended in this period.
+        self._open: _Seconds = {}
+        self._usual: _Seconds = {}
+        self._rare: _Seconds = {}
+        self._steps = 0
+
+    def on_optimizer_step(self, optimizer: object, *_: object) -> None:
+        """The only part that runs in the script's own thread."""
+        self._updates.append((time(), id(optimizer)))
+
+    def on_calls(self, count: int, now: float) -> None:
+        if count > self._calls:
+            self._new_calls.append((now, count - self._calls))
+        self._calls = count
+
+    def on_sample(self, slots: range, now: float, place: Place | None) -> None:
+        self._samples.append((now, place, len(slots) / RATE))
+        if place is None:
+            self._waits.update(dict.fromkeys(slots, 1 / RATE))
+
+    def pulse(self, now: float) -> m.Pulse:
+        device, seconds = self._device, max(now - self._pulsed, 0.0)
+        waits, self._waits, self._pulsed = self._waits, {}, now
+        waited = sum(waits.values())
+        self._close_steps(self._new_steps())
+        device.find()
+        on_device: dict[int, float] = {}
+        if device.name and now // _DEVICE_SECONDS != self._read_at // _DEVICE_SECONDS:
+            self._read_at, on_device = now, device.read(list(self._step_ends), now)
+        if device.is_timed:
+            waits, period = on_device, self._device_period(list(on_device.values()))
+            waited = seconds if device.is_stuck else waited + sum(on_device.values())
+        else:
+            period = self._period(self._step_began, self._steps)
+        return m.Pulse(self._rank, seconds, waited, waits, period, device.uuid)
+
+    def _new_steps(self) -> list[tuple[float, int]]:
+        """When steps have ended, and how many at each time."""
+        calls, self._new_calls = self._new_calls, []
+        updates = [self._updates.popleft() for _ in range(len(self._updates))]
+        if not updates:
+            return calls
+        if not self.has_optimizer:  # What came before was the script's start.
+            self.has_optimizer, self._step_began = True, 0.0
+        [(busiest, _)] = Counter(optimizer for _, optimizer in updates).most_common(1)
+        ends = [end for end, optimizer in updates if optimizer == busiest]
+        self._step_ends.extend(ends)
+        return [(end, 1) for end in ends]
+
+    def _close_steps(self, steps: list[tuple[float, int]]) -> None:
+        samples, self._samples = self._samples, []
+        if steps and not self._step_began:
+            self._step_began = self._period_began = steps.pop(0)[0]
+            self._open, self._usual, self._rare, self._steps = {}, {}, {}, 0
+            samples = [each for each in samples if each[0] > self._step_began]
+        ends, sums = [end for end, _ in steps], []
+        if steps:
+            spans = itertools.pairwise([self._step_began, *ends])
+            lengths = [(b - a) / count for (a, b), (_, count) in zip(spans, steps, strict=True)]
+            limit = self._lengths.limit(lengths)
+            sums = [self._rare if length > limit else self._usual for length in lengths]
+            for place, seconds in self._open.items():
+                sums[0][place] = sums[0].get(place, 0.0) + seconds
+            self._open, self._step_began = {}, ends[-1]
+            self._steps += sum(count for _, count in steps)
+        sums.append(self._open)
+        for when, place, seconds in samples:
+            own = sums[bisect.bisect_left(ends, when)]
+            own[place] = own.get(place, 0.0) + seconds
+
+    def _device_period(self, waits: Sequence[float]) -> Period | None:
+        if not waits:
+            return None
+        limit = self._device_lengths.limit(waits)
+        for waited in waits:
+            own = self._rare if waited > limit else self._usual
+            own[None] = own.get(None, 0.0) + waited
+        return self._period(self._device.finished_at, len(waits))
+
+    def _period(self, end: float, steps: int) -> Period | None:
+        if not (steps and self._period_began):
+            return None
+        # A CPU that gains on its device has worked for more steps than these.
+        scale = min(steps / self._steps, 1.0) if self._steps else 1.0
+        tallies = [self._tally(each, scale) for each in (self._usual, self._rare)]
+        seconds, self._period_began = end - self._period_began, end
+        self._usual, self._rare, self._steps = {}, {}, 0
+        return Period(seconds, steps, tallies[0], tallies[1]) if seconds > 0 else None
+
+    def _tally(self, seconds: _Seconds, scale: float) -> Tally:
+        lines = sorted(((each, place) for place, each in seconds.items() if place), reverse=True)
+        tally = Tally(seconds.get(None, 0.0))
+        for each, place in lines[:_MOST_LINES]:
+            if place not in self._frames:
+                self._frames[place] = to_stack([place], self._cwd)
+            tally.lines += [(frame, each * scale) for frame in self._frames[place]]
+        return tally

@@ -1,0 +1,67 @@
+"""The thread that samples where a rank's time goes, and tells the hub once a second.
+
+All ranks sample at the same random instants by the wall clock. So the samples do not fall in step
+with a loop, and ranks that do the same thing get the same figures.
+"""
+
+import _thread
+import os
+import signal
+import threading
+from collections.abc import Callable
+from time import sleep, time
+
+from torchcrew.protocol import messages as m
+from torchcrew.rank.device_waits import DeviceWaits
+from torchcrew.rank.doing import MainThread
+from torchcrew.rank.pace import RATE, Pace
+from torchcrew.rank.waits import calls_made
+from torchcrew.system.processes import name_watcher_thread
+from torchcrew.torch_private import c10d_hooks
+
+_MOST_MISSED = 10 * RATE  # Beyond that, the clock was set or the rank was suspended.
+
+
+class Sampler:
+    """Samples the thread that makes it. It does nothing while another thread holds `working`."""
+
+    def __init__(
+        self, spawn: m.Spawn, working: threading.Lock, send: Callable[[m.Pulse], None]
+    ) -> None:
+        self._working, self._send = working, send
+        self._device = DeviceWaits(spawn.recorder)
+        self._main = MainThread(self._device)
+        self._pace = Pace(spawn.rank, spawn.cwd, self._device, time())
+        self._is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+
+    def start(self) -> None:
+        c10d_hooks.after_optimizer_steps(self._pace.on_optimizer_step)
+        _thread.start_new_thread(self._run, ())
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        name_watcher_thread()
+        done = int(time() * RATE)
+        while True:
+            # A lone rank waits for nobody, so it only needs its pulse.
+            sleep(1.0 if self._is_alone else min(max(_instant(done + 1) - time(), 0.0), 1.0))
+            now = time()
+            due = int(now * RATE)
+            due -= _instant(due) > now
+            with self._working:
+                if not self._is_alone and 0 < due - done <= _MOST_MISSED:
+                    self._sample(range(done + 1, due + 1), now)
+                if due // RATE != done // RATE:
+                    self._send(self._pace.pulse(now))
+            done = due
+
+    def _sample(self, slots: range, now: float) -> None:
+        """There are several if the script has held the GIL, most likely at the line it is at."""
+        self._pace.on_sample(slots, now, self._main.doing())
+        if not self._pace.has_optimizer:
+            self._pace.on_calls(calls_made(), now)
+
+
+def _instant(slot: int) -> float:
+    """When the sample of this slot is due. A tuple of integers hashes alike in every process."""
+    return (slot + hash((slot, slot >> 3)) % 1009 / 1009) / RATE
