@@ -13,7 +13,6 @@ with a core for each it does so in parallel. CPU seconds show the work, whatever
 import sys
 
 from benchmarks.commands import (
-    ENV,
     FIVE_STEPS,
     HERE,
     TORCHCREW,

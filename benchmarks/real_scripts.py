@@ -3,11 +3,11 @@
 Both take five steps at 4 ranks, offline and on a tiny model, so their time is that of starting.
 `benchmarks/fine_tune.py` uses Hugging Face's Trainer with datasets, peft and scikit-learn, and
 `benchmarks/lightning_fit.py` uses Lightning. A first launch has no record of an earlier one. "By
-hand" is `--no-preload` with a `--preload` of the script's heavy modules. "One import" is one process
-that imports the script's packages with the collector off. Times are the mean of two turns, from
-the start of the command to its exit, and the median of five for `torchcrew run` on a served job.
-Memory is the proportional set size (PSS) of all processes together, at the end of a second launch.
-Every run must print the result that torchrun's does.
+hand" is `--no-preload` with a `--preload` of the script's heavy modules. "One import" is one
+process that imports the script's packages with the collector off. Times are the mean of two turns,
+from the start of the command to its exit, and the median of five for `torchcrew run` on a served
+job. Memory is the proportional set size (PSS) of all processes together, at the end of a second
+launch. Every run must print the result that torchrun's does.
 
 Lightning reads its rank as it is imported, so each rank imports it and shares only what it
 imports. The first launch finds that out by importing it once in vain.

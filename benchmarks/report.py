@@ -12,8 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 NAMES = (
-    "real_scripts launch warm failures two_hosts scale ddp fsdp checks shard checkpoint autosave should_stop "
-    "history"
+    "real_scripts launch warm failures two_hosts scale ddp fsdp checks shard checkpoint "
+    "autosave should_stop history"
 ).split()
 NEEDS_ROOT = ("two_hosts",)
 
