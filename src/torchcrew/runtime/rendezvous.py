@@ -1,8 +1,8 @@
 """The rendezvous, which brings the ranks together before any process group exists.
 
 Each rank connects to torch's key-value store, reports to rank 0 through it, and gets its
-assignment back. The store is open to the network, so the messages are JSON and nothing is
-unpickled.
+assignment back. Across hosts the store is open to the network, so the messages are JSON and
+nothing is unpickled.
 """
 
 import os
@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import msgspec
-import torch
 import torch.distributed as dist
 
 from torchcrew.cluster.device_choice import VisibleDevices, choose
@@ -23,14 +22,16 @@ from torchcrew.cluster.launchers import Identity
 from torchcrew.errors import PeerLost, UsageError
 from torchcrew.runtime import discovery
 from torchcrew.runtime.discovery import Search
+from torchcrew.runtime.store import host_privately, host_store
 from torchcrew.system.network import LOOPBACK, bare_address, is_loopback, listen, resolve
 from torchcrew.text import rank_list, say_once
 
 _OPEN = "torchcrew/open"  # Holds the key prefix of the rendezvous in progress, or nothing.
 _SLOW_SECONDS = 30.0
+_THIS_HOST = ("localhost", LOOPBACK, "::1")
 _ABSENT_REMEDY = (
-    "check that all were started and are alive, and that the world size is right, or raise "
-    "`timeout`"
+    "check that all were started and are alive, that the world size is right, and that across "
+    "hosts MASTER_ADDR is not localhost on any rank, or raise `timeout`"
 )
 
 
@@ -97,6 +98,8 @@ def connect_store(identity: Identity, timeout: timedelta) -> Iterator[StoreConne
         elif host and port:
             _last = _connect_or_serve(host, port, identity, timeout)
         else:
+            if host and identity.local_world_size == identity.world_size:
+                os.environ["MASTER_ADDR"] = LOOPBACK
             search = discovery.plan_search(os.environ, identity)
             if identity.rank == 0:
                 _last = _serve_and_announce(search, port, identity, timeout, stack)
@@ -120,15 +123,18 @@ def _connect_or_serve(
         host = LOOPBACK
     by_scheduler = identity.launcher is not None and identity.launcher.rank != "RANK"
     several_hosts = identity.local_world_size and not one_host  # The launcher may not tell.
-    if by_scheduler and several_hosts and host in ("localhost", LOOPBACK, "::1"):
+    if by_scheduler and several_hosts and host in _THIS_HOST:
         raise UsageError(
             f"MASTER_ADDR={host} cannot join ranks on several hosts: unset it, or set it to "
             "rank 0's host"
         )
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _connect(host, port, timeout)
+    private = one_host or (host in _THIS_HOST and not several_hosts)
+    if private:  # Libraries that read the variable must find the store too.
+        host = os.environ["MASTER_ADDR"] = LOOPBACK
     if identity.rank == 0:
-        return StoreConnection(_serve(port, timeout), host, port)
+        return StoreConnection(_serve(port, timeout, private=private), host, port)
     _await_listener(host, port, timeout)
     return _connect(host, port, timeout)
 
@@ -136,11 +142,13 @@ def _connect_or_serve(
 def _serve_and_announce(
     search: Search, port: int, identity: Identity, timeout: timedelta, stack: ExitStack
 ) -> StoreConnection:
-    one_host = identity.local_world_size == identity.world_size
-    private = one_host and search.hosts == [LOOPBACK]
-    listener = None if port else listen(0, loopback=private)
-    port = listener.getsockname()[1] if listener else port
-    store = _serve(port, timeout, listener.detach() if listener else None)
+    private = search.hosts == [LOOPBACK] and identity.local_world_size == identity.world_size
+    if port:
+        store = _serve(port, timeout, private=private)
+    else:
+        listener = listen(0, loopback=private)
+        port = listener.getsockname()[1]
+        store = host_store(listener, timeout)
     stack.enter_context(discovery.announce(search.key, port, loopback=private))
     return StoreConnection(store, LOOPBACK, port)
 
@@ -163,21 +171,13 @@ def _find(search: Search, timeout: timedelta) -> tuple[str, int]:
     raise _timed_out(timeout, f"rank 0 did not answer on {where}", remedy)
 
 
-def _serve(port: int, timeout: timedelta, listener: int | None = None) -> dist.Store:
+def _serve(port: int, timeout: timedelta, *, private: bool) -> dist.Store:
+    if private:
+        host_privately(port)
     try:
-        return dist.TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            multi_tenant=True,
-            master_listen_fd=listener,
-            # Before torch 2.8, the libuv store refuses a socket that is already bound.
-            use_libuv=listener is None or torch.__version__ >= "2.8",
-        )
+        return host_store(port, timeout)
     except RuntimeError as error:
-        if listener is not None or _is_free(port):
+        if _is_free(port):
             raise
         raise UsageError(
             f"rank 0 cannot listen on port {port} of {socket.gethostname()}, which another job "

@@ -46,6 +46,6 @@ def host_store(
 
 
 def host_privately(port: int) -> None:
-    """Be the store that torch is about to host on `port`, where it would face the network."""
+    """Serve `port` on loopback. A store that this process then asks for there is this one."""
     with suppress(OSError):  # This process serves there already, or torch will say who does.
         host_store(listen(port, loopback=True))
