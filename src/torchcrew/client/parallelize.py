@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
+from torchcrew.client.options.imports import call_imports
 from torchcrew.client.options.script import importable_names, read_source
 from torchcrew.client.run import RunClient
 from torchcrew.client.write_back import apply_changes
@@ -199,6 +200,7 @@ class _PackedCall:
         self.all_results = preamble.all_results
         self.sent = list(pickler.by_value)
         self.lent = list(pickler.with_state)
+        self.imports = call_imports(function, (*self.sent, *self.lent))
         loan = Loan(self.lent, _script_states(pickler.by_name), *generators.lend())
         pickler.dump((self.sent, loan))
         # A script that only calls a library's function is not imported again, and needs no guard.
@@ -303,6 +305,9 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 def _run(channel: HubChannel, call: _PackedCall, spec: RunSpec) -> list[Any]:
     paths = tuple(os.path.join(spec.cwd, entry) if entry else spec.cwd for entry in sys.path)
+    if spec.imports:
+        targets = spec.imports.targets | call.imports.targets
+        spec = replace(spec, imports=replace(spec.imports, targets=targets))
     run = RunClient(channel, replace(spec, import_path=paths), payload=call.payload)
     ranks = run.result().world_size
     silent = [rank for rank in range(ranks if call.all_results else 1) if rank not in run.results]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from traceback import format_exception
 
-from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 from torchcrew.text import some
 
 
@@ -67,6 +67,8 @@ def to_fields(error: TorchcrewError) -> dict[str, object]:
     """What a frame holds of an error: the fields that a client may act on, or else its text."""
     if isinstance(error, UsageError):
         return {"cause": error.cause, "remedy": error.remedy}
+    if isinstance(error, RunFailed):
+        return {"text": str(error), "status": error.exit_code}
     return vars(error) if isinstance(error, HostStartError) else {"text": str(error)}
 
 
@@ -76,6 +78,8 @@ def from_fields(_: type, fields: object) -> TorchcrewError:
             return UsageError(cause, remedy)
         case {"hosts": [*hosts], "output": [*output], "hint": str(hint), "reason": str(reason)}:
             return HostStartError(hosts, output, hint, reason)
+        case {"text": str(text), "status": int(status)}:
+            return RunFailed(text, exit_code=status)
         case {"text": str(text)}:
             return TorchcrewError(text)
     raise ValueError("these are not the fields of an error")
@@ -83,6 +87,8 @@ def from_fields(_: type, fields: object) -> TorchcrewError:
 
 def on_hosts(error: TorchcrewError, hosts: Sequence[str]) -> TorchcrewError:
     """The same error, saying where it happened."""
+    if isinstance(error, RunFailed):  # It names its host.
+        return error
     if isinstance(error, UsageError):
         return UsageError(f"on {some(hosts)}: {error.cause}", error.remedy)
     return TorchcrewError(f"on {some(hosts)}: {error}")

@@ -4,15 +4,17 @@ import ast
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from types import CodeType, FunctionType, ModuleType
 
 from torchcrew.client.options.script import is_main_test
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import Command, Imports
 
 _MOST_BYTES = 400_000  # Of a large project. What the rest imports is learnt from its first run.
+_NOT_PRELOADED = ("torchcrew", "__main__", "__mp_main__", "")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -22,17 +24,51 @@ def script_imports(
     if tree is None:
         return Imports()
     folder, package = cwd, ""
-    if command.kind == "module":
-        package = command.target.rpartition(".")[0]
-    elif command.kind != "code":
+    if command.kind in ("script", "call"):
         folder = os.path.dirname(os.path.realpath(os.path.join(cwd, command.target)))
     extra = [os.path.join(cwd, entry) for entry in python_path.split(":") if python_path]
     reader = ImportReader([folder, *extra, *sys.path])
     if command.kind == "module":
-        reader.add(package or command.target)
-        # That of a package's __main__ is the package itself.
-        package = command.target if reader.is_package(command.target) else package
+        is_package = reader.is_package(command.target)  # Then the script is its __main__.
+        package = command.target if is_package else command.target.rpartition(".")[0]
+        reader.add(package)
     return reader.read(tree, package)
+
+
+def call_imports(function: object, sent: Iterable[object]) -> Imports:
+    """Those of a function of @parallelize, and of the code and the objects that travel with it."""
+    reader = ImportReader(sys.path)
+    for each in (function, *sent):
+        names = [_home(part) for part in (each.__mro__ if isinstance(each, type) else [each])]
+        if isinstance(each, FunctionType):
+            names += _code_imports(each.__code__, each.__globals__)
+        for name in names:
+            reader.add(name)
+    found = reader.read(ast.Module([], []))
+    return Imports(dict.fromkeys(found.targets, False), found.own)
+
+
+def _code_imports(code: CodeType, namespace: Mapping[str, object]) -> Iterator[str]:
+    import dis
+
+    module = ""
+    for instruction in dis.get_instructions(code):
+        name = instruction.argval
+        if instruction.opname == "IMPORT_NAME":
+            yield (module := name)
+        elif instruction.opname == "IMPORT_FROM":
+            yield f"{module}.{name}"
+        elif instruction.opname == "LOAD_GLOBAL" and name in namespace:
+            yield _home(namespace[name])
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _code_imports(inner, namespace)
+
+
+def _home(value: object) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return str((value if isinstance(value, type | FunctionType) else type(value)).__module__ or "")
 
 
 class ImportReader:
@@ -64,7 +100,7 @@ class ImportReader:
     def add(self, name: str) -> None:
         """Note an import of `name`: a module, or an attribute of one."""
         parts = name.split(".")
-        if parts[0] in sys.stdlib_module_names or parts[0] in ("torchcrew", "__main__", ""):
+        if parts[0] in sys.stdlib_module_names or parts[0] in _NOT_PRELOADED:
             return
         spec = self._find(parts[0])
         if not (spec and _is_own(spec)):  # One that is missing here may be on the other hosts.
