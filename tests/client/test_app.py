@@ -100,6 +100,7 @@ def test_an_appdef_of_torchxs_ddp_component_is_served_and_run(work):
         (app_def(), {}, "0 roles"),
         (app_def(role(min_replicas=1, num_replicas=2)), {}, "the local scheduler has one host"),
         (app_def(role(args=["--nnodes=3", "train.py"], num_replicas=2)), {}, "contradicts"),
+        (app_def(role(args=["--role=${replica_id}", "t.py"], num_replicas=2)), {}, "hosts share"),
         (app_def(role(num_replicas=2)), {}, "the local scheduler has one host"),
         ("torchrun train.py", {}, "must be a list of words"),
         (None, {}, "must be a list of words"),

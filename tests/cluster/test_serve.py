@@ -25,8 +25,8 @@ args = ["--nnodes=2", "--nproc-per-node=2", "--rdzv-endpoint=$MASTER_ADDR:$MASTE
 role = Spec(
     name="trainer",
     entrypoint="torchrun",
-    args=[*args, "--rdzv-backend=c10d", "--no-python", *PROBE, "${app_id}"],
-    env={"FROM_APP": "yes"},
+    args=[*args, "--rdzv-backend=c10d", "--no-python", *PROBE, "${app_id}", "${replica_id}"],
+    env={"FROM_APP": "${replica_id}"},
     num_replicas=2,
     resource=Spec(cpu=4, gpu=2, memMB=3000),
 )
@@ -106,7 +106,11 @@ def test_a_torchx_app_sets_the_resources_and_the_command(login, scheduler, cfg, 
     output = login.python("import torchcrew as tc; tc.job_load().run_spmd()").stdout
     assert hosts_of(output) == ["node1", "node1", "node2", "node2"]
     for fact in facts(output):
-        assert (fact["env"]["FROM_APP"], fact["argv"]) == ("yes", [record(login)["name"]])
+        replica = {"node1": "0", "node2": "1"}[fact["host"]]
+        assert (fact["env"]["FROM_APP"], fact["argv"]) == (
+            replica,
+            [record(login)["name"], replica],
+        )
         assert scheduler != "slurm" or fact["env"]["CUDA_VISIBLE_DEVICES"] == "0,1"
     login.python("import torchcrew as tc; tc.job_load().stop()")
     login.assert_nothing_is_left()

@@ -102,3 +102,9 @@ def test_a_place_for_the_copy_that_does_not_exist_is_named(project):
     text = project.run("serve", *options, "train.py", status=None).stderr
     assert "on node1, node2: cannot make a folder for the code in /no/such/place" in text
     project.assert_nothing_is_left()
+
+
+def test_a_file_whose_name_cannot_be_sent_is_named(project):
+    project.write("caf\udce9.txt", "")
+    served = project.run("serve", "--hosts=node1,node2", "--no-fork", "train.py")
+    assert "caf\\udce9.txt is not sent to the hosts" in served.stderr + project.run("run").stderr

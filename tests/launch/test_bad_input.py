@@ -23,7 +23,7 @@ from torchcrew.cli.main import COMMANDS
         ("--nproc 2 t.py", {}, "unknown option --nproc; did you mean --nproc-per-node?"),
         ("--tee 4 t.py", {}, "1 (stdout), 2 (stderr) or 3 (both)"),
         ("--stall-after soon t.py", {}, "'soon' must be a number of seconds"),
-        ("--master-port 70000 t.py", {}, "from 0 to 65535"),
+        ("--master-port 70000 t.py", {}, "over the limit of 65,535"),
         ("--nnodes 2 t.py", {}, "--nnodes 2 needs hosts"),
         ("--node-rank 1 t.py", {}, "--node-rank 1 needs --nnodes"),
         ("--standalone --nnodes 2 t.py", {}, "--standalone means one host"),
@@ -46,6 +46,15 @@ def test_a_launch_that_cannot_work_is_refused(work, words, env, cause):
     assert "Traceback" not in done.stderr
     assert done.stdout == ""
     work.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("#!/bin/sh\r\necho ran\r\n", "Windows line ends"), ("\ufeff#!/bin/sh\n", "byte-order mark")],
+)
+def test_a_script_that_an_editor_has_spoiled_is_named(work, content, cause):
+    work.write("c.sh", content).chmod(0o755)
+    assert cause in work.run("launch", "./c.sh", status=2).stderr
 
 
 def test_a_busy_port_is_named(work):

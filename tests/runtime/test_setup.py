@@ -17,6 +17,7 @@ import torchcrew as tc
 from tests.runtime.bare import Died, by_hand, by_srun, in_processes
 from torchcrew.errors import PeerLost, UsageError
 from torchcrew.runtime import devices
+from torchcrew.system.network import source_address
 from torchcrew.system.resources import usable_cpus
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
@@ -115,6 +116,16 @@ def test_what_the_launcher_leaves_out_comes_from_the_ranks_hosts():
     for env in envs:
         del env["LOCAL_RANK"], env["LOCAL_WORLD_SIZE"]
     assert in_processes(envs, join) == [(0, 3, 0, 2, 0), (1, 3, 0, 1, 1), (2, 3, 1, 2, 0)]
+
+
+def test_an_ipv6_address_may_have_brackets():
+    if source_address("::1") is None:
+        pytest.skip("this host has no IPv6")
+
+    # As on two hosts, for which the address is used as it is.
+    for address in ("[::1]", "::1", "[0:0:0:0:0:0:0:1]"):
+        ranks = by_hand(2, MASTER_ADDR=address, LOCAL_WORLD_SIZE=1, LOCAL_RANK=0)
+        assert in_processes(ranks, lambda: count_ranks(timeout=60)) == [2, 2]
 
 
 def test_one_host_needs_no_name_that_resolves():

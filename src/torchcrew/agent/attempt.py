@@ -13,6 +13,7 @@ from torchcrew.agent.rank import RankProcess
 from torchcrew.agent.rank_env import shared_by_ranks, torchrun_variables
 from torchcrew.agent.streams import InputPipe, OutputCredit, Send, Stream, open_streams
 from torchcrew.agent.template import TemplateProcess
+from torchcrew.cluster.layout import REPLICA_ID
 from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -69,12 +70,15 @@ class LocalAttempt:
     def _start_ranks(self, start: m.Start, repeated: bool) -> None:
         spec, folder = self._spec, make_folder(self._config.name)
         env, threads = shared_by_ranks(spec, start, self._env)
+        node = str(start.node_rank)
+        env = {name: value.replace(REPLICA_ID, node) for name, value in env.items()}
+        words = [word.replace(REPLICA_ID, node) for word in spec.command.args]
         fork = self._may_fork(env)
         for local_rank in range(start.count):
             rank = start.first_rank + local_rank
             logs = self._log_folder(start.attempt, rank)
             errors = os.path.join(logs or folder, "error.json" if logs else f"error{rank}.json")
-            args = tuple(a.replace("${local_rank}", str(local_rank)) for a in spec.command.args)
+            args = tuple(a.replace("${local_rank}", str(local_rank)) for a in words)
             order = m.Spawn(
                 rank=rank,
                 command=replace(spec.command, args=args),

@@ -8,6 +8,9 @@ from msgspec import Struct
 from torchcrew.cluster.hosts import MOST_PER_HOST
 from torchcrew.errors import UsageError
 
+# In a run's arguments and variables, each host replaces this with its number.
+REPLICA_ID = "${torchcrew_replica_id}"
+
 
 class Layout(Struct, frozen=True):
     """The numbers of hosts and ranks asked for. What is None follows from the hosts."""

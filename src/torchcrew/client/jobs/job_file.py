@@ -28,7 +28,7 @@ class JobRecord(msgspec.Struct, kw_only=True):
 
     version: int = VERSION
     name: str
-    scheduler: str
+    scheduler: Annotated[str, msgspec.Meta(pattern="^(local|ssh|slurm|pbs)$")]
     job_id: str = ""  # The scheduler's.
     host: str = ""  # The hub's. Empty while the job is queued.
     route: str = ""  # The way to the hub that worked first.

@@ -20,6 +20,7 @@ from torchcrew.client.options.launch import (
     parse_launch,
 )
 from torchcrew.client.options.rendezvous import MEETING
+from torchcrew.cluster.layout import REPLICA_ID
 from torchcrew.errors import UsageError
 from torchcrew.text import say
 
@@ -47,12 +48,18 @@ def read_app(app: Any, name: str, cwd: str) -> App:
             "of its hosts; serve each role as a job of its own"
         )
     role = app.roles[0]
-    macros = {"img_root": cwd, "app_id": name, "replica_id": "0", "rank0_env": "MASTER_ADDR"}
+    replica = REPLICA_ID if getattr(role, "num_replicas", 1) > 1 else "0"
+    macros = {"img_root": cwd, "app_id": name, "replica_id": replica, "rank0_env": "MASTER_ADDR"}
 
     def expand(text: object) -> str:
         return Template(str(text)).safe_substitute(macros)
 
     options = read_command(_role_words(role.entrypoint, list(map(expand, role.args))))
+    if any(REPLICA_ID in word for word in (*options.flags(), *options.command[:1])):
+        raise UsageError(
+            "${replica_id} is in the launch's options or script, which all hosts share",
+            "use it only in the script's arguments, or in env",
+        )
     resource = getattr(role, "resource", None)
     cpus, gpus, memory = (
         max(0, getattr(resource, key, 0)) or None for key in ("cpu", "gpu", "memMB")

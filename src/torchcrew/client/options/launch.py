@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from torchcrew.cluster.hosts import MOST_HOSTS, MOST_PER_HOST, MOST_RANKS
 from torchcrew.errors import UsageError
+from torchcrew.system.network import bare_address
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,10 +65,11 @@ def _completed(start: str) -> str:
 
 def _whole(least: int, most: int = 10**7) -> Any:
     def convert(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            span = f"of at least {least}" if most == 10**7 else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"{text!r} must be a whole number {span}")
-        return int(text)
+        if text.isdecimal() and float(text) > most:
+            raise argparse.ArgumentTypeError(f"{text:.40} is over the limit of {most:,}")
+        if not (text.isdecimal() and float(text) >= least):
+            raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least {least}")
+        return int(float(text))
 
     return convert
 
@@ -84,14 +87,15 @@ def seconds(text: str) -> float:
 def _per_host(text: str) -> int | str:
     if text in ("auto", "cpu", "gpu", "xpu"):
         return text
-    if not text.isdecimal() or int(text) == 0:
+    if not text.isdecimal() or float(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} must be at least 1, or auto, cpu, gpu or xpu")
-    return int(text)
+    return int(_whole(1, MOST_PER_HOST)(text))
 
 
 def _nodes(text: str) -> str:
     found = re.fullmatch(r"(\d+)(?::(\d+))?", text)
-    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+    counts = [_whole(0, MOST_HOSTS)(each) for each in found.groups(found[1])] if found else [0, 0]
+    if not 0 < counts[0] <= counts[1]:
         raise argparse.ArgumentTypeError(f"{text!r} must be a count such as 2, or a range: 1:4")
     return text
 
@@ -203,7 +207,9 @@ _ONLY_TORCHRUN = ("torchrun takes over", "VALUE")
 class LaunchOptions:
     """The arguments of a launch, as values. An option that was not given is None."""
 
-    n: int | None = _place("ranks in all (default: one for each accelerator)", "N", _whole(1))
+    n: int | None = _place(
+        "ranks in all (default: one for each accelerator)", "N", _whole(1, MOST_RANKS)
+    )
     hosts: str | None = _place("hosts to reach by ssh, as in a,b:4,node[1-8]", "LIST")
     hostfile: str | None = _place("a file of hosts, as MPI or PBS writes it", "FILE")
     starter: str | None = _place("srun, mpiexec, pbs_tmrsh or ssh (default: what fits)", "NAME")
@@ -265,8 +271,8 @@ class LaunchOptions:
     local_ranks_filter: tuple[int, ...] | None = _torchrun(
         "the local ranks to show", "LIST", _ranks
     )
-    master_addr: str | None = _torchrun("the address of the first host", "ADDRESS")
-    local_addr: str | None = _torchrun("the address of this host", "ADDRESS")
+    master_addr: str | None = _torchrun("the address of the first host", "ADDRESS", bare_address)
+    local_addr: str | None = _torchrun("the address of this host", "ADDRESS", bare_address)
     master_port: int | None = _torchrun(
         "the port where launchers meet, else the store's", "PORT", _whole(0, 65535)
     )
