@@ -1,5 +1,6 @@
 """A run's files after an editor has saved them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -60,3 +61,14 @@ def test_one_that_cannot_be_read_is_an_error_and_the_page_stays(
     error = capsys.readouterr().err
     assert name in error and cause in error
     assert (run / "report.html").read_text() == "the old page"
+
+
+def test_a_secret_that_an_earlier_release_stored_stays_off_the_page(tmp_path):
+    run = shutil.copytree(FIXTURE, tmp_path / "run")
+    info = json.loads((run / "run.json").read_text())
+    info["attempts"][0]["config"] = {"db_pwd": "s3cr3t", "note": "<b>kept</b>"}
+    info["attempts"][0]["environment"]["command"] = ["t.py", "--cfg", '{"token": "s3cr3t"}']
+    (run / "run.json").write_text(json.dumps(info))
+    assert main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert "s3cr3t" not in page and "&lt;b&gt;kept" in page

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from torchcrew.metrics import formats
-from torchcrew.metrics.provenance import flatten
+from torchcrew.metrics.provenance import clean_config, flatten
 from torchcrew.metrics.report import plots, summary
 from torchcrew.metrics.report.summary import Table
 from torchcrew.metrics.run import LoggedRun, Series
 from torchcrew.metrics.text import visible
+from torchcrew.redaction import redact_command
 
 _BLOCK = 10_000  # Rows that are turned into Python numbers at a time.
 
@@ -160,7 +161,8 @@ def _settings(runs: Sequence[LoggedRun]) -> Iterator[str]:
 
 def _configuration(run: LoggedRun) -> dict[str, Any]:
     """A value that a resume changed is shown beside the first, which a restore may have kept."""
-    first, last = (dict(flatten(run.info.attempts[index].config)) for index in (0, -1))
+    # Again, as the release that stored them may have known fewer secrets.
+    first, last = (dict(flatten(clean_config(run.info.attempts[i].config))) for i in (0, -1))
     return {
         key: value
         if str(first.get(key, value)) == str(value)
@@ -171,7 +173,7 @@ def _configuration(run: LoggedRun) -> dict[str, Any]:
 
 def _environment(environment: Mapping[str, Any], hosts: Sequence[str]) -> dict[str, Any]:
     found = {**environment, "hosts": ", ".join(dict.fromkeys(hosts))}
-    found["command"] = shlex.join(found.get("command", []))
+    found["command"] = shlex.join(redact_command(found.get("command", [])))
     found.update(found.pop("variables", {}))
     return {key: value for key, value in found.items() if value}
 
