@@ -29,9 +29,10 @@ test-integration: $(VENV)/.dev
 test-differential: $(VENV)/.test
 	$(BIN)/python -m tests.differential $(SEEDS)
 
-# Real Slurm, ssh and MPI on three hosts. It needs root on Debian, and installs their packages.
+# Real Slurm, ssh and MPI on three hosts. It needs root on Debian and micromamba, and installs them.
 test-cluster: $(VENV)/.dev
 	$(PYTEST) -m "cluster and not long"
+	CLUSTER_SLURM=24.11 $(PYTEST) -m "each_slurm and not long" tests/cluster
 
 # test-card, on torch's CUDA build and stand-ins for the GPUs. It needs g++ 12, and 6 GB of disk.
 test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version
@@ -55,6 +56,7 @@ test-versions:
 # The soaks, corpora and tables of which the other targets run a sample.
 test-long: $(VENV)/.dev
 	$(PYTEST) -m long
+	CLUSTER_SLURM=24.11 $(PYTEST) -m cluster
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ class Cluster:
 
     def __init__(self):
         self.directory = Path(os.environ.get("CLUSTER_DIR", "/mnt/cluster"))
+        self.slurm = os.environ.get("CLUSTER_SLURM", "22.05")
         self.cut_hosts = set()
 
     def bed(self, *words, check=True):

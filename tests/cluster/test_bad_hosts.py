@@ -154,7 +154,8 @@ def test_a_job_that_slurm_would_keep_in_the_queue_for_ever(login):
     words = ["--scheduler=slurm", "--nnodes=3", "probe.py"]
     assert "cannot start as it is" in login.run("serve", *words, status=1, timeout=QUICK).stderr
     login.assert_nothing_is_left()
-    assert "PENDING (Partition" in login.run("submit", *words).stderr
+    assert "PENDING (Partition" in login.run("submit", *words, status=1).stderr
+    login.assert_nothing_is_left()
 
 
 def test_a_host_that_says_nothing_is_named_while_it_is_awaited(login):

@@ -21,9 +21,9 @@ def pbs_site(login, starter):
         programs.mkdir()
         target = login.pbs.mpiexec if starter == "pals" else shutil.which("mpiexec.mpich")
         login.write("programs/mpiexec", f'#!/bin/sh\nexec {target} "$@"\n').chmod(0o755)
-    elif starter != "openmpi":
+    elif starter == "ssh":
         login.write("programs/mpiexec", "#!/bin/sh\necho some other program\n").chmod(0o755)
-    if starter == "ssh":
+    if starter not in ("pals", "pbs_tmrsh"):
         (login.pbs.home / "bin/pbs_tmrsh").unlink()
     return {"PATH": f"{login.folder}/programs:{login.pbs.env['PATH']}"}
 

@@ -69,10 +69,12 @@ class Site:
         if starter == "ssh":
             return [], None, {}
         job = ["qsub", "-V", "-Wblock=true", "-lselect=2,place=scatter", "-joe", "-opbs.log", "--"]
-        programs = {"pals": self.pbs.mpiexec, "hydra": "mpiexec.mpich", "openmpi": ""}
+        programs = {"pals": self.pbs.mpiexec, "hydra": "mpiexec.mpich", "openmpi": "mpiexec"}
+        if starter in ("intel", "openmpi5"):
+            programs[starter] = self.pbs.cluster.mpiexec(starter)
         return (
             [*job, "env", "-C", self.folder],
-            "pbs_tmrsh" if starter == "pbs_tmrsh" else None,
+            None,
             {"TORCHCREW_MPIEXEC": programs.get(starter, "")},
         )
 
@@ -82,13 +84,13 @@ def site(pbs, tmp_path):
     return Site(pbs, tmp_path)
 
 
-ONE_COMMAND = ["srun", "openmpi", "hydra", "pals"]
+ONE_COMMAND = ["srun", "openmpi", "openmpi5", "hydra", "intel", "pals"]
 
 
 @pytest.mark.parametrize("starter", [*ONE_COMMAND, "pbs_tmrsh", "ssh"])
 def test_each_host_runs_the_command_once_and_knows_its_index(site, starter):
     inside, requested, env = site.around(starter)
-    hosts = ["node2", "node1"]
+    hosts, starter = ["node2", "node1"], starter.removesuffix("5")
     code = f"""
         env.update(TORCHCREW_JOIN_TOKEN="s3cret", CUDA_VISIBLE_DEVICES="GPU-of-the-first-host")
         assert choose_starter({requested!r}, allocation, env) == {starter!r}
@@ -112,6 +114,7 @@ def test_each_host_runs_the_command_once_and_knows_its_index(site, starter):
 @pytest.mark.parametrize("starter", ONE_COMMAND)
 def test_an_agent_outlives_another_hosts_agent(site, starter):
     inside, _, env = site.around(starter)
+    starter = starter.removesuffix("5")
     script = '[ $(uname -n) = node2 ] && kill -9 $$; sleep 2; exec "$@"'
     code = f"""
         command = ["sh", "-c", {script!r}, "sh", *probe]
@@ -119,25 +122,6 @@ def test_an_agent_outlives_another_hosts_agent(site, starter):
     """
     site.ok(code, inside, env)
     assert [fact["host"] for fact in site.seen()] == ["node1"]
-
-
-@pytest.mark.parametrize(
-    ("options", "cpus", "gpus"),
-    [
-        ("--ntasks-per-node=2 --cpus-per-task=3 --gpus-per-node=4", [6, 6], [4, 4]),
-        ("--ntasks-per-node=2 --gpus-per-task=1", [2, 2], [2, 2]),
-        ("--ntasks=3 --gpus-per-task=2", [2, 1], [4, 2]),
-        ("--gpus=4", [1, 1], [3, 1]),
-        ("--gpus=2 --ntasks-per-gpu=2", [2, 2], [1, 1]),
-        ("--exclusive --gres=gpu:3 --mem=10G", [32, 32], [3, 3]),
-    ],
-)
-def test_a_slurm_agent_gets_all_that_the_job_has_on_its_host(site, options, cpus, gpus):
-    code = 'sys.exit(run(*agent_starts("srun", ["node1", "node2"], probe, env)))'
-    site.ok(code, ["salloc", "-Q", "-N2", *options.split()])
-    seen = [fact["env"] for fact in site.seen()]
-    assert [int(env["SLURM_CPUS_ON_NODE"]) for env in seen] == cpus
-    assert [len(env["CUDA_VISIBLE_DEVICES"].split(",")) for env in seen] == gpus
 
 
 def test_agents_start_from_inside_a_step_and_on_part_of_the_job(site):
@@ -150,14 +134,15 @@ def test_agents_start_from_inside_a_step_and_on_part_of_the_job(site):
 @pytest.mark.parametrize("starter", ONE_COMMAND)
 def test_direct_puts_ranks_in_the_order_of_the_hosts(site, starter):
     inside, _, env = site.around(starter)
+    starter = starter.removesuffix("5")
     code = f"""
         env["MINE"] = "a, b\\nc"
         hosts = [Host("node2", 2), Host("node1", 1)]
         sys.exit(run(direct_start({starter!r}, hosts, [*probe, *{AWKWARD}], env, cwd)))
     """
     site.ok(code, inside, env)
-    rank = {"srun": "SLURM_PROCID", "openmpi": "OMPI_COMM_WORLD_RANK", "hydra": "PMI_RANK"}
-    placed = {fact["env"][rank.get(starter, "PALS_RANKID")]: fact["host"] for fact in site.seen()}
+    rank = {"srun": "SLURM_PROCID", "openmpi": "OMPI_COMM_WORLD_RANK", "pals": "PALS_RANKID"}
+    placed = {fact["env"][rank.get(starter, "PMI_RANK")]: fact["host"] for fact in site.seen()}
     assert placed == {"0": "node2", "1": "node2", "2": "node1"}
     for fact in site.seen():
         assert (fact["argv"], fact["cwd"]) == (AWKWARD, str(site.folder))
@@ -168,6 +153,7 @@ def test_direct_puts_ranks_in_the_order_of_the_hosts(site, starter):
 @pytest.mark.parametrize("starter", ONE_COMMAND)
 def test_one_failing_direct_task_ends_the_rest(site, starter):
     inside, _, env = site.around(starter)
+    starter = starter.removesuffix("5")
     code = f"""
         command = ["sh", "-c", "[ $(uname -n) = node2 ] && exit 3; exec sleep 600"]
         sys.exit(run(direct_start({starter!r}, [Host("node1"), Host("node2")], command, env, cwd)))
@@ -257,7 +243,7 @@ def test_a_pbs_job_is_warned_requeues_itself_and_is_followed_to_its_status(site)
             print("warned", flush=True)
             open("warned", "w").close()
             batch.requeue(allocation.scheduler, allocation.job_id)
-            time.sleep(600)
+            sys.exit(138)
         """)
     )
     code = """
@@ -271,7 +257,11 @@ def test_a_pbs_job_is_warned_requeues_itself_and_is_followed_to_its_status(site)
     """
     done = site.run(code)
     assert done.returncode == 7, done.stdout + done.stderr
-    assert done.stdout.splitlines() == ["warned", "second attempt"]
+    assert done.stdout.splitlines() == [
+        "warned",
+        "torchcrew: the run goes on as job 2.login",
+        "second attempt",
+    ]
     assert not (site.folder / "status").exists()
 
 

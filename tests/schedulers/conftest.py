@@ -8,7 +8,7 @@ def stub(tmp_path, monkeypatch):
     """`stub(name, script)` makes a program. Only those and a few basic ones are on PATH."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    for name in ("bash", "cat", "env", "rm"):
+    for name in ("base64", "bash", "cat", "env", "gzip", "realpath", "rm", "touch"):
         found = next(p for d in ("/bin", "/usr/bin") if os.path.exists(p := f"{d}/{name}"))
         (folder / name).symlink_to(found)
     monkeypatch.setenv("PATH", str(folder))

@@ -1,5 +1,7 @@
+import itertools
 import os
 import shlex
+import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -33,6 +35,10 @@ def words(scheduler, **fields):
         ("pbs", {"partition": "gpu", "time": "1-2"}, "-q gpu walltime=26:00:00", ""),
         ("pbs", {"time": 30, "account": "ml"}, "walltime=00:30:00 -A ml", ""),
         ("pbs", {"ngpus": 1, "mem": "64G"}, "select=2:ncpus=4:ngpus=1:mem=64gb", "ngpus=1"),
+        ("pbs", {"mem": 64000}, "select=2:ncpus=4:ngpus=8:mem=64000mb", ""),
+        ("pbs", {"mem": 0, "vmem": "8gb"}, "select=2:ncpus=4:ngpus=8:vmem=8gb", "vmem=8gb"),
+        ("pbs", {"select": "2+1:ngpus=1", "ncpus": 8}, "select=2:ncpus=8+1:ngpus=1:ncpus=8", ""),
+        ("pbs", {"v": "A=1"}, "A=1,TORCHCREW_ENVIRONMENT", ""),
         ("pbs", {"l": "select=5,place=pack"}, "select=5 place=pack", "place=scatter"),
         (
             "pbs",
@@ -53,7 +59,9 @@ def test_the_warning_leaves_a_short_job_time_to_work(time, warning):
     assert f"--signal=B:USR1@{warning}" in words("slurm", warn_signal=True, options={"time": time})
 
 
-@pytest.mark.parametrize("options", [{"time": "2 hours"}, {"": 1}, {"a b": 1}])
+@pytest.mark.parametrize(
+    "options", [{"time": "2 hours"}, {"": 1}, {"a b": 1}, {"select": "1:mem=1gb", "mem": 1}]
+)
 def test_a_malformed_option_is_refused(options):
     with pytest.raises(UsageError):
         words("pbs", options=options)
@@ -119,6 +127,7 @@ def test_only_the_schedulers_word_ends_a_job(stub, program, script, phase):
         ("scancel", "scancel: error: Kill job error on job id 1: Access/permission denied", False),
         ("qdel", "qdel: Unknown Job Id 1.server", True),
         ("qdel", "qdel: Job has finished 1.server", True),
+        ("qdel", "qdel: Request invalid for state of job 1.server", True),
         ("qdel", "qdel: Unauthorized Request  1.server", False),
     ],
 )
@@ -132,7 +141,6 @@ def test_a_cancel_fails_unless_the_job_is_gone(stub, program, error, gone):
     ("reason", "hopeless"),
     [
         ("PartitionConfig", True),
-        ("PartitionNodeLimit", True),
         ("PartitionTimeLimit", True),
         ("DependencyNeverSatisfied", True),
         ("QOSMaxWallDurationPerJobLimit", True),
@@ -145,6 +153,55 @@ def test_a_cancel_fails_unless_the_job_is_gone(stub, program, error, gone):
 def test_only_a_reason_that_waiting_cannot_cure_is_hopeless(stub, reason, hopeless):
     stub("squeue", f"echo 'PENDING|n/a|{reason}'")
     assert batch.SCHEDULERS["slurm"].poll("1").hopeless == hopeless
+
+
+@pytest.mark.parametrize(
+    ("nodes", "partitions", "hopeless"),
+    [("4-4", "big", False), ("9", "big", True), ("4", "short", True), ("4", "short,big", False)],
+)
+def test_nodes_that_are_down_for_now_are_waited_for(stub, nodes, partitions, hopeless):
+    stub("squeue", "echo 'PENDING|n/a|PartitionNodeLimit'")
+    limits = "*big) echo MaxNodes=UNLIMITED TotalNodes=8;; *short) echo MaxNodes=2 TotalNodes=8;;"
+    stub(
+        "scontrol", f'case "$*" in {limits} *) echo Partition={partitions} NumNodes={nodes};; esac'
+    )
+    assert batch.SCHEDULERS["slurm"].poll("1").hopeless == hopeless
+
+
+def test_the_scheduler_is_asked_seldom():
+    times = list(itertools.accumulate(itertools.islice(batch.pauses(), 200)))
+    assert times[0] >= 1 and sum(each < 60 for each in times) <= 10
+    assert sum(each < 3600 for each in times) <= 130
+
+
+def test_a_pbs_script_holds_no_value_of_the_environment_and_is_what_a_dry_run_shows(stub):
+    stub(
+        "qsub",
+        "cat >script; env -u HF_TOKEN bash script; echo 1",
+    )
+    env = {**os.environ, "HF_TOKEN": "hf_s3cret,\n'x"}
+    asked = request(
+        command=["bash", "-c", 'echo "$HF_TOKEN$TORCHCREW_ENVIRONMENT"'], log_path="log", env=env
+    )
+    batch.submit("pbs", asked)
+    assert Path("log").read_text() == "hf_s3cret,\n'x\n"
+    assert "s3cret" not in Path("script").read_text()
+    assert batch.describe("pbs", asked).endswith(f"\n{Path('script').read_text()}SCRIPT")
+
+
+def test_a_task_of_a_pbs_array_submits_only_itself_again(stub, tmp_path):
+    stub("qsub", 'echo "$@" >argv; echo "8[].server"')
+    options = {"array": "0-9", "hold": True, "output": "%j.log"}
+    mark = ["touch", f"{tmp_path}/torchcrew-requeue.7[3].server"]
+    asked = request(command=mark, env={}, requeue=True, options=options)
+    submission = batch.SCHEDULERS["pbs"].submission(asked)
+    Path("script").write_text(submission.script)
+    env = {**submission.env, "PBS_JOBID": "7[3].server", "PBS_ARRAY_INDEX": "3"}
+    env |= {"PATH": os.environ["PATH"], "TMPDIR": str(tmp_path)}
+    subprocess.run(["bash", "script"], env=env, check=True, timeout=60)
+    sent = Path("argv").read_text()
+    assert "-J 3-4:2" in sent and "0-9" not in sent and "-h" not in sent.split()
+    assert Path("7_3.log").read_text() == "torchcrew: the run goes on as job 8[].server\n"
 
 
 def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):

@@ -20,7 +20,7 @@ SLURM = Allocation("slurm", "1", [Host("a")])
         ("mpiexec (OpenRTE) 4.1.4", "openmpi"),
         ("mpiexec (Open MPI) 5.0.3", "openmpi"),
         ("HYDRA build details:", "hydra"),
-        ("Intel(R) MPI Library for Linux* OS, Version 2021.9", "hydra"),
+        ("Intel(R) MPI Library for Linux* OS, Version 2021.9", "intel"),
     ],
 )
 def test_the_dialect_comes_from_the_version_and_not_the_name(stub, version, dialect):
@@ -36,6 +36,19 @@ def test_pbs_falls_back_to_pbs_tmrsh_and_then_ssh(stub):
     assert choose_starter(None, PBS, os.environ) == "pbs_tmrsh"
     with pytest.raises(UsageError, match="says 'something else'"):
         choose_starter("mpiexec", PBS, os.environ)
+
+
+@pytest.mark.parametrize(
+    ("version", "best"), [("(Open MPI) 5.0.3", "pbs_tmrsh"), ("version 1.8.0 revision 1", "pals")]
+)
+def test_pbs_prefers_a_starter_that_needs_no_ssh(stub, version, best):
+    stub("mpiexec", f"echo 'mpiexec {version}'")
+    stub("pbs_tmrsh")
+    assert choose_starter(None, PBS, os.environ) == best
+
+
+def test_a_task_on_the_wrong_host_claims_that_hosts_place():
+    assert task_index("intel", {"PMI_RANK": "1"}, [os.uname().nodename, "other"]) == 0
 
 
 def test_slurm_uses_srun_and_no_job_uses_ssh(stub):

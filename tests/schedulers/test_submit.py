@@ -34,6 +34,17 @@ def test_the_id_and_the_log_are_printed(stub, capsys, program, job):
     assert "TORCHCREW_REQUEUE=1" in Path("seen").read_text()
 
 
+@pytest.mark.parametrize("program", ["sbatch", "qsub"])
+def test_a_name_and_a_log_are_taken_as_they_were_meant(stub, capsys, monkeypatch, program):
+    stub(program, 'echo "$@" >argv; echo 12')
+    Path("train.py").touch()
+    monkeypatch.setenv("HOME", str(Path.cwd() / "home"))
+    assert main(["submit", "-o", "job-name=True", "-o", "output=~/%x-%4j%%.log", "train.py"]) == 0
+    assert capsys.readouterr().out == f"job: 12\nlog: {Path.cwd()}/home/True-0012%.log\n"
+    assert {"--job-name=True", "True"} & set(Path("argv").read_text().split())
+    assert not Path("~").exists()
+
+
 def test_wait_shows_only_this_jobs_output_and_returns_its_status(stub, capfd):
     Path("log").write_text("an earlier job\n")
     Path("train.py").touch()
@@ -47,7 +58,17 @@ def test_wait_shows_only_this_jobs_output_and_returns_its_status(stub, capfd):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--nnodes 1:4 train.py", "one number of hosts"),
+        ("--nnodes 4 -o nodes=2 train.py", "more than the 2 host"),
+        ("--scheduler pbs --nnodes 4 -o select=1+2 train.py", "more than the 3 host"),
+        ("--nnodes 2 -n 3 --nproc-per-node 2 train.py", "contradicts"),
+        ("--setup true --standalone --nnodes 2 train.py", "--standalone means one host"),
+        ("--hosts a,b train.py", "picks the hosts"),
+        ("--starter pbs_tmrsh train.py", "only inside a pbs job"),
+        ("--direct --starter ssh train.py", "needs srun or mpiexec"),
+        ("-o nodes=2 --numa-binding node train.py", "a copy on each host"),
+        ("-o job-name train.py", "has no value"),
+        ("--wait -o output=%N.log train.py", "cannot follow"),
+        ("-o output=%4j/log train.py", "only in its name"),
         ("-o time= train.py", "has no value"),
         ("--wait -o array=0-3 train.py", "array"),
         ("-o output=train.py/log train.py", "cannot make the folder"),

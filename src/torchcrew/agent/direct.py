@@ -4,6 +4,7 @@ import bisect
 import itertools
 import os
 import sys
+from contextlib import suppress
 
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import detect, job_hosts
@@ -36,8 +37,8 @@ def main() -> None:
         node_rank=node,
         nodes=len(counts),
     )
-    bound = usable_cpus() < (os.cpu_count() or 1)  # Then its CPUs are its own.
-    env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // (1 if bound else counts[node]))))
+    threads = min(usable_cpus(), _shared_cpus(env) // counts[node])
+    env.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
     if interface := _interface(job_hosts(env), node):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     command = [word.replace("${local_rank}", str(local_rank)) for word in command]
@@ -45,6 +46,19 @@ def main() -> None:
         become(command, env)
     except UsageError as error:
         sys.exit(f"torchcrew: {error}")
+
+
+def _shared_cpus(env: dict[str, str]) -> int:
+    """The CPUs of all this host's tasks. A task's own mask may be its share, a socket, or all."""
+    count = usable_cpus()
+    if sys.platform == "linux":
+        bound = os.sched_getaffinity(0)
+        with suppress(OSError):
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))  # Linux keeps it within the cgroup.
+            count = usable_cpus()
+            os.sched_setaffinity(0, bound)
+    told = env.get("SLURM_CPUS_ON_NODE", env.get("NCPUS", "") if env.get("PBS_JOBID") else "")
+    return min(count, int(told)) if told.isdecimal() else count
 
 
 def _interface(hosts: list[str], node: int) -> str | None:

@@ -3,7 +3,12 @@
 import os
 from collections.abc import Mapping
 
-from torchcrew.cluster.environment import bootstrap_variables, host_specific, place_variables
+from torchcrew.cluster.environment import (
+    bootstrap_variables,
+    host_specific,
+    oneccl_without_mpi,
+    place_variables,
+)
 from torchcrew.cluster.wrapping import WRAPPED
 from torchcrew.errors import UsageError
 from torchcrew.protocol.messages import Start
@@ -46,7 +51,7 @@ def shared_by_ranks(
     elif not env.get("GLOO_SOCKET_IFNAME") and (interface := interface_towards(start.master_addr)):
         # Left alone, Gloo advertises whatever the host's name resolves to, if it resolves at all.
         env["GLOO_SOCKET_IFNAME"] = interface
-    threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env) // start.count)
+    threads = 0 if env.get("OMP_NUM_THREADS") else max(1, _job_cpus(env, start.cpus) // start.count)
     if threads:
         env["OMP_NUM_THREADS"] = str(threads)
     if spec.command.kind == "program":
@@ -54,9 +59,10 @@ def shared_by_ranks(
     return env, threads
 
 
-def _job_cpus(env: Mapping[str, str]) -> int:
+def _job_cpus(env: Mapping[str, str], held: int) -> int:
     """PBS often shares a host between jobs without confining them, and only tells their share."""
-    share = env.get("NCPUS", "") if env.get("PBS_JOBID") else ""
+    # NCPUS counts only the first of the chunks on a host.
+    share = str(held or env.get("NCPUS", "")) if env.get("PBS_JOBID") else ""
     return min(usable_cpus(), int(share)) if share.isdecimal() else usable_cpus()
 
 
@@ -87,6 +93,8 @@ def torchrun_variables(
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         "TORCHCREW_RUN_ID": spec.run_id,
     }
+    if any(name.startswith("CCL_") for name in env):
+        variables.update(oneccl_without_mpi(env, local_rank, start.count))
     if spec.virtual_local_rank:
         variables.update(LOCAL_RANK=0, CUDA_VISIBLE_DEVICES=_own_gpu(env, local_rank))
     return {name: str(value) for name, value in variables.items()}

@@ -12,7 +12,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.system.event_loop import background
 from torchcrew.system.import_env import import_settings
-from torchcrew.system.processes import Descendants, our_python, remove_openmp_file
+from torchcrew.system.processes import Descendants, detached, our_python, remove_openmp_file
 from torchcrew.text import how_it_ended
 
 _MOST_OUTPUT = 1 << 14
@@ -45,7 +45,7 @@ class TemplateProcess:
             stdout=their_output,
             stderr=their_output,
             pass_fds=descriptors,
-            start_new_session=True,
+            **detached(),
         )
         theirs.close()
         their_descriptor_socket.close()

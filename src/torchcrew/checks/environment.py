@@ -12,6 +12,7 @@ from torchcrew.schedulers.allocation import current_allocation
 from torchcrew.text import counted, some
 
 _NAMES = {"slurm": "Slurm", "pbs": "PBS", "openmpi": "Open MPI", "hydra": "Hydra", "pals": "PALS"}
+_NAMES |= {"intel": "Intel MPI"}
 _SUBMITTERS = {"sbatch": "Slurm", "qsub": "PBS"}
 # Harmless alone, since job scripts set them for torchrun, but part of any leftovers.
 _COMPANIONS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "WORLD_SIZE")

@@ -3,6 +3,7 @@
 import os
 import shlex
 import socket
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -11,8 +12,10 @@ from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
 from torchcrew.client.options.rendezvous import plan_meeting
+from torchcrew.cluster.environment import END_FILE
+from torchcrew.cluster.hosts import is_this_host
 from torchcrew.protocol.spec import HubConfig, Rendezvous, RunSpec, Streams
-from torchcrew.schedulers.allocation import current_allocation, in_batch_job
+from torchcrew.schedulers.allocation import current_allocation, in_batch_job, in_slurm_step
 from torchcrew.system.network import LOOPBACK
 from torchcrew.system.processes import FORWARDED, STOPPING, become, our_python
 from torchcrew.system.signals import ignore_quietly
@@ -28,6 +31,15 @@ _RESUBMIT = "To go on from its last checkpoint, submit the same job or run the s
 
 
 def launch(argv: list[str]) -> int:
+    end_file = os.environ.pop(END_FILE, "")
+    try:
+        return _launch(argv)
+    finally:
+        with suppress(OSError):
+            os.utime(end_file)
+
+
+def _launch(argv: list[str]) -> int:
     typed = launch_options(vars(parse_launch(launch_parser("launch", DESCRIPTION), argv)))
     cwd, env = plan.working_directory(), dict(os.environ)
     requeued = env.pop("TORCHCREW_REQUEUE", "") == "1"  # Not for a job that the script submits.
@@ -65,12 +77,27 @@ def launch(argv: list[str]) -> int:
         go_on = _REQUEUED if requeued else _RESUBMIT if in_batch_job(env) else GO_ON
         stopping = options.signals_to_handle or STOPPING
         run = RunClient(hub.channel, spec, as_command=True, stopping=stopping, go_on=go_on)
-        status = run.execute()
+        with _slurm_signals(config, env, hub):
+            status = run.execute()
     finally:
         hub.close()
     if run.ended and run.ended.preempted and requeued:
         _requeue(env, run.ended.status - 128)
     return status
+
+
+def _slurm_signals(
+    config: HubConfig, env: dict[str, str], hub: OwnHub
+) -> AbstractContextManager[None]:
+    """When a grace time begins, Slurm signals only the job's steps. A run may have none."""
+    has_step = config.starter == "srun" or in_slurm_step(env)
+    job = current_allocation(env) if env.get("SLURM_JOB_ID") and not has_step else None
+    here = [host.name for host in job.hosts if is_this_host(host.name, env)] if job else []
+    if not here:
+        return nullcontext()
+    from torchcrew.client.step_signals import step_signals
+
+    return step_signals(here[0], env, hub.process.send_signal)
 
 
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:

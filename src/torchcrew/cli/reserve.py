@@ -16,11 +16,19 @@ from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch, seconds
 from torchcrew.client.options.rendezvous import MEETING
+from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 from torchcrew.schedulers import batch
-from torchcrew.schedulers.starters import STARTERS
+from torchcrew.schedulers.starters import check_starter
 from torchcrew.text import say
+
+# For these, "true" and "false" are names like any other.
+_TEXT_OPTIONS = (
+    *("job-name", "name", "J", "N", "comment", "output", "o", "error", "chdir", "mail-user"),
+    *("partition", "queue", "p", "q", "account", "project", "A", "P", "qos", "reservation"),
+    *("constraint", "C", "wckey"),
+)
 
 
 def _add_batch_options(group: "argparse._ArgumentGroup") -> None:
@@ -51,8 +59,12 @@ def _option(text: str) -> tuple[str, object]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if equals and not value:
         raise UsageError(f"-o {text} has no value; write KEY=VALUE, or KEY alone for a switch")
-    switch = {"": True, "true": True, "false": False}
-    return key.lstrip("-"), switch.get(value.lower(), value)
+    key = key.lstrip("-")
+    if key.replace("_", "-") not in _TEXT_OPTIONS:
+        return key, {"": True, "true": True, "false": False}.get(value.lower(), value)
+    if not value:
+        raise UsageError(f"-o {key} has no value; write {key}=VALUE")
+    return key, value
 
 
 def submit(argv: list[str]) -> int:
@@ -74,46 +86,51 @@ def submit(argv: list[str]) -> int:
     launch = typed.with_variables(os.environ)
     if not launch.command:
         parser.error("name what to run, as in: torchcrew submit -o time=1:00:00 train.py")
-    if not args.setup:  # A setup line may change the directory, or fetch the code.
-        # A typing mistake should not cost a wait in the queue.
-        cwd = plan.working_directory()
-        plan.run_spec(launch, parse_command(launch, cwd, os.environ, say), cwd, os.environ)
-    _check_batch_launch(launch)
+    # A typing mistake should not cost a wait in the queue. But a setup line may fetch the code.
+    cwd = plan.working_directory()
+    command = Command("code") if args.setup else parse_command(launch, cwd, os.environ, say)
+    plan.run_spec(launch, command, cwd, {} if args.setup else os.environ)
     options = _scheduler_options(args.scheduler_options)
-    if args.wait and options.keys() & {"array", "a"}:
-        raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     scheduler = args.scheduler or batch.installed_scheduler()
+    if args.wait and options.keys() & {"array", "a" if scheduler == "slurm" else "J"}:
+        raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     request = launch_request(typed, options=options, setup=args.setup, wait=args.wait)
+    _check_batch_launch(launch, scheduler, batch.SCHEDULERS[scheduler].host_count(request))
     if launch.dry_run:
         print(batch.describe(scheduler, request))
         return 0
     job = queue_job(scheduler, request)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
-    cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
-    if (state := batch.SCHEDULERS[scheduler].poll(job.id)).hopeless:
-        say(f"job {job.id} is {state}, and may never start as it is; end it with: {cancel}")
     try:
         return job.follow(sys.stdout.buffer, say) if args.wait else 0
     except KeyboardInterrupt:
+        cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
         say(f"job {job.id} goes on; end it with: {cancel}")
         raise
 
 
-def _check_batch_launch(launch: LaunchOptions) -> None:
-    """Refuse now what the job could only refuse, or hang on, after its wait in the queue."""
+def _check_batch_launch(launch: LaunchOptions, scheduler: str, hosts: int | None) -> None:
+    """Refuse now what a job of `hosts` could only refuse, or hang on, after its wait."""
     handover.check_direct(launch)
+    check_starter(launch.starter, scheduler, direct=bool(launch.direct))
+    if named := launch.given(("hosts", "hostfile")):
+        raise UsageError(f"{scheduler} picks the hosts; drop {named[0]}, or use torchcrew launch")
     if reason := handover.needs_torchrun(launch):
         handover.torchrun_command(launch, Command("program"), reason)
-        if (launch.node_count or 1) > 1:
+        if (hosts or 1) > 1:
             raise UsageError(
                 f"{reason}, and torchrun needs a copy on each host. Drop that option, or write a "
                 "batch script with srun before the launch"
             )
-    if launch.starter not in (None, *STARTERS):
+    if hosts and (launch.min_nodes or launch.node_count or 1) > hosts:
         raise UsageError(
-            f"there is no starter {launch.starter!r}; choose from {', '.join(STARTERS)}"
+            f"--nnodes {launch.nnodes} is more than the {hosts} host(s) that the -o options ask "
+            "for; give the number once"
         )
+    layout = plan.layout(launch)
+    if layout.total and isinstance(layout.per_host, int) and layout.hosts and not launch.min_nodes:
+        rank_counts(layout, [HostResources("")] * min(layout.hosts, layout.total))
 
 
 def serve(argv: list[str]) -> int:

@@ -15,7 +15,7 @@ from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.errors import HubLost, HubSilent
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root
-from torchcrew.system.processes import our_python
+from torchcrew.system.processes import detached, our_python
 
 if TYPE_CHECKING:
     import psutil
@@ -43,7 +43,7 @@ class OwnHub:
             stdout=subprocess.DEVNULL,
             stderr=log,
             pass_fds=(reader, theirs.fileno()),
-            start_new_session=True,  # Ctrl-C is the client's to interpret.
+            **detached(),  # Ctrl-C is the client's to interpret.
         )
         theirs.close()
         os.close(reader)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 JOIN_TOKEN = "TORCHCREW_JOIN_TOKEN"
+END_FILE = "TORCHCREW_END_FILE"  # A launch touches this file as it ends, for `submit --wait`.
 SETUP_FD = "TORCHCREW_SETUP_FD"
 DEVICE_MASKS = (
     "CUDA_VISIBLE_DEVICES",
@@ -24,6 +25,7 @@ _SESSION = r"""
     HOST | HOSTNAME | PWD | OLDPWD | SHLVL | _ | TMP | TEMP | TMPDIR | TMUX | TMUX_PANE | STY
     | DISPLAY | WAYLAND_DISPLAY | XAUTHORITY | XDG_RUNTIME_DIR | XDG_SESSION_\w+ | SSH_\w+
     | DBUS_SESSION_BUS_ADDRESS | KRB5CCNAME | TORCHCREW_SETUP_FD | TORCHCREW_JOIN_TOKEN
+    | TORCHCREW_END_FILE
 """
 _SCHEDULER = r"""
     SLURMD?_\w+ | SRUN_CPUS_PER_TASK | SRUN_DEBUG | PBS_\w+ | NCPUS | SLINGSHOT_\w+
@@ -45,6 +47,13 @@ _SETTINGS = r"""
     | PBS_(CONF_FILE | DEFAULT | SERVER | EXEC | HOME)
     | PALS_(PMI | RPC_TIMEOUT | PING_\w+ | FANOUT | TRANSFER)
 """
+# The same on every host of a job. srun gives the second kind anew in each step.
+_JOB = re.compile(
+    r"SLURM_(JOB_?ID|JOB_(NAME|NODELIST|NUM_NODES|CPUS_PER_NODE|PARTITION|ACCOUNT|QOS|END_TIME)"
+    r"|ARRAY_\w+|SUBMIT_\w+|RESTART_COUNT|GPUS|(CPUS|GPUS|TRES)_PER_\w+)"
+    r"|PBS_(JOBID|JOBNAME|QUEUE|ENVIRONMENT|ARRAY_\w+|O_\w+)"
+)
+_JOB_OR_STEP = re.compile(r"SLURM_(NNODES|NPROCS|NTASKS\w*|TASKS_PER_NODE|MEM_PER_\w+)")
 _SPECIFIC = re.compile("|".join((*DEVICE_MASKS, _SESSION, _SCHEDULER, _MPI)), re.VERBOSE)
 _MPI_TASK = re.compile(_MPI, re.VERBOSE)
 _SETTING = re.compile(_SETTINGS, re.VERBOSE)
@@ -58,6 +67,24 @@ def host_specific(name: str) -> bool:
 def describes_mpi_task(name: str) -> bool:
     """Whether mpiexec set it, to tell one of its tasks where that task stands."""
     return bool(_MPI_TASK.fullmatch(name)) and not _SETTING.fullmatch(name)
+
+
+def describes_job(name: str, *, in_step: bool) -> bool:
+    """Whether the scheduler set it to describe the whole job, and not a host or a step of it."""
+    return bool(_JOB.fullmatch(name) or (not in_step and _JOB_OR_STEP.fullmatch(name)))
+
+
+def oneccl_without_mpi(env: Mapping[str, str], local_rank: int, local_size: int) -> dict[str, str]:
+    """What a rank that is no MPI task needs in place of oneCCL settings that are meant for one."""
+    ours = {
+        "CCL_PROCESS_LAUNCHER": "none",
+        "CCL_LOCAL_RANK": str(local_rank),
+        "CCL_LOCAL_SIZE": str(local_size),
+    }
+    for name, plain in (("CCL_ATL_TRANSPORT", "ofi"), ("CCL_KVS_MODE", "pmi")):
+        if env.get(name, plain) != plain:
+            ours[name] = plain
+    return ours
 
 
 def place_variables(

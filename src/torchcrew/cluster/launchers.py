@@ -133,6 +133,9 @@ def find_launcher(env: Mapping[str, str]) -> Launcher | None:
         if all(env.get(name) for name in launcher.needs.split()):
             if launcher.name == "srun" and env[launcher.size] == "1":
                 continue  # A shell, or a lone task.
+            step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+            if launcher.name == "PALS" and env.get("PALS_APID") == step:
+                continue  # Slurm's plugin for Cray systems sets PALS's variables too.
             return launcher
     return None
 

@@ -285,6 +285,7 @@ class Start(Message):
     master_addr: str
     master_port: int
     attempt: int
+    cpus: int = 0  # The batch job's on this host, if its scheduler has told.
 
 
 class GetSnapshots(Question):

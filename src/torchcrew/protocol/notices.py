@@ -40,6 +40,7 @@ class NoticeCode(Enum):
     QUIT_FROM_DEBUGGER = "the run was ended from the debugger"
     EARLY_SIGNAL = "{signal} came before any rank had started"
     JOB_SIGNALLED = "the job received {signal}, as at a cancel, a preemption or a time limit"
+    IDLE = "{idle}"
     JOB_STOPPING = "the job is being stopped"
     OUTPUT_DROPPED = "earlier output is not kept; --log-dir keeps all of it"
     NO_HANDLER = (

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchcrew.cluster.holdings import Holding
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
 from torchcrew.cluster.wrapping import Wrapping
@@ -150,6 +151,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     setup: tuple[str, ...] = ()
     served: bool = False
     batch: bool = False
+    holdings: tuple[Holding, ...] = ()  # Of the batch job around the hub, which finds them itself.
     idle_timeout: float | None = None
     keys: Keys | None = None
     project: Project | None = None

@@ -5,12 +5,14 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
+from torchcrew.cluster.holdings import Holding
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import pbs, shell, slurm
+from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import run_tool
 
@@ -21,8 +23,12 @@ class Scheduler(Protocol):
     SUBMIT: str
     JOB_ID: re.Pattern[str]  # The line with which SUBMIT accepts a job.
     GONE: re.Pattern[str]  # An error that means that the job has ended.
+    ADVICE: dict[str, str]  # Remedies, by the words with which SUBMIT refuses a job.
 
     def submission(self, request: BatchRequest) -> Submission: ...
+
+    def host_count(self, request: BatchRequest) -> int | None:
+        """The most hosts that the job can get, if the request tells."""
 
     def log_path(self, request: BatchRequest, job_id: str) -> str:
         """Where the job's output goes. The `output` option may move it, with %j for the id."""
@@ -33,8 +39,19 @@ class Scheduler(Protocol):
     def exit_status(self, request: BatchRequest, job_id: str) -> int | None:
         """The status of a job that has just ended, or None if it left none."""
 
+    def successor(self, request: BatchRequest, job_id: str) -> str | None:
+        """The job that goes on with the run of one that has ended, if there is one."""
+
     def cancel_command(self, job_id: str) -> list[str]: ...
-    def requeue_command(self, job_id: str) -> list[str]: ...
+
+    def requeue(self, job_id: str) -> None:
+        """From inside the job: have it run again, once the caller has exited or been ended."""
+
+    def holdings(self, allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+        """From inside the job: its share of each host."""
+
+    def is_ending(self, job_id: str) -> bool:
+        """From inside a job that has had SIGTERM: whether the scheduler's SIGKILL will follow."""
 
 
 # Slurm first: its sites often have a qsub that only imitates PBS.
@@ -52,8 +69,8 @@ def installed_scheduler() -> str:
 
 
 def describe(scheduler: str, request: BatchRequest) -> str:
-    """The command and the script that `submit` would use, less the environment and secrets."""
-    hidden = replace(request, env={}, stdin=request.stdin and "(not shown)")
+    """The command and the script that `submit` sends, but for the job's key on standard input."""
+    hidden = replace(request, stdin=request.stdin and "(not shown)")
     submission = SCHEDULERS[scheduler].submission(hidden)
     return f"{shlex.join(submission.argv)} <<'SCRIPT'\n{submission.script}SCRIPT"
 
@@ -62,7 +79,9 @@ def submit(scheduler: str, request: BatchRequest) -> str:
     """Queue the job and return its id."""
     submission = SCHEDULERS[scheduler].submission(request)
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
-    output = run_tool(submission.argv, stdin=submission.script, env=env).or_raise("accept the job")
+    answer = run_tool(submission.argv, stdin=submission.script, env=env)
+    advice = [text for said, text in SCHEDULERS[scheduler].ADVICE.items() if said in answer.error]
+    output = answer._replace(error=". ".join([answer.error, *advice])).or_raise("accept the job")
     for line in reversed(output.splitlines()):  # A site's wrapper may print more.
         if SCHEDULERS[scheduler].JOB_ID.fullmatch(line.strip()):
             return line.strip()
@@ -77,14 +96,14 @@ def cancel(scheduler: str, job_id: str) -> None:
 
 
 def requeue(scheduler: str, job_id: str) -> bool:
-    """Put a running job back in the queue. That ends its processes, the caller among them.
+    """Put a running job back in the queue. That may end the caller.
 
     A job that is already being ended is left alone, and gives False. Cancelling one stops its
     ranks just as the warning does, and must not bring it back.
     """
     if SCHEDULERS[scheduler].poll(job_id).phase in ("waiting", "ended"):
         return False
-    run_tool(SCHEDULERS[scheduler].requeue_command(job_id)).or_raise(f"requeue job {job_id}")
+    SCHEDULERS[scheduler].requeue(job_id)
     return True
 
 
@@ -98,25 +117,31 @@ def remote_commands(scheduler: str, job_id: str, host: str, command: list[str]) 
 
 def pauses() -> Iterator[float]:
     """Seconds to wait between polls: short at first, then easy on a shared scheduler."""
-    pause = 0.1
+    pause = 1.0
     while True:
         yield pause
-        pause = min(pause * 1.2, 10.0)
+        pause = min(pause * 1.5, 30.0)
+
+
+def refuse_if_hopeless(scheduler: str, job_id: str, state: BatchState) -> None:
+    """Cancel a job that the scheduler would keep in its queue for ever."""
+    if state.hopeless:
+        cancel(scheduler, job_id)
+        raise TorchcrewError(
+            f"job {job_id} was {state} and is cancelled, since it cannot start as it is; "
+            "ask for fewer hosts or less time, or for another partition"
+        )
 
 
 def wait_until_running(scheduler: str, job_id: str, say: Callable[[str], None]) -> BatchState:
     """Wait in the queue, saying each new state and reason. Ctrl-C cancels the job."""
     said, delays = None, pauses()
     try:
+        time.sleep(0.2)  # An idle cluster has started the job by then.
         while (state := SCHEDULERS[scheduler].poll(job_id)).phase != "running":
             if state.phase == "ended":
                 raise TorchcrewError(f"job {job_id} ended before it could be used: {state}")
-            if state.hopeless:
-                cancel(scheduler, job_id)
-                raise TorchcrewError(
-                    f"job {job_id} was {state} and is cancelled, since it cannot start as it is; "
-                    "ask for fewer hosts or less time, or for another partition"
-                )
+            refuse_if_hopeless(scheduler, job_id, state)
             if state != said:
                 say(f"job {job_id} is {state}")
                 said = state

@@ -1,5 +1,6 @@
-"""Commands for the three programs that are called mpiexec: PALS, Open MPI and Hydra."""
+"""Commands for the programs that are called mpiexec: PALS, Open MPI, MPICH's Hydra and Intel's."""
 
+import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -14,10 +15,12 @@ RANK_VARIABLES = {
     "pals": ("PALS_RANKID", "PMI_RANK"),
     "openmpi": ("OMPI_COMM_WORLD_RANK",),
     "hydra": ("PMI_RANK",),
+    "intel": ("PMI_RANK",),
 }
 _VERSIONS = {
     "openmpi": r"Open MPI|OpenRTE|open-mpi\.org|Spectrum MPI",
-    "hydra": r"HYDRA|Intel\(R\) MPI",
+    "intel": r"Intel\(R\) MPI",
+    "hydra": r"HYDRA",
     "pals": r"(?m)^(mpiexec|mpirun) version \d|\bPALS\b",
 }
 # Wrong on another host, and not needed by mpiexec itself as the scheduler's variables are.
@@ -51,7 +54,7 @@ def dialect(env: Mapping[str, str]) -> str:
             return known
     said = f"{'says' if answer.ok else 'failed with'} {answer.error[:200]!r}"
     raise UsageError(
-        f"{name} is not PALS, Open MPI or Hydra: its --version {said}. "
+        f"{name} is not PALS, Open MPI, Intel MPI or Hydra: its --version {said}. "
         "Name one that is in TORCHCREW_MPIEXEC"
     )
 
@@ -64,7 +67,10 @@ def agent_command(
         "pals": ["--cpu-bind", "none", "--no-abort-on-failure"],
         "openmpi": ["--bind-to", "none"],
         "hydra": ["-bind-to", "none", "-disable-auto-cleanup"],
+        "intel": ["-disable-auto-cleanup"],
     }[kind]
+    if kind == "intel":  # It takes -bind-to none, and binds all the same.
+        env = {**env, "I_MPI_PIN": "0"}
     command = ["/bin/sh", "-c", _REPORT_FAILURE, "sh", *command]
     return _mpiexec(kind, [Host(name, 1) for name in names], options, command, env, "/")
 
@@ -73,7 +79,7 @@ def direct_command(
     kind: str, hosts: list[Host], command: list[str], env: dict[str, str], cwd: str
 ) -> tuple[list[str], dict[str, str]]:
     """The argv and environment for one task in each slot."""
-    if kind == "hydra":
+    if kind in ("hydra", "intel"):
         command = ["bash", "-c", _ABORT_ON_FAILURE, "bash", *command]
     return _mpiexec(kind, hosts, [], command, env, cwd)
 
@@ -89,8 +95,10 @@ def _mpiexec(
     if kind == "openmpi":
         placement = _open_mpi(hosts, env, cwd)
     else:
-        placement = _hydra(hosts, cwd) if kind == "hydra" else _pals(hosts, cwd)
-        # These two send all that they have. Hydra's -genvlist would cut a long list short.
+        placement = {"hydra": _hydra, "intel": _intel, "pals": _pals}[kind](hosts, cwd)
+        if kind == "intel":  # Or the job's own tasks for each host would win over -ppn.
+            env = {**env, "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
+        # These send all that they have. Hydra's -genvlist would cut a long list short.
         env = {k: v for k, v in env.items() if len(hosts) == 1 or k not in _LOCAL_ONLY}
     total = sum(host.slots or 1 for host in hosts)
     return [program(env), "-n", str(total), *placement, *options, *hide_from_starter(command)], env
@@ -108,6 +116,13 @@ def _open_mpi(hosts: list[Host], env: Mapping[str, str], cwd: str) -> list[str]:
 def _hydra(hosts: list[Host], cwd: str) -> list[str]:
     slots = ",".join(f"{host.name}:{host.slots or 1}" for host in hosts)
     return ["-hosts", slots, "-wdir", cwd]
+
+
+def _intel(hosts: list[Host], cwd: str) -> list[str]:
+    """It ignores the counts in `-hosts a:1`, and would fill the first host up to its cores."""
+    each = math.gcd(*(host.slots or 1 for host in hosts))
+    turns = ",".join(host.name for host in hosts for _ in range((host.slots or 1) // each))
+    return ["-hosts", turns, "-ppn", str(each), "-wdir", cwd]
 
 
 def _pals(hosts: list[Host], cwd: str) -> list[str]:

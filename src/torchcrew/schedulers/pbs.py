@@ -1,17 +1,25 @@
 """Batch jobs under OpenPBS and PBS Professional. Nothing here needs the job history."""
 
+import base64
+import getpass
+import gzip
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchcrew.cluster.environment import portable
+from torchcrew.cluster.holdings import Holding, short_name
+from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
+from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.request import (
     BatchRequest,
     BatchState,
     Submission,
     as_text,
     clock,
+    fill_log_pattern,
     pbs_seconds,
     safe_name,
     slurm_seconds,
@@ -38,10 +46,19 @@ _ALIASES = {
     "requeue": "r",
 }
 _ATTRIBUTES = ("depend", "group_list", "umask", "sandbox", "stagein", "stageout")
+# PBS refuses these beside select, so they go into its chunks.
+_IN_CHUNKS = (
+    *("ncpus", "ngpus", "mem", "mpiprocs", "ompthreads", "vmem", "host", "vnode", "arch"),
+    *("aoe", "eoe", "accelerator", "accelerator_memory", "accelerator_model", "naccelerators"),
+)
+_FIRST_JOB_ONLY = ("h", "a", "depend", "J", "v")
+# The environment, packed: -V would mangle values with newlines, and a script is no place for it.
+_ENVIRONMENT = "TORCHCREW_ENVIRONMENT"
 
 # All that is matched in what PBS's programs print.
 JOB_ID = re.compile(r"\d+(\[\])?(\.\S+)?")
-GONE = re.compile("Unknown Job Id|Job has finished")
+GONE = re.compile("Unknown Job Id|Job has finished|invalid for state of job")  # That is, exiting.
+ADVICE = {'used with "select"': "Put it in the chunk, as in -o select=2:ncpus=8:NAME=VALUE"}
 _FIELD = re.compile(r"(?m)^    (\w+) = (.*)$")
 _STATES = {
     "Q": "QUEUED",
@@ -67,28 +84,51 @@ trap 'kill -USR2 $child' USR2
 trap : TERM INT HUP
 while kill -0 $child 2>/dev/null; do wait $child; done
 wait $child
+torchcrew_status=$?
+"""
+# Only an operator may use qrerun. So a job that has been told to return submits itself again.
+_RESUBMIT = """\
+torchcrew_mark=${{TMPDIR:-/tmp}}/torchcrew-requeue.$PBS_JOBID
+if [ -O "$torchcrew_mark" ] && rm "$torchcrew_mark"; then
+    if torchcrew_next=$({environment}=$torchcrew_environment {qsub} "$torchcrew_script"); then
+        torchcrew_next=${{torchcrew_next##*$'\\n'}}
+        echo "torchcrew: the run goes on as job $torchcrew_next"
+    else
+        echo "torchcrew: qsub did not accept the next job from $HOSTNAME." \\
+            "To go on from the last checkpoint, run the same torchcrew submit again"
+    fi
+fi
 """
 
 
 def submission(request: BatchRequest) -> Submission:
+    options = _options(request)
+    exports = os.fsencode(shell.exports(portable(request.env)))
+    env = {**request.env, _ENVIRONMENT: base64.b64encode(gzip.compress(exports, mtime=0)).decode()}
+    return Submission(_qsub(options), _script(request, options), env)
+
+
+def _qsub(options: Mapping[str, object]) -> list[str]:
+    return [SUBMIT, *(word for item in options.items() for word in _words(*item))]
+
+
+def _options(request: BatchRequest) -> dict[str, object]:
     theirs = _user_options(request)
     select = _take_select(request, theirs)
-    log = _log_pattern(request)
     theirs.pop("o", None)
-    options: dict[str, object] = {
+    log = _log_path(request, "job", "task")
+    return {
         "N": safe_name(request.name),
         "S": "/bin/bash",
-        "r": "y" if request.requeue else "n",
+        "r": "y" if request.requeue or "J" in theirs else "n",  # PBS demands it of an array.
         "j": "oe",
         # The script writes the log itself. This file gets what PBS and pbs_tmrsh have to say.
-        "o": os.devnull if log == os.devnull else f"{log.replace('%j', 'job')}.pbs",
+        "o": os.devnull if log == os.devnull else f"{log}.pbs",
         "select": select,
         "place": "scatter:excl" if theirs.pop("exclusive", False) else "scatter",
         **theirs,
+        "v": ",".join(filter(None, (as_text(theirs.get("v", "")), _ENVIRONMENT))),
     }
-    argv = [SUBMIT, *(word for item in options.items() for word in _words(*item))]
-    limit = pbs_seconds(str(options.get("walltime")))
-    return Submission(argv, _script(request, log, limit), dict(request.env))
 
 
 def _user_options(request: BatchRequest) -> dict[str, object]:
@@ -96,6 +136,9 @@ def _user_options(request: BatchRequest) -> dict[str, object]:
     if "time" in options:
         written = str(options.pop("time"))
         options["walltime"] = clock(slurm_seconds(written), written)
+    if "mem" in options:  # As Slurm reads it: 64G is 64gb, and a bare number is megabytes.
+        size = re.sub(r"(?<=[kmgt])$", "b", str(options["mem"]).lower())
+        options["mem"] = (int(size) and f"{size}mb") if size.isdecimal() else size
     if isinstance(options.get("r"), bool):
         options["r"] = "y" if options["r"] else "n"
     # Resources given as l="a=1,b=2" must win over ours too.
@@ -108,16 +151,24 @@ def _user_options(request: BatchRequest) -> dict[str, object]:
 
 
 def _take_select(request: BatchRequest, options: dict[str, object]) -> str:
-    """One chunk for each host. PBS refuses a chunk's resources beside select, so they move in."""
+    """The user's chunks, or else one for each host, with the resources that belong in them."""
+    given = {key: options.pop(key) for key in _IN_CHUNKS if key in options}
     if "select" in options:
-        return str(options.pop("select"))
-    memory = request.memory_mb and f"{request.memory_mb}mb"
-    ours = {"ncpus": request.cpus, "ngpus": request.gpus, "mem": memory, "mpiprocs": None}
-    chunk = {key: options.pop(key, value) for key, value in ours.items()}
-    if chunk["mem"]:  # Slurm's 64G is 64gb here.
-        chunk["mem"] = re.sub(r"(?<=[kmgt])$", "b", str(chunk["mem"]).lower())
-    nodes = options.pop("nodes", request.nodes or 1)
-    return ":".join([str(nodes), *(f"{key}={value}" for key, value in chunk.items() if value)])
+        chunks = str(options.pop("select")).split("+")
+        named = {key for chunk in chunks for key in re.findall(r"(\w+)=", chunk)}
+        if twice := (named & given.keys()) | ({"nodes"} & options.keys()):
+            raise UsageError(f"-o select already says what -o {min(twice)} does; drop one of them")
+    else:
+        chunks = [str(options.pop("nodes", request.nodes or 1))]
+        memory = request.memory_mb and f"{request.memory_mb}mb"
+        given = {"ncpus": request.cpus, "ngpus": request.gpus, "mem": memory, **given}
+    resources = "".join(f":{key}={value}" for key, value in given.items() if value)
+    return "+".join(chunk + resources for chunk in chunks)
+
+
+def host_count(request: BatchRequest) -> int | None:
+    firsts = (chunk.partition(":")[0] for chunk in str(_options(request)["select"]).split("+"))
+    return sum(int(first) if first.isdecimal() else 1 for first in firsts)
 
 
 def _words(key: str, value: object) -> list[str]:
@@ -128,30 +179,85 @@ def _words(key: str, value: object) -> list[str]:
     return [f"-{key}", as_text(value)]
 
 
-def _script(request: BatchRequest, log: str, limit: int | None) -> str:
-    target = '"${PBS_JOBID%%.*}"'.join(map(shell.quote, log.split("%j")))
-    script = f"#!/bin/bash\nexec >>{target} 2>&1 || exit 2\n"
+def _script(request: BatchRequest, options: Mapping[str, object]) -> str:
+    # Unless it is asked for a number, PBS gives each rank as many threads as the host has CPUs.
+    threads = "" if "ompthreads=" in str(options["select"]) else " OMP_NUM_THREADS"
+    script = (
+        "#!/bin/bash\n"
+        # The jobs that continue a run write to the log of its first.
+        "torchcrew_first=${TORCHCREW_FIRST_JOB:-${PBS_JOBID%%[!0-9]*}}\n"
+        f"exec >>{_log_word(request)} 2>&1 || exit 2\n"
+        f'torchcrew_script=$(realpath "$0") torchcrew_environment=${_ENVIRONMENT}\n'
+        f"unset TORCHCREW_FIRST_JOB {_ENVIRONMENT}{threads}\n"
+        'torchcrew_exports=$(base64 -d <<<"$torchcrew_environment" | gzip -d) || exit 2\n'
+        'eval "$torchcrew_exports"\n'
+    )
     if request.status_path:
-        status = shell.quote(str(request.status_path))
-        script += f"rm -f {status}\ntrap {shell.quote(f'echo $? >{status}')} EXIT\n"
-    # PBS sets this to ncpus, for each rank alike. And -V would mangle values with newlines.
-    script += "unset OMP_NUM_THREADS\n" + shell.exports(portable(request.env))
-    if request.warn_signal and limit:  # PBS itself gives no warning.
-        script += f"(sleep {limit - warning_seconds(limit)} && kill -USR1 $$) &\n"
+        path = shell.quote(str(request.status_path))
+        script += (
+            f'torchcrew_tell() {{ [ ! -e {path} ] || echo "$PBS_JOBID $*" >>{path}; }}\n'
+            "torchcrew_tell started\ntrap 'torchcrew_tell $? $torchcrew_next' EXIT\n"
+        )
+    if request.warn_signal:
+        script += "trap : USR1\n"  # The warning must not end a slow setup.
+        if limit := pbs_seconds(str(options.get("walltime"))):  # PBS itself gives none.
+            script += f"(sleep {limit - warning_seconds(limit)} && kill -USR1 $$) &\n"
     script += request.preamble()
-    if not request.status_path:
+    if not (request.status_path or request.requeue):
         return f"{script}exec {request.command_line()}"
     # Without the trap, a command in the background would ignore SIGINT.
-    return f"{script}(trap - INT QUIT; exec {request.command_line(') &')}{_SUPERVISE}"
+    script += f"(trap - INT QUIT; exec {request.command_line(') &')}{_SUPERVISE}"
+    if request.requeue:
+        script += _RESUBMIT.format(environment=_ENVIRONMENT, qsub=_next_qsub(options))
+    return f"{script}exit $torchcrew_status\n"
+
+
+def _next_qsub(options: Mapping[str, object]) -> str:
+    """The command, in bash, that submits this job, or this one task of an array, again."""
+    words = shell.join(_qsub({k: v for k, v in options.items() if k not in _FIRST_JOB_ONLY}))
+    words += f' -v {shell.quote(str(options["v"]))},TORCHCREW_FIRST_JOB="$torchcrew_first"'
+    # PBS wants a range of two or more. With this step, it has one index.
+    only_this = ' -J "$PBS_ARRAY_INDEX-$((PBS_ARRAY_INDEX + 1)):2"'
+    return words + only_this * ("J" in options)
 
 
 def _log_pattern(request: BatchRequest) -> str:
-    path = request.user_options(_ALIASES).get("o") or request.log_path or os.devnull
-    return os.path.join(request.cwd or "", str(path))
+    options = request.user_options(_ALIASES)
+    pattern = str(options.get("o") or str(request.log_path or os.devnull).replace("%", "%%"))
+    if "J" in options:  # As under Slurm, %j tells an array's tasks apart.
+        pattern = re.sub(r"%%|(%\d*j)", lambda m: f"{m[1]}_%a" if m[1] else m[0], pattern)
+    return os.path.join((request.cwd or "").replace("%", "%%"), pattern)
+
+
+def _log_path(request: BatchRequest, number: str, index: str) -> str:
+    fields = {**_log_fields(request), **dict.fromkeys("jJA", number), "a": index}
+    return fill_log_pattern(_log_pattern(request), fields)
+
+
+def _log_fields(request: BatchRequest) -> dict[str, str]:
+    name = request.user_options(_ALIASES).get("N", safe_name(request.name))
+    return {"x": str(name), "u": getpass.getuser()}
+
+
+def _log_word(request: BatchRequest) -> str:
+    """The log's path as a word of bash, which fills in the numbers."""
+    word = ""
+    for piece in filter(None, re.split(r"(%\d*.)", _log_pattern(request))):
+        if found := re.fullmatch(r"%(\d*)([jJAa])", piece):
+            number = "${PBS_ARRAY_INDEX:-0}" if found[2] == "a" else "$torchcrew_first"
+            word += f'"$(printf %0{min(int(found[1] or 1), 10)}d "{number}")"'
+        else:
+            word += shell.quote(fill_log_pattern(piece, _log_fields(request)))
+    return word
 
 
 def log_path(request: BatchRequest, job_id: str) -> str:
-    return _log_pattern(request).replace("%j", job_id.partition(".")[0])
+    is_array = "J" in request.user_options(_ALIASES)
+    return _log_path(request, re.split(r"[\[.]", job_id)[0], "%a" if is_array else "0")
+
+
+def _attributes(shown: str) -> dict[str, str]:
+    return dict(reversed(_FIELD.findall(shown.replace("\n\t", ""))))
 
 
 def poll(job_id: str) -> BatchState:
@@ -159,8 +265,7 @@ def poll(job_id: str) -> BatchState:
     answer = run_tool(["qstat", "-f", job_id])
     if not answer.ok and GONE.search(answer.error):
         return BatchState("ended", "FINISHED")
-    unwrapped = answer.output.replace("\n\t", "")
-    fields = dict(reversed(_FIELD.findall(unwrapped)))
+    fields = _attributes(answer.output)
     if "job_state" not in fields:
         return BatchState("unknown", "UNKNOWN", answer.error[:200])
     state = _STATES.get(fields["job_state"], fields["job_state"])
@@ -170,16 +275,48 @@ def poll(job_id: str) -> BatchState:
     return BatchState("ended" if state == "FINISHED" else "waiting", state, reason)
 
 
-def exit_status(request: BatchRequest, job_id: str) -> int | None:
+def is_ending(job_id: str) -> bool:
+    return True  # qstat may show a job as running between PBS's SIGTERM and its SIGKILL.
+
+
+def holdings(allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+    """By qstat, which some sites do not have on their compute hosts."""
+    fields = _attributes(run_tool(["qstat", "-f", allocation.job_id], timeout=10).output)
+    hosts = [short_name(each.partition("/")[0]) for each in fields.get("exec_host", "").split("+")]
+    chunks: dict[str, str] = {}
+    for host, chunk in zip(hosts, fields.get("exec_vnode", "").split(")+("), strict=False):
+        chunks[host] = chunks.get(host, "") + chunk
+
+    def held(host: str, resource: str) -> int:
+        return sum(map(int, re.findall(rf":{resource}=(\d+)", chunks.get(short_name(host), ""))))
+
+    return [Holding(h.name, held(h.name, "ngpus"), held(h.name, "ncpus")) for h in allocation.hosts]
+
+
+def _last_words(request: BatchRequest, job_id: str) -> list[str]:
+    """What the job last wrote to the status file: its status, and the id of a job that follows."""
     try:
-        return int(Path(request.status_path or "").read_text())
-    except (OSError, ValueError):
-        return None
+        lines = [line.split() for line in Path(request.status_path or "").read_text().splitlines()]
+    except OSError:
+        return []
+    number = job_id.partition(".")[0]
+    own = [words[1:] for words in lines if words and words[0].partition(".")[0] == number]
+    return own[-1] if own else []
+
+
+def exit_status(request: BatchRequest, job_id: str) -> int | None:
+    status = "".join(_last_words(request, job_id)[:1])
+    return int(status) if status.isdecimal() else None
+
+
+def successor(request: BatchRequest, job_id: str) -> str | None:
+    return next(filter(JOB_ID.fullmatch, _last_words(request, job_id)[1:]), None)
 
 
 def cancel_command(job_id: str) -> list[str]:
     return ["qdel", job_id]
 
 
-def requeue_command(job_id: str) -> list[str]:
-    return ["qrerun", job_id]
+def requeue(job_id: str) -> None:
+    """Leave the mark that the job's script looks for."""
+    Path(os.environ.get("TMPDIR") or "/tmp", f"torchcrew-requeue.{job_id}").touch()

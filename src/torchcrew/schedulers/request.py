@@ -1,5 +1,6 @@
 """What a batch job asks for and how it is doing, in terms that Slurm and PBS share."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
 
 Phase = Literal["waiting", "running", "ended", "unknown"]
+_PATHS = ("output", "error", "input", "chdir", "o", "e", "i", "D")
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class BatchRequest:
     `cpus`, `gpus` and `memory_mb` are per host. `options` go to the scheduler, and win over the
     other fields. Without `cwd` the job starts anywhere, and without `log_path` its output is
     discarded. `stdin` is secret text for the command's standard input. `warn_signal` asks for
-    SIGUSR1 before the time limit. PBS forgets ended jobs, so there the job writes its status
-    to `status_path`, if that is given.
+    SIGUSR1 before the time limit. While the file `status_path` exists, a job touches it as it ends.
+    PBS forgets ended jobs, so there the job also writes its status to it.
     """
 
     name: str
@@ -45,6 +47,8 @@ class BatchRequest:
             key = written.lstrip("-")
             if not re.fullmatch(r"[A-Za-z][\w.-]*", key):
                 raise UsageError(f"{written!r} is not an option's name, as partition and time are")
+            if key in _PATHS and isinstance(value, str):
+                value = os.path.expanduser(value)  # Few shells do so after the = of a word.
             if value is not None:
                 options[aliases.get(key.replace("_", "-"), key)] = value
         return options
@@ -99,6 +103,17 @@ class Submission:
 
 def as_text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def fill_log_pattern(pattern: str, fields: Mapping[str, str]) -> str:
+    """Replace sbatch's %j, %4j and the like. The fields that are not given stay as they are."""
+
+    def value(found: re.Match[str]) -> str:
+        text = "%" if found[0] == "%%" else fields.get(found[2], found[0])
+        pads = found[2] not in "xu" and text.isdecimal()
+        return text.zfill(min(int(found[1] or 0), 10)) if pads else text
+
+    return re.sub(r"%(\d*)(.)", value, pattern)
 
 
 def safe_name(name: str) -> str:

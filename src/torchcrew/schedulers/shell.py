@@ -34,6 +34,7 @@ _SSH_OPTIONS = (
     "ServerAliveInterval=5",
     "ServerAliveCountMax=6",
     "LogLevel=ERROR",
+    "RemoteCommand=none",  # ssh refuses a command beside the one in the user's configuration.
 )
 
 

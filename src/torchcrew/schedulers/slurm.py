@@ -3,9 +3,15 @@
 import getpass
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from torchcrew.cluster.environment import host_specific, portable
+from torchcrew.cluster.environment import END_FILE, host_specific, portable
+from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.hosts import expand_counts, expand_hostlist
 from torchcrew.schedulers import shell
+from torchcrew.schedulers.allocation import Allocation, current_allocation
 from torchcrew.schedulers.request import (
     BatchRequest,
     BatchState,
@@ -13,6 +19,7 @@ from torchcrew.schedulers.request import (
     Submission,
     as_text,
     clock,
+    fill_log_pattern,
     pbs_seconds,
     safe_name,
     slurm_seconds,
@@ -48,6 +55,7 @@ _CONFLICTS = {
 # All that is matched in what Slurm's programs print.
 JOB_ID = re.compile(r"\d+(;\S+)?")
 GONE = re.compile("Invalid job id|already completing or completed")
+ADVICE: dict[str, str] = {}
 _CLUSTER_HEADING = "CLUSTER:"
 _EXIT_CODE = re.compile(r"JobState=(\w+).*? ExitCode=(\d+):(\d+)")
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
@@ -55,8 +63,11 @@ _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_
 _ENDED |= {"BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED"}
 # By default sbatch accepts such a job, and leaves it in the queue for ever.
 _HOPELESS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
+    r"Partition(Config|TimeLimit)|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
 )
+_NODE_LIMIT = "PartitionNodeLimit"  # Also the reason while the partition's nodes are down.
+_HOST_DETAIL = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S*(?: GRES=(\S*))?")
+_NO_ARRAY = "4294967294"
 
 
 def submission(request: BatchRequest) -> Submission:
@@ -72,7 +83,13 @@ def submission(request: BatchRequest) -> Submission:
     script = f"#!/bin/bash\n{trap}{request.preamble()}exec {request.command_line()}"
     # sbatch itself may need the Kerberos ticket.
     credentials = {k: v for k, v in request.env.items() if k == "KRB5CCNAME"}
-    return Submission(argv, script, {**portable(request.env), **credentials})
+    ending = {END_FILE: request.status_path} if request.status_path else {}
+    return Submission(argv, script, {**portable(request.env), **credentials, **ending})
+
+
+def host_count(request: BatchRequest) -> int | None:
+    most = str(_options(request).get("nodes")).rpartition("-")[2]
+    return int(most) if most.isdecimal() else None
 
 
 def _options(request: BatchRequest) -> dict[str, object]:
@@ -105,8 +122,12 @@ def _options(request: BatchRequest) -> dict[str, object]:
 
 def log_path(request: BatchRequest, job_id: str) -> str:
     options, number = _options(request), job_id.partition(";")[0]
-    fields = {"%": "%", "j": number, "A": number, "x": options["job-name"], "u": getpass.getuser()}
-    path = re.sub(r"%(.)", lambda m: str(fields.get(m[1], m[0])), str(options["output"]))
+    fields = {"x": str(options["job-name"]), "u": getpass.getuser(), "A": number}
+    fields |= {"s": "batch", "n": "0", "t": "0"}
+    if "array" not in options:  # Each task of an array has an id of its own.
+        fields |= {"j": number, "J": number, "a": _NO_ARRAY}
+    pattern = str(options["output"])
+    path = pattern.replace("\\", "") if "\\" in pattern else fill_log_pattern(pattern, fields)
     return os.path.join(str(options["chdir"]), path)
 
 
@@ -127,7 +148,105 @@ def poll(job_id: str) -> BatchState:
             return BatchState("unknown", "UNKNOWN", f"squeue said {answer.output[:200]!r}")
         return BatchState("ended", "ENDED", "Slurm no longer knows the job")
     # An array or a heterogeneous job has several lines, and lives while any of them does.
-    return min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
+    state = min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
+    if state.reason == _NODE_LIMIT:
+        return replace(state, hopeless=_is_outside_partitions(job_id))
+    return state
+
+
+def _is_outside_partitions(job_id: str) -> bool:
+    """Whether each of the job's partitions has too few nodes for it, or a limit that it breaks."""
+    job = _fields(_show(job_id, "job", "{}"))
+    sizes = [int(size) for size in re.findall(r"\d+", job.get("NumNodes", ""))]
+
+    def may_fit(name: str) -> bool:
+        shown = _fields(_show(job_id, "partition", name))
+        limits = {key: int(value) for key, value in shown.items() if value.isdecimal()}
+        most = min(limits.get(key, sizes[0]) for key in ("MaxNodes", "TotalNodes"))
+        return sizes[0] <= most and sizes[-1] >= limits.get("MinNodes", 0)
+
+    return bool(sizes) and not any(map(may_fit, job.get("Partition", "").split(",")))
+
+
+def _show(job_id: str, *words: str) -> str:
+    command = _about(job_id, "scontrol", "--oneliner", "--details", "show", *words)
+    return run_tool(command, timeout=10).output
+
+
+def _fields(shown: str) -> dict[str, str]:
+    """The first value of each name."""
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", shown)))
+
+
+def is_ending(job_id: str) -> bool:
+    job = _fields(_show(job_id, "job", "{}"))
+    return job.get("JobState") not in _RUNNING or job.get("PreemptTime", "None") != "None"
+
+
+class JobGpus(NamedTuple):
+    """The GPUs of the job around this process."""
+
+    by_host: dict[str, int]
+    kind: str = ""  # As in "a100:", if they are all of one type.
+    inherited: bool = True  # A step that asks for no GPUs gets all those of its hosts.
+    by_task: bool = False  # They were asked for by the task, and the job has no others.
+
+
+def job_gpus(env: Mapping[str, str]) -> JobGpus:
+    """By scontrol, since no variable tells of other hosts. Without it, by what was asked for."""
+    if not (allocation := current_allocation(env)):
+        return JobGpus({})
+    shown = _show(allocation.job_id, "job", "{}")
+    job, held, kinds = _fields(shown), {}, set[str]()
+    for names, resources in _HOST_DETAIL.findall(shown):
+        held |= dict.fromkeys(expand_hostlist(names), sum(_gpus(resources).values()))
+        kinds |= _gpus(resources).keys()
+
+    def asked(unit: str, variable: str) -> int:
+        # Since 23.11, SLURM_TRES_PER_TASK is set in place of SLURM_GPUS_PER_TASK.
+        text = job.get(f"TresPer{unit}") or env.get(f"SLURM_TRES_PER_{unit.upper()}", "")
+        return sum((_gpus(text) or _gpus(f"gpu:{env.get(variable, 0)}")).values())
+
+    per_task, per_node = asked("Task", "SLURM_GPUS_PER_TASK"), asked("Node", "SLURM_GPUS_PER_NODE")
+    otherwise = per_task or asked("Job", "SLURM_GPUS") or asked("Socket", "SLURM_GPUS_PER_SOCKET")
+    of_tasks = {k: n * per_task for k, n in by_host(env, "SLURM_TASKS_PER_NODE").items()}
+    if not held and not per_task:
+        own = env.get("SLURM_GPUS_ON_NODE", "")
+        each = per_node or (int(own) if own.isdecimal() else 0)
+        if not otherwise or per_node or len(allocation.hosts) == 1:
+            return JobGpus({host.name: each for host in allocation.hosts})
+        return JobGpus({}, inherited=False)
+    held = held or of_tasks
+    # An exclusive job holds every GPU of its hosts, however few it asked for.
+    inherited = not otherwise and (not per_node or set(held.values()) == {per_node})
+    kind = f"{min(kinds)}:" if len(kinds) == 1 and min(kinds) else ""
+    return JobGpus(held, kind, inherited, bool(per_task) and held == of_tasks)
+
+
+def _gpus(text: str) -> dict[str, int]:
+    """The counts by type in a list such as `cpu=4,gres/gpu:a100=2` or `gpu:2(IDX:0,3)`."""
+    counts: dict[str, int] = {}
+    for item in re.sub(r"\(CNT(:\d+)\)|\([^)]*\)", r"\1", text).split(","):
+        if found := re.fullmatch(r"(?:gres[:/])?gpu(?::([^:=]+))??(?:[:=](\d+))?", item):
+            counts[found[1] or ""] = int(found[2] or 1)
+    return counts
+
+
+def by_host(env: Mapping[str, str], variable: str) -> dict[str, int]:
+    """The counts in a variable such as SLURM_TASKS_PER_NODE."""
+    names, counts = env.get("SLURM_JOB_NODELIST"), env.get(variable)
+    if not names or not counts:
+        return {}
+    return dict(zip(expand_hostlist(names), expand_counts(counts), strict=False))
+
+
+def holdings(allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+    gpus, cpus = job_gpus(env).by_host, by_host(env, "SLURM_JOB_CPUS_PER_NODE")
+    ours = dict.fromkeys((host.name for host in allocation.hosts), 0)
+    return [
+        Holding(name, count, cpus.get(name, 0), reachable=name in ours)
+        for name, count in (ours | gpus).items()
+    ]
 
 
 def _state(line: str) -> BatchState:
@@ -152,8 +271,12 @@ def cancel_command(job_id: str) -> list[str]:
     return _about(job_id, "scancel", "{}")
 
 
-def requeue_command(job_id: str) -> list[str]:
-    return _about(job_id, "scontrol", "requeue", "{}")
+def requeue(job_id: str) -> None:
+    run_tool(_about(job_id, "scontrol", "requeue", "{}")).or_raise(f"requeue job {job_id}")
+
+
+def successor(request: BatchRequest, job_id: str) -> str | None:
+    return None  # A requeued job keeps its id.
 
 
 def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
@@ -162,8 +285,16 @@ def step_command(job_id: str, host: str, command: list[str]) -> list[str]:
     stale = [name for name in os.environ if name.startswith("S") and host_specific(name)]
     return [
         *(["env", *(f"-u{name}" for name in stale)] if stale else []),
-        *_about(job_id, "srun", "--jobid={}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"),
-        *("--overlap", "--gres=none", "--mpi=none", "--chdir=/", "--export=ALL", "--quiet"),
-        "--unbuffered",  # Or output waits for a newline.
+        *_about(job_id, "srun", "--jobid={}"),
+        *beside_the_job(host),
         *shell.hide_from_starter(command),
+    ]
+
+
+def beside_the_job(host: str) -> list[str]:
+    """srun's options for one task that takes nothing from the job's other steps."""
+    return [
+        *(f"--nodelist={host}", "--nodes=1", "--ntasks=1", "--overlap", "--gres=none"),
+        *("--mpi=none", "--chdir=/", "--export=ALL", "--quiet"),
+        "--unbuffered",  # Or output waits for a newline.
     ]

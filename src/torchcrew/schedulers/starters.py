@@ -1,5 +1,6 @@
 """Choose the program that starts processes on other hosts, and build its command lines."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -30,30 +31,49 @@ class StarterCommand:
 def choose_starter(
     requested: str | None, allocation: Allocation | None, env: Mapping[str, str]
 ) -> str:
-    """One of "srun", "pals", "openmpi", "hydra", "pbs_tmrsh" and "ssh"."""
+    """One of "srun", "pals", "openmpi", "hydra", "intel", "pbs_tmrsh" and "ssh"."""
     scheduler = allocation.scheduler if allocation else None
     if requested is None and scheduler == "pbs":
         return mpi.dialect(env) if env.get("TORCHCREW_MPIEXEC") else _best_under_pbs(env)
     starter = requested or ("srun" if scheduler == "slurm" else "ssh")
-    if starter not in STARTERS:
-        raise UsageError(f"there is no starter {starter!r}; choose from {', '.join(STARTERS)}")
+    check_starter(starter, scheduler)
     if starter == "mpiexec":
         return mpi.dialect(env)
-    if starter in _NEEDS_JOB and _NEEDS_JOB[starter] != scheduler:
-        raise UsageError(
-            f"{starter} works only inside a {_NEEDS_JOB[starter]} job, and this is not one; "
-            "use torchcrew submit, or ssh"
-        )
     program = shell.ssh_program(env)[0] if starter == "ssh" else starter
     if not shutil.which(program, path=env.get("PATH")):
         raise UsageError(f"{program} is needed to reach the other hosts, but is not on PATH")
     return starter
 
 
+def check_starter(starter: str | None, scheduler: str | None, *, direct: bool = False) -> None:
+    """Refuse a starter that cannot work in a job of `scheduler`, or outside any if that is None."""
+    if starter not in (None, *STARTERS):
+        raise UsageError(f"there is no starter {starter!r}; choose from {', '.join(STARTERS)}")
+    if starter and _NEEDS_JOB.get(starter, scheduler) != scheduler:
+        raise UsageError(
+            f"{starter} works only inside a {_NEEDS_JOB[starter]} job, and this is not one; "
+            + ("drop --starter" if scheduler else "use torchcrew submit, or ssh")
+        )
+    if direct:
+        _check_direct(starter)
+
+
+def _check_direct(starter: str | None) -> None:
+    if starter in ("ssh", "pbs_tmrsh"):
+        raise UsageError(
+            f"--direct needs srun or mpiexec to number the ranks, which {starter} cannot; "
+            "drop --direct, or ask for mpiexec"
+        )
+
+
 def _best_under_pbs(env: Mapping[str, str]) -> str:
+    """PALS and pbs_tmrsh start tasks inside the job. Another mpiexec may go by ssh."""
+    dialect = None
     with suppress(UsageError):
-        return mpi.dialect(env)
-    return "pbs_tmrsh" if shutil.which("pbs_tmrsh", path=env.get("PATH")) else "ssh"
+        dialect = mpi.dialect(env)
+    if dialect != "pals" and shutil.which("pbs_tmrsh", path=env.get("PATH")):
+        return "pbs_tmrsh"
+    return dialect or "ssh"
 
 
 def agent_starts(
@@ -67,7 +87,7 @@ def agent_starts(
 ) -> list[StarterCommand]:
     """Run `command` once on each host, after the `setup` lines, with all that the job has there.
 
-    srun and mpiexec give one command, which carries TORCHCREW_JOIN_TOKEN; see `task_index`. ssh and
+    The commands of srun and mpiexec carry TORCHCREW_JOIN_TOKEN; see `task_index`. ssh and
     pbs_tmrsh give one for each host, carry no token, and append the host's index to `command`.
     Run all but ssh with stdin on /dev/null: Hydra and PALS cannot be told to leave it.
     """
@@ -91,9 +111,11 @@ def agent_starts(
             for i, host in enumerate(hosts)
         ]
     if starter == "srun":
-        argv, env = srun.agent_command(hosts, command, env)
-    else:
-        argv, env = mpi.agent_command(starter, hosts, command, env)
+        return [
+            StarterCommand(_with_options(argv, options), step_env, names)
+            for argv, step_env, names in srun.agent_commands(hosts, command, env)
+        ]
+    argv, env = mpi.agent_command(starter, hosts, command, env)
     return [StarterCommand(_with_options(argv, options), env, hosts)]
 
 
@@ -126,7 +148,10 @@ def task_index(starter: str, env: Mapping[str, str], hosts: list[str]) -> int:
     variables = mpi.RANK_VARIABLES.get(starter, ("SLURM_NODEID",))
     for variable in variables:
         if env.get(variable, "").isdecimal() and int(env[variable]) < len(hosts):
-            return int(env[variable])
+            index = int(env[variable])
+            # An mpiexec that has put the task elsewhere must not pass for one that has not.
+            named = [i for i, host in enumerate(hosts) if same_host(os.uname().nodename, host)]
+            return named[0] if named and not is_this_host(hosts[index], env) else index
     raise UsageError(
         f"{variables[0]} is {env.get(variables[0], 'not set')}, so {starter} did not start this "
         f"as one of {len(hosts)} tasks; check that mpiexec or srun is the site's own"
@@ -142,11 +167,7 @@ def direct_start(
     wrapping: Wrapping = _PLAIN,
 ) -> StarterCommand:
     """One task for each slot, bound as the site binds them. One that fails ends them all."""
-    if starter in ("ssh", "pbs_tmrsh"):
-        raise UsageError(
-            f"--direct needs srun or mpiexec to number the ranks, which {starter} cannot; "
-            "drop --direct, or ask for mpiexec"
-        )
+    _check_direct(starter)
     names = [host.name for host in hosts]
     env = {
         **env,

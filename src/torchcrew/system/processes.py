@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torchcrew.errors import UsageError
 
@@ -46,6 +46,24 @@ def become(argv: list[str], env: Mapping[str, str]) -> NoReturn:
         os.execvpe(argv[0], argv, env)
     except OSError as error:
         raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
+
+
+def stays_in_session() -> bool:
+    """Whether our processes get a process group of their own, in place of a session.
+
+    PBS suspends, signals and measures a job by its session. At a terminal, a mere group could not
+    read its input.
+    """
+    if not os.environ.get("PBS_JOBID"):
+        return False
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
+        return False
+    return True
+
+
+def detached() -> dict[str, Any]:
+    """Popen's options for a child that the signals to our own process group do not reach."""
+    return {"preexec_fn": os.setpgrp} if stays_in_session() else {"start_new_session": True}
 
 
 def _prctl(option: int, value: int | bytes) -> bool:

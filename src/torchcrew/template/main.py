@@ -23,6 +23,7 @@ from torchcrew.system.processes import (
     name_process,
     reap,
     remove_openmp_file,
+    stays_in_session,
 )
 from torchcrew.template import after_fork, preload
 
@@ -42,6 +43,7 @@ class Template:
         self.descendants = Descendants()
         self.ranks: dict[int, int] = {}  # By pid.
         self.loaded = preload.Loaded()
+        self.detach = os.setpgrp if stays_in_session() else os.setsid
         self.wakeup, self.alarm = os.pipe()
 
     def serve(self, packages: list[str]) -> None:
@@ -86,7 +88,7 @@ class Template:
         signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
         pid = os.fork()
         if pid == 0:
-            os.setsid()
+            self.detach()
             die_with_parent()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)

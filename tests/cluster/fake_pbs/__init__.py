@@ -1,11 +1,13 @@
 """A stand-in for OpenPBS and PALS, neither of which can be installed on the test bed.
 
 It follows OpenPBS's source and manual, with the job history off, as it is by default. Its jobs
-run on the bed's real hosts, and its PALS mpiexec runs on real MPICH and ssh.
+run on the bed's real hosts, and its PALS mpiexec runs on real MPICH and ssh. A file named
+only-login-submits in its home refuses qsub from the nodes, and slow-copy keeps jobs exiting.
 """
 
 import json
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -46,9 +48,18 @@ class FakePbs:
         return {job.id for job in Job.all(self.home) if job.alive}
 
     def use_up_walltime(self, job_id):
-        Job(self.home, job_id.partition(".")[0])["walltime"] = 0
+        self.job(job_id)["walltime"] = 0
+
+    def job(self, job_id):
+        return Job(self.home, job_id.partition(".")[0])
+
+    def suspend(self, job_id, suspended=True):
+        """As a preemption by suspension does, and its end."""
+        self.job(job_id).send(signal.SIGSTOP if suspended else signal.SIGCONT)
+        self.job(job_id)["state"] = "S" if suspended else "R"
 
     def delete_all(self):
+        (self.home / "slow-copy").unlink(missing_ok=True)
         if left := self.jobs():
             self.run(["qdel", *left])
             wait_for(lambda: not self.jobs(), "deleted PBS jobs to end")

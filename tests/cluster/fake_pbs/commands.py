@@ -41,13 +41,19 @@ def qstat(home, *argv):
 def _attributes(job):
     state = job["state"]
     attributes = {"Job_Name": job["options"]["-N"], "job_state": state}
-    if state in "RE":
-        attributes["exec_host"] = "+".join(f"{host}/0" for host in dict.fromkeys(job["slots"]))
+    if state in "RES":
+        attributes["exec_host"] = "+".join(f"{host}/0" for host, _ in job["chunks"])
+        attributes["exec_vnode"] = "+".join(_vnode(*each) for each in job["chunks"])
     elif state == "Q" and job["blocked"]:
         attributes["comment"] = (
             "Not Running: Insufficient amount of resource: ncpus (R: 64 A: 0 T: 64) in queue full"
         )
     return {**attributes, "Resource_List": job["resources"], "Variable_List": job["variables"]}
+
+
+def _vnode(host, chunk):
+    held = {"ncpus": 1, **{key: chunk[key] for key in ("ncpus", "ngpus", "mem") if key in chunk}}
+    return f"({host}{''.join(f':{key}={value}' for key, value in held.items())})"
 
 
 def _print_in_full(job, wrap):
@@ -62,8 +68,15 @@ def _print_in_full(job, wrap):
 
 
 def qdel(home, *argv):
+    status = 0
     for job_id in getopt.getopt(list(argv), "W:x")[1]:
-        _find(home, job_id)["request"] = "delete"
+        job = _find(home, job_id)
+        if job["state"] == "E":
+            print(f"qdel: Request invalid for state of job {job.id}", file=sys.stderr)
+            status = 168
+        else:
+            job["request"] = "delete"
+    return status
 
 
 def qsig(home, *argv):
@@ -74,12 +87,8 @@ def qsig(home, *argv):
 
 
 def qrerun(home, job_id):
-    job = _find(home, job_id)
-    if job["options"].get("-r") == "n":
-        raise Refusal(f"job is not rerunnable {job_id}", 182)
-    if job["state"] != "R":
-        raise Refusal(f"Request invalid for state of job {job_id}", 168)
-    job["request"] = "rerun"
+    """It takes an operator or a manager, even for one's own job."""
+    raise Refusal(f"Unauthorized Request  {_find(home, job_id).id}", 159)
 
 
 def pbs_tmrsh(home, host, *argv):

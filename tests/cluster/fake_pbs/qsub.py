@@ -12,7 +12,8 @@ from tests.cluster.fake_pbs import server
 
 HOSTS = ("node1", "node2")
 FLAGS = "A:e:hj:k:l:M:m:N:o:P:q:r:S:v:VW:"
-CHUNK_RESOURCES = {"ncpus", "ngpus", "mem", "mpiprocs", "ompthreads"}
+CHUNK_RESOURCES = {"ncpus", "ngpus", "mem", "mpiprocs", "ompthreads", "vmem", "host", "arch"}
+CHUNK_RESOURCES |= {"gpu_model"}  # The site's own.
 JOB_RESOURCES = {"select", "place", "walltime", "filesystems"}
 
 
@@ -33,7 +34,10 @@ def qsub(home, *argv):
             options[flag] = value
     options.setdefault("-N", Path(rest[0]).name if rest and not direct else "STDIN")
     _check(options, resources)
-    slots, first_chunk = _place(resources)
+    if os.uname().nodename in HOSTS and Path(home, "only-login-submits").exists():
+        raise Refusal("Bad UID for job execution", 175)
+    chunks = _place(resources)
+    slots = [host for host, chunk in chunks for _ in range(int(chunk.get("mpiprocs", 1)))]
 
     job = server.Job.create(home)
     (job.folder / "script").write_text(script, errors="surrogateescape")
@@ -41,7 +45,8 @@ def qsub(home, *argv):
     (job.home / "aux" / job.id).write_text("".join(f"{host}\n" for host in slots))
     job["argv"] = rest if direct else [options.get("-S", "/bin/bash"), "-c", f"{job.folder}/script"]
     job["options"], job["resources"], job["slots"] = options, resources, slots
-    job["variables"] = _variables(job, options, first_chunk)
+    job["variables"] = _variables(job, options, chunks[0][1])
+    job["chunks"] = chunks
     job["walltime"] = _seconds(resources.get("walltime", "1:00:00"))
     job["blocked"] = "-h" in options or options.get("-q") == "full"
     _route_output(job, options)
@@ -84,14 +89,16 @@ def _check(options, resources):
         raise Refusal("illegal -N value", 2)
     if options.get("-q", "workq") not in ("workq", "full"):
         raise Refusal("Unknown queue", 170)
-    if "select" in resources and resources.keys() & {"nodes", *CHUNK_RESOURCES}:
-        raise Refusal('"-lresource=" cannot be used with "select" or "place"', 2)
+    misplaced = resources.keys() & {"nodes", *CHUNK_RESOURCES}
+    if misplaced and resources.keys() & {"select", "place"}:
+        said = '"-lresource=" cannot be used with "select" or "place"'
+        raise Refusal(f"{said}, resource is: {min(misplaced)}", 2)
     if unknown := resources.keys() - JOB_RESOURCES - CHUNK_RESOURCES:
         raise Refusal(f"Unknown resource: {min(unknown)}", 187)
 
 
 def _place(resources):
-    """The node file's lines, and the first chunk. Without scatter, chunks share a host."""
+    """Each chunk with its host. Without scatter, chunks share a host."""
     chunks = []
     for text in resources.get("select", "1").split("+"):
         parts = text.split(":")
@@ -103,8 +110,7 @@ def _place(resources):
     hosts = HOSTS if "scatter" in resources.get("place", "") else HOSTS[:1] * len(chunks)
     if len(chunks) > len(hosts):
         raise Refusal("Job violates queue and/or server resource limits", 188)
-    placed = zip(hosts, chunks, strict=False)
-    return [host for host, chunk in placed for _ in range(int(chunk.get("mpiprocs", 1)))], chunks[0]
+    return list(zip(hosts, chunks, strict=False))
 
 
 def _seconds(clock):
@@ -115,7 +121,9 @@ def _variables(job, options, chunk):
     passed = dict(os.environ) if "-V" in options else {}
     for item in filter(None, options.get("-v", "").split(",")):
         name, equals, value = item.partition("=")
-        passed[name] = value if equals else os.environ.get(name, "")
+        if not equals and name not in os.environ:
+            raise Refusal("cannot send environment with the job", 1)
+        passed[name] = value if equals else os.environ[name]
     queue, cpus = options.get("-q", "workq"), chunk.get("ncpus", "1")
     return {
         **passed,

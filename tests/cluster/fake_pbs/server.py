@@ -91,14 +91,12 @@ class Job:
 
 def run(job):
     """See a job through from the queue to its end."""
-    while job["request"] != "delete":
-        if job["blocked"]:
-            time.sleep(0.1)
-            continue
+    while job["blocked"] and job["request"] != "delete":
+        time.sleep(0.1)
+    if job["request"] != "delete":
         job["status"] = _attempt(job)
-        if job["request"] != "rerun":
-            break
-        job["request"], job["state"] = None, "Q"
+    while (job.home / "slow-copy").exists():  # The job is exiting until its output is back.
+        time.sleep(0.1)
     for spool, destination in dict(zip(job["spool"], job["destinations"], strict=True)).items():
         if spool != destination and os.path.exists(spool):
             with suppress(OSError):

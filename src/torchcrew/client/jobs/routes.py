@@ -79,7 +79,13 @@ class _Dialer:
         if not record.host:
             raise DialError(DialFailure.NO_ROUTE, "it has no host yet")
         if is_this_host(record.host):
-            return self._on_this_host()
+            try:
+                return self._on_this_host()
+            except DialError as error:
+                if not record.job_id:
+                    raise
+                # A batch job may have a temporary folder of its own.
+                self._errors["socket"], self._failure = str(error), error.failure
         for route in sorted(("tls", "ssh", "srun"), key=lambda route: route != record.route):
             channel = self._over_tls(record.keys) if route == "tls" else self._relayed(route)
             if channel:

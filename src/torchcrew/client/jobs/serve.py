@@ -216,7 +216,8 @@ class JobRequest:
 def _await_hub(record: JobRecord) -> None:
     from torchcrew.schedulers import batch
 
-    began, pauses = time.monotonic(), batch.pauses()
+    began = next_poll = time.monotonic()
+    pauses = batch.pauses()
     while True:
         try:
             connect(record)[0].close()
@@ -225,13 +226,16 @@ def _await_hub(record: JobRecord) -> None:
                 connect(record)[0].close()
             return
         except DialError as error:
-            state, detail = without_hub(record, error)
-            limit = _HUB_SECONDS if error.failure is DialFailure.NO_HUB else _ROUTE_SECONDS
-        if state == "ended":
-            raise TorchcrewError(f"job {record.job_id} ended before it could be used")
-        if time.monotonic() - began > limit:
-            raise TorchcrewError(f"job {record.job_id} is running, but {detail}")
-        time.sleep(min(2.0, next(pauses)))
+            failure = error
+        waited = time.monotonic() - began
+        if began + waited >= next_poll:
+            next_poll = time.monotonic() + next(pauses)
+            state, detail = without_hub(record, failure)
+            if state == "ended":
+                raise TorchcrewError(f"job {record.job_id} ended before it could be used")
+            if waited > (_HUB_SECONDS if failure.failure is DialFailure.NO_HUB else _ROUTE_SECONDS):
+                raise TorchcrewError(f"job {record.job_id} is running, but {detail}")
+        time.sleep(min(10.0, 0.1 + waited / 5))  # A dial may start a step, which Slurm records.
 
 
 def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig:

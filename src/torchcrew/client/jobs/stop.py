@@ -50,7 +50,7 @@ def _cancel(record: JobRecord) -> None:
     while not job_end(record) and (state := scheduler.poll(record.job_id)).phase != "ended":
         if time.monotonic() > deadline:
             raise TorchcrewError(f"job {record.job_id} was cancelled, but is still {state}")
-        time.sleep(min(2.0, next(pauses)))
+        time.sleep(next(pauses))
 
 
 def _end_hub(name: str, sockets: str) -> None:

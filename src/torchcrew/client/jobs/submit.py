@@ -1,12 +1,13 @@
 """Run `torchcrew launch` as a batch job, and follow it to its end."""
 
 import os
+import re
 import secrets
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,6 +29,7 @@ def launch_request(
     requeue = options.get("requeue") is not False and not options.get("no-requeue")
     env = {name: value for name, value in os.environ.items() if name != "TORCHCREW_REQUEUE"}
     named_log = any(key.lstrip("-") in ("o", "output") for key in options)
+    ids = "%A_%a" if "array" in options else "%j"
     return BatchRequest(
         name=name,
         command=[sys.executable, "-m", "torchcrew", "launch", *launch.without("dry_run").argv()],
@@ -35,7 +37,7 @@ def launch_request(
         log_path=None,
         env={**env, "TORCHCREW_REQUEUE": "1"} if requeue else env,
         nodes=launch.with_variables(os.environ).node_count,
-        options=options if named_log else {"output": f"{name}-%j.log", **options},
+        options=options if named_log else {"output": f"{name}-{ids}.log", **options},
         # The launch takes the environment as the lines leave it, and needs no record of changes.
         setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
         warn_signal=not launch.direct,  # srun would pass it on to a script without a handler.
@@ -58,24 +60,49 @@ class SubmittedJob:
     request: BatchRequest
     id: str
     log: Path
+    state: BatchState  # When it was last asked for.
     _read: int  # How much of the log is older than the job, or has been shown.
 
     def follow(self, output: BinaryIO, say: Callable[[str], None]) -> int:
         """Copy the log to `output` until the job ends, across requeues. Returns its status."""
-        said, pauses = None, batch.pauses()
-        while (state := batch.SCHEDULERS[self.scheduler].poll(self.id)).phase != "ended":
-            if state != said:
-                say(f"job {self.id} is {state}")
-                said = state
+        try:
+            status = self._follow_one(output, say)
+            while next_job := batch.SCHEDULERS[self.scheduler].successor(self.request, self.id):
+                self.id, self.state = next_job, batch.SCHEDULERS[self.scheduler].poll(next_job)
+                status = self._follow_one(output, say)
+        finally:
+            with suppress(OSError):
+                os.unlink(self.request.status_path or "")
+        self._copy_log(output)
+        if status != 0:
+            say(self._bad_ending(self.state, status))
+        return 1 if status is None else status
+
+    def _follow_one(self, output: BinaryIO, say: Callable[[str], None]) -> int | None:
+        scheduler = batch.SCHEDULERS[self.scheduler]
+        said, pauses, touched = None, batch.pauses(), self._touched()
+        while self.state.phase != "ended":
+            if self.state != said:
+                say(f"job {self.id} is {self.state}")
+                said = self.state
             next_poll = time.monotonic() + next(pauses)
             while time.monotonic() < next_poll:
                 self._copy_log(output)
+                if touched != (touched := self._touched()):  # The job is about to end.
+                    pauses, next_poll = batch.pauses(), 0
                 time.sleep(_READ_EVERY)
-        status = self._status()
-        self._copy_log(output)
-        if status != 0:
-            say(self._bad_ending(state, status))
-        return 1 if status is None else status
+            self.state = scheduler.poll(self.id)
+        deadline = time.monotonic() + _STATUS_TIMEOUT
+        while (status := scheduler.exit_status(self.request, self.id)) is None:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(1)
+        return status
+
+    def _touched(self) -> int:
+        with suppress(OSError), open(self.request.status_path or "", "rb") as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+        return 0
 
     def _copy_log(self, output: BinaryIO) -> None:
         try:
@@ -89,15 +116,6 @@ class SubmittedJob:
             self._read = log.tell()
         output.flush()
 
-    def _status(self) -> int | None:
-        deadline = time.monotonic() + _STATUS_TIMEOUT
-        read = partial(batch.SCHEDULERS[self.scheduler].exit_status, self.request, self.id)
-        while (status := read()) is None and time.monotonic() < deadline:
-            time.sleep(1)
-        if self.request.status_path:
-            Path(self.request.status_path).unlink(missing_ok=True)
-        return status
-
     def _bad_ending(self, state: BatchState, status: int | None) -> str:
         ending = "left no status" if status is None else f"ended with status {status}"
         unwritten = "" if self.log.exists() else f". It wrote no {self.log}"
@@ -109,15 +127,25 @@ def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
     log = Path(batch.SCHEDULERS[scheduler].log_path(request, "%j"))
     _prepare_folder(log)
     earlier = log.stat().st_size if log.is_file() else 0
-    job_id = batch.submit(scheduler, request)
+    if request.status_path and (field := re.search(r"%\d*N", str(log))):
+        raise UsageError(f"--wait cannot follow a log with {field[0]} in its name; drop one")
+    with ExitStack() as unless_queued:
+        if request.status_path:
+            with suppress(OSError):  # Slurm tells the status itself.
+                Path(request.status_path).touch()
+                unless_queued.callback(os.unlink, request.status_path)
+        job_id = batch.submit(scheduler, request)
+        state = batch.SCHEDULERS[scheduler].poll(job_id)
+        batch.refuse_if_hopeless(scheduler, job_id, state)
+        unless_queued.pop_all()
     log = Path(batch.SCHEDULERS[scheduler].log_path(request, job_id))
-    return SubmittedJob(scheduler, request, job_id, log, earlier)
+    return SubmittedJob(scheduler, request, job_id, log, state, earlier)
 
 
 def _prepare_folder(log: Path) -> None:
     """A job that cannot open its log fails without a word, after its wait in the queue."""
     remedy = "choose another with -o output=FILE"
-    if "%j" in str(log.parent) or log.is_dir():
+    if re.search(r"%\d*[jJAaN]", str(log.parent)) or log.is_dir():
         raise UsageError(f"the log {log} must be a file, with %j only in its name; {remedy}")
     try:
         log.parent.mkdir(parents=True, exist_ok=True)

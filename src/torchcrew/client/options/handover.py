@@ -2,16 +2,17 @@
 
 import os
 import sys
-from collections.abc import Mapping
 
 from torchcrew.client.options.launch import OUR_OPTIONS, LaunchOptions
 from torchcrew.client.options.rendezvous import read_conf
+from torchcrew.cluster.holdings import idle_sentence, short_name
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec, unpack
 from torchcrew.system.network import using_interface
 from torchcrew.system.processes import our_python
+from torchcrew.text import say
 
 _TORCHRUN_ONLY = (
     *("logs_specs", "event_log_handler", "numa_binding"),
@@ -58,15 +59,26 @@ def direct_command(
     options: LaunchOptions, spec: RunSpec, config: HubConfig
 ) -> tuple[list[str], dict[str, str]]:
     """The srun or mpiexec command with a task for each rank, and its environment."""
+    from torchcrew.schedulers.allocation import current_allocation
+    from torchcrew.schedulers.batch import SCHEDULERS
     from torchcrew.schedulers.starters import direct_start
 
     check_direct(options)
     env = unpack(spec.env)
-    gpus = _job_gpus(env)
-    if isinstance(spec.layout.per_host, str) and not gpus:
+    job = current_allocation(env)
+    held = SCHEDULERS[job.scheduler].holdings(job, env) if job else []
+    gpus = {short_name(each.name): each.gpus for each in held}
+    # Without scontrol, nothing tells how Slurm has split --gpus=N between the hosts.
+    is_unknown = "SLURM_GPUS" in env and not (spec.layout.per_host or spec.layout.total)
+    if (is_unknown or isinstance(spec.layout.per_host, str)) and not any(gpus.values()):
         raise UsageError("--direct cannot look at the hosts first; give --nproc-per-node a number")
-    offers = [HostResources(host.name, host.slots, "cuda", gpus) for host in config.hosts]
+    offers = [
+        HostResources(host.name, host.slots, "cuda", gpus.get(short_name(host.name), 0))
+        for host in config.hosts
+    ]
     counts = rank_counts(spec.layout, offers, slots_first=config.slots_first)
+    if idle := idle_sentence(held, spec.layout, offers, counts):
+        say(idle)
     hosts = [Host(host.name, count) for host, count in zip(config.hosts, counts, strict=True)]
     env["MASTER_ADDR"] = spec.master_addr or hosts[0].name.rpartition("@")[2]
     # Below the range from which the kernel hands out ports.
@@ -79,8 +91,3 @@ def direct_command(
     assert config.starter
     start = direct_start(config.starter, hosts, task, env, spec.cwd, config.wrapping)
     return start.argv, start.env
-
-
-def _job_gpus(env: Mapping[str, str]) -> int:
-    count = (env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE", "")).rpartition(":")[2]
-    return int(count) if count.isdecimal() else 0

@@ -13,6 +13,7 @@ from torchcrew.client.options.launch import LaunchOptions, starter_words
 from torchcrew.client.options.rendezvous import endpoint
 from torchcrew.client.options.script import device_masks, early_variables, read_source
 from torchcrew.cluster.device_choice import read_request
+from torchcrew.cluster.environment import END_FILE
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
 from torchcrew.cluster.layout import Layout
 from torchcrew.cluster.wrapping import Wrapping
@@ -21,7 +22,7 @@ from torchcrew.protocol.spec import Command, HubConfig, Logs, RunSpec, pack
 from torchcrew.text import say
 
 _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", "start_method")
-_LAUNCHER_ONLY = ("TORCHCREW_REQUEUE", "TORCHCREW_KEY")
+_LAUNCHER_ONLY = ("TORCHCREW_REQUEUE", END_FILE, "TORCHCREW_KEY")
 
 
 def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
@@ -190,7 +191,8 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
     requested = options.starter or ("ssh" if config.slots_first else None)
     if not config.hosts:
         config = replace(config, hosts=(Host("localhost"),))
-    if options.direct and (config.slots_first or not allocation):
+    in_slurm = allocation and allocation.scheduler == "slurm"
+    if options.direct and (config.slots_first or not in_slurm):
         requested = options.starter or "mpiexec"
     return replace(config, starter=choose_starter(requested, allocation, env))
 

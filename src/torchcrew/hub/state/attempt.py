@@ -60,6 +60,7 @@ class AttemptState:
         self._saves = CrashSaves(context, placement, self._gone)
         self._stop_signal = 0
         self._at_once = False
+        self.has_deadline = True  # For the ranks' exits. A scheduler may have its own.
 
     @property
     def agreed_signal(self) -> int:
@@ -173,7 +174,8 @@ class AttemptState:
         pause = DEADLOCK_SECONDS / 2 if is_ctrl_c else FAILURE_GRACE_SECONDS
 
         def is_over() -> bool:
-            return self._all_gone() or self._at_once or self._context.reached(deadline)
+            is_late = self.has_deadline and self._context.reached(deadline)
+            return self._all_gone() or self._at_once or is_late
 
         while True:
             yield from self._wait(AttemptPhase.STOPPING, is_over, pause)

@@ -42,7 +42,9 @@ class HubState:
         membership = self._membership = Membership(context, config.hosts)
         subscribers = self._subscribers = Subscribers(context, keep=config.served)
         self._startup = Startup(context, config, setup, membership, subscribers)
-        self._parts = JobParts(context, membership, subscribers, self._startup, config.slots_first)
+        self._parts = JobParts(
+            context, membership, subscribers, self._startup, config.slots_first, config.holdings
+        )
         self._sync = Sync(membership)
         self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
         self._queued: dict[Connection, m.RunRequest] = {}

@@ -8,6 +8,7 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from torchcrew.cluster.holdings import Holding, idle_sentence, short_name
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError, UsageError
@@ -34,6 +35,8 @@ class JobParts(Struct, frozen=True):
     subscribers: Subscribers
     startup: Startup
     slots_first: bool
+    holdings: Sequence[Holding] = ()
+    said: set[str] = set()  # What runs leave idle. A served job says each thing once.
 
 
 class RunState:
@@ -164,6 +167,10 @@ class RunState:
         except UsageError as contradiction:
             self._error = contradiction
             return None
+        idle = idle_sentence(self._job.holdings, self.spec.layout, hosts, counts)
+        if idle and idle not in self._job.said:
+            self._job.said.add(idle)
+            self._subscribers.tell(m.Notice(NoticeCode.IDLE, {"idle": idle}))
         nodes, names = list(prepared), [host.name for host in hosts]
         self._subscribers.tell(
             m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
@@ -176,6 +183,7 @@ class RunState:
     def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
         placement = attempt.placement
         address = _master_address(self.spec, placement.nodes, first)
+        cpus = {short_name(held.name): held.cpus for held in self._job.holdings}
         for node_rank, node in enumerate(placement.nodes):
             ranks = placement.ranks_of(node)
             start = m.Start(
@@ -187,6 +195,7 @@ class RunState:
                 master_addr=address,
                 master_port=first.port,
                 attempt=self.id.attempt,
+                cpus=cpus.get(short_name(node.name), 0),
             )
             self._context.send(node.connection, start)
             if node.state is NodeState.LOST:  # Since it answered.
