@@ -27,6 +27,7 @@ from torchcrew.models.consistency.saved import find_fault, find_nan, frozen_with
 from torchcrew.runtime import activity, updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import is_main
+from torchcrew.system.working_copy import write_through
 from torchcrew.torch_private.checkpoint_index import require_index
 
 
@@ -46,7 +47,7 @@ class Checkpointer:
     def __init__(
         self, directory: str | os.PathLike[str], *, keep: int | None = 3, **state: Any
     ) -> None:
-        self._directory = _as_path(directory, "Checkpointer").resolve()
+        self._directory = write_through(_as_path(directory, "Checkpointer")).resolve()
         keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
         self._schedule = Schedule(self._directory)

@@ -3,7 +3,7 @@
 import os
 import shlex
 import socket
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -33,14 +33,19 @@ _RESUBMIT = "To go on from its last checkpoint, submit the same job or run the s
 def launch(argv: list[str]) -> int:
     end_file = os.environ.pop(END_FILE, "")
     try:
-        return _launch(argv)
+        with ExitStack() as snapshot:
+            return _launch(argv, snapshot)
     finally:
         with suppress(OSError):
             os.utime(end_file)
 
 
-def _launch(argv: list[str]) -> int:
+def _launch(argv: list[str], snapshot: ExitStack) -> int:
     typed = launch_options(vars(parse_launch(launch_parser("launch", DESCRIPTION), argv)))
+    if "TORCHCREW_SUBMITTED" in os.environ:
+        from torchcrew.client.jobs.snapshot import as_submitted
+
+        typed = snapshot.enter_context(as_submitted(typed))
     cwd, env = plan.working_directory(), dict(os.environ)
     requeued = env.pop("TORCHCREW_REQUEUE", "") == "1"  # Not for a job that the script submits.
     options = typed.with_variables(env)
@@ -81,6 +86,7 @@ def _launch(argv: list[str]) -> int:
             status = run.execute()
     finally:
         hub.close()
+    snapshot.close()  # Its outputs reach the project before a requeue ends this process.
     if run.ended and run.ended.preempted and requeued:
         _requeue(env, run.ended.status - 128)
     return status
@@ -103,6 +109,10 @@ def _slurm_signals(
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:
     if dry_run:
         print(shlex.join(command))
+    elif "TORCHCREW_SNAPSHOT_COPY" in env:
+        from torchcrew.client.jobs.snapshot import run_as_child
+
+        return run_as_child(command, env)
     else:
         become(command, env)
     return 0

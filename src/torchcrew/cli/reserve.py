@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from torchcrew.cli.job import add_job_option
 from torchcrew.client.hub import new_name
+from torchcrew.client.jobs import submitted
 from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
 from torchcrew.client.jobs.submit import launch_request
-from torchcrew.client.jobs.submit import submit as queue_job
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
@@ -79,6 +79,9 @@ def submit(argv: list[str]) -> int:
     )
     _add_batch_options(group)
     group.add_argument("--wait", action="store_true", help="follow the log, and return the status")
+    group.add_argument(
+        "--snapshot", action="store_true", help="run a copy of the project as it is now"
+    )
     args = parse_launch(parser, argv)
     typed = job_options(args)
     for name in MEETING:  # The job inherits the environment, and would wait for other launchers.
@@ -97,9 +100,9 @@ def submit(argv: list[str]) -> int:
     request = launch_request(typed, options=options, setup=args.setup, wait=args.wait)
     _check_batch_launch(launch, scheduler, batch.SCHEDULERS[scheduler].host_count(request))
     if launch.dry_run:
-        print(batch.describe(scheduler, request))
+        print(submitted.describe(scheduler, request, launch.command, args.snapshot))
         return 0
-    job = queue_job(scheduler, request)
+    job = submitted.submit_project(scheduler, request, launch.command, args.snapshot)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
     try:

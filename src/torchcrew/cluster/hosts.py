@@ -162,7 +162,9 @@ def _hosts(entries: list[str], place: Callable[[str], str]) -> list[Host]:
     machines: dict[str, Host] = {}
     for host, bare, entry in mentions:
         if first := machines.get(longest[bare]):
-            host = Host(first.name, (first.slots or 1) + (host.slots or 1))
+            # Of two spellings, the one in small letters is likelier to be the real one.
+            name = host.name if host.name == first.name.lower() else first.name
+            host = Host(name, (first.slots or 1) + (host.slots or 1))
         if (host.slots or 1) > MOST_PER_HOST:
             raise refusal(entry, f"{host.name} is over the limit of {MOST_PER_HOST:,} slots")
         machines[longest[bare]] = host

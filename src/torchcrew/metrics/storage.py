@@ -14,6 +14,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.formats import AttemptInfo, RunInfo, read_lines
 from torchcrew.metrics.run import LoggedRun, parse
+from torchcrew.system.working_copy import write_through
 from torchcrew.text import say, say_once
 
 
@@ -74,7 +75,8 @@ class Directory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or path == "":
             raise UsageError(f'History needs a directory such as "runs/first", not {path!r}')
-        self.path = Path(path).expanduser().absolute()  # The script may change directory later.
+        # The script may change directory later.
+        self.path = write_through(Path(path).expanduser().absolute())
         self.mark = Mark()
         self._origin: Path | None = None  # Where a restored run was kept when it was saved.
         self._lock: IO[bytes] | None = None

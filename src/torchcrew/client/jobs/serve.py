@@ -16,6 +16,7 @@ from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.jobs import job_file, sync
 from torchcrew.client.jobs.job import Job, connection, environment, load, without_hub
 from torchcrew.client.jobs.job_file import JobRecord, StrPath
+from torchcrew.client.jobs.project import project_root
 from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app as apps
 from torchcrew.client.options import plan
@@ -257,7 +258,7 @@ def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig
 
 
 def _mark_project(record: JobRecord, parent: object) -> Project:
-    root = sync.project_root(record.cwd)
+    root = project_root(record.cwd)
     marker = os.path.join(".torchcrew", f"{record.name}.shared")
     try:
         job_file.make_ignored_folder(os.path.join(root, ".torchcrew"))

@@ -2,26 +2,20 @@
 
 import os
 import stat
-import subprocess
-import tempfile
 from collections.abc import Iterator
 
 from torchcrew.client.hub import request
+from torchcrew.client.jobs.project import git, repository_options
 from torchcrew.diagnosis.sources import printable
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
+from torchcrew.text import say_once
 
 LIMIT_MB = 200.0
 _COMMIT_SECONDS = 600.0
 _MOST_IN_FLIGHT = 2 * m.CHUNK  # The hub holds this much for each host that has yet to take it.
 _NEVER = {".git", "__pycache__", ".torchcrew", ".monarch"}
-
-
-def project_root(cwd: str) -> str:
-    top = _git(cwd, "rev-parse", "--show-toplevel")
-    # A repository of dotfiles is no project.
-    return cwd if top is None or top.strip() == os.path.expanduser("~") else top.rstrip("\n")
 
 
 def push(channel: HubChannel, root: str, limit_mb: float) -> int:
@@ -72,11 +66,10 @@ def _files(root: str) -> Iterator[tuple[str, os.stat_result]]:
         name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")
     )
     for name in names:
-        if (
-            name.startswith(environments)
-            or _NEVER & set(name.split("/"))
-            or printable(name) != name
-        ):
+        if name.startswith(environments) or _NEVER & set(name.split("/")):
+            continue
+        if printable(name) != name:
+            say_once(f"{printable(name)} is not sent to the hosts: rename it in UTF-8")
             continue
         path = os.path.join(root, name)
         try:
@@ -95,11 +88,8 @@ def _files(root: str) -> Iterator[tuple[str, os.stat_result]]:
 
 def _listed(root: str) -> list[str]:
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    text = _git(root, *listing)
-    if text is None:  # An empty repository elsewhere lets git read the .gitignore files here.
-        with tempfile.TemporaryDirectory() as empty:
-            _git(root, "init", "--quiet", "--bare", "--template=", empty)
-            text = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
+    with repository_options(root) as options:
+        text = git(root, *options, *listing)
     if text is not None:
         return list(filter(None, text.split("\0")))
     # Without git, nothing says which files matter, so hidden ones stay behind.
@@ -109,13 +99,3 @@ def _listed(root: str) -> list[str]:
         for name in (os.path.relpath(os.path.join(folder, each), root) for each in names)
         if "/." not in f"/{name}"
     ]
-
-
-def _git(cwd: str, *words: str) -> str | None:
-    try:
-        done = subprocess.run(
-            ["git", *words], cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True
-        )
-    except OSError:
-        return None
-    return None if done.returncode else os.fsdecode(done.stdout)

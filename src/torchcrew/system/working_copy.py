@@ -1,0 +1,170 @@
+"""The folder in which a job runs its snapshot. It stands in for the project, and gives way to it.
+
+It holds a copy of each file of the snapshot, and a link to everything else in the project, so
+that relative paths find data and earlier outputs. What the job adds moves to the project later.
+"""
+
+import filecmp
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torchcrew.text import say
+
+COPY, ORIGINAL = "TORCHCREW_SNAPSHOT_COPY", "TORCHCREW_SNAPSHOT_ORIGINAL"
+_LEVELS_ABOVE = 2  # For paths such as ../../data.
+_MOST_LINKS_ABOVE = 1000
+_NOT_OURS_TO_MOVE = ("__pycache__", ".torchcrew")
+
+
+def write_through(path: Path) -> Path:
+    """In a working copy, have a folder that does not exist yet be made in the project itself."""
+    if copy := os.environ.get(COPY):
+        whole = path.resolve()
+        missing = [each for each in (whole, *whole.parents) if not os.path.lexists(each)]
+        if missing and missing[-1].is_relative_to(copy):
+            original = Path(os.environ[ORIGINAL], missing[-1].relative_to(copy))
+            with suppress(OSError):  # Another rank may be first.
+                original.mkdir(parents=True, exist_ok=True)
+                missing[-1].symlink_to(original)
+    return path
+
+
+class WorkingCopy:
+    """`folder` stands for `base`, which is the project's `root` or a little above it.
+
+    `times` has the modification time of each file in `snapshot`. The file `marker` exists while
+    the copy is whole, and names the job that uses it.
+    """
+
+    def __init__(self, folder: Path, snapshot: Path, root: Path, times: Mapping[str, int]) -> None:
+        self.folder, self.marker = folder, folder.with_suffix(".job")
+        self._snapshot, self._original_root = snapshot, root
+        self.base = [root, *root.parents][: _LEVELS_ABOVE + 1][-1]
+        self.root = self.place_of(root)
+        self._times = {self.root / name: time for name, time in times.items()}
+        above = {parent for path in (self.root / "_", *self._times) for parent in path.parents}
+        self._folders = {each for each in above if each.is_relative_to(folder)}
+
+    def place_of(self, original: Path) -> Path:
+        return self.folder / original.relative_to(self.base)
+
+    def build(self, job: str, cwd: Path) -> Path:
+        """Returns the place of `cwd` in it."""
+        self.hand_back()  # What an attempt that was killed has left.
+        if self.marker.exists():  # Some of that cannot move, so the job goes on with it here.
+            return self.place_of(cwd)
+        shutil.copytree(self._snapshot, self.root, symlinks=True)
+        for path in self._times:  # A file system may keep less of a time than it was given.
+            with suppress(FileNotFoundError):
+                os.utime(path, ns=(self._times[path],) * 2, follow_symlinks=False)
+        for folder in self._folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._link_the_rest(folder)
+        self.marker.write_text(job)
+        return self.place_of(cwd)
+
+    def hand_back(self) -> None:
+        """Move what the job wrote to the project, and remove the copy unless some is left."""
+        if self.marker.exists():
+            for folder in self._folders:
+                self._follow_renames(folder)
+            if not self._move_content(self.folder):
+                return
+            self.marker.unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _original(self, path: Path) -> Path:
+        return self.base / path.relative_to(self.folder)
+
+    def _link_the_rest(self, folder: Path) -> None:
+        inside = folder.is_relative_to(self.root)
+        original = self._original(folder)
+        for entry in itertools.islice(_entries(original), None if inside else _MOST_LINKS_ABOVE):
+            path = folder / entry.name
+            is_later_code = inside and path.suffix == ".py" and path not in self._times
+            if not (path in self._folders or entry.name in _NOT_OURS_TO_MOVE or is_later_code):
+                with suppress(FileExistsError):
+                    path.symlink_to(entry.path)
+                    os.utime(path, ns=(0, 0), follow_symlinks=False)  # Tells it from the job's.
+
+    def _follow_renames(self, folder: Path) -> None:
+        """A job that renamed one of our links meant the file, as when last.pt becomes prev.pt."""
+        for path in [] if folder.is_symlink() else [Path(entry) for entry in _entries(folder)]:
+            if path.is_symlink() and path.lstat().st_mtime_ns == 0:
+                with suppress(OSError, ValueError):
+                    was = self.place_of(target := path.readlink())
+                    if not (was.is_symlink() and was.readlink() == target):
+                        target.rename(draft := path.with_name(f"{path.name}.moving"))
+                        path.unlink()
+                        draft.rename(path)
+
+    def _is_untouched(self, path: Path) -> bool:
+        return os.path.lexists(path) and path.lstat().st_mtime_ns == self._times.get(path)
+
+    def _move_content(self, folder: Path) -> bool:
+        """Whether nothing of the job's is left in it."""
+        done = True
+        for name in os.listdir(folder):
+            path = folder / name
+            if name == "__pycache__" or path == self.root / ".git" or self._is_untouched(path):
+                continue
+            try:
+                done &= self._move(path, self._original(path))
+            except OSError as error:
+                say(f"{path} stays where it is, as it cannot move to the project: {error}")
+                done = False
+        return done
+
+    def _move(self, path: Path, original: Path) -> bool:
+        if path.is_symlink():
+            if (target := path.readlink()) == original:
+                return True
+            if target.is_relative_to(self.folder):
+                path.unlink()
+                path.symlink_to(self._original(target))
+        elif path.is_dir() and (original.is_dir() or not os.path.lexists(original)):
+            if path not in self._folders and not original.exists():
+                with suppress(OSError):  # Another job may have just made it.
+                    path.rename(original)
+                    return True
+            return self._move_content(path)
+        original.parent.mkdir(parents=True, exist_ok=True)
+        submitted = self._snapshot / path.relative_to(self.root) if path in self._times else None
+        taken = os.path.lexists(original)
+        place = self._make_room(path, original, submitted) if taken else original
+        shutil.move(path, place)
+        if submitted and place == original:  # A requeue must see what this attempt wrote.
+            submitted.unlink(missing_ok=True)
+        return True
+
+    def _make_room(self, path: Path, original: Path, submitted: Path | None) -> Path:
+        """Where the job's file goes. It replaces only what nobody else has changed meanwhile."""
+        ours, theirs = path.lstat(), original.lstat()
+        names = (Path(f"{original}.{number}") for number in itertools.count(1))
+        beside = next(name for name in names if not os.path.lexists(name))
+        if stat.S_ISDIR(ours.st_mode) or stat.S_ISDIR(theirs.st_mode):
+            changed, is_newer = True, False
+        elif submitted and submitted.is_file() and original.is_file():
+            changed, is_newer = not filecmp.cmp(submitted, original, shallow=False), False
+        else:
+            changed = theirs.st_mtime_ns > self.marker.stat().st_mtime_ns
+            is_newer = ours.st_mtime_ns >= theirs.st_mtime_ns
+        if not changed:
+            if original.is_symlink() or path.is_symlink():
+                original.unlink()  # Or the move would go through the link.
+            return original
+        if is_newer:
+            original.rename(beside)
+        whose = "the earlier one" if is_newer else "the job's"
+        say(f"{original} has changed outside this job too, so {whose} is kept as {beside.name}")
+        return original if is_newer else beside
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from entries
