@@ -26,6 +26,7 @@ import psutil
 
 from benchmarks.commands import HERE, table
 from torchcrew import __version__
+from torchcrew.agent.uplink import Uplink
 from torchcrew.client.hub import OwnHub, new_name, request
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
@@ -91,12 +92,10 @@ async def _simulate_agents():
         _, link = await loop.create_connection(
             lambda: Link(m.HubToAgent), "127.0.0.1", token.port, ssl=context
         )
-        SimulatedAgent(link, host)
-        closed = asyncio.Event()
-        link.on_close = lambda reason: closed.set()
-        link.send(m.Join(index, __version__, "127.0.0.1", "127.0.0.1"))
-        link.keep_alive()
-        await closed.wait()
+        uplink = Uplink(m.Join(index, __version__, "127.0.0.1", "127.0.0.1"), m.HubToAgent, None)
+        SimulatedAgent(uplink, host)
+        uplink.attach(link)
+        await uplink.ended
 
     await asyncio.gather(*(live(index, host) for index, host in enumerate(token.hosts)))
 

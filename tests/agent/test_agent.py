@@ -14,10 +14,12 @@ from msgspec.structs import replace
 
 from torchcrew.agent.agent import Agent
 from torchcrew.agent.main import serve
+from torchcrew.agent.uplink import Uplink
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import link as links
 from torchcrew.protocol import messages as m
+from torchcrew.protocol import session as sessions
 from torchcrew.protocol.frames import MAGIC, FrameParser, encode
 from torchcrew.protocol.spec import Command, RunSpec, pack
 from torchcrew.system.processes import our_python
@@ -35,10 +37,12 @@ class Hub(asyncio.Transport):
     """The transport under an agent's link, which keeps what the agent sends."""
 
     def __init__(self):
-        self.inbox, self.parser = [], FrameParser(m.AgentToHub | m.Ping)
+        self.inbox, self.parser = [], FrameParser(m.AgentToHub | m.Ping | m.Ack | m.Bye)
         self.link = links.Link(m.HubToAgent)
         self.link.connection_made(self)
-        self.agent = asyncio.create_task(serve(self.link, m.Join(0, "1"), {}))
+        uplink = Uplink(m.Join(0, "1"), m.HubToAgent, None)
+        uplink.attach(self.link)
+        self.agent = asyncio.create_task(serve(uplink, {}))
 
     def write(self, data):
         self.inbox += self.parser.feed(data)
@@ -51,6 +55,8 @@ class Hub(asyncio.Transport):
 
     def abort(self):
         pass
+
+    close = abort
 
     def send(self, message):
         self.link.data_received(encode(message))
@@ -96,11 +102,13 @@ class Hub(asyncio.Transport):
 async def converse(conversation):
     hub = Hub()
     await hub.expect(m.Join)
+    await asyncio.sleep(0)  # For the agent to begin.
+    hub.send(m.Ack(0))
     await hub.ask(m.Configure("node0", "job-0", WINDOW))
     try:
         await asyncio.wait_for(conversation(hub), 60)
     finally:
-        hub.link.connection_lost(None)
+        hub.send(m.Bye())
         await asyncio.wait([hub.agent])
 
 
@@ -134,9 +142,22 @@ async def test_events_name_their_attempt(hub):
 @with_an_agent
 async def test_a_silent_hub_ends_the_agent_and_its_ranks(hub):
     rank = await hub.start_sleeper()
-    links.PING_INTERVAL, links.SILENCE = 0.01, 0.1
+    sessions.TICK = 0.001
     await hub.agent
     assert not rank.is_running()
+
+
+@with_an_agent
+async def test_an_agent_that_can_be_replaced_ends_its_ranks_first_and_stays(hub):
+    rank = await hub.start_sleeper()
+    hub.send(m.Lease(replaceable=True))
+    sessions.TICK = 0.1
+    assert (await hub.expect(m.Bye)).again
+    assert len(hub.received(m.Ack)) < 60
+    while rank.is_running():
+        await asyncio.sleep(0.01)
+    assert not hub.agent.done()
+    sessions.TICK = 0.001
 
 
 @with_an_agent
@@ -221,7 +242,7 @@ def test_a_hub_that_hangs_up_while_an_agent_starts_leaves_nothing(work, said, pa
         m.Configure("node0", "job-0", WINDOW),
         m.Prepare(m.AttemptId(1, 0), spec, alone=True, first=True),
     ]
-    program = our_python("agent.main", "stdio", "0")
+    program = our_python("agent.main", "stdio", "job", "0")
     agent = Popen(program, env=work.environment(), stdin=PIPE, stdout=PIPE)
     with agent.stdout:
         with agent.stdin:

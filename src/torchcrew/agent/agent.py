@@ -5,9 +5,9 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torchcrew.agent import rank_env
 from torchcrew.agent.attempt import LocalAttempt, wants_fork
@@ -17,13 +17,12 @@ from torchcrew.agent.template import TemplateProcess
 from torchcrew.agent.usage import usage
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.link import Link
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import absolute_paths
-from torchcrew.system.network import LOOPBACK, check_gloo_interfaces, interface_names, listen
+from torchcrew.system.network import check_gloo_interfaces, interface_names, listen
 from torchcrew.system.resources import may_have_accelerators, usable_cpus
 from torchcrew.torch_private.forking import COMPILER
 
@@ -31,10 +30,18 @@ _ALWAYS_PRELOADED = ("torch", COMPILER)
 _SLOW_EXIT_SECONDS = 60.0
 
 
+class HubEnd(Protocol):
+    """An agent's way to its hub."""
+
+    on_message: Callable[[Any], None]
+
+    def send(self, message: m.Message, /) -> None: ...
+
+
 class Agent:
     """Answers the hub on `link`. A `remote` one is on another host than the user."""
 
-    def __init__(self, link: Link, *, remote: bool, setup: SetupChanges) -> None:
+    def __init__(self, link: HubEnd, *, remote: bool, setup: SetupChanges) -> None:
         self._link, self._remote, self._setup = link, remote, dict(setup)
         self._config = m.Configure("", "", 0)
         self._folder = ""
@@ -42,6 +49,7 @@ class Agent:
         self._template: TemplateProcess | None = None
         self._devices: dict[object, m.Devices] = {}  # As the template counted them, by masks.
         self._has_run = False
+        self._one_at_a_time = asyncio.Lock()  # A spare may be called on while it is warming.
         # These belong to one attempt, and Finish drops them.
         self._payload: list[m.Payload] = []
         self._listener: socket.socket | None = None
@@ -75,7 +83,8 @@ class Agent:
             case m.Payload():
                 self._payload.append(message)
             case m.Prepare():
-                self._preparing = self._answer(message, self._prepare(message))
+                task = self._answer(message, self._prepare_in_turn(message))
+                self._preparing = task if message.run else self._preparing
             case m.Start():
                 self._start(message)
             case m.GetSnapshots():
@@ -124,6 +133,10 @@ class Agent:
             self._mirror.commit(commit.removed)
         return m.Done()
 
+    async def _prepare_in_turn(self, request: m.Prepare) -> m.Answer:
+        async with self._one_at_a_time:
+            return await self._prepare(request)
+
     async def _prepare(self, request: m.Prepare) -> m.Answer:
         send = partial(self._send_event, request.id)
         spec, env = self._localize(request.spec)
@@ -142,7 +155,8 @@ class Agent:
         if per_host in ("auto", "gpu", "xpu") or not (per_host or total_is_enough):
             devices = await self._count_devices(template, env | spec.device_masks)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
-        self._attempt = LocalAttempt(self._config, spec, env, template, send, self._payload)
+        if request.run:
+            self._attempt = LocalAttempt(self._config, spec, env, template, send, self._payload)
         return answer
 
     def _localize(self, spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
@@ -220,9 +234,8 @@ async def _finish(attempt: LocalAttempt | None) -> m.Answer:
 
 def _bind_store(spec: RunSpec, alone: bool) -> socket.socket:
     """Bound before any rank starts and never let go, so that nobody can take the port."""
-    private = alone and spec.master_addr in (None, LOOPBACK, "localhost")
     try:
-        return listen(spec.master_port, loopback=private)
+        return listen(spec.master_port, loopback=alone)
     except OSError as error:
         raise UsageError(
             f"cannot listen on port {spec.master_port}: {os.strerror(error.errno or 0)}. "

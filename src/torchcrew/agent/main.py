@@ -1,24 +1,30 @@
-"""An agent on another host: it finds its hub, and lives as long as that connection."""
+"""An agent on another host: it finds its hub, and lives as long as their session."""
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
+import ssl
 import sys
 import threading
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 
 from torchcrew import __version__
 from torchcrew.agent.agent import Agent
+from torchcrew.agent.uplink import CONNECT_SECONDS, Uplink
 from torchcrew.cluster.environment import JOIN_TOKEN, changes_by_setup, describes_mpi_task
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import traceback_of
-from torchcrew.protocol.link import CloseReason, Link
+from torchcrew.protocol.errors import HubLost, traceback_of
+from torchcrew.protocol.link import Link
 from torchcrew.protocol.relay import copy
 from torchcrew.protocol.spec import JoinToken, SetupChanges
 from torchcrew.system.event_loop import on_unexpected
+from torchcrew.system.folders import make_folder
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 _DIAL_SECONDS = 20
@@ -26,7 +32,7 @@ _STAGGER = 0.25
 
 
 def main() -> None:
-    """Arguments: `stdio INDEX`, `file PATH INDEX`, or `variable`, for where the hub is found."""
+    """Arguments: `stdio JOB INDEX`, `file PATH INDEX`, or `variable`: how to find the hub."""
     name_process("torchcrew-agent")
     try:
         asyncio.run(_join_and_serve(sys.argv[1:]))
@@ -37,39 +43,49 @@ def main() -> None:
 
 async def _join_and_serve(arguments: list[str]) -> None:
     setup = changes_by_setup()
-    link, join = await (_over_stdio(arguments) if arguments[0] == "stdio" else _dial(arguments))
-    # They count agents. A library in a rank would take them for the rank's own place.
-    for name in list(filter(describes_mpi_task, os.environ)):
-        del os.environ[name]
-    await serve(link, join, setup)
+    with ExitStack() as stack:
+        uplink = await (
+            _over_stdio(stack, *arguments[1:]) if arguments[0] == "stdio" else _dial(arguments)
+        )
+        # They count agents. A library in a rank would take them for the rank's own place.
+        for name in list(filter(describes_mpi_task, os.environ)):
+            del os.environ[name]
+        await serve(uplink, setup)
 
 
-async def serve(link: Link, join: m.Join, setup: SetupChanges) -> None:
-    """Be the agent of the hub on `link`, until that closes or falls silent."""
-    agent = Agent(link, remote=True, setup=setup)
+async def serve(uplink: Uplink, setup: SetupChanges) -> None:
+    """Be the agent of the hub on `uplink`, until that ends."""
+    agent = Agent(uplink, remote=True, setup=setup)
     loop = asyncio.get_running_loop()
-    closed: asyncio.Future[CloseReason] = loop.create_future()
-    link.on_close = closed.set_result
-    for number in STOPPING:  # The hub stops the whole run, with time to save.
-        loop.add_signal_handler(number, link.send, m.Signal(signal.SIGTERM, stop=True))
+    for number in STOPPING:
+        loop.add_signal_handler(number, _stop, uplink)
     for number in FORWARDED:
-        loop.add_signal_handler(number, link.send, m.Signal(number))
+        loop.add_signal_handler(number, uplink.send, m.Signal(number))
     # The hub ends the run with the traceback, and hangs up.
-    on_unexpected(lambda error: link.send(m.Crashed(traceback_of(error))))
-    link.send(join)
-    link.keep_alive()
+    on_unexpected(lambda error: uplink.send(m.Crashed(traceback_of(error))))
     try:
-        reason = link.close_reason or await closed
+        reason = await uplink.ended
     finally:
         agent.close()
-    if reason.kind == "other_version" or not link.has_heard:  # A hub pings those that it admits.
+    if reason and (reason.kind == "other_version" or not uplink.has_been_heard):
         raise TorchcrewError(
             f"the hub turned away this host's torchcrew {__version__}; "
             "install the same version on all hosts"
         )
 
 
-async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
+def _stop(uplink: Uplink) -> None:
+    """The hub stops the whole run, with time to save, if it can be told."""
+    uplink.send(m.Signal(signal.SIGTERM, stop=True))
+    uplink.is_stopping = True
+
+
+async def _over_stdio(stack: ExitStack, job: str, index: str) -> Uplink:
+    """After an outage, the hub runs the same command again, which then only leads to the first."""
+    folder = make_folder(f"{job}-{index}")
+    path = os.path.join(folder, "agent")
+    _relay_to(path)
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
     ours, theirs = socket.socketpair()
     stdin, stdout = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -77,17 +93,40 @@ async def _over_stdio(arguments: list[str]) -> tuple[Link, m.Join]:
 
     def pump(source: int, target: int) -> None:
         copy(source, target)
-        theirs.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            theirs.shutdown(socket.SHUT_RDWR)
 
     # Threads, because stdio may be two pipes, one socket, or anything else that ssh likes.
     for ends in ((stdin, theirs.fileno()), (theirs.fileno(), stdout)):
         threading.Thread(target=pump, args=ends, daemon=True).start()
     hub_address, _, address, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
-    join = m.Join(int(arguments[-1]), __version__, address, hub_address)
-    return await Link(m.HubToAgent).attach(ours), join
+    uplink = Uplink(m.Join(int(index), __version__, address, hub_address), m.HubToAgent, None)
+
+    class Relayed(Link):
+        def connection_made(self, transport: asyncio.BaseTransport) -> None:
+            super().connection_made(transport)
+            uplink.attach(self)
+
+    await asyncio.get_running_loop().create_unix_server(lambda: Relayed(m.HubToAgent), path)
+    await Relayed(m.HubToAgent).attach(ours)
+    return uplink
 
 
-async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
+def _relay_to(path: str) -> None:
+    """Returns only if no agent listens there."""
+    with socket.socket(socket.AF_UNIX) as agent:
+        if agent.connect_ex(path):
+            return
+
+        def pump(source: int, target: int) -> None:
+            copy(source, target)
+            os._exit(0)
+
+        threading.Thread(target=pump, args=(0, agent.fileno()), daemon=True).start()
+        pump(agent.fileno(), 1)
+
+
+async def _dial(arguments: list[str]) -> Uplink:
     from torchcrew.protocol.keys import tls_context
     from torchcrew.schedulers.starters import task_index
 
@@ -104,6 +143,12 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
         await loop.create_connection(lambda: link, address, token.port, ssl=context)
         return link
 
+    async def redial(address: str) -> Link:
+        try:
+            return await asyncio.wait_for(attempt(address, 0), 2 * CONNECT_SECONDS)
+        except (ConnectionRefusedError, ssl.SSLCertVerificationError):
+            raise HubLost("its port is closed") from None
+
     attempts = [
         asyncio.ensure_future(attempt(address, turn * _STAGGER))
         for turn, address in enumerate(token.addresses)
@@ -116,7 +161,9 @@ async def _dial(arguments: list[str]) -> tuple[Link, m.Join]:
         for other in attempts:
             other.cancel()
         own, hub = (link.transport.get_extra_info(end)[0] for end in ("sockname", "peername"))
-        return link, m.Join(index, __version__, own, hub)
+        uplink = Uplink(m.Join(index, __version__, own, hub), m.HubToAgent, partial(redial, hub))
+        uplink.attach(link)
+        return uplink
     raise TorchcrewError(
         f"cannot reach the hub at {' or '.join(token.addresses)}, port {token.port}. If a "
         "firewall is in between, launch from a compute host, or use --starter ssh"

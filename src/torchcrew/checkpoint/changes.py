@@ -17,7 +17,7 @@ from torchcrew.checkpoint.capture import (
     named_groups,
     optimizers_in,
 )
-from torchcrew.data.loader import ShardedLoader, batch_shapes
+from torchcrew.data.loader import ShardedLoader, batch_shapes, joined_batch
 from torchcrew.models.wrapped import bare_name, unwrap
 from torchcrew.torch_private.layers import unsaved_buffers
 
@@ -34,6 +34,7 @@ class Outline(msgspec.Struct):
     groups: dict[str, list[list[str]]] = {}  # Of optimizers: the parameters in each group.
     first_settings: dict[str, str] | None = None  # Those that the run began with, if known.
     batches: dict[str, list[list[int]]] = {}  # Of loaders: the shapes in this rank's batch.
+    joined: dict[str, int] = {}  # Of loaders: the size of all ranks' batches together.
 
 
 def outline_of(state: State) -> Outline:
@@ -65,7 +66,20 @@ def changes_since(start: Outline, state: State) -> Outline:
         {key: groups for key, groups in start.groups.items() if groups != now.groups[key]},
         start.first_settings,
         {k: batch_shapes(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
+        {k: joined_batch(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
     )
+
+
+def other_joined_batch(saved: Outline, state: State) -> str:
+    """What to tell the user if a step now has another number of samples, or else ""."""
+    for name, before in saved.joined.items():
+        loader = state.get(name)
+        if isinstance(loader, ShardedLoader) and joined_batch(loader) != before:
+            return (
+                f". The joined batch changes from {before} to {joined_batch(loader)} samples; "
+                f"batch_size={before} // world size would keep it"
+            )
+    return ""
 
 
 def apply_changes(changes: Outline, state: State) -> None:

@@ -42,10 +42,12 @@ class FolderLock:
     def __init__(self, directory: Path) -> None:
         self._path = directory / NAME
         self._file: io.FileIO | None = None
+        self._found = self._holder()
         self.has_saved = False  # Set on every rank, of which one holds the lock for all.
 
     def acquire(self) -> bool:
         """Raise if another run holds it. Return False if the file system cannot lock."""
+        self.check_attempt()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + _WAIT_SECONDS
         while not self._is_held():
@@ -57,6 +59,15 @@ class FolderLock:
             except OSError:
                 return False
         return True
+
+    def check_attempt(self) -> None:
+        """Raise if the run has gone on without this process, as when its host was cut off."""
+        holder = self._holder()
+        if holder != self._found and holder.follows(_this_process()):
+            raise CheckpointError(
+                f"a later attempt of this run has saved there, from {holder.process}, "
+                "so this one must not"
+            )
 
     def release(self) -> None:
         if self._file:
@@ -85,11 +96,15 @@ class FolderLock:
             self._file.truncate(0)
             self._file.write(msgspec.json.encode(_this_process()))
 
-    def _wait_for_holder(self, deadline: float) -> None:
+    def _holder(self) -> _Holder:
+        """The latest, whether or not it still lives."""
         try:
-            holder = msgspec.json.decode(self._path.read_bytes(), type=_Holder)
+            return msgspec.json.decode(self._path.read_bytes(), type=_Holder)
         except (OSError, msgspec.DecodeError):
-            holder = _Holder("a process")
+            return _Holder("a process")
+
+    def _wait_for_holder(self, deadline: float) -> None:
+        holder = self._holder()
         if _this_process().follows(holder):  # Its host may be cut off, and not yet know.
             self._path.unlink(missing_ok=True)
         elif time.monotonic() > deadline:
@@ -114,7 +129,7 @@ _locks: "weakref.WeakValueDictionary[Path, FolderLock]" = weakref.WeakValueDicti
 
 def lock_of(directory: Path) -> FolderLock:
     """The Checkpointers of one process share it."""
-    return _locks.setdefault(directory, FolderLock(directory))
+    return _locks.get(directory) or _locks.setdefault(directory, FolderLock(directory))
 
 
 @contextlib.contextmanager

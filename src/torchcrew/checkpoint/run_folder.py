@@ -81,6 +81,7 @@ class RunFolder:
 
     def begin_save_at_failure(self, step: int) -> Manifest:
         """As `begin_save`, with no collective. Only the rank that publishes it may call this."""
+        self._lock.check_attempt()
         if not self._lock.has_saved:
             self._lock.acquire()
         manifest = self._new_manifest(step, self._continue(step))

@@ -378,6 +378,11 @@ def batch_shapes(loader: ShardedLoader) -> list[list[int]]:
     return loader._shapes or []
 
 
+def joined_batch(loader: ShardedLoader) -> int:
+    """How many samples all ranks draw for one step."""
+    return loader._source.stride()
+
+
 def note_schedulers(restored: Iterable[object]) -> None:
     """Tell the loaders among restored objects of a scheduler that steps once a pass."""
     objects = list(restored)

@@ -31,6 +31,10 @@ _TEXTS = {
 # How torch's log of an error begins, and C++'s last words. What comes before is the script's own.
 _NATIVE_ERROR = re.compile(r"\[[EF]\d* [^\]]*\.cpp:\d+\]|terminat(e called|ing )")
 _TIMED_OUT = re.compile(r"timed out|timeout(?!\(ms\))", re.IGNORECASE)
+_DEVICE_FAULT = re.compile(
+    r"uncorrectable (ECC|NVLink) error|fallen off the bus|GPU is lost|GPU requires reset"
+    r"|CUDA error: system not yet initialized|CUDA-capable device\(s\) is/are busy or unavailable"
+)
 _SAME_TENSORS = re.compile(r"all_?reduce$|broadcast|reduce$|_?all_?gather|_?reduce_scatter")
 _PEER = re.compile(r"(->|<-)(\d+)")
 _CALLS_PER_GROUP = 4
@@ -58,6 +62,12 @@ def category_of(ending: RankExit) -> Category:
         return ending.error.category
     native = _NATIVE_ERROR.search(ending.stderr) if ending.status == -signal.SIGABRT else None
     return categorize("RuntimeError", ending.stderr[native.start() :]) if native else Category.OWN
+
+
+def device_fault(ending: RankExit) -> str:
+    """The words, if any, with which a driver has told a rank that its hardware has failed."""
+    found = _DEVICE_FAULT.search(ending.error.message if ending.error else ending.stderr)
+    return found[0] if found else ""
 
 
 def _match(text: str) -> Category:

@@ -1,19 +1,19 @@
 """Run the ssh, srun or mpiexec that starts each host's agent, and tell the server what it does."""
 
 import asyncio
+import itertools
 import os
-import resource
 import socket
 import tempfile
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import msgspec
 
 from torchcrew.cluster.environment import JOIN_TOKEN
 from torchcrew.errors import TorchcrewError
-from torchcrew.hub.server import Server
+from torchcrew.hub.server import Server, allow_descriptors
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import CloseReason, Link
@@ -24,6 +24,7 @@ from torchcrew.system.network import resolve
 from torchcrew.system.processes import our_python
 
 _MOST_SSH_AT_ONCE = 32
+_REDIAL_PAUSES = (0.5, 1, 2, 4)
 
 
 class AgentLauncher:
@@ -33,22 +34,35 @@ class AgentLauncher:
         self._config, self._server, self._port = config, server, port
         self._processes: list[Process] = []
         self._watchers: list[asyncio.Task[None]] = []
+        self._redials: dict[int, asyncio.Task[None]] = {}  # By the host's index.
         self._token_file = ""
         self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
         server.on_all_joined = self._remove_token_file
 
     def start(self) -> None:
-        _allow_descriptors(4 * len(self._config.hosts) + 256)
+        allow_descriptors(4 * len(self._config.hosts) + 256)
         try:
-            self._watchers = [background(self._watch(start)) for start in self._starts()]
+            starts = self._starts()
         except (TorchcrewError, OSError) as error:
-            self._server.post(events.NoStarter(str(error)))
+            return self._server.post(events.NoStarter(str(error)))
+        if self._config.starter != "ssh":
+            self._watchers = [background(self._watch(start)) for start in starts]
+            return
+
+        def dial(index: int, *, first: bool = False) -> None:
+            if index not in self._redials or self._redials[index].done():
+                self._redials[index] = background(self._reach(index, starts[index], first))
+
+        self._server.on_out_of_reach = dial
+        for index in range(len(starts)):
+            dial(index, first=True)
 
     async def close(self) -> None:
         """Agents end when their connection does. This waits for that, then signals the starters."""
-        for watcher in self._watchers:
-            watcher.cancel()
         all_connected = len(self._server.agents) == len(self._config.hosts)
+        self._server.close_agents()
+        for task in (*self._watchers, *self._redials.values()):
+            task.cancel()
         first_wait = 3 if all_connected else 0.3
         for timeout, end in ((first_wait, Process.terminate), (2, Process.kill), (1, Process.kill)):
             living = [each for each in self._processes if each.returncode is None]
@@ -70,7 +84,7 @@ class AgentLauncher:
         names = [host.name for host in config.hosts]
         starts = partial(agent_starts, config.starter, names, wrapping=config.wrapping)
         if config.starter == "ssh":
-            command = our_python("agent.main", "stdio")
+            command = our_python("agent.main", "stdio", config.name)
             return starts(command, env, setup=config.setup)
         assert config.keys
         token = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
@@ -86,10 +100,50 @@ class AgentLauncher:
         command = our_python("agent.main", "file", self._token_file)
         return starts(command, env)
 
-    async def _watch(self, start: StarterCommand) -> None:
-        spawn = self._spawn_ssh if self._config.starter == "ssh" else self._spawn
+    async def _reach(self, index: int, start: StarterCommand, first: bool) -> None:
+        """Run ssh until it leads to an agent: the host's own if that lives, and else a new one."""
+        pauses = itertools.chain(_REDIAL_PAUSES, itertools.repeat(_REDIAL_PAUSES[-1]))
+        while first or self._is_missed(index):
+            async with self._dialing:  # A jump host drops a crowd of new connections.
+                if await self._dial(start):
+                    return
+            first = False
+            self._server.on_dial_failed(index)
+            await asyncio.sleep(next(pauses))
+
+    def _is_missed(self, index: int) -> bool:
+        reached = self._server.reaches(index)
+        return bool(self._config.min_hosts) if reached is None else not reached
+
+    async def _dial(self, start: StarterCommand) -> bool:
+        """Whether an agent has answered. The link is its own stdin and stdout."""
+        ours, theirs = socket.socketpair()
+        link, answered = (
+            Link(m.Join, skip_greeting=True),
+            asyncio.get_running_loop().create_future(),
+        )
+
+        def on_join(join: m.Join) -> None:
+            self._server.add_agent(link, join)
+            if not answered.done():
+                answered.set_result(not (join.resumes and link.closed))
+
+        def on_close(reason: CloseReason) -> None:
+            if reason.kind != "hung_up":  # Then ssh's own output says more.
+                self._fail(start, str(reason))
+            if not answered.done():
+                answered.set_result(False)
+
+        link.on_message, link.on_close = on_join, on_close
+        await link.attach(ours)
+        self._watchers = [each for each in self._watchers if not each.done()]
+        self._watchers.append(background(self._watch(start, theirs)))
+        return bool(await answered)
+
+    async def _watch(self, start: StarterCommand, channel: socket.socket | None = None) -> None:
         try:
-            process = await spawn(start)
+            with channel or nullcontext():
+                process = await self._spawn(start, channel)
         except OSError as error:
             self._fail(start, f"cannot run {start.argv[0]}: {error.strerror}")
             return
@@ -98,9 +152,10 @@ class AgentLauncher:
         while data := await output.read(1 << 16):
             self._server.post(events.StarterOutput(start.hosts, data.decode(errors="replace")))
         status = await process.wait()
+        self._processes.remove(process)
         self._fail(start, f"{os.path.basename(start.argv[0])} exited with status {status}")
 
-    async def _spawn(self, start: StarterCommand, channel: socket.socket | None = None) -> Process:
+    async def _spawn(self, start: StarterCommand, channel: socket.socket | None) -> Process:
         process = await asyncio.create_subprocess_exec(
             *start.argv,
             env=start.env,
@@ -112,34 +167,8 @@ class AgentLauncher:
         self._processes.append(process)
         return process
 
-    async def _spawn_ssh(self, start: StarterCommand) -> Process:
-        """Over ssh, the link is the agent's own stdin and stdout."""
-        await self._dialing.acquire()  # A jump host drops a crowd of new connections.
-        ours, theirs = socket.socketpair()
-        link = Link(m.Join, skip_greeting=True)
-
-        def on_join(join: m.Join) -> None:
-            self._dialing.release()
-            self._server.add_agent(link, join)
-
-        def on_close(reason: CloseReason) -> None:
-            if reason.kind != "hung_up":  # Then ssh's own output says more.
-                self._fail(start, str(reason))
-
-        link.on_message, link.on_close = on_join, on_close
-        await link.attach(ours)
-        with theirs:
-            return await self._spawn(start, theirs)
-
     def _fail(self, start: StarterCommand, reason: str) -> None:
         self._server.post(events.StarterFailed(start.hosts, reason))
-
-
-def _allow_descriptors(needed: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        if 0 <= soft < needed:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard % 2**63), hard))
 
 
 def _own_addresses() -> tuple[str, ...]:

@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import sys
-from asyncio.sslproto import SSLProtocol
 from contextlib import AsyncExitStack, suppress
 
 import msgspec
@@ -15,7 +14,7 @@ from torchcrew import __version__
 from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.errors import TorchcrewError
-from torchcrew.hub.server import CREATOR, Server
+from torchcrew.hub.server import CREATOR, LeanTLS, Server
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import HubConfig, JobEnd, Keys
@@ -23,12 +22,6 @@ from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.folders import make_folder, socket_path
 from torchcrew.system.network import listen
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
-
-
-class _LeanTLS(SSLProtocol):
-    """asyncio's TLS layer with a smaller read buffer. Its own takes 256 KB for each host."""
-
-    max_size = 32 << 10
 
 
 def main() -> None:
@@ -51,6 +44,11 @@ def main() -> None:
 
 async def _serve(config: HubConfig, creator: list[int]) -> str:
     """Returns why the job has ended."""
+    if config.rendezvous:
+        from torchcrew.hub.member import Member
+
+        await Member(config).live(socket.socket(fileno=creator[0]))
+        return "its launch has ended"
     config = _in_allocation(config) if config.batch else config
     config = replace(config, hosts=config.hosts or (Host(socket.gethostname()),))
     server, loop = Server(config, changes_by_setup()), asyncio.get_running_loop()
@@ -70,7 +68,6 @@ async def _serve(config: HubConfig, creator: list[int]) -> str:
             _launch_agents(stack, config, server, port)
         else:
             await _run_own_agent(stack, config, server)
-        stack.callback(server.close_agents)
         return await server.ended
 
 
@@ -82,7 +79,8 @@ def _in_allocation(config: HubConfig) -> HubConfig:
     if allocation is None:
         raise TorchcrewError("the batch job has no node list in its environment")
     hosts = tuple(allocation.hosts)
-    alone = len(hosts) == 1 and is_this_host(hosts[0].name)
+    is_wrapped = config.wrapping.prefix or config.wrapping.options
+    alone = len(hosts) == 1 and is_this_host(hosts[0].name) and not is_wrapped
     starter = None if alone else choose_starter(config.starter, allocation, os.environ)
     return replace(config, hosts=hosts, starter=starter, slots_first=False)
 
@@ -93,9 +91,8 @@ async def _listen(server: Server, keys: Keys, *, findable: bool) -> int:
 
     context, loop = tls_context(keys, server=True), asyncio.get_running_loop()
 
-    def accept() -> _LeanTLS:
-        link = server.accept(remote=True)
-        return _LeanTLS(loop, link, context, None, server_side=True)  # type: ignore[arg-type]
+    def accept() -> LeanTLS:
+        return LeanTLS.around(server.accept(remote=True), context)
 
     for port in [*(candidate_ports(keys) if findable else ()), 0]:
         with suppress(OSError):
@@ -120,4 +117,5 @@ async def _run_own_agent(stack: AsyncExitStack, config: HubConfig, server: Serve
     ours, theirs = socket.socketpair()
     agent = Agent(await Link(m.HubToAgent).attach(theirs), remote=config.batch, setup={})
     stack.callback(agent.close)
-    server.add_agent(await Link(m.AgentToHub).attach(ours), m.Join(0, __version__), remote=False)
+    stack.callback(server.close_agents)
+    server.add_own_agent(await Link(m.AgentToHub).attach(ours), m.Join(0, __version__))

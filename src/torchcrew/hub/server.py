@@ -3,9 +3,15 @@
 import asyncio
 import itertools
 import math
+import resource
 import sys
 import time
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Callable
+from contextlib import suppress
+from ssl import SSLContext
+
+from msgspec.structs import replace
 
 from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Connection
@@ -14,11 +20,23 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import bug_in, traceback_of
 from torchcrew.protocol.frames import encode
 from torchcrew.protocol.link import CloseReason, Link
+from torchcrew.protocol.session import DOUBT, SSH_RETURN_SECONDS, Session
 from torchcrew.protocol.spec import HubConfig, SetupChanges
 
 CREATOR = Connection(0)  # The process that started the hub, if it gave it a socket.
 _MOST_BACKLOG = 8 << 20
 _FLUSH_SECONDS = 2.0
+_REDIAL_SECONDS = 1.0  # An agent that lives, and can reach us, is back by then.
+
+
+class LeanTLS(SSLProtocol):
+    """asyncio's TLS layer with a smaller read buffer. Its own takes 256 KB for each host."""
+
+    max_size = 32 << 10
+
+    @classmethod
+    def around(cls, link: Link, context: SSLContext) -> "LeanTLS":
+        return cls(asyncio.get_running_loop(), link, context, None, server_side=True)  # type: ignore[arg-type]
 
 
 class Server:
@@ -28,7 +46,11 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
         self.on_all_joined: Callable[[], None] = lambda: None
-        self.agents: dict[Connection, Link] = {}
+        self.on_out_of_reach: Callable[[int], None] = lambda index: None
+        self.agents: dict[Connection, Link | Session] = {}
+        self._joins: dict[Connection, m.Join] = {}  # Of the sessions.
+        self._by_agent: dict[str, Connection] = {}
+        self._by_index: dict[int, Connection] = {}
         self._clients: dict[Connection, Link] = {}
         self._config = config
         self._state = HubState(config, setup, None if config.served else CREATOR, self._loop.time())
@@ -49,6 +71,9 @@ class Server:
 
         def on_first(message: m.FirstToHub) -> None:
             if isinstance(message, m.Join):
+                if remote and message.launcher:  # It may have dialled a proxy's address.
+                    own = link.transport.get_extra_info("sockname")[0].removeprefix("::ffff:")
+                    message = replace(message, hub_address=own)
                 self.add_agent(link, message)
             else:
                 self.add_client(link, next(self._connections), remote=remote)
@@ -69,17 +94,83 @@ class Server:
         link.on_message = on_message
         link.on_close = lambda reason: self._on_close(connection, reason)
         if pings:
-            link.keep_alive(listen=False)
+            link.keep_alive()
 
-    def add_agent(self, link: Link, join: m.Join, *, remote: bool = True) -> None:
+    def add_own_agent(self, link: Link, join: m.Join) -> None:
+        """One in this process, whose link cannot break."""
         connection = next(self._connections)
         self.agents[connection] = link
-        link.expect(m.AgentToHub)
         link.on_message = lambda message: self.post(events.FromAgent(connection, message))
-        link.on_close = lambda reason: self._on_close(connection, reason)
         link.on_message(join)
-        if remote:
-            link.keep_alive()
+
+    def add_agent(self, link: Link, join: m.Join) -> None:
+        known = self._by_agent.get(join.agent)
+        if join.resumes and known is not None:
+            return self._session(known).attach(link)
+        if join.resumes:  # It was given up while it was away.
+            link.send(m.Bye(again=self._config.is_open))
+            return link.close()
+        if known is not None:
+            self._on_close(known, "it was cut off, and has ended its ranks")
+        connection, session = next(self._connections), Session(m.AgentToHub)
+        self.agents[connection], self._joins[connection] = session, join
+        self._by_agent[join.agent] = connection
+        self._follow(connection, session, join.index)
+        session.attach(link, in_step=True)
+        session.on_message(join)
+        if connection in self.agents:
+            self._by_index[join.index] = connection
+
+    def reaches(self, index: int) -> bool | None:
+        """Whether the agent in this place is being heard. None if the place has none."""
+        connection = self._by_index.get(index)
+        return None if connection is None else not self._session(connection).is_in_doubt
+
+    def on_dial_failed(self, index: int) -> None:
+        """An agent whose connection has closed out of the blue does not wait for a second try."""
+        connection = self._by_index.get(index)
+        if connection is not None:
+            session = self._session(connection)
+            if session.link is None and session.silence < DOUBT:
+                self._on_close(connection, CloseReason("hung_up"))
+
+    def _session(self, connection: Connection) -> Session:
+        session = self.agents[connection]
+        assert isinstance(session, Session)
+        return session
+
+    def _follow(self, connection: Connection, session: Session, index: int) -> None:
+        reported = 0
+
+        def report(seconds: int) -> None:
+            nonlocal reported
+            if seconds or reported:
+                reported = seconds
+                self.post(events.Silent(connection, seconds))
+            if session.is_in_doubt:
+                self.on_out_of_reach(index)
+
+        def on_tick() -> None:
+            # One tick may pass between two pings.
+            report(session.silence if session.silence > 1 or session.link is None else 0)
+
+        def on_break(reason: CloseReason) -> None:
+            if reason.kind != "hung_up":
+                return self._on_close(connection, reason)
+            if session.silence < DOUBT:  # Otherwise the outage is the likely cause.
+                wait = SSH_RETURN_SECONDS if self._config.starter == "ssh" else _REDIAL_SECONDS
+                self._loop.call_later(
+                    wait, lambda: session.link or self._on_close(connection, reason)
+                )
+            report(max(1, session.silence))
+
+        def on_bye(bye: m.Bye) -> None:
+            self._on_close(connection, "it was cut off" if bye.again else "it has ended")
+            if bye.again:
+                self.on_out_of_reach(index)
+
+        session.on_message = lambda message: self.post(events.FromAgent(connection, message))
+        session.on_tick, session.on_break, session.on_bye = on_tick, on_break, on_bye
 
     def crash(self, error: BaseException) -> None:
         """End the job, whose state is unknown after an unexpected exception."""
@@ -87,27 +178,37 @@ class Server:
         if self._config.served or not self._state.run:  # Otherwise the run's client prints it.
             self._carry_out(events.Log(str(bug)))
         self._has_crashed = True
-        self._carry_out(events.Send(list(self._clients), [m.Refusal(bug)]))
+        launchers = self.agents if self._config.rendezvous else ()
+        self._carry_out(events.Send([*self._clients, *launchers], [m.Refusal(bug)]))
         self._carry_out(events.End(BUG))
 
     def close_agents(self) -> None:
-        for link in self.agents.values():
-            link.close()
+        for connection in list(self.agents):
+            self._hang_up(connection)
 
     async def flush(self) -> None:
         """Give the clients a moment to take what has been sent to them."""
+        await self._wait_while(lambda: any(each.backlog for each in self._clients.values()))
+
+    async def see_off(self) -> None:
+        """Launchers hang up once they have the run's outcome."""
+        await self._wait_while(lambda: bool(self.agents))
+        self.close_agents()
+        await asyncio.sleep(0)
+
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
         deadline = self._loop.time() + _FLUSH_SECONDS
-        while self._loop.time() < deadline and any(each.backlog for each in self._clients.values()):
+        while self._loop.time() < deadline and condition():
             await asyncio.sleep(0.01)
 
     def _carry_out(self, effect: events.Effect) -> None:
         match effect:
             case events.Send():
-                frames = b"".join(map(encode, effect.messages))
+                frames = list(map(encode, effect.messages))
                 for connection in effect.connections:
                     self._send(connection, frames)
             case events.Close():
-                self.agents.pop(effect.connection).close()
+                self._hang_up(effect.connection, again=effect.again)
             case events.RevokeToken():
                 self.on_all_joined()
             case events.Log():
@@ -116,19 +217,29 @@ class Server:
                 if not self.ended.done():
                     self.ended.set_result(effect.reason)
 
-    def _send(self, connection: Connection, frames: bytes) -> None:
+    def _send(self, connection: Connection, frames: list[bytes]) -> None:
         if agent := self.agents.get(connection):
-            agent.send(frames)
+            for frame in frames:
+                agent.send(frame)
         elif client := self._clients.get(connection):
             had_room = client.backlog <= _MOST_BACKLOG
-            client.send(frames)
+            client.send(b"".join(frames))
             if had_room and client.backlog > _MOST_BACKLOG:
                 self._loop.call_soon(self.post, events.Congested(connection))
 
-    def _on_close(self, connection: Connection, reason: CloseReason) -> None:
-        self.agents.pop(connection, None)
-        self._clients.pop(connection, None)
-        self.post(events.Disconnected(connection, str(reason), time.time()))
+    def _hang_up(self, connection: Connection, *, again: bool = False) -> None:
+        if join := self._joins.pop(connection, None):
+            self._session(connection).close(again=again)
+            del self._by_agent[join.agent], self.agents[connection]
+            if self._by_index.get(join.index) == connection:
+                del self._by_index[join.index]
+        elif link := self.agents.pop(connection, None):
+            link.close()
+
+    def _on_close(self, connection: Connection, reason: CloseReason | str) -> None:
+        if connection in self.agents or self._clients.pop(connection, None):
+            self._hang_up(connection)
+            self.post(events.Disconnected(connection, str(reason), time.time()))
 
     def _set_timer(self, when: float) -> None:
         """One that is too early is left alone: a Tick with nothing due does no harm."""
@@ -140,3 +251,10 @@ class Server:
     def _on_timer(self) -> None:
         self._timer = None
         self.post(events.Tick())
+
+
+def allow_descriptors(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        if 0 <= soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard % 2**63), hard))

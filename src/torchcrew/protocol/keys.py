@@ -1,30 +1,46 @@
 """Mutual TLS, with one self-signed certificate for each job."""
 
+import hashlib
+import os
 import ssl
 import tempfile
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
+from typing import Any
 
 from torchcrew.protocol.spec import Keys
 from torchcrew.system.network import ports_for
 
 
 def make_keys() -> Keys:
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    key = ec.generate_private_key(ec.SECP256R1())
+    return _certified(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
+
+
+def derive_keys(secret: str) -> Keys:
+    """The same wherever the secret is known, since Ed25519 signs without chance."""
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    cost = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 1 << 26}  # Of each guess at the secret.
+    seed = hashlib.scrypt(os.fsencode(secret), salt=b"torchcrew", dklen=32, **cost)
+    return _certified(Ed25519PrivateKey.from_private_bytes(seed), None)
+
+
+def _certified(key: Any, digest: Any) -> Keys:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import serialization
+
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "torchcrew")])
-    now = datetime.now(timezone.utc)
     certificate = (
         x509.CertificateBuilder()
         .subject_name(name)
         .issuer_name(name)
         .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - timedelta(days=2))  # Hosts' clocks disagree.
-        .not_valid_after(now + timedelta(days=3650))
-        .sign(key, hashes.SHA256())
+        .serial_number(1)
+        .not_valid_before(datetime(1970, 1, 1, tzinfo=timezone.utc))  # Hosts' clocks disagree.
+        .not_valid_after(datetime(9999, 1, 1, tzinfo=timezone.utc))
+        .sign(key, digest)
     )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

@@ -9,24 +9,24 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from torchcrew.protocol.errors import ProtocolError, VersionMismatch
-from torchcrew.protocol.frames import MAGIC, SILENCE, FrameParser, encode
+from torchcrew.protocol.frames import MAGIC, FrameParser, encode
 from torchcrew.protocol.messages import Message, Ping
 from torchcrew.system.event_loop import report_unexpected
 
-PING_INTERVAL = 1.5  # Also how much later than SILENCE a loss may be noticed.
+PING_INTERVAL = 1.5
 _MOST_GREETING = 1 << 16
 
 
 class CloseReason(Struct, frozen=True):
     """Why a link is of no more use. `error` is what was wrong with the last bytes on it."""
 
-    kind: Literal["hung_up", "silent", "garbled", "other_version"]
+    kind: Literal["hung_up", "silent", "gone", "garbled", "other_version"]
     error: str = ""
 
     def __str__(self) -> str:
         if self.kind == "hung_up":
             return "its connection closed" + (f" ({self.error})" if self.error else "")
-        return f"it has been silent for {SILENCE:.0f} s" if self.kind == "silent" else self.error
+        return self.error
 
 
 class Link(asyncio.Protocol):
@@ -39,7 +39,6 @@ class Link(asyncio.Protocol):
         self.close_reason: CloseReason | None = None  # For whoever sets `on_close` too late.
         self.transport: asyncio.Transport
         self._parser = FrameParser(incoming | Ping)
-        self._silence = 0.0
         # Over ssh, a login script may print something before our first frame.
         self._greeting: bytes | None = b"" if skip_greeting else None
 
@@ -55,7 +54,7 @@ class Link(asyncio.Protocol):
         self.transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        self._silence, self.has_heard = 0.0, True
+        self.has_heard = True
         if self._greeting is not None:
             data = self._greeting + data
             if MAGIC not in data and len(data) < _MOST_GREETING:
@@ -91,17 +90,12 @@ class Link(asyncio.Protocol):
     def backlog(self) -> int:
         return 0 if self.closed else self.transport.get_write_buffer_size()
 
-    def keep_alive(self, *, listen: bool = True) -> None:
-        """Ping the peer from now on, and with `listen`, give it up when it falls silent."""
-        if listen and self._silence >= SILENCE:
-            self.abort(CloseReason("silent"))
-        # Counted, not read from the clock: a scheduler may suspend both ends, and resume them.
-        self._silence += PING_INTERVAL
+    def keep_alive(self) -> None:
+        """Ping the peer from now on."""
         if not self.closed:
             if not self.backlog:
                 self.send(Ping())
-            loop = asyncio.get_running_loop()
-            loop.call_later(PING_INTERVAL, lambda: self.keep_alive(listen=listen))
+            asyncio.get_running_loop().call_later(PING_INTERVAL, self.keep_alive)
 
     def close(self) -> None:
         """Send what is queued, then hang up. `on_close` is not called."""

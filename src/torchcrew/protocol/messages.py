@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import RankExit, SafeStep, Snapshot
 from torchcrew.diagnosis.overview import Overview
 from torchcrew.diagnosis.report import Report
@@ -17,6 +18,7 @@ from torchcrew.protocol.spec import Command, Project, RunSpec, SetupChanges
 from torchcrew.system.resources import Gpu
 
 CHUNK = 1 << 20  # Calls, results and files travel in pieces of this size.
+SPARE_TIMEOUT, HOST_TIMEOUT = 8.0, 300.0  # If the run can do without a silent host, and if not.
 PauseKind = Literal["breakpoint", "post_mortem"]
 
 
@@ -229,13 +231,59 @@ class AttemptId(Struct, frozen=True, array_like=True):
     attempt: int
 
 
+class Greeting(Message):
+    """What a hub says first to a launcher, and in the clear. If it is `keyed`, TLS follows."""
+
+    hub: str
+    keyed: bool
+
+
+class Launcher(Struct, frozen=True):
+    """What a host that has its own launcher says of itself."""
+
+    host: str
+    node_rank: int | None
+    job_id: str
+    settings: dict[str, str]  # Those that all must share.
+    layout: Layout
+
+
 class Join(Message):
-    """An agent's first message. `index` is its host's place in the job's list."""
+    """An agent's first message on each link. `index` is its host's place in the job's list."""
 
     index: int
     version: str
     address: str = ""  # Its own, on the route to the hub.
     hub_address: str = ""
+    agent: str = ""  # Random, so that the hub knows it again, and nobody else can pose as it.
+    resumes: bool = False  # It goes on with its session.
+    launcher: Launcher | None = None
+
+
+class Ack(Message):
+    """A sign of life, and how many of a session's messages have arrived."""
+
+    received: int
+
+
+class Bye(Message):
+    """The end of a session. With `again`, the agent ends its ranks and joins anew."""
+
+    again: bool = False
+
+
+class Lease(Message):
+    """How long the hub and an agent wait for each other.
+
+    A `replaceable` agent ends its ranks just before the hub may go on without them.
+    """
+
+    timeout: float | None = None
+    replaceable: bool = False
+
+    def seconds(self, *, needed: bool = False) -> float:
+        default = SPARE_TIMEOUT if self.replaceable and not needed else HOST_TIMEOUT
+        return default if self.timeout is None else self.timeout
 
 
 class Configure(Question):
@@ -548,8 +596,12 @@ ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit 
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
 _ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | SaveLastCall | Finish
-HubToAgent = Configure | GetUsage | Payload | _ForAttempt | _Sync
-AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed
+HubToAgent = Configure | GetUsage | Payload | _ForAttempt | _Sync | Lease
+# A launcher's agent obeys these from the network as they are, so none may lead to running code.
+HarmlessOrder = Signal | GetUsage | GetSnapshots | StopWaiting | SaveLastCall | Finish
+HubToLauncher = Prepare | Start | DebugLine | Lease | HarmlessOrder | HubToClient
+Debugging = Attach | DebugLine | Quit  # From a launcher's client.
+AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed | Debugging
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting | SaveLastCall

@@ -15,6 +15,22 @@ class NoticeCode(Enum):
         return code
 
     HOSTS_AWAITED = "still waiting for {hosts} to start"
+    ENDPOINT_AWAITED = "still waiting for a launcher at {endpoint}: {problem}"
+    HOSTS_LACKING = "{shortage}. Waiting up to {limit:.0f} s"
+    TURNED_AWAY = "turned away: {reason}"
+    STARTING_WITHOUT = "{error}\nThe run starts with the other hosts"
+    HOSTS_SILENT = (
+        "no word from {hosts} for {seconds} s. The run waits until that is {limit:g} s "
+        "(--host-timeout)"
+    )
+    HOSTS_BACK = "the connection to {hosts} is back"
+    HOST_LOST = "{host} is out of the run, since {reason}"
+    LAUNCHER_SIGNALLED = "the launcher on {host} received {signal}, which stops the run"
+    HOST_UNFIT = "{host} is set aside, and used only if no other host is left: {reason}"
+    SPARES = "waiting as a spare: {hosts}"
+    GROWING = "{hosts} can join, so the ranks are stopped and started again"
+    HOSTS_CHANGED = "the run goes on {change}: {size}"
+    NO_PROGRESS = "the run has failed {count} times in the same way with no progress, so it ends"
     IMPORT_OUTPUT = "importing torch printed:\n{output}"
     TEMPLATE_OUTPUT = "the template process printed:\n{output}"
     FORK_OBSTACLE = "{cause}, so each rank imports torch by itself. {remedy} for a faster start"

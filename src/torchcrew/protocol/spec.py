@@ -146,6 +146,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     name: str
     hosts: tuple[Host, ...] = ()  # None at all means this host, or a batch job's allocation.
     slots_first: bool = True  # Slot counts outrank accelerators, except in an allocation.
+    min_hosts: int | None = None  # With this many it goes on, and it takes lost ones back.
     starter: str | None = None
     wrapping: Wrapping = Wrapping()
     setup: tuple[str, ...] = ()
@@ -156,6 +157,11 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     keys: Keys | None = None
     project: Project | None = None
     rendezvous: Rendezvous | None = None  # Then it has no `hosts`: they come by themselves.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether hosts may join the job after its start, and leave it."""
+        return bool(self.rendezvous or self.min_hosts)
 
 
 class JoinToken(Struct, frozen=True):

@@ -177,6 +177,7 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
     config = replace(
         config, hosts=tuple(hosts if has_spares else hosts[: wanted.hosts][: wanted.total])
     )
+    config = replace(config, min_hosts=options.min_nodes)
     here = len(config.hosts) <= 1 and all(is_this_host(each.name, env) for each in config.hosts)
     if here and not (options.starter or options.direct):
         if config.wrapping.options and (config.slots_first or not allocation):

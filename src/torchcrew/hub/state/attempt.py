@@ -27,6 +27,7 @@ CULPRIT_SECONDS = 5.0  # A culprit may close its connections long before it exit
 CULPRIT_SECONDS_AFTER_TIMEOUT = 1.0
 FAILURE_GRACE_SECONDS = 5.0
 DEADLOCK_SECONDS = 2.0
+REFORM_GRACE_SECONDS = 0.5  # Ranks that wait for a lost host run no handler, however long it is.
 KILL_SECONDS = 20.0
 
 
@@ -60,12 +61,19 @@ class AttemptState:
         self._saves = CrashSaves(context, placement, self._gone)
         self._stop_signal = 0
         self._at_once = False
+        self.has_lost_host = False
         self.has_deadline = True  # For the ranks' exits. A scheduler may have its own.
 
     @property
     def agreed_signal(self) -> int:
         """The signal for which the script has ended itself early, or 0."""
         return max((each.stop_signal for each in self._exits.values()), default=0)
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """No rank has ended, is paused, or has been told to stop."""
+        is_running = self.phase is AttemptPhase.RUNNING
+        return is_running and not (self._exits or self._stop_signal or self._subscribers.prompts)
 
     def stop(self, number: int, *, at_once: bool = False) -> None:
         if not self._stop_signal:
@@ -98,6 +106,7 @@ class AttemptState:
     def on_lost(self, node: Node) -> None:
         why = f"torchcrew's agent on its host is gone, since {node.loss}"
         stopped = bool(self._stop_signal)
+        self.has_lost_host |= bool(self.placement.ranks_of(node))
         for rank in self.placement.ranks_of(node):
             if rank not in self._gone:
                 lost = RankExit(
@@ -165,7 +174,9 @@ class AttemptState:
         if self._stop_signal in (0, signal.SIGPIPE):
             if not self._all_gone():
                 self.placement.broadcast(m.StopWaiting())
-            return min(self._spec.shutdown_timeout, FAILURE_GRACE_SECONDS)
+            reforms = self.has_lost_host and self._spec.min_hosts
+            grace = REFORM_GRACE_SECONDS if reforms else FAILURE_GRACE_SECONDS
+            return min(self._spec.shutdown_timeout, grace)
         return self._spec.shutdown_timeout
 
     def _await_exits(self, grace: float) -> Steps[None]:

@@ -36,6 +36,13 @@ class Disconnected(Struct):
     time: float
 
 
+class Silent(Struct):
+    """An agent has not been heard for this long. 0 says that it has been heard again."""
+
+    connection: Connection
+    seconds: int
+
+
 class Congested(Struct):
     """A peer has left megabytes unread."""
 
@@ -68,7 +75,7 @@ class Tick(Struct):
 
 StarterEvent = StarterOutput | StarterFailed | NoStarter
 # A Signal is one that the hub's own process has received.
-Event = FromClient | FromAgent | Disconnected | Congested | m.Signal | StarterEvent | Tick
+Event = FromClient | FromAgent | Disconnected | Silent | Congested | m.Signal | StarterEvent | Tick
 
 
 class Send(Struct):
@@ -79,9 +86,10 @@ class Send(Struct):
 
 
 class Close(Struct):
-    """Hang up."""
+    """Hang up. With `again`, the agent may join anew."""
 
     connection: Connection
+    again: bool = False
 
 
 class RevokeToken(Struct):

@@ -14,7 +14,9 @@ from torchcrew.diagnosis.overview import Overview
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.events import Connection, Context, Steps
-from torchcrew.hub.state.membership import Membership, Node
+from torchcrew.hub.state.launchers import Launchers
+from torchcrew.hub.state.membership import Membership, Node, NodeState
+from torchcrew.hub.state.outages import Outages
 from torchcrew.hub.state.run import JobParts, RunState
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
@@ -42,9 +44,9 @@ class HubState:
         membership = self._membership = Membership(context, config.hosts)
         subscribers = self._subscribers = Subscribers(context, keep=config.served)
         self._startup = Startup(context, config, setup, membership, subscribers)
-        self._parts = JobParts(
-            context, membership, subscribers, self._startup, config.slots_first, config.holdings
-        )
+        self._parts = JobParts(context, membership, subscribers, self._startup, config)
+        self._outages = Outages(membership, subscribers)
+        self._launchers = Launchers(context, membership, subscribers, self._drop)
         self._sync = Sync(membership)
         self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
         self._queued: dict[Connection, m.RunRequest] = {}
@@ -75,6 +77,8 @@ class HubState:
                 self._on_client(event.connection, event.message)
             case events.Disconnected():
                 self._on_disconnected(event)
+            case events.Silent():
+                self._on_silent(event.connection, event.seconds)
             case events.Congested():
                 self._subscribers.on_congested(event.connection)
             case m.Signal():
@@ -87,6 +91,8 @@ class HubState:
     def _advance(self) -> None:
         self._startup.advance()
         self._advance_run()
+        if self.run and self._launchers.let_go(self.run):
+            self._advance_run()
         self._subscribers.advance()
         self._replies = [reply for reply in self._replies if not events.advance(reply)]
         self._keep_deadlines()
@@ -116,7 +122,7 @@ class HubState:
         node = self._membership.node_on(connection)
         if node is None:
             if isinstance(message, m.Join):
-                self._startup.on_join(connection, message)
+                self._on_join(connection, message)
             return
         match message:
             case m.FromAttempt():
@@ -124,14 +130,42 @@ class HubState:
                     self.run.on_agent(message.event)
             case m.Configured() | m.Prepared() | m.Snapshots() | m.Usage() | m.Done() | m.Refusal():
                 self._membership.on_answer(node, message)
+            case m.Signal(stop=True) if node.launcher and self.run:
+                self._launchers.on_stopped(self.run, node, message)
             case m.Signal():
                 self._on_signal(message.number, stop=message.stop)
+            case m.Attach() | m.DebugLine() | m.Quit():
+                self._on_client(connection, message)
             case m.Crashed():
-                self._on_crash(node, connection, message.traceback)
+                self._on_crash(node, message.traceback)
             case m.Join():
                 pass  # It has joined already.
 
-    def _on_crash(self, node: Node, connection: Connection, traceback: str) -> None:
+    def _on_join(self, connection: Connection, join: m.Join) -> None:
+        holder = self._membership.place_of(join)
+        if holder and holder.state is NodeState.ACTIVE and holder.silence:
+            self._drop(holder, "its connection closed")
+        if self._config.rendezvous and join.launcher and self._ending is None:
+            self._launchers.on_join(connection, join)
+        elif self._config.rendezvous or join.launcher:
+            self._context.effects.append(events.Close(connection))
+        elif self._startup.is_waiting():
+            self._startup.on_join(connection, join)
+        else:
+            self._startup.on_late_join(connection, join)
+
+    def _on_silent(self, connection: Connection, seconds: int) -> None:
+        node = self._membership.node_on(connection)
+        stopping = bool(self.run and self.run.is_stopping)
+        if node and self._outages.on_silent(node, seconds, stopping=stopping):
+            self._drop(node, f"it has been silent for {seconds} s", again=self._config.is_open)
+
+    def _drop(self, node: Node, reason: str, *, again: bool = False) -> None:
+        assert node.connection is not None
+        self._context.effects.append(events.Close(node.connection, again))
+        self._on_disconnected(events.Disconnected(node.connection, reason, 0.0))
+
+    def _on_crash(self, node: Node, traceback: str) -> None:
         bug = bug_in(f"agent on {node.name}", traceback)
         if self._config.served or not self.run:  # Otherwise the run's client prints it.
             self._context.effects.append(events.Log(str(bug)))
@@ -140,15 +174,19 @@ class HubState:
             self.run.abort(bug)
         if not self._startup.error:
             self._end(BUG)
-        self._context.effects.append(events.Close(connection))  # It then kills its ranks.
-        self._on_disconnected(events.Disconnected(connection, "it crashed", 0.0))
+        self._drop(node, "it crashed")  # It then kills its ranks.
 
     def _on_lost(self, node: Node) -> None:
-        if self.run and self.run.attempt:
-            self.run.attempt.on_lost(node)
+        self._outages.forget(node)
+        if self.run:
+            if self._config.is_open and not (self.run.uses(node) or self.run.is_stopping):
+                self._subscribers.tell(
+                    m.Notice(NoticeCode.HOST_LOST, {"host": node.name, "reason": node.loss})
+                )
+            self.run.on_lost(node)
         if not self._startup.is_over:
             self._startup.on_lost(node)
-        elif not self._startup.error:
+        elif not (self._startup.error or self._config.is_open):
             self._end(f"{node.name} was lost, since {node.loss}")
 
     def _on_signal(self, number: int, *, stop: bool) -> None:
@@ -166,6 +204,7 @@ class HubState:
 
     def _on_disconnected(self, event: events.Disconnected) -> None:
         if node := self._membership.node_on(event.connection):
+            self._subscribers.forget(event.connection)
             self._membership.lose(node, event.reason, event.time)
             self._on_lost(node)
         else:
@@ -238,6 +277,8 @@ class HubState:
             self.run = RunState(self._parts, self._launches, launch, payload)
 
     def _advance_run(self) -> None:
+        if self.run:
+            self.run.follow_hosts()
         while (run := self.run) and events.advance(run.work):
             self._end_run(run)
             queued, self._queued = self._queued, {}
@@ -250,6 +291,8 @@ class HubState:
         self._subscribers.end_run(outcome, status, self._queued.keys())
         self.run, self._last_used = None, self._context.now
         self._last_status = None if run.warm_only else status
+        if self._config.rendezvous:
+            self._end("its run has ended")
 
     def _shut_down(self) -> None:
         if self.run:

@@ -18,6 +18,7 @@ from torchcrew.protocol.errors import on_hosts
 
 Question = m.Configure | m.Prepare | m.GetSnapshots | m.Finish | m.Commit
 SNAPSHOT_SECONDS = 5.0
+_UNRANKED = 1 << 30  # Launchers without a node rank follow those that have one.
 
 
 class NodeState(Enum):
@@ -29,15 +30,16 @@ class NodeState(Enum):
 
 
 class Node:
-    """One host of the job. It outlives its connection, and its ranks belong to an attempt."""
+    """One stay of a host in the job. Its ranks belong to an attempt. `index` orders the nodes."""
 
-    def __init__(self, index: int, host: Host) -> None:
-        self.index, self.host = index, host
+    def __init__(self, index: int, host: Host, launcher: m.Launcher | None = None) -> None:
+        self.index, self.host, self.launcher = index, host, launcher
         self.name = host.name.rpartition("@")[2]
         self.state = NodeState.JOINING
         self.connection: Connection | None = None
         self.address = self.hub_address = ""  # The two ends of its connection.
         self.mirrored = False
+        self.silence = 0  # In seconds.
         self.loss = ""  # Why it is lost.
         self.lost_at = 0.0  # By the wall clock.
 
@@ -49,6 +51,7 @@ class Request:
         self.nodes = nodes
         self.answers: dict[Node, m.Answer] = {}
         self.awaited = {node for node in nodes if node.state is NodeState.ACTIVE}
+        self.on_answer: Callable[[Node, m.Answer], None] = lambda node, answer: None
         self._context, self._deadline = context, context.now + timeout
 
     def wait(self, unless: Callable[[], bool] = lambda: False) -> Steps[None]:
@@ -76,12 +79,19 @@ def _is_alike(answer: m.Answer | None, refusal: m.Refusal) -> bool:
 
 
 class Membership:
-    """The job's nodes, in the order of its host list."""
+    """The job's nodes: those of its host list, or else the launchers as they have come."""
 
     def __init__(self, context: Context, hosts: Sequence[Host]) -> None:
         self.nodes = [Node(index, host) for index, host in enumerate(hosts)]
         self.joining = len(hosts)
         self.lost = 0
+        self.arrivals: list[Node] = []  # For the run to take.
+        self.silent: set[Node] = set()
+        self.lease = m.Lease()  # As the agents were last told.
+        self.missed_since = context.now  # When the node that was lost last was last heard.
+        self.cut_off = False  # Some node was lost by silence, so its agent may yet live.
+        self._by_index = dict(enumerate(self.nodes))
+        self._unranked = itertools.count(_UNRANKED)
         self._context = context
         self._by_connection: dict[Connection, Node] = {}
         self._tokens = itertools.count(1)
@@ -91,25 +101,53 @@ class Membership:
     def node_on(self, connection: Connection) -> Node | None:
         return self._by_connection.get(connection)
 
+    @property
+    def active(self) -> int:
+        return len(self._by_connection)
+
+    def active_nodes(self) -> list[Node]:
+        return list(self._by_connection.values())
+
+    def place_of(self, join: m.Join) -> Node | None:
+        """The latest node in the place that it asks for."""
+        index = join.launcher.node_rank if join.launcher else join.index
+        return None if index is None else self._by_index.get(index)
+
     def admit(self, connection: Connection, join: m.Join) -> Node | None:
         """None if the job has no such place, or another agent has taken it."""
-        if join.index not in range(len(self.nodes)):
+        node = self.place_of(join)
+        if node and node.state is NodeState.ACTIVE:
             return None
-        node = self.nodes[join.index]
-        if node.state is not NodeState.JOINING:
+        if launcher := join.launcher:
+            index = next(self._unranked) if launcher.node_rank is None else launcher.node_rank
+            self.nodes.append(node := Node(index, Host(launcher.host), launcher))
+        elif node is None:
             return None
+        elif node.state is NodeState.LOST:  # The attempt that has lost it keeps the old one.
+            node = self.nodes[join.index] = Node(node.index, node.host)
+        else:
+            self.joining -= 1
         node.state, node.connection = NodeState.ACTIVE, connection
         node.address, node.hub_address = join.address, join.hub_address
-        self._by_connection[connection] = node
-        self.joining -= 1
+        self._by_index[node.index] = self._by_connection[connection] = node
+        self.arrivals.append(node)
         return node
 
     def lose(self, node: Node, reason: str, time: float) -> None:
-        assert node.connection is not None
-        del self._by_connection[node.connection]
+        """For one that has never come, too."""
+        if node.connection is None:
+            self.joining -= 1
+        else:
+            del self._by_connection[node.connection]
+        if node.launcher:
+            self.nodes.remove(node)
+            del self._by_index[node.index]
         node.state, node.connection = NodeState.LOST, None
         node.loss, node.lost_at = reason, time
         self.lost += 1
+        self.missed_since = self._context.now - node.silence
+        self.cut_off |= node.silence >= self.lease.seconds()
+        self.silent.discard(node)
         for request in self._requests.values():
             request.awaited.discard(node)
 
@@ -131,6 +169,7 @@ class Membership:
         if request and node in request.awaited:
             request.awaited.remove(node)
             request.answers[node] = answer
+            request.on_answer(node, answer)
 
 
 class Placement:
@@ -142,6 +181,10 @@ class Placement:
         *self._firsts, self.world_size = itertools.accumulate(counts, initial=0)
         shares = zip(nodes, self._firsts, counts, strict=True)
         self._ranks = {node: range(first, first + count) for node, first, count in shares}
+
+    @property
+    def has_outage(self) -> bool:
+        return any(node in self._ranks for node in self._membership.silent)
 
     def ranks_of(self, node: Node) -> range:
         return self._ranks.get(node, range(0))

@@ -8,20 +8,22 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchcrew.cluster.holdings import Holding, idle_sentence, short_name
+from torchcrew.cluster.holdings import idle_sentence, short_name
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state.attempt import AttemptState
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement, Request
+from torchcrew.hub.state.roster import Roster
+from torchcrew.hub.state.setbacks import Setbacks, evidence_against_host
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import RunSpec
+from torchcrew.protocol.spec import HubConfig, RunSpec
 from torchcrew.system.network import LOOPBACK
-from torchcrew.text import signal_name
+from torchcrew.text import signal_name, some
 
 ECHO_SECONDS = 0.5
 RELEASE_SECONDS = 1.0
@@ -34,8 +36,7 @@ class JobParts(Struct, frozen=True):
     membership: Membership
     subscribers: Subscribers
     startup: Startup
-    slots_first: bool
-    holdings: Sequence[Holding] = ()
+    config: HubConfig
     said: set[str] = set()  # What runs leave idle. A served job says each thing once.
 
 
@@ -51,6 +52,10 @@ class RunState:
         self.attempt: AttemptState | None = None
         self._job, self._payload = job, payload
         self._context, self._subscribers = job.context, job.subscribers
+        self.roster = Roster(job.context, job.membership, job.subscribers, job.config, self.spec)
+        self._setbacks = Setbacks()
+        self._restarts = 0  # Those that count against --max-restarts.
+        self._is_regrouping = False  # The attempt has been stopped, for one on other hosts.
         self._error: TorchcrewError | None = None
         self._stop_signal = 0
         self._ended = m.Ended(0)  # As far as the last attempt goes.
@@ -63,6 +68,34 @@ class RunState:
         if self._stop_signal:
             return replace(self._ended, status=128 + self._stop_signal)
         return self._ended
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self._stop_signal)
+
+    def uses(self, node: Node) -> bool:
+        return bool(self.attempt and self.attempt.placement.ranks_of(node))
+
+    def follow_hosts(self) -> None:
+        """Warm those that have come, and make room for them once they are."""
+        if not self._job.startup.is_over or self._job.startup.error:
+            return
+        self.roster.advance(self.id)
+        if self.attempt and self.attempt.is_undisturbed and (nodes := self.roster.newcomers()):
+            hosts = some(node.name for node in nodes)
+            self._subscribers.tell(m.Notice(NoticeCode.GROWING, {"hosts": hosts}))
+            self.regroup()
+
+    def regroup(self) -> None:
+        """Stop the ranks with time to save, and start them again on the hosts there are then."""
+        if self.attempt and self.attempt.is_undisturbed:
+            self._is_regrouping = True
+            self.attempt.stop(signal.SIGTERM)
+
+    def on_lost(self, node: Node) -> None:
+        self.roster.on_lost(node)
+        if self.attempt:
+            self.attempt.on_lost(node)
 
     def stop(self, number: int, *, at_once: bool = False) -> None:
         self._stop_signal = self._stop_signal or number
@@ -90,7 +123,9 @@ class RunState:
     def quit(self) -> None:
         """After --post-mortem, the failed ranks go on to die, so that the usual report follows."""
         prompts = self._subscribers.prompts
-        if prompts and all(each.kind == "post_mortem" for each in prompts.values()):
+        rendezvous = self._job.config.rendezvous
+        is_obeyed = not rendezvous or rendezvous.key  # Or no launcher takes our line.
+        if is_obeyed and prompts and all(each.kind == "post_mortem" for each in prompts.values()):
             for rank in prompts:
                 self.on_client(m.DebugLine(rank, "continue"))
         else:
@@ -124,32 +159,89 @@ class RunState:
 
     def _follow(self) -> Steps[None]:
         while (prepared := (yield from self._prepare())) and (attempt := self._start(prepared)):
+            began = self._context.now
             report = yield from attempt.follow()
             self._conclude(attempt, report)
-            limit, number = self.spec.max_restarts, self.id.attempt + 1
-            if not report or self._stop_signal or number > limit or self._job.membership.lost:
+            if self._stop_signal or not self._goes_on(attempt, report, self._context.now - began):
                 return
-            self.id = replace(self.id, attempt=number)
-            self._subscribers.tell(m.Notice(NoticeCode.RESTART, {"number": number, "limit": limit}))
-        membership = self._job.membership  # The agents let go of what they have prepared in vain.
-        yield from membership.ask(membership.nodes, lambda _: m.Finish(), RELEASE_SECONDS).wait()
+            self.id = replace(self.id, attempt=self.id.attempt + 1)
+        yield from self._release(self._job.membership.nodes)
+
+    def _release(self, nodes: Sequence[Node]) -> Steps[None]:
+        """The agents let go of what they have prepared in vain."""
+        return self._job.membership.ask(list(nodes), lambda _: m.Finish(), RELEASE_SECONDS).wait()
+
+    def _goes_on(self, attempt: AttemptState, report: Report | None, seconds: float) -> bool:
+        """A change of hosts is no restart, in an elastic run."""
+        roster, was_regrouping, self._is_regrouping = self.roster, self._is_regrouping, False
+        if was_regrouping or not report:
+            return was_regrouping
+        if self._job.membership.lost and not roster.can_recover():
+            return False
+        is_free = roster.is_elastic and (
+            attempt.has_lost_host or self._replace_host(attempt, report)
+        )
+        if not is_free and self._restarts >= self.spec.max_restarts:
+            return False
+        setbacks = self._setbacks
+        is_futile = roster.is_elastic and setbacks.is_futile(report, seconds, hosts_fault=is_free)
+        if is_futile:
+            self._subscribers.tell(m.Notice(NoticeCode.NO_PROGRESS, {"count": setbacks.count}))
+        elif not is_free:
+            self._restarts += 1
+            limit = self.spec.max_restarts
+            self._subscribers.tell(
+                m.Notice(NoticeCode.RESTART, {"number": self._restarts, "limit": limit})
+            )
+        return not is_futile
+
+    def _replace_host(self, attempt: AttemptState, report: Report) -> bool:
+        """Whether the culprit's host is at fault, and can be done without."""
+        if not (evidence := evidence_against_host(report)):
+            return False
+        placement = attempt.placement
+        node = next(node for node in placement.nodes if report.rank in placement.ranks_of(node))
+        return self.roster.set_aside({node: evidence})
 
     def _prepare(self) -> Steps[dict[Node, m.Prepared]]:
         """Each node's template, devices and port. It is empty if no rank is to start."""
-        membership, startup, layout = self._job.membership, self._job.startup, self.spec.layout
+        membership, startup, roster = self._job.membership, self._job.startup, self.roster
         yield from self._context.until(lambda: startup.is_over or self._stop_signal)
-        if self._has_to_end(startup.error or _too_few(layout.hosts, len(membership.nodes))):
+        wanted = None if roster.is_flexible else self.spec.layout.hosts
+        if self._has_to_end(startup.error or _too_few(wanted, len(membership.nodes))):
             return {}
-        nodes = membership.nodes[: layout.hosts][: layout.total]
+        while True:
+            self.follow_hosts()
+            if self._has_to_end((yield from roster.gather(unless=lambda: self._stop_signal))):
+                return {}
+            nodes = roster.choose()
+            request = self._ask_to_prepare(nodes)
+            yield from request.wait(unless=lambda: bool(self._stop_signal))
+            if self._stop_signal or self.warm_only or not self._has_to_choose_again(request):
+                break
+            yield from self._release(nodes)
+        if self._has_to_end(request.error()) or self.warm_only:
+            return {}
+        return {node: cast(m.Prepared, request.answers[node]) for node in nodes}
+
+    def _ask_to_prepare(self, nodes: list[Node]) -> Request:
+        membership = self._job.membership
         for piece in self._payload:
             membership.broadcast(nodes, piece)
         others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
         first = replace(others, first=not self.warm_only)
-        request = membership.ask(nodes, lambda node: first if node is nodes[0] else others)
-        yield from request.wait(unless=lambda: bool(self._stop_signal))
-        if self._has_to_end(request.error()) or self.warm_only:
-            return {}
-        return {node: cast(m.Prepared, request.answers[node]) for node in nodes}
+        return membership.ask(nodes, lambda node: first if node is nodes[0] else others)
+
+    def _has_to_choose_again(self, request: Request) -> bool:
+        """Hosts may have come, gone or refused in the meantime."""
+        if not self.roster.is_flexible:
+            return False
+        answers = request.answers.items()
+        refusals = {node: str(each.error) for node, each in answers if isinstance(each, m.Refusal)}
+        if refusals:
+            return self.roster.set_aside(refusals)
+        is_whole = all(node.state is NodeState.ACTIVE for node in request.nodes)
+        return not is_whole or len(self.roster.choose()) > len(request.nodes)
 
     def _has_to_end(self, error: TorchcrewError | None) -> bool:
         """Whether the run has been stopped, or else fails with this error."""
@@ -163,15 +255,16 @@ class RunState:
             for node, has in prepared.items()
         ]
         try:
-            counts = rank_counts(self.spec.layout, hosts, slots_first=self._job.slots_first)
+            counts = self._rank_counts(list(prepared), hosts)
         except UsageError as contradiction:
             self._error = contradiction
             return None
-        idle = idle_sentence(self._job.holdings, self.spec.layout, hosts, counts)
+        idle = idle_sentence(self._job.config.holdings, self.spec.layout, hosts, counts)
         if idle and idle not in self._job.said:
             self._job.said.add(idle)
             self._subscribers.tell(m.Notice(NoticeCode.IDLE, {"idle": idle}))
         nodes, names = list(prepared), [host.name for host in hosts]
+        self.roster.begin(nodes, sum(counts))
         self._subscribers.tell(
             m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
         )
@@ -180,10 +273,17 @@ class RunState:
         self._start_ranks(self.attempt, prepared[nodes[0]])
         return self.attempt
 
+    def _rank_counts(self, nodes: list[Node], hosts: list[HostResources]) -> list[int]:
+        layout, slots_first = self.spec.layout, self._job.config.slots_first
+        if layout.total or not self._job.config.rendezvous:
+            return rank_counts(layout, hosts, slots_first=slots_first)
+        own = (node.launcher.layout if node.launcher else layout for node in nodes)
+        return [rank_counts(each, [host])[0] for each, host in zip(own, hosts, strict=True)]
+
     def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
         placement = attempt.placement
         address = _master_address(self.spec, placement.nodes, first)
-        cpus = {short_name(held.name): held.cpus for held in self._job.holdings}
+        cpus = {short_name(held.name): held.cpus for held in self._job.config.holdings}
         for node_rank, node in enumerate(placement.nodes):
             ranks = placement.ranks_of(node)
             start = m.Start(
@@ -219,10 +319,10 @@ def _too_few(wanted: int | None, hosts: int) -> UsageError | None:
 
 def _master_address(spec: RunSpec, nodes: Sequence[Node], prepared: m.Prepared) -> str:
     """An address of the first host that is known to work, since its name may not resolve."""
-    if spec.master_addr or len(nodes) == 1:
-        return spec.master_addr or LOOPBACK
-    if prepared.address:
-        return prepared.address
+    if len(nodes) == 1:
+        return LOOPBACK
+    if named := spec.master_addr or prepared.address:
+        return named
     first = nodes[0]
     if first.address and first.address != first.hub_address:
         return first.address

@@ -81,7 +81,7 @@ class StallWatch:
             yield from context.until(lambda: False, CHECK_INTERVAL)
             if not self._is_stalled():
                 break
-            if prompts or context.now - checked > SUSPENDED_SECONDS:
+            if prompts or self._placement.has_outage or context.now - checked > SUSPENDED_SECONDS:
                 floor, due = context.now, self._spec.report_after
                 continue
             waited = context.now - max(floor, self._began())

@@ -1,4 +1,4 @@
-"""Who hears of a run: its client, those who follow its log, and debuggers."""
+"""Who hears of a run: its client, the launchers, those who follow its log, and debuggers."""
 
 import math
 from collections import deque
@@ -47,6 +47,7 @@ class Subscribers:
 
     def __init__(self, context: Context, *, keep: bool) -> None:
         self.client: Connection | None = None  # The run's own, while it lives.
+        self.launchers: set[Connection] = set()
         self.prompts: dict[int, m.Prompt] = {}  # By paused rank.
         self._context, self._keep = context, keep
         self._followers: set[Connection] = set()
@@ -62,16 +63,17 @@ class Subscribers:
 
     def end_run(self, outcome: m.Ended | m.Refusal, status: int, queued: Set[Connection]) -> None:
         """The debuggers of `queued` clients have attached to runs that are yet to begin."""
-        others = self._debuggers - queued - {self.client}
+        others = self._debuggers - queued - self.launchers - {self.client}
         self._context.broadcast(list(self._followers), m.Done())
         self._context.broadcast(list(others), m.Ended(status))
         self._context.send(self.client, outcome)
+        self._context.broadcast(list(self.launchers), outcome)
         self.client, self._followers = None, set()
         self._debuggers &= queued
 
     def tell(self, message: m.Logged) -> None:
         client = [] if self.client is None else [self.client]
-        self._context.broadcast([*client, *self._followers], message)
+        self._context.broadcast([*client, *self.launchers, *self._followers], message)
         if self._keep:
             self._log.add(message)
 
@@ -96,6 +98,7 @@ class Subscribers:
             self._context.send(connection, m.Refusal(error))
 
     def forget(self, connection: Connection) -> None:
+        self.launchers.discard(connection)
         self._followers.discard(connection)
         self._debuggers.discard(connection)
         if connection == self.client:
