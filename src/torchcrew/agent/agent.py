@@ -182,7 +182,8 @@ class Agent:
     async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> TemplateProcess:
         # The thread count that we choose is applied after the fork, so any count can share it.
         ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1"}
-        fork = wants_fork(spec, ours)
+        ours.update(spec.early_variables)
+        fork = wants_fork(spec)
         packages = tuple(dict.fromkeys((*_ALWAYS_PRELOADED, *spec.preload))) if fork else ()
         ours.update(absolute_paths(ours, spec.cwd))  # The template serves any folder, from /.
         template = self._template

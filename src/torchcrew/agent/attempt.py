@@ -18,7 +18,7 @@ from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import RunSpec, pack
+from torchcrew.protocol.spec import ANYTHING, RunSpec, pack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import matters_in_script
@@ -73,7 +73,7 @@ class LocalAttempt:
         node = str(start.node_rank)
         env = {name: value.replace(REPLICA_ID, node) for name, value in env.items()}
         words = [word.replace(REPLICA_ID, node) for word in spec.command.args]
-        fork = self._may_fork(env)
+        fork = self._may_fork()
         for local_rank in range(start.count):
             rank = start.first_rank + local_rank
             logs = self._log_folder(start.attempt, rank)
@@ -93,6 +93,10 @@ class LocalAttempt:
                 recorder=os.path.join(folder, f"r{rank}"),
                 exit_timeout=spec.shutdown_timeout,
                 repeated=repeated,
+                early_variables=spec.early_variables,
+                set_below=spec.set_below,
+                changing=spec.changing,
+                import_folders=spec.import_folders,
             )
             self._spawn(order, open_streams(rank, local_rank, spec, logs, self._credit))
         if self._template.death:
@@ -160,19 +164,13 @@ class LocalAttempt:
         os.makedirs(folder, exist_ok=True)
         return folder
 
-    def _may_fork(self, env: Mapping[str, str]) -> bool:
-        spec, summary = self._spec, self._template.summary
-        wanted = wants_fork(spec, env)
-        if wanted and summary.unforkable:
-            cause, remedy = summary.unforkable, "Leave that package out of --preload"
-        elif spec.fork and (
-            early := early_variables(spec, env, summary.variables if wanted else ())
-        ):
-            cause, remedy = f"the script sets {early[0]}", "Export it instead"
-        else:
-            return wanted
-        self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause, "remedy": remedy}))
-        return False
+    def _may_fork(self) -> bool:
+        spec = self._spec
+        if not _can_fork(spec):
+            return False
+        if cause := _changed_above_torch(spec) or self._template.summary.unforkable:
+            self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause}))
+        return not cause
 
     def _signal(self, number: int, *, stop: bool) -> None:
         for rank in self._ranks.values():
@@ -209,15 +207,17 @@ class LocalAttempt:
         return oom_kills() > self._oom_kills
 
 
-def early_variables(spec: RunSpec, env: Mapping[str, str], read: Sequence[str] = ()) -> list[str]:
-    return [
-        name
-        for name, value in spec.early_variables.items()
-        if matters_in_script(name, read) and (value is None or value != env.get(name))
-    ]
+def wants_fork(spec: RunSpec) -> bool:
+    return _can_fork(spec) and not _changed_above_torch(spec)
 
 
-def wants_fork(spec: RunSpec, env: Mapping[str, str]) -> bool:
-    command = spec.command
-    plain = command.kind != "program" and not command.python_flags
-    return spec.fork and plain and not early_variables(spec, env)
+def _can_fork(spec: RunSpec) -> bool:
+    return spec.fork and spec.command.kind != "program" and not spec.command.python_flags
+
+
+def _changed_above_torch(spec: RunSpec) -> str:
+    for name, before in spec.changing.items():
+        if "torch" not in before and (name == ANYTHING or matters_in_script(name, ())):
+            what = "its environment" if name == ANYTHING else name
+            return f"the script may change {what} before it imports torch"
+    return ""

@@ -243,7 +243,7 @@ class RankProcess:
         match message:
             case m.MonitorReady():
                 self._monitored = True
-            case m.Heartbeat():
+            case m.Heartbeat() | m.Changed():
                 pass
             case m.Polling():
                 self.is_polling = message.is_polling

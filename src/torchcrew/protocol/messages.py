@@ -439,6 +439,14 @@ class Saved(Message):
     final: bool = False
 
 
+class Changed(Message):
+    """The variables that a forked rank has changed, and the modules that it has replaced."""
+
+    variables: list[str] = []
+    late: bool = False  # A preloaded module would have been different for it.
+    modules: list[str] = []
+
+
 class ThreadFailed(Message):
     """One of the script's threads has raised."""
 
@@ -550,6 +558,11 @@ class Spawn(Message, kw_only=True):
     recorder: str = ""  # The path of a socket at which it may serve its flight recorder.
     exit_timeout: float = 0.0  # For the work that its devices still have queued at its end.
     repeated: bool = False  # This agent has run the user's code before.
+    # As in RunSpec:
+    early_variables: dict[str, str] = {}
+    set_below: dict[str, tuple[str, ...]] = {}
+    changing: dict[str, tuple[str, ...]] = {}
+    import_folders: tuple[str, ...] = ()
 
 
 class SpawnStore(Message):
@@ -606,4 +619,4 @@ AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting | SaveLastCall
 _Signs = MonitorReady | Heartbeat | Polling
-RankToAgent = _Signs | GetCall | Snapshots | ThreadFailed | Exiting | RankEvent
+RankToAgent = _Signs | GetCall | Snapshots | ThreadFailed | Changed | Exiting | RankEvent

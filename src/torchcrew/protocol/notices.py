@@ -33,9 +33,9 @@ class NoticeCode(Enum):
     NO_PROGRESS = "the run has failed {count} times in the same way with no progress, so it ends"
     IMPORT_OUTPUT = "importing torch printed:\n{output}"
     TEMPLATE_OUTPUT = "the template process printed:\n{output}"
-    FORK_OBSTACLE = "{cause}, so each rank imports torch by itself. {remedy} for a faster start"
-    STARTED_OVER = "{cause}, so ranks start over without fork. Export it to avoid that"
-    LATE_VARIABLE = "{cause}: too late in a forked rank. Export it, or use --no-fork"
+    FORK_OBSTACLE = "{cause}, so each rank imports torch by itself"
+    IMPORTED_AGAIN = "{cause}, so the preloaded {module} is imported again"
+    LOG_CUT = "{file} ends here: {reason}"
     DEVICE_WORK_DROPPED = (
         "rank {rank} has ended, and its device has not finished its queued work in {limit:g} s. "
         "The work is dropped; a larger --shutdown-timeout waits longer"

@@ -13,6 +13,7 @@ from torchcrew.cluster.layout import Layout
 from torchcrew.cluster.wrapping import Wrapping
 
 STDOUT, STDERR = 1, 2  # Descriptors, and also the bits of torchrun's --redirects and --tee.
+ANYTHING = "*"  # Any variable, or a stream, a tracer or another setting that imports depend on.
 SetupChanges = dict[str, tuple[bytes | None, bytes]]  # Variables before and after setup lines.
 
 
@@ -92,7 +93,11 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     preload: tuple[str, ...] = ()
     imports: Imports | None = Imports()  # None with --no-preload.
     fork: bool = True
-    early_variables: dict[str, str | None] = {}  # What the script's top level puts in os.environ.
+    early_variables: dict[str, str] = {}  # Constants that the script sets above its heavy imports.
+    set_below: dict[str, tuple[str, ...]] = {}  # The imports that may come before each of those.
+    # The other variables that it may set, or ANYTHING, with the imports that surely come before.
+    changing: dict[str, tuple[str, ...]] = {}
+    import_folders: tuple[str, ...] = ()  # What it may add to sys.path.
     device_masks: dict[str, str] = {}  # Those that it always sets, like CUDA_VISIBLE_DEVICES.
     import_path: tuple[str, ...] = ()  # The caller's sys.path, for a "call".
     max_restarts: int = 0

@@ -2,18 +2,15 @@
 
 import atexit
 import functools
-import gc
-import io
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-import warnings
+from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, GeneratorType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +19,7 @@ from torchcrew.diagnosis.observations import RankExit
 from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.rank import script, stacks
+from torchcrew.rank import script, shutdown, stacks
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
 from torchcrew.schedulers.allocation import in_batch_job
@@ -32,8 +29,7 @@ from torchcrew.text import say
 from torchcrew.torch_private import c10d_hooks, recorder
 from torchcrew.torch_private.used_devices import used_devices
 
-# Their open files are completed by native destructors, which only Python's own exit runs.
-_NEED_TEARDOWN = ("h5py", "netCDF4", "cv2", "av")
+_GetInherited = Callable[[], shutdown.Inherited]
 # NCCL's own threads may still be sending what a finished kernel has handed them.
 _SENDING_SECONDS = 0.25
 
@@ -42,10 +38,11 @@ def main() -> NoReturn:
     """Where a rank that was not forked begins."""
     channel, dumps, order = sys.argv[1:]
     spawn = msgspec.json.decode(order, type=m.Spawn)
-    run(spawn, Monitor(spawn, int(channel), int(dumps)), forked=False)
+    run(spawn, Monitor(spawn, int(channel), int(dumps)))
 
 
-def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
+def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None) -> NoReturn:
+    """A fork gives `inherited`, which is called at its exit."""
     if spawn.repeated:
         script.distrust_recent_caches()
     activity.launch = activity.LaunchInfo(
@@ -71,7 +68,8 @@ def run(spawn: m.Spawn, monitor: Monitor, *, forked: bool) -> NoReturn:
     except BaseException as error:  # noqa: BLE001 - This is the edge of the process.
         failure = error
     status = _report(failure, spawn, monitor)
-    _end_process(status, monitor, quickly=forked)
+    del failure  # With it go the script's frames, unless sys.last_value holds them.
+    _end_process(status, monitor, inherited)
 
 
 def _host_privately(port: int) -> None:
@@ -146,29 +144,32 @@ def _call_own_excepthook(error: BaseException) -> None:
             traceback.print_exc()
 
 
-def _end_process(status: int, monitor: Monitor, *, quickly: bool) -> NoReturn:
-    """Exit with `status`, or die of the signal that a negative one names.
+def stop(monitor: Monitor, reason: str) -> NoReturn:
+    """End the rank here, where no `except` of the script can prevent it."""
+    if not monitor.is_ours():
+        say(reason)
+    monitor.send(m.Exiting(_describe_exit(SystemExit(reason), monitor.spawn)))
+    os._exit(1)
 
-    `quickly` does all that a script can see of a normal exit, without its second of teardown.
-    """
+
+def _end_process(status: int, monitor: Monitor, inherited: _GetInherited | None) -> NoReturn:
+    """Exit with `status`, or die of the signal that a negative one names."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException:  # noqa: BLE001 - As the interpreter does, it reports and goes on.
         traceback.print_exc()
     atexit._run_exitfuncs()
     stuck = monitor.is_ours() and not _finish_device_work(monitor)
+    forked = inherited() if inherited else None
     monitor.stop()
     await_gloo_threads()
-    slowly = not quickly or any(name in sys.modules for name in _NEED_TEARDOWN)
     # The interpreter's exit could wait for the device, and only a failed rank is killed in the end.
-    if slowly and (status > 0 or (status == 0 and not stuck)):
-        sys.exit(status)
-    _finalized = _finalize_objects()  # Kept, since freeing them would call __del__ again.
-    _flush_standard_streams()
-    if status < 0:
-        signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    os._exit(status % 256)
+    if stuck and (forked or status <= 0):
+        shutdown.exit_without_freeing(status, forked)
+    # A fork keeps its process groups to the end, and their threads must not see the driver unload.
+    native_handlers = not (forked and used_devices())
+    wait = monitor.spawn.exit_timeout if monitor.is_ours() else 0
+    shutdown.exit_interpreter(status, forked, wait=wait, native_handlers=native_handlers)
 
 
 def _finish_device_work(monitor: Monitor) -> bool:
@@ -198,55 +199,3 @@ def _finish_device_work(monitor: Monitor) -> bool:
             rank = monitor.spawn.rank
             monitor.send(m.Notice(NoticeCode.DEVICE_WORK_DROPPED, {"rank": rank, "limit": seconds}))
     return not waiter.is_alive()
-
-
-def _finalize_order(kind: type) -> int | None:
-    """When objects of this type are finalized: wrappers before the files that they write to."""
-    if kind is GeneratorType:
-        return 0
-    own = isinstance(getattr(kind, "__del__", None), FunctionType)
-    if not issubclass(kind, io.IOBase):
-        return 2 if own else None
-    if issubclass(kind, io.TextIOBase):
-        return 1 if own else 3
-    if kind.__module__ != "_io":
-        return 4
-    return 6 if kind is io.FileIO else 5
-
-
-def _finalize_objects() -> list[Any]:
-    """The template's objects are frozen, so this sees only what the script made."""
-    objects = gc.get_objects()
-    if Monitor not in map(type, objects):  # The script has called gc.freeze() too.
-        gc.unfreeze()
-        objects = gc.get_objects()
-    order = {kind: _finalize_order(kind) for kind in set(map(type, objects))}
-    pending: list[Any] = [each for each in objects if order[type(each)] is not None]
-    pending.sort(key=lambda each: order[type(each)] or 0)
-    warnings.simplefilter("ignore", ResourceWarning)
-    threading.excepthook = lambda _: None  # A daemon thread may find its file closed.
-    files = [each for each in pending if isinstance(each, io.IOBase)]
-    for file in files:  # First, because a finalizer may read or rename what was written.
-        with suppress(Exception):
-            file.flush()
-    for each in pending:
-        with suppress(Exception):
-            if not _is_standard_stream(each):
-                each.__del__()
-    return objects
-
-
-def _is_standard_stream(candidate: object) -> bool:
-    try:
-        return isinstance(candidate, io.IOBase) and candidate.fileno() <= 2
-    except (OSError, ValueError, AttributeError):
-        return False
-
-
-def _flush_standard_streams() -> None:
-    import ctypes
-
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    ctypes.CDLL(None).fflush(None)

@@ -6,19 +6,24 @@ import os
 import signal
 import sys
 import tempfile
-from typing import NoReturn
+import time
+from functools import partial
+from typing import Any, NoReturn
 
 import msgspec
 
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import unpack
 from torchcrew.rank import entry, script
 from torchcrew.rank.monitor import Monitor
+from torchcrew.rank.shutdown import Inherited
 from torchcrew.system import processes
-from torchcrew.template.late_variables import LateVariables
+from torchcrew.template.hidden import Hidden
+from torchcrew.template.late_variables import LateChanges, foreseen_obstacle
 from torchcrew.template.preload import Loaded
-from torchcrew.torch_private import forking
+from torchcrew.torch_private import c10d_hooks, forking
 
 
 def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
@@ -32,36 +37,30 @@ def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoRetu
         os.close(channel)
         os.close(dumps)
         _exec([spawn.command.target, *spawn.command.args], spawn)
-    if not spawn.fork or _shadows_a_preload(spawn, loaded):
+    hidden = loaded.journal.hidden
+    if not (spawn.fork and hidden):
+        _exec_python(spawn, channel, dumps)
+    monitor = Monitor(spawn, channel, dumps)
+    folders = (script.first_import_folder(spawn.command), *spawn.import_folders)
+    if cause := foreseen_obstacle(spawn, hidden, folders):
+        monitor.send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause}))
         _exec_python(spawn, channel, dumps)
     processes.name_process(f"torchcrew-r{spawn.rank}")
     os.environ.clear()
-    os.environ.update({**loaded.exported, **unpack(spawn.env)})
+    os.environ.update(unpack(spawn.env))
     _refresh_interpreter()
-    _refresh_libraries(spawn.threads, loaded)
-    monitor = Monitor(spawn, channel, dumps)
-
-    def start_over(notice: m.Notice) -> NoReturn:
-        monitor.stop(notice)
-        os.chdir(spawn.cwd)
-        _exec_python(spawn, channel, dumps)
-
-    LateVariables(loaded, start_over, monitor.send).install()
-    entry.run(spawn, monitor, forked=True)
-
-
-def _shadows_a_preload(spawn: m.Spawn, loaded: Loaded) -> bool:
-    """Whether the script has a module of its own by a name that the template has taken."""
-    folder = script.first_import_folder(spawn.command)
-    try:
-        names = os.listdir(folder or ".")
-    except OSError:
-        return False
-    return any(
-        name.endswith(".py") or os.path.exists(os.path.join(folder, name, "__init__.py"))
-        for name in names
-        if name.removesuffix(".py") in loaded.top_level
+    _refresh_libraries(spawn, hidden, loaded)
+    late = LateChanges(
+        hidden, {**os.environ, **spawn.early_variables}, monitor.send, partial(entry.stop, monitor)
     )
+    hidden.enter_rank(late.admit, c10d_hooks.notice_imports)
+    from_start = set(sys.modules)
+
+    def inherited() -> Inherited:
+        monitor.send(m.Changed(variables=late.changed()))
+        return Inherited(from_start | hidden.shown, hidden.finalizable())
+
+    entry.run(spawn, monitor, inherited)
 
 
 def _refresh_interpreter() -> None:
@@ -73,26 +72,36 @@ def _refresh_interpreter() -> None:
     stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
     tempfile.tempdir = None
+    # The template itself uses these two, so they are not renewed with the hidden modules.
+    if process := sys.modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = os.getcwd()
+        process.current_process().authkey = os.urandom(32)
+    if logging := sys.modules.get("logging"):
+        start = time.time_ns() if sys.version_info >= (3, 13) else time.time()
+        vars(logging)["_startTime"] = start
     importlib.invalidate_caches()
     gc.enable()
 
 
-def _refresh_libraries(threads: int, loaded: Loaded) -> None:
-    import torch
-
+def _refresh_libraries(spawn: m.Spawn, hidden: Hidden, loaded: Loaded) -> None:
+    modules: dict[str, Any] = hidden.modules
+    for reseed in hidden.notes.reseeders:
+        reseed()
+    torch = modules["torch"]
     torch.default_generator.seed()  # torch.seed() would also fix the accelerators' seeds.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if threads > 1:  # The template imported everything for one thread.
-        torch.set_num_threads(threads)
-        loaded.thread_pools.limit(limits=threads)
-    forking.forget_template_folder()
+    # The template imported everything for one thread, or for the script's own count.
+    if spawn.threads > 1 and "OMP_NUM_THREADS" not in spawn.early_variables:
+        torch.set_num_threads(spawn.threads)
+        loaded.thread_pools.limit(limits=spawn.threads)
+    forking.forget_template_folder(modules)
 
 
 def _exec_python(spawn: m.Spawn, channel: int, dumps: int) -> NoReturn:
     for descriptor in (channel, dumps):
         os.set_inheritable(descriptor, True)
-    order = msgspec.json.encode(msgspec.structs.replace(spawn, env={}, fork=False)).decode()
+    # Other users can read a command line.
+    bare = msgspec.structs.replace(spawn, env={}, early_variables={}, changing={}, set_below={})
+    order = msgspec.json.encode(bare).decode()
     flags = ("-u", *spawn.command.python_flags)
     _exec(processes.our_python("rank.entry", str(channel), str(dumps), order, flags=flags), spawn)
 

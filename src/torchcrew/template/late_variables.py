@@ -1,82 +1,137 @@
-"""Notice a script that sets a variable for a package which the template has already imported.
+"""Judge whether a preloaded module is still what an import would give the script.
 
-The client finds most of these in the script's text, and then no rank is forked. This catches the
-rest, such as a .env file's, and starts the rank again by exec before it has joined its peers.
+It is not if a variable that it read has changed, or if sys.path now leads to other modules. What
+the script's text shows is judged before its first line, so that the rank can start without a fork.
+What comes by surprise has the module imported anew. torch and extensions cannot be loaded twice,
+so for them the rank stops. Either way the next launch knows.
 """
 
-import builtins
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import NoReturn
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.system.import_env import matters_in_script
-from torchcrew.template.preload import Loaded
-from torchcrew.torch_private.forking import COMPILER, COMPILER_BACKEND
+from torchcrew.protocol.spec import ANYTHING
+from torchcrew.system.import_env import matters_at_import
+from torchcrew.template.effects import Export
+from torchcrew.template.hidden import Hidden
+from torchcrew.template.hooks import BOOTSTRAP
+from torchcrew.template.notes import is_torch
 
-_COMPILER_VARIABLES = ("TORCH", "INDUCTOR", "AOT")
+_UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 
 
-class LateVariables:
-    """The hooks that watch os.environ until the script has imported the preloaded packages."""
+def foreseen_obstacle(spawn: m.Spawn, hidden: Hidden, folders: Iterable[str]) -> str:
+    """Why this rank cannot be a fork. `folders` may come first on the script's sys.path."""
+    notes = hidden.notes
+    for name in _modules_in(folders):
+        is_loaded = name in notes.origins or name in sys.modules
+        if (is_loaded or name in notes.seekers) and name not in _UNSHADOWED:
+            return f"the script has its own module {name}"
+    for file in filter(os.path.isfile, notes.files):
+        return f"a preloaded package reads {file}"
+    for name, before in spawn.changing.items():
+        if name == ANYTHING:
+            readers = {each for modules in notes.readers.values() for each in modules}
+        else:
+            readers = set(notes.seen(name))
+        if readers and (later := (readers & hidden.steps.keys()) - hidden.closure(before)):
+            what = "its environment" if name == ANYTHING else name
+            return f"the script may change {what} before it imports {min(later)}"
+    for name, before in spawn.set_below.items():
+        if (seen := notes.seen(name)) and (earlier := seen.keys() & hidden.closure(before)):
+            return f"the script sets {name} after it imports {min(earlier)}"
+    for name, value in notes.exported.items():
+        if any(is_torch(reader) and seen != value for reader, seen in notes.seen(name).items()):
+            return f"a preloaded package sets {name}"
+    return ""
+
+
+def _modules_in(folders: Iterable[str]) -> Iterator[str]:
+    for folder in folders:
+        with suppress(OSError, TypeError, ValueError):
+            for entry in os.scandir(folder or "."):
+                if entry.name.endswith((".py", ".so")):
+                    yield entry.name.partition(".")[0]
+                elif entry.is_dir() and os.path.exists(os.path.join(entry.path, "__init__.py")):
+                    yield entry.name
+
+
+class LateChanges:
+    """The judge of each import of a hidden module. `expected` is the environment that suits it."""
 
     def __init__(
         self,
-        loaded: Loaded,
-        start_over: Callable[[m.Notice], NoReturn],
+        hidden: Hidden,
+        expected: Mapping[str, str],
         send: Callable[[m.Message], None],
+        stop: Callable[[str], NoReturn],
     ) -> None:
-        self._readers = loaded.readers
-        self._unseen = set(loaded.packages)  # Those that the script has yet to import.
-        self._start_over = start_over
-        self._send = send
-        self._pid = os.getpid()
-        self._import, self._putenv, self._unsetenv = builtins.__import__, os.putenv, os.unsetenv
+        self._hidden, self._notes = hidden, hidden.notes
+        self._expected, self._send, self._stop = dict(expected), send, stop
+        self._exports = [(e.name, e.new) for e in hidden.notes.effects if isinstance(e, Export)]
+        self._folders = set(sys.path)
+        self._causes: dict[str, str] = {}  # Why each of these modules cannot be used.
+        self._told: set[str] = set()
 
-    def install(self) -> None:
-        builtins.__import__ = self._on_import
-        os.putenv, os.unsetenv = self._on_put, self._on_unset  # type: ignore[assignment]
+    def admit(self, name: str, coming: Collection[str]) -> bool:
+        """Whether the script may have the hidden module `name`, and those that come with it."""
+        if name not in self._causes:
+            self._check_variables(set(coming))
+            self._check_path()
+            for each in (sys.modules.keys() & coming) - self._causes.keys():
+                self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
+        if (cause := self._causes.get(name)) is None:
+            return True
+        if self._is_elsewhere(name):
+            return False
+        if is_torch(name) or name in self._notes.extensions:
+            self._stop(
+                f"{cause}, too late for the preloaded {name}. "
+                "Launch it again, and torchcrew will not preload that"
+            )
+        if cause not in self._told:
+            self._told.add(cause)
+            self._send(m.Notice(NoticeCode.IMPORTED_AGAIN, {"cause": cause, "module": name}))
+        return False
 
-    def _on_import(self, name: str, *args: Any, **options: Any) -> Any:
-        if self._unseen:
-            module = name.replace(COMPILER_BACKEND, COMPILER) + "."
-            self._unseen -= {each for each in self._unseen if module.startswith(each + ".")}
-        if not self._unseen and builtins.__import__ == self._on_import:
-            builtins.__import__ = self._import
-            os.putenv, os.unsetenv = self._putenv, self._unsetenv
-        return self._import(name, *args, **options)
+    def changed(self) -> list[str]:
+        """The variables that the script has changed, and that could matter to an import."""
+        names = {name for name, _ in self._expected.items() ^ dict(os.environ).items()}
+        names -= {name for name, value in self._exports if os.environ.get(name) == value}
+        return [name for name in sorted(names) if matters_at_import(name, names)]
 
-    def _on_put(self, name: str | bytes, value: str | bytes) -> None:
-        self._check(os.fsdecode(name), os.fsdecode(value))
-        self._putenv(name, value)
+    def _check_variables(self, coming: set[str]) -> None:
+        for name in self.changed():
+            now, seen = os.environ.get(name), self._notes.seen(name)
+            if stale := [each for each in seen.keys() & coming if seen[each] != now]:
+                self._rule_out(stale, f"the script has set {name}", m.Changed(variables=[name]))
 
-    def _on_unset(self, name: str | bytes) -> None:
-        self._check(os.fsdecode(name), None)
-        self._unsetenv(name)
+    def _check_path(self) -> None:
+        added = [folder for folder in sys.path if folder not in self._folders]
+        self._folders.update(added)
+        for name in _modules_in(added):
+            users = [name] if self._is_elsewhere(name) else self._notes.seekers.get(name, ())
+            self._rule_out(users, f"sys.path has gained {name}", m.Changed(modules=[name]))
 
-    def _check(self, name: str, value: str | None) -> None:
-        if os.environ.get(name) == value or not matters_in_script(name, self._readers):
-            return
-        reader = self._readers.get(name, "torch")
-        if reader not in self._unseen or os.getpid() != self._pid:
-            return
-        if "torch" not in self._unseen and _set_by_a_library():
-            return
-        if reader == COMPILER and not name.startswith(_COMPILER_VARIABLES):
-            return
-        cause = f"the script sets {name}, which {reader} reads as it is imported"
-        distributed = sys.modules["torch.distributed"]
-        if not (distributed.is_available() and distributed.is_initialized()):
-            self._start_over(m.Notice(NoticeCode.STARTED_OVER, {"cause": cause}))
-        self._send(m.Notice(NoticeCode.LATE_VARIABLE, {"cause": cause}))
+    def _is_elsewhere(self, name: str) -> bool:
+        """Whether an import would now find another module of that name, or of its package's."""
+        root = name.partition(".")[0]
+        if root not in self._notes.origins:
+            return False
+        spec = BOOTSTRAP._find_spec(root, None)
+        return spec is not None and spec.origin != self._notes.origins[root]
 
-
-def _set_by_a_library() -> bool:
-    frame = sys._getframe()
-    plumbing = (__name__, "os", "collections.abc", "_collections_abc")
-    while frame.f_back and frame.f_globals.get("__name__") in plumbing:
-        frame = frame.f_back
-    return is_installed(frame.f_code.co_filename)
+    def _rule_out(self, modules: Iterable[str], cause: str, change: m.Changed) -> None:
+        """These modules, and all that import them."""
+        steps, shown = self._hidden.steps, self._hidden.shown
+        found = {each for each in modules if each in steps and each not in shown}
+        if found:
+            change.late = True
+            self._send(change)
+        while found := found - self._causes.keys():
+            self._causes.update(dict.fromkeys(found, cause))
+            found = {name for name in steps.keys() - shown if not found.isdisjoint(steps[name])}

@@ -1,22 +1,21 @@
 """The template's imports, and what it must know about them to fork safely."""
 
-import gc
 import importlib
 import importlib.util
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
+from torchcrew.rank.shutdown import skip_earlier_exit_handlers
+from torchcrew.template.journal import Journal
 from torchcrew.torch_private import forking
 
-_UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 # What nearly every run imports sooner or later. A rank that needs one that fails sees its error.
 _EXTRAS = (
     *forking.LAZY_MODULES,
@@ -33,40 +32,35 @@ class Loaded:
 
     def __init__(self) -> None:
         self.summary = m.TemplateReady()
-        self.readers: dict[str, str] = {}  # The package that read each variable at its import.
-        self.exported: dict[str, str] = {}  # What the imports put in the environment.
-        self.packages: list[str] = []
-        self.top_level: frozenset[str] = frozenset()  # Names that a script's folder could shadow.
+        self.journal = Journal({}, lambda module, reason: None)
         self.thread_pools: Any = None
 
 
 def load(packages: list[str]) -> Loaded:
     loaded = Loaded()
-    loaded.packages = packages
     if not packages:
         return loaded
     # With this, a package that asks whether CUDA is available does not spoil it for the forks.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    before = dict(os.environ)
     for package in packages:
-        with _recording(loaded.readers, package):
-            if (error := _import(package)) and package != forking.COMPILER:
-                loaded.summary = m.TemplateReady(error=error)
-                return loaded
-    loaded.exported = {name: value for name, value in os.environ.items() if name not in before}
-    loaded.exported.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it again when it needs it.
+        with loaded.journal.recording(package):
+            error = _import(package)
+        if error and package != forking.COMPILER:
+            loaded.summary = m.TemplateReady(error=error)
+            return loaded
+        if package == "torch":
+            skip_earlier_exit_handlers()
     for extra in _EXTRAS:
-        with suppress(Exception, SystemExit):
+        with loaded.journal.recording(extra), suppress(Exception, SystemExit):
             importlib.import_module(extra)
     forking.keep_operators_at_exit()
     from threadpoolctl import ThreadpoolController
 
     loaded.thread_pools = ThreadpoolController()
-    loaded.top_level = frozenset(name.partition(".")[0] for name in sys.modules) - _UNSHADOWED
     loaded.summary = m.TemplateReady(
-        variables=list(loaded.readers), site_folders=_site_folders(), unforkable=_unforkable()
+        variables=loaded.journal.variables(), site_folders=_site_folders(), unforkable=_unforkable()
     )
-    gc.freeze()  # The collector would otherwise touch, and so copy, every shared page.
+    loaded.journal.hide()
     return loaded
 
 
@@ -86,26 +80,6 @@ def _import(package: str) -> str:
     except Exception as error:  # noqa: BLE001 - Whatever it raises is reported to the user.
         return f"cannot preload {package}: {traceback.format_exception_only(error)[-1].strip()}"
     return ""
-
-
-@contextmanager
-def _recording(readers: dict[str, str], package: str) -> Iterator[None]:
-    """Note the variables that are looked up by name. Copies of the whole do not count."""
-    environ: Any = type(os.environ)
-
-    def spy(method: Any) -> Any:
-        def lookup(self: object, key: object, *args: object, **options: object) -> object:
-            if isinstance(key, str):
-                readers.setdefault(key, package)
-            return method(self, key, *args, **options)
-
-        return lookup
-
-    environ.get, environ.__contains__ = spy(environ.get), spy(environ.__contains__)
-    try:
-        yield
-    finally:
-        del environ.get, environ.__contains__
 
 
 def _site_folders() -> dict[str, int]:

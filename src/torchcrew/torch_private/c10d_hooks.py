@@ -60,11 +60,22 @@ def _once_imported(name: str, then: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, then))
 
 
+def notice_imports() -> None:
+    """For modules that have entered sys.modules by no finder, as preloaded ones do."""
+    for finder in [each for each in sys.meta_path if isinstance(each, _AfterImport)]:
+        finder.run_if_imported()
+
+
 class _AfterImport:
     """An import hook that calls a function once a module has been imported."""
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:
         self._name, self._then = name, then
+
+    def run_if_imported(self) -> None:
+        if self._name in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._then()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -75,8 +86,7 @@ class _AfterImport:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                sys.meta_path.remove(self)
-                self._then()
+                self.run_if_imported()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

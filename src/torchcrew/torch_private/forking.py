@@ -1,13 +1,12 @@
 """What the template must know of torch's insides to fork quickly. None of it is essential."""
 
 import os
-import sys
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 COMPILER = "torch._dynamo"  # The first optimizer imports it, which takes as long as torch itself.
-COMPILER_BACKEND = "torch._inductor"
 LAZY_MODULES = ("torch.profiler._cupti_monitor",)  # The first optimizer step imports these.
 
 
@@ -20,9 +19,9 @@ def keep_operators_at_exit() -> None:
                 finalizer.atexit = False
 
 
-def forget_template_folder() -> None:
+def forget_template_folder(modules: Mapping[str, Any]) -> None:
     """Move the compiler's debug folder, which it chose at its import, to the working directory."""
     with suppress(AttributeError, KeyError):
         if "TORCH_COMPILE_DEBUG_DIR" not in os.environ:
-            config: Any = sys.modules[f"{COMPILER}.config"]
+            config = modules[f"{COMPILER}.config"]
             config.debug_dir_root = os.path.join(os.getcwd(), "torch_compile_debug")

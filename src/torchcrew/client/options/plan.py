@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
+from torchcrew.client.options.changes import script_changes
 from torchcrew.client.options.imports import script_imports
 from torchcrew.client.options.launch import LaunchOptions, starter_words
 from torchcrew.client.options.rendezvous import endpoint
-from torchcrew.client.options.script import device_masks, early_variables, read_source
+from torchcrew.client.options.script import device_masks, read_source
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.environment import END_FILE
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile
@@ -42,7 +43,7 @@ def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
         umask=umask,
         fork=sys.platform == "linux",  # macOS's system libraries do not survive a fork.
         imports=script_imports(tree, command, cwd, env.get("PYTHONPATH", "")),
-        early_variables=early_variables(tree, env) if tree else {},
+        **vars(script_changes(tree, command, cwd, env)),
         device_masks=device_masks(tree, env) if tree else {},
     )
 

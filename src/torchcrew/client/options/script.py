@@ -58,19 +58,6 @@ def _parse(source: str | bytes, name: str) -> ast.Module:
         raise UsageError("\n".join([f"{name} cannot run: {what}", *place])) from None
 
 
-def early_variables(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str | None]:
-    """What the top level always sets in os.environ above `import torch`. None is any value.
-
-    It is a hint: a rank notices for itself a variable that is set in any other way.
-    """
-    found: dict[str, str | None] = {}
-    for node in _unconditional(tree.body):
-        if any(map(_imports_torch, (node, *_statements(node)))):
-            break
-        found |= _variable_set(node, env)
-    return found
-
-
 def device_masks(tree: ast.Module, env: Mapping[str, str]) -> dict[str, str]:
     """The masks, such as CUDA_VISIBLE_DEVICES, that the top level always sets to a fixed value."""
     found: dict[str, str | None] = {}
@@ -87,15 +74,6 @@ def _unconditional(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from _unconditional(node.body)
         else:
             yield node
-
-
-def _imports_torch(node: ast.AST) -> bool:
-    match node:
-        case ast.Import(names):
-            return any(each.name.partition(".")[0] == "torch" for each in names)
-        case ast.ImportFrom(str(name)):
-            return name.partition(".")[0] == "torch"
-    return False
 
 
 def _variable_set(node: ast.AST, already_set: Container[str]) -> dict[str, str | None]:

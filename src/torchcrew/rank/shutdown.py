@@ -1,0 +1,187 @@
+"""End a rank by the interpreter's own exit, without the second that tearing down torch takes.
+
+The modules that came from the template are left standing. Everything else is freed as usual.
+"""
+
+import ctypes
+import gc
+import io
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from types import FunctionType, GeneratorType
+from typing import Any, NamedTuple, NoReturn
+
+_python = ctypes.pythonapi
+
+
+class Inherited(NamedTuple):
+    """What a fork has from its template."""
+
+    modules: Collection[str]
+    finalizable: Iterable[object]
+
+
+def skip_earlier_exit_handlers() -> None:
+    """In the template: spare its forks the native destructors of the libraries loaded so far.
+
+    torch's unregister each operator, which copies much of the shared memory. A library that is
+    loaded later keeps its handlers, and with LD_PRELOAD, which profilers use, all do.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit") and not os.environ.get("LD_PRELOAD"):
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def exit_interpreter(
+    status: int, inherited: Inherited | None, *, wait: float, native_handlers: bool
+) -> NoReturn:
+    """Exit with `status`, or die of the signal that a negative one names.
+
+    Children that read from the rank have `wait` seconds to finish.
+    """
+    # Python drops the first of these just before it frees the modules, and the second just after.
+    if inherited:
+        sys.__interactivehook__ = _Teardown(inherited)  # type: ignore[attr-defined]
+    sys._torchcrew_exit = _LastStep(status, wait, native_handlers)  # type: ignore[attr-defined]
+    sys.exit(max(status, 0))
+
+
+def exit_without_freeing(status: int, inherited: Inherited | None) -> NoReturn:
+    """For a rank whose device is stuck, where freeing an object could wait for it."""
+    _finalize(gc.get_objects(), inherited.finalizable if inherited else ())
+    _LastStep(status, 0, native_handlers=False).run()
+    os._exit(status % 256)
+
+
+class _Teardown:
+    """Frees the script's modules as Python would, and keeps the template's from it."""
+
+    def __init__(self, inherited: Inherited) -> None:
+        self._inherited = inherited
+
+    def __del__(self) -> None:
+        kept = [sys.modules.get(name) for name in self._inherited.modules if name != "__main__"]
+        _python.Py_IncRef(ctypes.py_object(kept))
+        sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
+        for name in list(sys.modules):
+            del sys.modules[name]
+        gc.collect()
+        # The template's objects are frozen, so these are the script's that its modules still hold.
+        _finalize(gc.get_objects(), self._inherited.finalizable)
+        for members in [each for each in gc.get_objects() if _is_module_namespace(each)]:
+            members.update(dict.fromkeys(members.keys() - {"__builtins__", "__name__"}))
+        gc.collect()
+
+
+def _is_module_namespace(value: Any) -> bool:
+    return type(value) is dict and "__loader__" in value and "__builtins__" in value
+
+
+def has_finalizer(kind: type) -> bool:
+    """Whether the class has a __del__ that is written in Python."""
+    return any(type(vars(base).get("__del__")) is FunctionType for base in kind.__mro__)
+
+
+def _finalize_order(kind: type) -> int | None:
+    """When objects of this type are finalized: wrappers before the files that they write to."""
+    if kind is GeneratorType:
+        return 0
+    own = kind not in (_Teardown, _LastStep) and has_finalizer(kind)
+    if io.IOBase.__base__ not in kind.__mro__:
+        return 2 if own else None
+    if issubclass(kind, io.TextIOBase):
+        return 1 if own else 3
+    if kind.__module__ != "_io":
+        return 4
+    return 6 if kind is io.FileIO else 5
+
+
+def _finalize(objects: list[Any], inherited: Iterable[object]) -> None:
+    """Call each finalizer once, as the collector does. Python prints what they raise."""
+    objects += inherited
+    order = {kind: _finalize_order(kind) for kind in set(map(type, objects))}
+    pending = [each for each in objects if order[type(each)] is not None]
+    pending.sort(key=lambda each: order[type(each)] or 0)
+    for each in pending:
+        if not _is_standard_stream(each):
+            _python.PyObject_CallFinalizer(ctypes.py_object(each))
+
+
+def _is_standard_stream(candidate: Any) -> bool:
+    standard = (sys.__stdin__, sys.__stdout__, sys.__stderr__)
+    buffers = [getattr(stream, "buffer", None) for stream in standard]
+    layers = (*standard, *buffers, *(getattr(buffer, "raw", None) for buffer in buffers))
+    return any(candidate is layer for layer in layers)
+
+
+class _LastStep:
+    """What follows the freeing of the modules. It binds what it needs, as globals may be gone."""
+
+    def __init__(self, status: int, wait: float, native_handlers: bool) -> None:
+        readers, pipes = _piped_children() if wait else ([], [])
+        flushes = [stream.flush for stream in (sys.__stdout__, sys.__stderr__) if stream]
+        flush_c, pid = ctypes.CDLL(None).fflush, os.getpid()
+        close, waitpid, write, kill, leave = os.close, os.waitpid, os.write, os.kill, os._exit
+        sleep, no_hang = time.sleep, os.WNOHANG
+        if status < 0:
+            signal.signal(-status, signal.SIG_DFL)
+
+        def attempt(function: Callable[..., Any], *args: object) -> Any:
+            try:
+                return function(*args)
+            except (OSError, ValueError):  # It is closed, or has been collected.
+                return None
+
+        def run() -> None:
+            for flush in flushes:
+                attempt(flush)
+            flush_c(None)
+            for pipe in pipes:
+                attempt(close, pipe)
+            left = wait
+            for reader in readers:
+                while left > 0 and attempt(waitpid, reader, no_hang) == (0, 0):
+                    sleep(0.01)
+                    left -= 0.01
+            if readers and left <= 0:
+                line = f"torchcrew: a child that reads from this rank has not ended in {wait:g} s"
+                attempt(write, 2, f"{line}; a larger --shutdown-timeout waits longer\n".encode())
+            if status < 0:
+                kill(pid, -status)
+            if not native_handlers:
+                leave(status % 256)
+
+        self.run = run
+
+    def __del__(self) -> None:
+        self.run()
+
+
+def _piped_children() -> tuple[list[int], list[int]]:
+    """The children that this process has given a pipe as their stdin, and its ends of those.
+
+    What a run leaves behind is killed, and these may still have to write what they have read.
+    """
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        ours = {int(name): _opened("self", name) for name in os.listdir("/proc/self/fd")}
+    except (AttributeError, OSError):  # It has no child, or this is not Linux.
+        return [], []
+    import psutil
+
+    inputs = {child.pid: _opened(child.pid, 0) for child in psutil.Process().children()}
+    piped = {
+        pid: file for pid, file in inputs.items() if file[:5] == "pipe:" and file != ours.get(0)
+    }
+    return list(piped), [number for number, file in ours.items() if file in piped.values()]
+
+
+def _opened(process: int | str, descriptor: int | str) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{process}/fd/{descriptor}")
+    return ""

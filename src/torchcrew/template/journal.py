@@ -1,0 +1,287 @@
+"""Note what each of the template's imports reads and does, so that a rank can repeat it."""
+
+import atexit
+import dis
+import gc
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from types import FrameType
+from typing import Any
+
+from torchcrew.template import effects
+from torchcrew.template.hidden import Hidden
+from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced, watched
+from torchcrew.template.notes import Notes, home, is_torch, namespace
+from torchcrew.template.renewal import Renewal
+
+# Native libraries read these as they are loaded, where Python cannot watch.
+_THREAD_POOLS = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "VECLIB_")
+_NATIVE = {
+    "torch": ("ATEN_", "DNNL_", "ONEDNN_", "GLOG_", "KINETO_", "TORCH_", "PYTORCH_"),
+    "numpy": ("NPY_",),
+}
+_PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
+_PLUMBING = (__name__, watched.__module__, "os", "collections.abc", "_collections_abc")
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
+
+
+class Journal:
+    """Watches imports, and then hides the modules until a rank's script asks for them.
+
+    `changing` maps each variable that may differ in a rank to the targets that are imported before
+    it does. `on_obstacle` hears of a module that the ranks cannot share, and of the reason.
+    """
+
+    def __init__(
+        self,
+        changing: Mapping[str, Sequence[str]],
+        on_obstacle: Callable[[str, str], None],
+    ) -> None:
+        self.changing = changing
+        self.readers: dict[str, list[str]] = {}  # The targets that read each variable.
+        self.hidden: Hidden | None = None
+        self._on_obstacle = on_obstacle
+        self._notes = Notes()
+        self._renewal = Renewal(self._notes, on_obstacle)
+        self._lists = effects.Lists()
+        self._target = ""
+        self._stack: list[str] = []
+        self._steps: list[dict[str | int, None]] = []
+        self._known: set[str] = set()  # The names in sys.modules.
+        self._copying = False
+
+    @property
+    def module(self) -> str:
+        """The one that is executing."""
+        return self._stack[-1] if self._stack else self._target
+
+    @property
+    def imports(self) -> dict[str, list[str]]:
+        """What each target and each module has imported, whether or not it was loaded before."""
+        found: dict[str, list[str]] = {}
+        for name, steps in (*self._notes.targets.items(), *self._notes.steps.items()):
+            found.setdefault(name, []).extend(step for step in steps if isinstance(step, str))
+        return found
+
+    def variables(self) -> list[str]:
+        """Those that the imports have read. A name that ends in * is a prefix."""
+        return list(self.readers)
+
+    def hide(self) -> None:
+        """Take the modules out of sys.modules. An import statement brings them back."""
+        if not self.hidden:
+            self._renewal.survey()
+            self.hidden = Hidden(self._notes)
+            gc.freeze()  # The collector would otherwise touch, and so copy, every shared page.
+
+    def unhide(self) -> None:
+        if self.hidden:
+            self.hidden.put_back()
+            self.hidden = None
+
+    @contextmanager
+    def recording(self, target: str) -> Iterator[None]:
+        """Watch the import of `target`: a module, or a lazy attribute of one."""
+        self.unhide()
+        self._target, self._known = target, set(sys.modules)
+        self._steps = [self._notes.targets.setdefault(target, {})]
+        environ = type(os.environ)
+        hooks = (
+            replaced(BOOTSTRAP, "_load_unlocked", partial(self._load, BOOTSTRAP._load_unlocked)),
+            watched(BOOTSTRAP, "_handle_fromlist", self._on_from),
+            # The only trace that an import of a loaded module leaves, even one from Cython.
+            replaced(ModuleSpec, "_initializing", property(self._on_cached, _set_initializing)),
+            watched(environ, "__getitem__", self._on_read),
+            watched(environ, "__iter__", self._on_walk),
+            watched(environ, "__setitem__", self._on_write),
+            watched(environ, "__delitem__", self._on_write),
+            watched(os, "stat", self._on_stat),
+            watched(atexit, "register", self._on_atexit),
+            replaced(sys.stdout, "write", self._writer("stdout")),
+            replaced(sys.stderr, "write", self._writer("stderr")),
+            replaced(warnings, "_showwarnmsg_impl", self._on_warning),
+            effects.all_warnings(),
+            self._renewal.watching(lambda: self.module),
+        )
+        with ExitStack() as stack:
+            for hook in hooks:
+                stack.enter_context(hook)
+            sys.meta_path.append(self)
+            stack.callback(sys.meta_path.remove, self)
+            self._lists.changes()
+            try:
+                yield
+            finally:
+                self._note_lists()
+                self._steps = []
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As the last finder, hear of a module that is missing here. A rank's path may have it."""
+        if path is None:
+            self._notes.seekers.setdefault(name, set()).add(self.module)
+
+    @as_importlib
+    def _load(self, load: Callable[[ModuleSpec], Any], spec: ModuleSpec) -> Any:
+        self._begin(spec)
+        try:
+            module = load(spec)
+        except BaseException:
+            self._end(spec, None)
+            raise
+        self._end(spec, module)
+        return module
+
+    def _begin(self, spec: ModuleSpec) -> None:
+        self._note_lists()
+        self._note_new_names()
+        parent, root = spec.name.rpartition(".")[0], spec.name.partition(".")[0]
+        self._known.add(spec.name)
+        self._stack.append(spec.name)
+        self._steps.append({parent: None} if parent else {})
+        if isinstance(spec.loader, ExtensionFileLoader):
+            self._notes.extensions.add(spec.name)
+            if root not in sys.stdlib_module_names:
+                for prefix in (*_THREAD_POOLS, *_NATIVE.get(root, ())):
+                    self._read(f"{prefix}*")
+
+    def _end(self, spec: ModuleSpec, module: object) -> None:
+        """`module` is None if its import has failed. Its importer then answers for what it did."""
+        self._note_lists()
+        self._note_new_names()
+        notes, name, steps = self._notes, self._stack.pop(), self._steps.pop()
+        if module is None:
+            self._known.discard(name)
+            self._steps[-1].update(steps)
+            notes.hand_over(name, self.module)
+            return
+        self._steps[-1][name] = None
+        notes.add(name, module, steps, spec.origin)
+        for effect in self._renewal.of_module(name, module):
+            steps[notes.index(effect)] = None
+
+    def _note_new_names(self) -> None:
+        """Those that a module has put in sys.modules itself, as extensions do with their parts."""
+        if len(sys.modules) > len(self._known):
+            for name in reversed(sys.modules):
+                if name not in self._known:
+                    self._known.add(name)
+                    # The others belong to no package: __mp_main__, and Cython's common types.
+                    if "." in name or namespace(sys.modules[name]).get("__spec__"):
+                        self._notes.steps[name] = {self.module: None}
+                        self._steps[-1][name] = None
+                    if len(sys.modules) == len(self._known):
+                        break
+
+    def _note(self, effect: effects.Effect) -> None:
+        if self._steps:
+            self._steps[-1][self._notes.index(effect)] = None
+
+    def _note_lists(self) -> None:
+        for change in self._lists.changes():
+            self._note(change)
+
+    def _on_cached(self, spec: ModuleSpec) -> bool:
+        frame = sys._getframe(1)
+        code = frame.f_code
+        if "importlib" in code.co_filename or code.co_code[frame.f_lasti] == _IMPORT_NAME:
+            self._steps[-1][spec.name] = None
+        return bool(vars(spec).get("_initializing"))
+
+    def _on_from(self, package: object, names: Sequence[str], *_: object, **__: object) -> None:
+        members = getattr(package, "__dict__", {})
+        for name in names:
+            if module := home(members.get(name)):
+                self._steps[-1][module] = None
+
+    def _on_read(self, environ: object, name: object) -> None:
+        if isinstance(name, str) and not self._copying and not _is_part_of_a_walk():
+            self._read(name)
+
+    def _on_walk(self, environ: object) -> None:
+        """A walk looks for the package's own prefix, or for one that its function names."""
+        if not self._copying:
+            frame = _caller()
+            words = (*frame.f_code.co_consts, *frame.f_locals.values())
+            prefixes = [word for word in words if type(word) is str and _PREFIX.fullmatch(word)]
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            for prefix in (f"{package.upper()}_", *prefixes):
+                self._read(f"{prefix}*")
+
+    def _read(self, key: str) -> None:
+        module, readers = self.module, self._notes.readers.setdefault(key, {})
+        if module in readers:
+            return
+        readers[module] = self._values(key)
+        if self._target not in self.readers.setdefault(key, []):
+            self.readers[key].append(self._target)
+        for name, before in self.changing.items():
+            if self._target not in before and Notes.covers(key, name):
+                self._on_obstacle(module, f"reads {name}")
+
+    def _values(self, key: str) -> dict[str, str]:
+        self._copying = True
+        names = [name for name in os.environ if Notes.covers(key, name)] if "*" in key else [key]
+        values = {name: os.environ[name] for name in names if name in os.environ}
+        self._copying = False
+        return values
+
+    def _on_write(self, environ: object, name: object, value: str | None = None) -> None:
+        if isinstance(name, str):
+            self._note(effects.Export(name, self._values(name).get(name), value))
+            if not is_torch(self.module):
+                self._notes.exported[name] = value
+
+    def _on_stat(self, path: object = None, *, dir_fd: object = None, **_: object) -> None:
+        relative = isinstance(path, str | os.PathLike) and not os.path.isabs(path)
+        if relative and dir_fd is None and not is_torch(self.module):
+            self._notes.files.add(os.path.normpath(os.fsdecode(path)))  # type: ignore[arg-type]
+
+    def _on_atexit(self, function: Any, /, *args: object, **options: object) -> None:
+        # Another module's function may register once for all its callers, as weakref.finalize does.
+        if _caller().f_globals.get("__name__") == self.module:
+            self._note(effects.AtExit(function, args, options))
+
+    def _writer(self, stream: str) -> Callable[[str], int]:
+        write = getattr(sys, stream).write
+
+        def note(text: str) -> int:
+            if not (self._steps and isinstance(text, str)):  # A package has kept this function.
+                return int(write(text))
+            self._note(effects.Output(stream, text))
+            return len(text)
+
+        return note
+
+    def _on_warning(self, warning: warnings.WarningMessage) -> None:
+        frame, outside = sys._getframe(1), False
+        while frame.f_back and frame.f_code.co_filename != warning.filename:
+            outside |= frame.f_code.co_name == "<module>"
+            frame = frame.f_back
+        importer_of = self.module if outside else ""
+        self._note(effects.Warned(warning, frame.f_globals, importer_of))
+
+
+def _set_initializing(spec: ModuleSpec, value: bool) -> None:
+    vars(spec)["_initializing"] = value
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in _PLUMBING:
+        frame = frame.f_back
+    return frame
+
+
+def _is_part_of_a_walk() -> bool:
+    """Whether os.environ is being copied. A variable that is read by name is named in the code."""
+    frame = sys._getframe(3)
+    if frame.f_globals.get("__name__") in _PLUMBING:
+        return frame.f_code.co_name == "__iter__"
+    opcode = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return "CALL" in opcode or opcode.startswith("DICT_")

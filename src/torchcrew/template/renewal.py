@@ -1,0 +1,245 @@
+"""Give each rank its own of what imports take from their process: entropy, ids, times, folders.
+
+A random generator that was seeded with any of these is seeded again. A plain value that a module
+computes from them at its top level is computed again.
+"""
+
+import ast
+import builtins
+import gc
+import os
+import random
+import re
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import date
+from pathlib import PurePath
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torchcrew.rank.shutdown import has_finalizer
+from torchcrew.template.effects import Effect
+from torchcrew.template.hooks import watched
+from torchcrew.template.notes import Notes, is_torch, namespace
+
+_PLAIN = (str, bytes, int, float, uuid.UUID, PurePath, date)
+# The clocks are not watched, since packages keep them and call them often.
+_READS_A_CLOCK = re.compile(
+    rb"\n\w+(?::[^=\n]+)? = [^#\n]*\b"
+    rb"(?:(?:time|monotonic|perf_counter)(?:_ns)?|strftime|now|utcnow|today)\("
+)
+_CLOCKS = frozenset("time time_ns monotonic perf_counter strftime datetime date dt".split())
+_SOURCES = _CLOCKS | {"os", "getpid", "urandom", "secrets", "uuid", "uuid4"}
+_DEFAULT_TORCH_SEED, _LARGEST_CHOSEN_SEED = 67280421310721, 2**44
+_HOUR = 3600
+
+
+@dataclass
+class Recomputed(Effect):
+    """A global of a module, and the expression that gives its value."""
+
+    members: dict[str, Any]
+    name: str
+    expression: CodeType
+
+    def repeat(self, imported: str, importer: FrameType) -> None:
+        self.members[self.name] = eval(self.expression, self.members)
+
+
+@dataclass
+class Copied(Effect):
+    """A module's import of another's recomputed global."""
+
+    members: dict[str, Any]
+    name: str
+    source: Recomputed
+
+    def repeat(self, imported: str, importer: FrameType) -> None:
+        self.members[self.name] = self.source.members[self.source.name]
+
+
+class Renewal:
+    """Watches what imports take, and works out how a rank gets its own."""
+
+    def __init__(self, notes: Notes, on_obstacle: Callable[[str, str], None]) -> None:
+        self._notes, self._on_obstacle = notes, on_obstacle
+        self._lines: dict[str, dict[int, bool]] = {}  # By module: whether each took a random id.
+        self._taken: set[object] = set()
+        self._values: dict[int, Recomputed] = {}  # By the identity of the template's value.
+        self._generators: dict[int, Callable[[], object]] = {}
+
+    @contextmanager
+    def watching(self, module: Callable[[], str]) -> Iterator[None]:
+        def on_temporary() -> None:
+            if not is_torch(module()):
+                self._on_obstacle(module(), "makes a temporary file")
+
+        def on_folder(path: str) -> None:
+            if not is_torch(module()):  # It will not be shared, so nothing else removes this.
+                stack.callback(shutil.rmtree, path, ignore_errors=True)
+
+        hooks = (
+            *(watched(os, name, after=self._on_taken) for name in ("getpid", "getcwd", "urandom")),
+            *(watched(uuid, name, after=self._on_taken) for name in ("uuid1", "uuid4")),
+            watched(random, "_urandom", after=self._on_taken),
+            watched(random.Random, "seed", self._on_seed),
+            watched(tempfile, "_get_candidate_names", on_temporary),
+            watched(tempfile, "mkdtemp", after=on_folder),
+        )
+        with ExitStack() as stack:
+            for hook in hooks:
+                stack.enter_context(hook)
+            yield
+
+    def _on_taken(self, value: object) -> None:
+        self._taken.add(value)
+        if isinstance(value, bytes):
+            self._taken.update((int.from_bytes(value, "big"), int.from_bytes(value, "little")))
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code.co_name != "<module>":
+            if frame.f_code.co_name == "_call_with_frames_removed":  # An extension has taken it.
+                return
+            frame = frame.f_back
+        lines = self._lines.setdefault(str(frame.f_globals.get("__name__")), {})
+        lines[frame.f_lineno] = isinstance(value, uuid.UUID) or lines.get(frame.f_lineno, False)
+
+    def _on_seed(self, generator: random.Random, a: object = None, version: int = 2) -> None:
+        if a is None or self._is_taken(a):
+            self._renew(generator)
+        else:
+            self._generators.pop(id(generator), None)
+
+    def _is_taken(self, seed: object) -> bool:
+        if isinstance(seed, int | float) and abs(seed) < 2**64:
+            now = time.time()
+            if any(abs(seed / unit - now) < _HOUR for unit in (1, 1e3, 1e6, 1e9)):
+                return True
+        return isinstance(seed, int | bytes) and seed in self._taken
+
+    def _renew(self, generator: Any) -> None:
+        # NumPy's bit generators have no seed(), and the others share them.
+        generator = getattr(generator, "bit_generator", generator)
+        generator = getattr(generator, "_bit_generator", generator)
+        self._generators[id(generator)] = getattr(generator, "seed", generator.__init__)
+
+    def of_module(self, name: str, module: object) -> list[Effect]:
+        """What a rank must do as it imports a module that has just been executed."""
+        members, lines = namespace(module), self._lines.pop(name, {})
+        found: list[Effect] = []
+        if not self._values.keys().isdisjoint(map(id, members.values())):
+            sources = {key: self._values.get(id(value)) for key, value in members.items()}
+            found += [Copied(members, key, source) for key, source in sources.items() if source]
+        if is_torch(name):  # Its values are keys and defaults that must stay as they are.
+            return found
+        if "torch" in members or "Generator" in members:
+            self._find_torch_generators(members)
+        file = members.get("__file__")
+        if (lines or not _CLOCKS.isdisjoint(members)) and str(file).endswith(".py"):
+            with suppress(OSError), open(str(file), "rb") as text:
+                source = b"\n" + text.read()
+                for clock in _READS_A_CLOCK.finditer(source):
+                    lines.setdefault(source.count(b"\n", 0, clock.start() + 1), False)
+                if lines:
+                    found += self._recompute(name, members, ast.parse(source[1:]), lines)
+        return found
+
+    def _recompute(
+        self, module: str, members: dict[str, Any], tree: ast.Module, lines: dict[int, bool]
+    ) -> Iterator[Recomputed]:
+        renewed: dict[str, bool] = {}  # Whether each holds a random id.
+        for node in _statements(tree.body):
+            span = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            took = [is_id for line, is_id in lines.items() if line in span]
+            if renewed:
+                took += [renewed[name] for name in _names_read(node) if name in renewed]
+            match node:
+                case ast.Assign([ast.Name(name)], ast.expr() as expression) | ast.AnnAssign(
+                    ast.Name(name), _, ast.expr() as expression
+                ):
+                    value = members.get(name)
+                case _:
+                    value = None
+            if not took:
+                continue
+            if isinstance(value, _generator_types()):
+                if _names_read(node) & {*renewed, *_SOURCES}:  # NumPy takes entropy for any seed.
+                    self._renew(value)
+            elif issubclass(type(value), _PLAIN) and type(value) is not bool:
+                code = compile(ast.Expression(expression), members["__file__"], "eval")
+                if all(each in members for each in _names_read(node) - set(vars(builtins))):
+                    renewed[name] = any(took)
+                    effect = Recomputed(members, name, code)
+                    if len(str(value)) > 3:  # Shorter ones are shared by the whole interpreter.
+                        self._values[id(value)] = effect
+                    yield effect
+                elif any(took):
+                    self._on_obstacle(module, "keeps a random id")
+            elif any(took):
+                self._on_obstacle(module, "keeps a random id")
+
+    def _find_torch_generators(self, members: dict[str, Any]) -> None:
+        """The collector does not track them, so they are sought in globals and their attributes."""
+        kind = namespace(sys.modules.get("torch")).get("Generator")
+        values = [v for v in members.values() if not issubclass(type(v), ModuleType | FunctionType)]
+        inner = gc.get_referents(*values)
+        for value in (*values, *inner, *gc.get_referents(*(v for v in inner if type(v) is dict))):
+            if type(value) is kind:
+                seed = value.initial_seed()
+                is_random = seed >= _LARGEST_CHOSEN_SEED and seed != _DEFAULT_TORCH_SEED
+                if is_random or self._is_taken(seed):
+                    self._renew(value)
+
+    def survey(self) -> None:
+        """Find NumPy's generators, and the objects with finalizers, among those not yet frozen."""
+        objects = gc.get_objects()
+        bits = namespace(sys.modules.get("numpy.random")).get("BitGenerator", ())
+        kinds = {
+            kind
+            for kind in set(map(type, objects))
+            if issubclass(kind, bits) or has_finalizer(kind)
+        }
+        for each in [each for each in objects if type(each) in kinds]:
+            if not isinstance(each, bits):
+                with suppress(TypeError):
+                    self._notes.finalizable.append((type(each).__module__, weakref.ref(each)))
+            elif self._is_taken(_numpy_seed(each)):
+                self._renew(each)
+        self._notes.reseeders = list(self._generators.values())
+
+
+def _numpy_seed(bits: Any) -> object:
+    if sequence := bits._seed_seq:
+        return getattr(sequence, "entropy", None)
+    key = bits.state.get("state", {}).get("key")  # RandomState keeps its seed until its first draw.
+    return None if key is None else int(key[0])
+
+
+def _generator_types() -> tuple[type, ...]:
+    numpy, torch = (namespace(sys.modules.get(name)) for name in ("numpy.random", "torch"))
+    kinds = (random.Random, *map(numpy.get, ("Generator", "RandomState")), torch.get("Generator"))
+    return tuple(kind for kind in kinds if kind)
+
+
+def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Those of the top level that surely ran, or ran with others as one."""
+    for node in body:
+        if isinstance(node, ast.Try):
+            yield from _statements(node.body)
+        else:
+            yield node
+
+
+def _names_read(node: ast.AST) -> set[str]:
+    """The globals that a statement reads as it runs, which a function's body does not."""
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
+    is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+    children = [node.args] if is_function else ast.iter_child_nodes(node)  # type: ignore[attr-defined]
+    return set().union(*map(_names_read, children))
