@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torchcrew.protocol import messages as m
+from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import STDERR, STDOUT, RunSpec
 
 Send = Callable[[m.AttemptEvent], None]  # To the hub, in the name of one attempt.
@@ -22,13 +23,13 @@ class OutputCredit:
     """How much more output may be sent. Without it, a stop would queue behind unread output."""
 
     def __init__(self, send: Send, window: int) -> None:
-        self._send = send
+        self.send = send
         self._left = window
         self.paused: set[Stream] = set()
 
     def pass_on(self, stream: "Stream", data: bytes) -> None:
         self._left -= len(data)
-        self._send(m.Output(stream.rank, stream.number, data))
+        self.send(m.Output(stream.rank, stream.number, data))
         if self._left <= 0:
             stream.pause()
             self.paused.add(stream)
@@ -49,10 +50,12 @@ class Stream:
         credit: OutputCredit | None,
         log: str | None = None,
         terminal: tuple[int, int] | None = None,
+        notify: Send = lambda event: None,
     ) -> None:
         self.rank, self.number = rank, number
         self.credit = credit  # None when it is kept off the console.
         self.tail = b""
+        self._notify = notify
         self._log = open(log, "ab", buffering=0) if log else None  # noqa: SIM115
         self._reader, self.writer = os.openpty() if terminal else os.pipe()
         if terminal:
@@ -81,13 +84,13 @@ class Stream:
     def log(self, data: bytes) -> None:
         if self._log:
             try:
-                self._log.write(data)
+                while data:  # The write that fills the disk is only short.
+                    data = data[self._log.write(data) :]
             except OSError as error:  # A full disk must not end the training.
-                error_line = f"torchcrew: {self._log.name} ends here: {error.strerror}\n"
+                fields = {"file": str(self._log.name), "reason": str(error.strerror)}
+                self._notify(m.Notice(NoticeCode.LOG_CUT, {**fields}))
                 self._log.close()
                 self._log = None
-                if self.credit:
-                    self.credit.pass_on(self, os.fsencode(error_line))
 
     def close(self) -> None:
         self.drain()
@@ -126,7 +129,7 @@ def open_streams(
         shown = spec.logs.on_console(local_rank, number)
         log = log_folder and os.path.join(log_folder, name)
         terminal = spec.streams.terminals.get(number) if shown else None
-        streams.append(Stream(rank, number, credit if shown else None, log, terminal))
+        streams.append(Stream(rank, number, credit if shown else None, log, terminal, credit.send))
     return streams
 
 

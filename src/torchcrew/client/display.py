@@ -23,7 +23,8 @@ from torchcrew.protocol.spec import STDERR, STDOUT, Streams
 
 _READER_LEFT = (errno.EPIPE, errno.EIO)
 # A longer one is written in parts, which other ranks' lines may come between.
-LONGEST_LINE = 4 << 20
+LONGEST_LINE = 256 << 20
+_MOST_REDRAWN = 1 << 20  # Of a line that is on show, should it have to be drawn again.
 _LINE_START = re.compile(rb"(\A|\n|\r(?!\n))(?=[^\r])", re.DOTALL)
 _ERASE = b"\r\x1b[K"
 
@@ -232,12 +233,12 @@ class Console:
     def _show(self, source: Source) -> bytes:
         out = self._interrupt(source)
         tail, shown = self._tails[source], self._shown
-        text = bytes(tail)
         if prefix := self._prefix(source):
-            whole = _prefixed(text, prefix)
-            out += whole[len(_prefixed(text[:shown], prefix)) :]
+            start = max(0, shown - 1)  # Only the last byte on show bears on where a line starts.
+            whole = _prefixed(bytes(tail[start:]), prefix)
+            out += whole[len(_prefixed(bytes(tail[start:shown]), prefix)) :]
         else:
-            out += text[shown:]
+            out += tail[shown:]
         self._open, self._shown = source, len(tail)
         return out
 
@@ -258,7 +259,7 @@ class Console:
 
     def _forget_what_is_overwritten(self, tail: bytearray) -> None:
         del tail[: max(0, tail.rfind(b"\r", 0, len(tail) - 1))]
-        if len(tail) > LONGEST_LINE:
+        if len(tail) > _MOST_REDRAWN:
             del tail[:-1]
         self._shown = len(tail)
 
