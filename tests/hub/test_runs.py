@@ -216,12 +216,10 @@ def test_a_second_client_is_refused_and_cannot_signal_the_run(job):
 def test_a_run_whose_client_is_killed_gives_way_to_the_next(job):
     job.start().client.disconnect()
     job.client = Client(job)
-    job.client.send(m.Payload(b"call"))
     job.client.launch()
     job.client.send(m.Attach())  # As it does at a terminal.
     assert job.client.one(m.Done) and not job.client.inbox
     job.finish()
-    assert job.agents[0].one(m.Payload).data == b"call"
     succeed(job.prepare())
     assert job.client.inbox == [m.Ended(0)]
 

@@ -47,11 +47,9 @@ class Agent:
         self._folder = ""
         self._mirror: Mirror | None = None
         self._template: TemplateProcess | None = None
-        self._devices: dict[object, m.Devices] = {}  # As the template counted them, by masks.
         self._has_run = False
         self._one_at_a_time = asyncio.Lock()  # A spare may be called on while it is warming.
         # These belong to one attempt, and Finish drops them.
-        self._payload: list[m.Payload] = []
         self._listener: socket.socket | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._attempt: LocalAttempt | None = None
@@ -72,6 +70,8 @@ class Agent:
                 | m.Written()
                 | m.Input()
                 | m.DebugLine()
+                | m.Payload()
+                | m.ResultTaken()
                 | m.Resize()
                 | m.StopWaiting()
                 | m.SaveLastCall()
@@ -80,8 +80,6 @@ class Agent:
                     self._attempt.control(message)
             case m.Configure():
                 self._answer(message, self._configure(message))
-            case m.Payload():
-                self._payload.append(message)
             case m.Prepare():
                 task = self._answer(message, self._prepare_in_turn(message))
                 self._preparing = task if message.run else self._preparing
@@ -156,7 +154,7 @@ class Agent:
             devices = await self._count_devices(template, env | spec.device_masks)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
         if request.run:
-            self._attempt = LocalAttempt(self._config, spec, env, template, send, self._payload)
+            self._attempt = LocalAttempt(self._config, spec, env, template, send)
         return answer
 
     def _localize(self, spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
@@ -193,7 +191,6 @@ class Agent:
             if template:
                 template.end()
             template = self._template = TemplateProcess(packages, ours, self._folder)
-            self._devices.clear()
             await template.ready()
         return template
 
@@ -202,11 +199,9 @@ class Agent:
             return m.Devices()
         if not may_have_accelerators():
             return m.Devices()  # Spares --no-fork an import of torch.
-        masks = tuple((k, v) for k, v in env.items() if "VISIBLE" in k or k.startswith("ZE_"))
-        if masks not in self._devices:
-            reply = await template.ask(m.CountDevices(pack(env)))
-            self._devices[masks] = reply if isinstance(reply, m.Devices) else m.Devices()
-        return self._devices[masks]
+        # For each run, since a device may have been lost or added since the last.
+        reply = await template.ask(m.CountDevices(pack(env)))
+        return reply if isinstance(reply, m.Devices) else m.Devices()
 
     def _start(self, start: m.Start) -> None:
         assert self._attempt
@@ -222,7 +217,7 @@ class Agent:
             self._preparing.cancel()
         if self._listener:  # Not before: macOS can shut a socket that is only in transit.
             self._listener.close()
-        attempt, self._payload = self._attempt, []
+        attempt = self._attempt
         self._preparing = self._listener = self._attempt = None
         return attempt
 

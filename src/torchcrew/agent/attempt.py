@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.pieces import Pieces
 from torchcrew.protocol.spec import ANYTHING, RunSpec, pack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
@@ -40,10 +41,10 @@ class LocalAttempt:
         env: Mapping[str, str],
         template: TemplateProcess,
         send: Send,
-        payload: Sequence[m.Payload],
     ) -> None:
         self._config, self._spec, self._env = config, spec, env
-        self._template, self._send, self._payload = template, send, payload
+        self._template, self._send = template, send
+        self._call = Pieces(fetch=send, deliver=self._pass_to_rank)
         self._ranks: dict[int, RankProcess] = {}
         self._credit = OutputCredit(send, config.window)
         self._input: InputPipe | None = None
@@ -111,9 +112,10 @@ class LocalAttempt:
             case m.Input():
                 if self._input:
                     self._input.feed(message.data)
-            case m.DebugLine():
-                if rank := self._ranks.get(message.rank):
-                    rank.send_to_monitor(message)
+            case m.Payload():
+                self._call.add(message)
+            case m.DebugLine() | m.ResultTaken():
+                self._pass_to_rank(message)
             case m.StopWaiting() | m.SaveLastCall():
                 for each in self._ranks.values():
                     each.send_to_monitor(message)
@@ -121,6 +123,10 @@ class LocalAttempt:
                 for stream in (stream for rank in self._ranks.values() for stream in rank.streams):
                     if stream.number in message.terminals:
                         stream.resize(message.terminals[stream.number])
+
+    def _pass_to_rank(self, message: m.ForRank) -> None:
+        if rank := self._ranks.get(message.rank):
+            rank.send_to_monitor(message)
 
     async def snapshots(self, token: int) -> list[Snapshot]:
         return await asyncio.gather(*(rank.snapshot(token) for rank in self._ranks.values()))
@@ -147,7 +153,7 @@ class LocalAttempt:
             self._input.close()
 
     def _spawn(self, order: m.Spawn, streams: list[Stream]) -> None:
-        rank = RankProcess(order, self._config.host, streams, self._payload, self._send)
+        rank = RankProcess(order, self._config.host, streams, self._call, self._send)
         self._ranks[order.rank] = rank
         mode = self._spec.streams.stdin if order.rank == 0 else "none"
         if mode == "forward":

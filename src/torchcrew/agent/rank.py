@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import ProtocolError
 from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.pieces import Pieces
 from torchcrew.system.event_loop import background
 from torchcrew.system.processes import DUMP_SIGNAL
 from torchcrew.system.signals import has_handler
@@ -41,7 +41,7 @@ class RankProcess:
         order: m.Spawn,
         host: str,
         streams: list[Stream],
-        payload: Sequence[m.Payload],
+        call: Pieces,
         send: Send,
     ) -> None:
         rank = self.rank = order.rank
@@ -49,7 +49,7 @@ class RankProcess:
         self.pid = 0
         self.gone = self.is_polling = False
         self.dumped_at = 0.0  # When a signal last asked for its stack.
-        self._order, self._payload, self._send = order, payload, send
+        self._order, self._call, self._send = order, call, send
         self._exit = RankExit(rank=rank, host=host)
         self._is_exiting = self._monitored = self._told_to_stop = False
         self._early_signals: list[int] = []
@@ -247,8 +247,8 @@ class RankProcess:
                 pass
             case m.Polling():
                 self.is_polling = message.is_polling
-            case m.GetCall():
-                self.send_to_monitor(*self._payload)
+            case m.GetPayload():
+                self._call.ask(message)
             case m.Snapshots():
                 if (answer := self._answers.get(message.token)) and not answer.done():
                     answer.set_result(message.snapshots[0])

@@ -1,6 +1,7 @@
 """Start a run on a hub, and handle its output, signals, input and outcome."""
 
 import errno
+import math
 import os
 import signal
 import threading
@@ -112,10 +113,6 @@ class RunClient:
         return RunResult(sum(started.counts), tuple(started.hosts), seconds, started.attempt)
 
     def _launch(self) -> None:
-        if self._payload:
-            for at in range(0, len(self._payload), m.CHUNK):
-                self._channel.send(m.Payload(self._payload[at : at + m.CHUNK]))
-            self._channel.send(m.Payload(b""))
         streams = replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = replace(self._spec, streams=streams)
         self._channel.send(m.RunRequest(spec, self._warm_only))
@@ -159,6 +156,11 @@ class RunClient:
                 self._input_wanted = True
             case m.Result():
                 self.results.setdefault(message.rank, bytearray()).extend(message.data)
+                self._channel.send(m.ResultTaken(message.rank))
+            case m.GetPayload():
+                at, count = message.index * m.CHUNK, math.ceil(len(self._payload) / m.CHUNK)
+                piece = self._payload[at : at + m.CHUNK]
+                self._channel.send(m.Payload(message.rank, message.index, count, piece))
             case m.Notice():
                 (self._on_notice or self._display.show)(message)
             case m.Stalled():

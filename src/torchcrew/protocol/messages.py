@@ -74,9 +74,18 @@ class RunRequest(Message):
 
 
 class Payload(Message):
-    """A piece of a pickled call. An empty one ends it."""
+    """The piece of a pickled call that a rank has asked for. Each but the last has CHUNK bytes."""
 
+    rank: int
+    index: int
+    count: int  # Of the call's pieces.
     data: bytes
+
+
+class ResultTaken(Message):
+    """The client has taken a Result, so its rank may send another."""
+
+    rank: int
 
 
 class Signal(Message):
@@ -141,6 +150,8 @@ class Quit(Message):
 
 class Shutdown(Message):
     """A request to end the job. The hub hangs up when it has."""
+
+    run_only: bool = False  # End its run, and leave the job.
 
 
 class FileList(Message):
@@ -375,6 +386,7 @@ class Output(Message):
     rank: int
     stream: int
     data: bytes
+    is_warning: bool = False  # The data is one of Python's warnings, whole.
 
 
 class InputTaken(Message):
@@ -408,8 +420,11 @@ class MonitorReady(Message):
     """The rank's monitor listens, and the signal for a stack dump has its handler."""
 
 
-class GetCall(Message):
-    """A request for the Payload."""
+class GetPayload(Message):
+    """A request for one Payload."""
+
+    rank: int
+    index: int
 
 
 class Result(Message):
@@ -595,21 +610,23 @@ class AllKilled(Message):
 
 # What each link carries in each direction. Anything else is refused as it is decoded.
 
-Control = Signal | Written | Input | Resize | DebugLine  # For the ranks of a live attempt.
+ForRank = Payload | ResultTaken | DebugLine  # For one rank's script.
+Control = Signal | Written | Input | Resize | ForRank  # For the ranks of a live attempt.
 RankNews = Pulse | Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved
 RankEvent = Notice | Result | RankNews  # An agent passes these on.
-AttemptEvent = RankEvent | Output | InputTaken | RankExited | Refusal
+AttemptEvent = RankEvent | GetPayload | Output | InputTaken | RankExited | Refusal
 _Query = GetStatus | GetOverview | GetSnapshots | GetLogs | Attach
 _Reply = HubStatus | RunOverview | Snapshots | Wanted | Done | Refusal
 Logged = Started | Output | Notice | Stalled | Failed  # What a terminal shows of a run.
 _AgentAnswer = Configured | Usage | Prepared | Snapshots | Done | Refusal
+_Call = GetPayload | Result
 _Sync = FileChunk | Commit
 
-ClientToHub = RunRequest | Payload | Control | _Query | FileList | _Sync | Quit | Shutdown
+ClientToHub = RunRequest | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
-HubToClient = Ping | _Reply | Logged | InputTaken | Result | Ended | Prompt | Resumed
+HubToClient = Ping | _Reply | Logged | InputTaken | _Call | Ended | Prompt | Resumed
 _ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | SaveLastCall | Finish
-HubToAgent = Configure | GetUsage | Payload | _ForAttempt | _Sync | Lease
+HubToAgent = Configure | GetUsage | _ForAttempt | _Sync | Lease
 # A launcher's agent obeys these from the network as they are, so none may lead to running code.
 HarmlessOrder = Signal | GetUsage | GetSnapshots | StopWaiting | SaveLastCall | Finish
 HubToLauncher = Prepare | Start | DebugLine | Lease | HarmlessOrder | HubToClient
@@ -617,6 +634,6 @@ Debugging = Attach | DebugLine | Quit  # From a launcher's client.
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed | Debugging
 AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
 TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
-AgentToRank = GetSnapshots | Payload | DebugLine | StopWaiting | SaveLastCall
+AgentToRank = GetSnapshots | ForRank | StopWaiting | SaveLastCall
 _Signs = MonitorReady | Heartbeat | Polling
-RankToAgent = _Signs | GetCall | Snapshots | ThreadFailed | Changed | Exiting | RankEvent
+RankToAgent = _Signs | GetPayload | Snapshots | ThreadFailed | Changed | Exiting | RankEvent

@@ -58,6 +58,7 @@ class NoticeCode(Enum):
     JOB_SIGNALLED = "the job received {signal}, as at a cancel, a preemption or a time limit"
     IDLE = "{idle}"
     JOB_STOPPING = "the job is being stopped"
+    RUN_STOPPING = "torchcrew stop is ending the run"
     OUTPUT_DROPPED = "earlier output is not kept; --log-dir keeps all of it"
     NO_HANDLER = (
         "{signal} came, as before a time limit. The script has no handler for it yet, so it runs "

@@ -20,6 +20,9 @@ from torchcrew.rank import script
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
 
+_WINDOW = 3  # The pieces that a rank may have on their way, in each direction.
+_RESULTS_IN_FLIGHT, _LEAST_PIECE = 16 << 20, 1 << 14  # Of all ranks together.
+
 
 def run(spawn: m.Spawn, monitor: Monitor) -> None:
     payload = _fetch(monitor)
@@ -59,18 +62,34 @@ def run(spawn: m.Spawn, monitor: Monitor) -> None:
             data = _pickled(answer, received + loan.objects, objects.stand_in)
         elif preamble.all_results:
             data = _pickled((result, [], {}), received, lambda value: value)
-    for at in range(0, len(data), m.CHUNK):
-        monitor.send(m.Result(spawn.rank, bytes(data[at : at + m.CHUNK])))
+    _return(data, monitor)
     lifecycle.cleanup()
 
 
 def _fetch(monitor: Monitor) -> io.BytesIO:
-    payload = io.BytesIO()
-    monitor.send(m.GetCall())
-    while isinstance(piece := monitor.inbox.get(), m.Payload) and piece.data:
-        payload.write(piece.data)
+    payload, count, asked, received = io.BytesIO(), 1, 0, 0
+    with activity.expected_wait():
+        while received < count:
+            while asked < min(count, received + _WINDOW):
+                monitor.send(m.GetPayload(monitor.spawn.rank, asked))
+                asked += 1
+            piece = monitor.inbox.get()
+            assert isinstance(piece, m.Payload)
+            payload.seek(piece.index * m.CHUNK)  # One that the agent had at hand may overtake.
+            payload.write(piece.data)
+            count, received = piece.count, received + 1
     payload.seek(0)
     return payload
+
+
+def _return(data: memoryview, monitor: Monitor) -> None:
+    share = _RESULTS_IN_FLIGHT // _WINDOW // int(os.environ.get("WORLD_SIZE", 1))
+    size = min(max(share, _LEAST_PIECE), m.CHUNK)
+    with activity.expected_wait():
+        for index, at in enumerate(range(0, len(data), size)):
+            if index >= _WINDOW:
+                monitor.inbox.get()
+            monitor.send(m.Result(monitor.spawn.rank, bytes(data[at : at + size])))
 
 
 def _import_main(path: str, module_name: str | None) -> None:

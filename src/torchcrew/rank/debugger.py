@@ -85,10 +85,10 @@ class _RankPdb(pdb.Pdb):
             m.Prompt(self._monitor.spawn.rank, place, output + newline, prompt, reason, self._kind)
         )
         try:
-            answer = self._monitor.inbox.get()
+            while not isinstance(answer := self._monitor.inbox.get(), m.DebugLine):
+                pass  # A call's result has been taken.
         except KeyboardInterrupt:  # pdb would swallow it, but it means that the run is ending.
             os._exit(130)
-        assert isinstance(answer, m.DebugLine)
         return answer.line
 
 

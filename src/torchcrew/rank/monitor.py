@@ -118,7 +118,7 @@ class Monitor:
         match message:
             case m.GetSnapshots():
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
-            case m.Payload() | m.DebugLine():
+            case m.Payload() | m.ResultTaken() | m.DebugLine():
                 self.inbox.put(message)
             case m.StopWaiting():
                 activity.cut_short = True

@@ -20,6 +20,7 @@ from torchcrew.hub.state.stall_watch import StallWatch
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.pieces import Pieces
 from torchcrew.protocol.spec import RunSpec
 
 SETTLE_SECONDS = 0.3
@@ -52,6 +53,10 @@ class AttemptState:
     ) -> None:
         self.placement = placement
         self.phase = AttemptPhase.RUNNING
+        self.call = Pieces(
+            fetch=lambda wanted: context.send(subscribers.client, wanted),
+            deliver=lambda piece: placement.send(piece.rank, piece),
+        )
         self.pace = PaceWatch(context, placement, subscribers)
         self._context, self._spec, self._subscribers = context, spec, subscribers
         self._watch = StallWatch(context, spec, placement, subscribers)

@@ -8,7 +8,6 @@ must go to all of them.
 
 import shlex
 import signal
-from collections import defaultdict
 
 from torchcrew.diagnosis.overview import Overview
 from torchcrew.errors import TorchcrewError, UsageError
@@ -42,13 +41,12 @@ class HubState:
         self._config, self._owner = config, owner
         context = self._context = Context(now)
         membership = self._membership = Membership(context, config.hosts)
-        subscribers = self._subscribers = Subscribers(context, keep=config.served)
+        subscribers = self._subscribers = Subscribers(context)
         self._startup = Startup(context, config, setup, membership, subscribers)
         self._parts = JobParts(context, membership, subscribers, self._startup, config)
         self._outages = Outages(membership, subscribers)
         self._launchers = Launchers(context, membership, subscribers, self._drop)
         self._sync = Sync(membership)
-        self._payloads: defaultdict[Connection, list[m.Payload]] = defaultdict(list)
         self._queued: dict[Connection, m.RunRequest] = {}
         self._replies: list[Steps[None]] = []  # To clients, once the agents have answered.
         self._launches = self._runs = 0  # A launch that only warms the templates is no run.
@@ -215,13 +213,15 @@ class HubState:
     def _on_client(self, client: Connection, message: m.ClientToHub) -> None:
         run, subscribers = self.run, self._subscribers
         match message:
-            case m.Signal() | m.Written() | m.Input() | m.Resize():
+            case m.Signal() | m.Written() | m.Input() | m.Resize() | m.Payload() | m.ResultTaken():
                 if run and client == subscribers.client:
                     run.on_client(message)
-            case m.Payload():
-                self._payloads[client].append(message)
             case m.RunRequest():
                 self._launch(client, message)
+            case m.Shutdown(run_only=True):
+                if run:
+                    subscribers.tell(m.Notice(NoticeCode.RUN_STOPPING))
+                    run.stop(signal.SIGTERM)
             case m.Shutdown():
                 self._shut_down()
             case m.GetStatus():
@@ -256,14 +256,12 @@ class HubState:
         if client == self._owner:
             self._end("its owner has gone")
         self._subscribers.forget(client)
-        self._payloads.pop(client, None)
         self._queued.pop(client, None)
 
     def _launch(self, client: Connection, launch: m.RunRequest) -> None:
         if self.run and self._subscribers.client is None and self._ending is None:
             self._queued[client] = launch  # That run has lost its client, and is being killed.
             return
-        payload = self._payloads.pop(client, [])
         if self._ending is not None:
             self._context.send(
                 client, m.Refusal(TorchcrewError(f"the job is ending: {self._ending}"))
@@ -274,7 +272,7 @@ class HubState:
             self._launches += 1
             self._runs += not launch.warm_only
             self._subscribers.begin_run(client)
-            self.run = RunState(self._parts, self._launches, launch, payload)
+            self.run = RunState(self._parts, self._launches, launch)
 
     def _advance_run(self) -> None:
         if self.run:

@@ -43,14 +43,12 @@ class JobParts(Struct, frozen=True):
 class RunState:
     """Follows one RunRequest. When `work` has ended, `outcome` is the answer for its client."""
 
-    def __init__(
-        self, job: JobParts, number: int, launch: m.RunRequest, payload: Sequence[m.Payload]
-    ) -> None:
+    def __init__(self, job: JobParts, number: int, launch: m.RunRequest) -> None:
         self.spec, self.warm_only = launch.spec, launch.warm_only
         self.id = m.AttemptId(run=number, attempt=0)
         self.work = self._follow()
         self.attempt: AttemptState | None = None
-        self._job, self._payload = job, payload
+        self._job = job
         self._context, self._subscribers = job.context, job.subscribers
         self.roster = Roster(job.context, job.membership, job.subscribers, job.config, self.spec)
         self._setbacks = Setbacks()
@@ -139,8 +137,10 @@ class RunState:
             self.forward(message.number)
         elif self.attempt and isinstance(message, m.Resize):
             self.attempt.placement.broadcast(message)
+        elif self.attempt and isinstance(message, m.Payload):
+            self.attempt.call.add(message)
         elif self.attempt:
-            rank = message.rank if isinstance(message, m.Written | m.DebugLine) else 0
+            rank = message.rank if isinstance(message, m.Written | m.ForRank) else 0
             self.attempt.placement.send(rank, message)
 
     def on_agent(self, event: m.AttemptEvent) -> None:
@@ -151,6 +151,9 @@ class RunState:
                 self._subscribers.tell_once(event)
             case m.Result() | m.InputTaken():
                 self._context.send(self._subscribers.client, event)
+            case m.GetPayload():
+                if self.attempt:
+                    self.attempt.call.ask(event)
             case m.Refusal():
                 self.abort(event.error)
             case _:
@@ -226,8 +229,6 @@ class RunState:
 
     def _ask_to_prepare(self, nodes: list[Node]) -> Request:
         membership = self._job.membership
-        for piece in self._payload:
-            membership.broadcast(nodes, piece)
         others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
         first = replace(others, first=not self.warm_only)
         return membership.ask(nodes, lambda node: first if node is nodes[0] else others)

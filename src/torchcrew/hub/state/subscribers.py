@@ -14,6 +14,7 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.text import grouped, rank_list
 
 KEPT_OUTPUT = 2 << 20
+_OVERHEAD = 40  # Of the frame around a piece of output.
 GATHER_SECONDS = 0.2  # For ranks that pause together to be announced together.
 
 
@@ -30,7 +31,9 @@ class _RecentLog:
         if isinstance(message, m.Started) and not self._opening:
             self._opening.append(message)  # It says how to show the ranks' output.
             return
-        size = len(encode(message))
+        size = (
+            len(message.data) + _OVERHEAD if isinstance(message, m.Output) else len(encode(message))
+        )
         self._recent.append((message, size))
         self._size += size
         while self._size > KEPT_OUTPUT and len(self._recent) > 1:
@@ -43,13 +46,13 @@ class _RecentLog:
 
 
 class Subscribers:
-    """The connections that are told what a run does. With `keep`, so are those that come later."""
+    """The connections that are told what a run does. So are those that come later."""
 
-    def __init__(self, context: Context, *, keep: bool) -> None:
+    def __init__(self, context: Context) -> None:
         self.client: Connection | None = None  # The run's own, while it lives.
         self.launchers: set[Connection] = set()
         self.prompts: dict[int, m.Prompt] = {}  # By paused rank.
-        self._context, self._keep = context, keep
+        self._context = context
         self._followers: set[Connection] = set()
         self._debuggers: set[Connection] = set()
         self._askers: dict[int, Connection] = {}  # Who sent each rank its last line.
@@ -74,8 +77,7 @@ class Subscribers:
     def tell(self, message: m.Logged) -> None:
         client = [] if self.client is None else [self.client]
         self._context.broadcast([*client, *self.launchers, *self._followers], message)
-        if self._keep:
-            self._log.add(message)
+        self._log.add(message)
 
     def tell_once(self, notice: m.Notice) -> None:
         """For what every rank or host has to say."""
