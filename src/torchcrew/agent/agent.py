@@ -14,19 +14,19 @@ from torchcrew.agent.attempt import LocalAttempt, wants_fork
 from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
+from torchcrew.agent.template_wait import wait_for_template
 from torchcrew.agent.usage import usage
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
+from torchcrew.protocol.preload_plan import PreloadPlan
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces, interface_names, listen
 from torchcrew.system.resources import may_have_accelerators, usable_cpus
-from torchcrew.torch_private.forking import COMPILER
 
-_ALWAYS_PRELOADED = ("torch", COMPILER)
 _SLOW_EXIT_SECONDS = 60.0
 
 
@@ -145,16 +145,16 @@ class Agent:
         if request.first:
             self._listener = _bind_store(spec, request.alone)
             answer.port = self._listener.getsockname()[1]
-        await self._await_earlier_ranks(send)
-        template = await self._template_for(spec, env)
+        plan = PreloadPlan(spec, env)
+        template = await self._template_for(plan, env, send)
         if output := template.take_output():
             send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": output}))
         per_host, total_is_enough = spec.layout.per_host, request.alone and spec.layout.total
         if per_host in ("auto", "gpu", "xpu") or not (per_host or total_is_enough):
-            devices = await self._count_devices(template, env | spec.device_masks)
+            devices = await self._count_devices(template, plan, env, send)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
         if request.run:
-            self._attempt = LocalAttempt(self._config, spec, env, template, send)
+            self._attempt = LocalAttempt(self._config, plan, env, template, send)
         return answer
 
     def _localize(self, spec: RunSpec) -> tuple[RunSpec, dict[str, str]]:
@@ -177,31 +177,52 @@ class Agent:
             while self._template.lingering and time.monotonic() < deadline:
                 await self._template.kill_all()
 
-    async def _template_for(self, spec: RunSpec, env: dict[str, str]) -> TemplateProcess:
+    async def _template_for(
+        self, plan: PreloadPlan, env: dict[str, str], send: Send
+    ) -> TemplateProcess:
+        spec, host = plan.spec, self._config.host
         # The thread count that we choose is applied after the fork, so any count can share it.
-        ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1"}
-        ours.update(spec.early_variables)
-        fork = wants_fork(spec)
-        packages = tuple(dict.fromkeys((*_ALWAYS_PRELOADED, *spec.preload))) if fork else ()
+        ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1", **spec.early_variables}
         ours.update(absolute_paths(ours, spec.cwd))  # The template serves any folder, from /.
-        template = self._template
+        fork, template = wants_fork(spec), self._template
         if template and not template.death:
-            await template.ready()
-        if not template or template.death or (fork and not template.suits(packages, ours)):
-            if template:
-                template.end()
-            template = self._template = TemplateProcess(packages, ours, self._folder)
-            await template.ready()
+            await wait_for_template(template, plan, host, send)  # An earlier run's work.
+            await self._await_earlier_ranks(send)
+        while True:
+            if not template or template.death or (fork and not template.suits(ours)):
+                if template:
+                    template.end()
+                packages = plan.packages if fork else ()
+                template = self._template = TemplateProcess(packages, ours, self._folder)
+                await wait_for_template(template, plan, host, send)
+            if not fork:
+                return template
+            template.begin(plan.request())
+            await wait_for_template(template, plan, host, send)
+            if not template.summary.is_stale:
+                break
+            template.end()
+        plan.on_template(template.summary)
+        for module in spec.preload:
+            if reason := plan.why_left(module):
+                send(m.Notice(NoticeCode.NOT_PRELOADED, {"module": module, "reason": reason}))
         return template
 
-    async def _count_devices(self, template: TemplateProcess, env: dict[str, str]) -> m.Devices:
+    async def _count_devices(
+        self, template: TemplateProcess, plan: PreloadPlan, env: dict[str, str], send: Send
+    ) -> m.Devices:
         if env.get("TORCHCREW_DEVICE", "").lower() == "cpu":
             return m.Devices()
         if not may_have_accelerators():
             return m.Devices()  # Spares --no-fork an import of torch.
-        # For each run, since a device may have been lost or added since the last.
-        reply = await template.ask(m.CountDevices(pack(env)))
-        return reply if isinstance(reply, m.Devices) else m.Devices()
+        template.begin(m.CountDevices(pack(env | plan.spec.device_masks)))
+        await wait_for_template(template, plan, self._config.host, send)
+        if error := template.devices.error:
+            raise TorchcrewError(
+                f"the count of the accelerators on {self._config.host} {error}. "
+                "Check the driver, or set TORCHCREW_DEVICE=cpu"
+            )
+        return template.devices
 
     def _start(self, start: m.Start) -> None:
         assert self._attempt

@@ -19,6 +19,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.pieces import Pieces
+from torchcrew.protocol.preload_plan import PreloadPlan
 from torchcrew.protocol.spec import ANYTHING, RunSpec, pack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
@@ -31,18 +32,19 @@ from torchcrew.text import signal_name
 class LocalAttempt:
     """Starts this host's ranks, passes the hub's orders to them, and kills them at the end.
 
-    `spec` and `env` are as this host sees them.
+    `plan` and `env` are as this host sees them.
     """
 
     def __init__(
         self,
         config: m.Configure,
-        spec: RunSpec,
+        plan: PreloadPlan,
         env: Mapping[str, str],
         template: TemplateProcess,
         send: Send,
     ) -> None:
-        self._config, self._spec, self._env = config, spec, env
+        self._config, self._spec, self._env = config, plan.spec, env
+        self._plan = plan
         self._template, self._send = template, send
         self._call = Pieces(fetch=send, deliver=self._pass_to_rank)
         self._ranks: dict[int, RankProcess] = {}
@@ -147,6 +149,7 @@ class LocalAttempt:
         for rank in self._ranks.values():
             rank.exited(None, lost="it cannot be killed, which points to a driver or a file system")
             rank.close()
+        self._plan.finish(completed=all(rank.has_completed for rank in self._ranks.values()))
         self._ranks.clear()
         self._template.take_output()  # The store's warnings are no concern of the next run.
         if self._input:
@@ -154,6 +157,7 @@ class LocalAttempt:
 
     def _spawn(self, order: m.Spawn, streams: list[Stream]) -> None:
         rank = RankProcess(order, self._config.host, streams, self._call, self._send)
+        rank.on_imports = self._plan.on_rank
         self._ranks[order.rank] = rank
         mode = self._spec.streams.stdin if order.rank == 0 else "none"
         if mode == "forward":
@@ -214,7 +218,11 @@ class LocalAttempt:
 
 
 def wants_fork(spec: RunSpec) -> bool:
-    return _can_fork(spec) and not _changed_above_torch(spec)
+    return not why_no_fork(spec)
+
+
+def why_no_fork(spec: RunSpec) -> str:
+    return _changed_above_torch(spec) if _can_fork(spec) else "each rank is a new process"
 
 
 def _can_fork(spec: RunSpec) -> bool:

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ class RankProcess:
         rank = self.rank = order.rank
         self.streams = streams
         self.pid = 0
+        self.on_imports: Callable[[m.ImportNews], None] = lambda news: None
         self.gone = self.is_polling = False
         self.dumped_at = 0.0  # When a signal last asked for its stack.
         self._order, self._call, self._send = order, call, send
@@ -116,6 +118,10 @@ class RankProcess:
     @property
     def is_monitored(self) -> bool:
         return self._monitored and bool(self.pid)
+
+    @property
+    def has_completed(self) -> bool:
+        return self._exit.status == 0 and not self._exit.stopped
 
     @property
     def is_failing(self) -> bool:
@@ -243,8 +249,10 @@ class RankProcess:
         match message:
             case m.MonitorReady():
                 self._monitored = True
-            case m.Heartbeat() | m.Changed():
+            case m.Heartbeat():
                 pass
+            case m.Imported() | m.Changed():
+                self.on_imports(message)
             case m.Polling():
                 self.is_polling = message.is_polling
             case m.GetPayload():

@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
+import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -13,6 +16,7 @@ from torchcrew.protocol.link import Link
 from torchcrew.system.event_loop import background
 from torchcrew.system.import_env import import_settings
 from torchcrew.system.processes import Descendants, detached, our_python, remove_openmp_file
+from torchcrew.system.progress import Progress
 from torchcrew.text import how_it_ended
 
 _MOST_OUTPUT = 1 << 14
@@ -20,23 +24,30 @@ _EXIT_SECONDS = 1.0
 
 
 class TemplateProcess:
-    """A template that imports `packages` with this environment, and the link to it."""
+    """A template that imports `packages` with this environment, and the link to it.
+
+    `work` is what it was last asked to import or count. It takes no other order until that is done.
+    """
 
     def __init__(self, packages: tuple[str, ...], env: Mapping[str, str], folder: str) -> None:
         self.packages = packages
         self.on_message: Callable[[m.Spawned | m.Exited], None] = lambda message: None
         self.on_death: Callable[[int | None], None] = lambda status: None
         self.summary = m.TemplateReady()
+        self.devices = m.Devices()
+        self.is_preloading = self.is_counting = False
         self.death = ""  # How it has ended, if it has.
         self.lingering = False  # Processes that it has killed have yet to exit.
         self._env = env
         self._descendants = Descendants()
         self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
-        self._printed = b""
+        self._printed, self._last_import = b"", ""
         ours, theirs = socket.socketpair()
         self._descriptor_socket, their_descriptor_socket = socket.socketpair()
         self._output, their_output = os.pipe()
-        descriptors = (theirs.fileno(), their_descriptor_socket.fileno())
+        self._progress_file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.progress = Progress(self._progress_file.fileno())
+        descriptors = (theirs.fileno(), their_descriptor_socket.fileno(), self.progress.descriptor)
         self._process = subprocess.Popen(
             our_python("template.main", *map(str, descriptors), folder, *packages, flags=["-u"]),
             env=env,
@@ -47,6 +58,7 @@ class TemplateProcess:
             pass_fds=descriptors,
             **detached(),
         )
+        self.pid = self._process.pid  # Until a spare takes its place.
         theirs.close()
         their_descriptor_socket.close()
         os.close(their_output)
@@ -54,28 +66,46 @@ class TemplateProcess:
         asyncio.get_running_loop().add_reader(self._output, self._read_output)
         self._link = Link(m.TemplateToAgent)
         self._link.on_message, self._link.on_close = self._dispatch, self._on_close
-        self._starting = background(self._start(ours))
+        self.work = background(self._start(ours))
 
     async def _start(self, sock: socket.socket) -> None:
         await self._link.attach(sock)
-        if isinstance(reply := await self._replies.get(), m.TemplateReady):
-            self.summary = reply
+        await self._take_reply()
 
-    async def ready(self) -> None:
-        await asyncio.shield(self._starting)  # An interrupted run leaves it importing for the next.
+    async def _take_reply(self) -> None:
+        match await self._replies.get():
+            case m.TemplateReady() as summary:
+                self.summary = summary
+            case m.Devices() as devices:
+                self.devices = devices
+        self.is_preloading = self.is_counting = False
+
+    def begin(self, order: m.Preload | m.CountDevices) -> None:
+        """Its answer goes to `summary` or `devices`."""
+        self.is_preloading = isinstance(order, m.Preload)
+        self.is_counting = not self.is_preloading
+        self._link.send(order)
+        self.work = background(self._take_reply())
+
+    def give_up_import(self) -> None:
+        """Have its spare take over, which leaves the current import to the ranks."""
+        with suppress(OSError):
+            os.kill(self.pid, signal.SIGKILL)
+
+    def raise_if_failed(self) -> None:
         if self.summary.error:
             self.end()
             raise UsageError(self.summary.error)
         if self.death:
-            cause = f"{self.death} while it imported {', '.join(self.packages)}"
+            cause = f"{self.death} while it imported {self._last_import or 'torchcrew'}"
             raise TorchcrewError(f"{cause}\n{self.take_output()}".rstrip())
 
-    def suits(self, packages: tuple[str, ...], env: Mapping[str, str]) -> bool:
+    def suits(self, env: Mapping[str, str]) -> bool:
         """Whether a fork of it is as good as a new interpreter with that environment."""
         read = set(self.summary.variables)
         with suppress(OSError):
             return (
-                set(packages) <= set(self.packages)
+                bool(self.packages)
                 and import_settings(env, read) == import_settings(self._env, read)
                 and all(os.stat(k).st_mtime_ns == v for k, v in self.summary.site_folders.items())
             )
@@ -86,14 +116,10 @@ class TemplateProcess:
         printed, self._printed = self._printed, b""
         return printed.decode(errors="replace").strip()
 
-    async def ask(self, question: m.CountDevices | m.KillAll) -> m.Message | None:
-        """None if it has died."""
-        self._link.send(question)
-        return None if self.death else await asyncio.shield(self._replies.get())
-
     async def kill_all(self) -> None:
         """Kill its descendants, and wait a few seconds for them to exit."""
-        reply = await self.ask(m.KillAll())
+        self._link.send(m.KillAll())
+        reply = None if self.death else await asyncio.shield(self._replies.get())
         self.lingering = isinstance(reply, m.AllKilled) and reply.lingering
 
     def spawn(self, order: m.Spawn | m.SpawnStore, descriptors: list[int]) -> None:
@@ -105,13 +131,38 @@ class TemplateProcess:
         """Kill it, with all that descends from it."""
         if not self.death:
             self.death = "the template was ended"
-            self._process.kill()
-            self._process.wait()
+            self._kill()
             self._clean_up()
 
+    def _kill(self) -> None:
+        with suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # Its spares are in its group.
+        self._wait(None)
+
+    def _wait(self, seconds: float | None) -> int | None:
+        """Its exit status, if it ends in time."""
+        if self.pid == self._process.pid:
+            with suppress(subprocess.TimeoutExpired):
+                return self._process.wait(seconds)
+            return None
+        deadline = time.monotonic() + (seconds or 0)
+        with suppress(ChildProcessError):  # A spare is our child only by adoption.
+            while not (ended := os.waitpid(self.pid, os.WNOHANG if seconds else 0))[0]:
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(0.01)
+            return os.waitstatus_to_exitcode(ended[1])
+        return None
+
     def _dispatch(self, message: m.TemplateToAgent) -> None:
+        if self.death:
+            return
         if isinstance(message, m.Spawned | m.Exited):
             self.on_message(message)
+        elif isinstance(message, m.TakenOver):
+            self._wait(None)
+            remove_openmp_file(self.pid)
+            self.pid = message.pid
         else:
             self._replies.put_nowait(message)
 
@@ -127,11 +178,8 @@ class TemplateProcess:
             return
         # After an exception, Python closes the link long before it has unloaded torch. The status
         # is then unknown, and our own SIGKILL must not be taken for it.
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        status = self._process.returncode
-        self._process.kill()
-        self._process.wait()
+        status = self._wait(_EXIT_SECONDS)
+        self._kill()
         self._read_output()
         how = "failed" if status is None else how_it_ended(status)
         last_line = self._printed.decode(errors="replace").strip().rpartition("\n")[2]
@@ -144,7 +192,9 @@ class TemplateProcess:
 
     def _clean_up(self) -> None:
         self._descendants.end()
-        remove_openmp_file(self._process.pid)
+        remove_openmp_file(self.pid)
+        _, self._last_import, _ = self.progress.read()
+        self._progress_file.close()
         asyncio.get_running_loop().remove_reader(self._output)
         os.close(self._output)
         self._descriptor_socket.close()

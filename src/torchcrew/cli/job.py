@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shlex
 
 from msgspec.structs import replace
 
@@ -11,6 +10,7 @@ from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.options.app import served_options
 from torchcrew.client.options.launch import Parser, launch_parser, parse_launch
+from torchcrew.client.options.preview import describe_run
 from torchcrew.client.run import RunClient
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
@@ -35,7 +35,7 @@ def run(argv: list[str]) -> int:
     job = load(args.job)
     options, spec = plan_run(job, served_options(args), {})
     if options.dry_run:
-        print(f"folder: {spec.cwd}\nrun:    {shlex.join(spec.command.words())}")
+        print("\n".join(describe_run(spec)))
         return 0
     spec = replace(spec, streams=Streams(stdin="forward"))
     with connection(job, sync=True) as channel:

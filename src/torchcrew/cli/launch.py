@@ -11,6 +11,7 @@ from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
+from torchcrew.client.options.preview import describe_run
 from torchcrew.client.options.rendezvous import plan_meeting
 from torchcrew.cluster.environment import END_FILE
 from torchcrew.cluster.hosts import is_this_host
@@ -136,7 +137,7 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
         agent = our_python("agent.main", "...")
         starts = agent_starts(config.starter, names, agent, env, wrapping=config.wrapping)
         lines += [f"agents: {shlex.join(start.argv)}" for start in starts]
-    lines += [f"folder: {spec.cwd}", f"run:    {shlex.join(spec.command.words())}"]
+    lines += describe_run(spec)
     return "\n".join(lines)
 
 

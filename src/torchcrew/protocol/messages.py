@@ -454,6 +454,12 @@ class Saved(Message):
     final: bool = False
 
 
+class Imported(Message):
+    """The installed modules that a rank has imported since its last such message."""
+
+    modules: list[str]
+
+
 class Changed(Message):
     """The variables that a forked rank has changed, and the modules that it has replaced."""
 
@@ -542,6 +548,30 @@ class TemplateReady(Message):
     variables: list[str] = []  # Those that the preloaded packages read as they were imported.
     site_folders: dict[str, int] = {}  # Modification times.
     unforkable: str = ""
+    # In answer to a Preload:
+    is_stale: bool = False  # What it has imported for earlier runs does not suit this one.
+    left: dict[str, str] = {}  # Why each of these modules is left to the ranks.
+    instead: dict[str, list[str]] = {}  # What it has imported in place of each import that is.
+
+
+class Preload(Message, kw_only=True):
+    """An order to import what a run needs."""
+
+    targets: dict[str, str]  # Modules and attributes, with the script's import behind each, if any.
+    required: tuple[str, ...]  # Those that the user has named.
+    may_guess: bool
+    left: dict[str, str]
+    guarded: dict[str, tuple[str, ...]]  # Variables that only these imports may read.
+    changing: dict[str, tuple[str, ...]]  # As in RunSpec, and so is the next.
+    set_below: dict[str, tuple[str, ...]]
+    folders: tuple[str, ...]  # They may come first on a rank's sys.path.
+    shadowed: list[str]  # Modules that the ranks are known to find elsewhere.
+
+
+class TakenOver(Message):
+    """The template has ended, and the spare with this pid takes its place."""
+
+    pid: int
 
 
 class CountDevices(Message):
@@ -555,6 +585,7 @@ class Devices(Message):
 
     kind: str = ""
     count: int = 0
+    error: str = ""  # How the count has failed.
 
 
 class Spawn(Message, kw_only=True):
@@ -632,8 +663,9 @@ HarmlessOrder = Signal | GetUsage | GetSnapshots | StopWaiting | SaveLastCall | 
 HubToLauncher = Prepare | Start | DebugLine | Lease | HarmlessOrder | HubToClient
 Debugging = Attach | DebugLine | Quit  # From a launcher's client.
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed | Debugging
-AgentToTemplate = Spawn | SpawnStore | CountDevices | KillAll
-TemplateToAgent = TemplateReady | Spawned | Exited | Devices | AllKilled
+AgentToTemplate = Spawn | SpawnStore | Preload | CountDevices | KillAll
+TemplateToAgent = TemplateReady | TakenOver | Spawned | Exited | Devices | AllKilled
 AgentToRank = GetSnapshots | ForRank | StopWaiting | SaveLastCall
+ImportNews = Imported | Changed
 _Signs = MonitorReady | Heartbeat | Polling
-RankToAgent = _Signs | GetPayload | Snapshots | ThreadFailed | Changed | Exiting | RankEvent
+RankToAgent = _Signs | GetPayload | Snapshots | ThreadFailed | ImportNews | Exiting | RankEvent

@@ -33,6 +33,11 @@ class NoticeCode(Enum):
     NO_PROGRESS = "the run has failed {count} times in the same way with no progress, so it ends"
     IMPORT_OUTPUT = "importing torch printed:\n{output}"
     TEMPLATE_OUTPUT = "the template process printed:\n{output}"
+    TEMPLATE_STALLED = "{what} on {host} has not moved for {seconds:.0f} s"
+    PRELOAD_GIVEN_UP = (
+        "{what} on {host} has not moved for {seconds:.0f} s, so it is left to the ranks"
+    )
+    NOT_PRELOADED = "{module} is left to the ranks, since {reason} as it is imported"
     FORK_OBSTACLE = "{cause}, so each rank imports torch by itself"
     IMPORTED_AGAIN = "{cause}, so the preloaded {module} is imported again"
     LOG_CUT = "{file} ends here: {reason}"

@@ -13,10 +13,12 @@ from contextlib import suppress
 from types import FrameType
 
 from torchcrew.diagnosis.observations import Snapshot
+from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
 from torchcrew.rank import stacks
+from torchcrew.rank.imported import ImportedModules
 from torchcrew.rank.sampler import Sampler
 from torchcrew.rank.waits import (
     WaitWatch,
@@ -45,6 +47,8 @@ class Monitor:
             socket.socket(fileno=channel), m.AgentToRank
         )
         self._dumps = dumps
+        self._imported = ImportedModules()
+        self._env = dict(os.environ)
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._working = threading.Lock()
@@ -100,6 +104,10 @@ class Monitor:
         """Stop the thread for good, outside torch and between frames."""
         if self.is_ours():
             self._working.acquire(timeout=5)
+            self._report_imports()
+            if not self.spawn.fork:  # A later launch may fork, if what prevents it is gone.
+                changed = {name for name, _ in self._env.items() ^ dict(os.environ).items()}
+                self.send(m.Changed(sorted(map(printable, changed))))
             if last:
                 self.send(last)
 
@@ -130,6 +138,7 @@ class Monitor:
                 pass
         self._watch.report_after = self._report_after()
         self._beat({})
+        self._report_imports()
         if self._polling != awaits_workers(self._frame()):
             self._polling = not self._polling
             self.send(m.Polling(self._polling))
@@ -138,6 +147,10 @@ class Monitor:
             self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))
         elif waited is not None:
             self.send(m.Moving(self.spawn.rank))
+
+    def _report_imports(self) -> None:
+        if modules := self._imported.take():
+            self.send(m.Imported(modules))
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._main)

@@ -46,10 +46,11 @@ def absolute_paths(env: Mapping[str, str], cwd: str) -> dict[str, str]:
 
 
 def matters_at_import(name: str, read: Container[str]) -> bool:
-    """`read` holds the names that the template's imports were seen to look up."""
+    """`read` holds the names that the template's imports were seen to look up, and PREFIX*."""
     if name in _INCIDENTAL or name.startswith(_LAZY):
         return False
-    return name in read or name.startswith(_NATIVE)
+    prefixes = (f"{name[:end]}*" for end in range(1, len(name) + 1))
+    return name in read or name.startswith(_NATIVE) or any(each in read for each in prefixes)
 
 
 def matters_in_script(name: str, read: Container[str]) -> bool:

@@ -25,9 +25,11 @@ from torchcrew.system.processes import (
     remove_openmp_file,
     stays_in_session,
 )
-from torchcrew.template import after_fork, preload
+from torchcrew.system.progress import Progress
+from torchcrew.template import after_fork, batch, preload
 
 STORE = -1
+_NAME = "torchcrew-tmpl"
 # A scheduler signals every process of a job. The agent decides what that means.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -35,27 +37,26 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 class Template:
     """The template's loop, which forks on its agent's orders and reports each child's exit."""
 
-    def __init__(self, channel: int, descriptors: int) -> None:
+    def __init__(self, channel: int, descriptors: int, progress: int, folder: str) -> None:
         self.channel: Channel[m.AgentToTemplate] = Channel(
             socket.socket(fileno=channel), m.AgentToTemplate
         )
         self.descriptor_socket = socket.socket(fileno=descriptors)
         self.descendants = Descendants()
         self.ranks: dict[int, int] = {}  # By pid.
-        self.loaded = preload.Loaded()
+        self.loaded = preload.Loaded(Progress(progress))
+        self.folder = folder
         self.detach = os.setpgrp if stays_in_session() else os.setsid
         self.wakeup, self.alarm = os.pipe()
 
     def serve(self, packages: list[str]) -> None:
-        # While it imports, it cannot see its channel close.
-        die_with_parent()
-        self.channel.receive(0)  # Raises if the parent had gone by then.
-        self.loaded = preload.load(packages)
+        self.tie_to_agent()
+        summary = preload.load(self.loaded, packages)
         die_with_parent(False)
         os.set_blocking(self.alarm, False)
         signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self.channel.send(self.loaded.summary)
+        self.channel.send(summary)
         while True:
             while message := self.channel.receive(0):
                 self.handle(message)
@@ -67,6 +68,17 @@ class Template:
             if self.wakeup in ready:
                 os.read(self.wakeup, 4096)
 
+    def tie_to_agent(self) -> None:
+        """While it imports, it cannot see its channel close."""
+        die_with_parent()
+        self.channel.receive(0)  # Raises if the parent had gone by then.
+
+    def take_over(self) -> None:
+        name_process(_NAME)
+        self.descendants = Descendants()
+        self.tie_to_agent()
+        self.channel.send(m.TakenOver(os.getpid()))
+
     def handle(self, message: m.AgentToTemplate) -> None:
         match message:
             case m.Spawn():
@@ -76,8 +88,16 @@ class Template:
                 self.channel.send(m.Spawned(message.rank, pid))
             case m.SpawnStore():
                 self.fork(STORE, lambda fds: _host_store(fds[0]))
+            case m.Preload():
+                self.tie_to_agent()
+                summary = batch.preload(message, self.loaded, self.folder, self.take_over)
+                die_with_parent(False)
+                self.channel.send(summary)
             case m.CountDevices():
-                self.channel.send(preload.count_devices(message.env))
+                self.tie_to_agent()
+                devices = preload.count_devices(message.env, self.loaded)
+                die_with_parent(False)
+                self.channel.send(devices)
             case m.KillAll():
                 self.kill_all()
                 self.channel.send(m.AllKilled(lingering=reap(self.on_exit)))
@@ -96,6 +116,7 @@ class Template:
             self.descriptor_socket.close()
             os.close(self.wakeup)
             os.close(self.alarm)
+            os.close(self.loaded.progress.descriptor)
             if rank != STORE:
                 for number in _IGNORED:
                     signal.signal(number, signal.SIG_DFL)
@@ -148,12 +169,12 @@ def _host_store(listener: int) -> NoReturn:
 
 
 def main() -> None:
-    channel, descriptors, folder, *packages = sys.argv[1:]
+    channel, descriptors, progress, folder, *packages = sys.argv[1:]
     gc.disable()
-    name_process("torchcrew-tmpl")
+    name_process(_NAME)
     for number in _IGNORED:
         signal.signal(number, lambda *_: None)
-    template = Template(int(channel), int(descriptors))
+    template = Template(int(channel), int(descriptors), int(progress), folder)
     with suppress(Closed):
         template.serve(packages)
     template.kill_all()

@@ -1,107 +1,152 @@
 """The template's imports, and what it must know about them to fork safely."""
 
 import importlib
-import importlib.util
 import os
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib.machinery import ModuleSpec
 from typing import Any
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
+from torchcrew.system.progress import Progress
+from torchcrew.template import side_effects
+from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced
 from torchcrew.template.journal import Journal
+from torchcrew.template.notes import namespace
+from torchcrew.text import how_it_ended
 from torchcrew.torch_private import forking
 
 # What nearly every run imports sooner or later. A rank that needs one that fails sees its error.
-_EXTRAS = (
+EXTRAS = (
     *forking.LAZY_MODULES,
     "torchcrew.rank.call",
     "torchcrew.runtime.rank_zero",
     "torchcrew.runtime.lifecycle",
     "torchcrew.models.wrap",
 )
-_DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
+_Around = Callable[[ModuleSpec], AbstractContextManager[None]]
 
 
 class Loaded:
     """What the template has imported, and what its imports did."""
 
-    def __init__(self) -> None:
-        self.summary = m.TemplateReady()
-        self.journal = Journal({}, lambda module, reason: None)
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.on_obstacle: Callable[[str, str], None] = lambda module, reason: None
+        self.journal = Journal({}, lambda module, reason: self.on_obstacle(module, reason))
         self.thread_pools: Any = None
+        self.unforkable = ""
+        self.files: dict[str, int] = {}  # Modification times, of what was imported for scripts.
+        self.has_served = self.has_guessed = False
+        self.obstacle = ""  # To forking, as the last run met it.
+        self._targets: set[str] = set()
+        self._site_folders: dict[str, int] = {}
+        self._functions: side_effects.Functions | None = None
+
+    def has(self, target: str) -> bool:
+        """Whether an import of this module, or attribute of one, would do nothing."""
+        hidden = self.journal.hidden.modules if self.journal.hidden else {}
+        if target in hidden or target in sys.modules or target in self._targets:
+            return True
+        parent, _, attribute = target.rpartition(".")
+        return attribute in namespace(hidden.get(parent, sys.modules.get(parent)))
+
+    @contextmanager
+    def importing(self, target: str, around: _Around = lambda _: nullcontext()) -> Iterator[None]:
+        """The block imports `target`. Each module that it needs is executed inside `around`."""
+        stack = [target]
+
+        @as_importlib
+        def load(spec: ModuleSpec) -> object:
+            stack.append(spec.name)
+            self.progress.write(target, spec.name)
+            try:
+                with around(spec):
+                    return journals_load(spec)
+            finally:
+                stack.pop()
+                self.progress.write(target, stack[-1])
+
+        self._targets.add(target)
+        self.progress.write(target, target)
+        with self.journal.recording(target):
+            journals_load = BOOTSTRAP._load_unlocked
+            with replaced(BOOTSTRAP, "_load_unlocked", load):
+                yield
+
+    def functions(self) -> side_effects.Functions:
+        self._functions = self._functions or side_effects.Functions(sys.modules.copy())
+        return self._functions
+
+    def forget_functions(self) -> None:
+        self._functions = None
+
+    def note_file(self, spec: ModuleSpec) -> None:
+        if spec.has_location and spec.origin:
+            self.files[spec.origin] = _modified(spec.origin)
+
+    def is_edited(self) -> bool:
+        return any(_modified(path) != stamp for path, stamp in self.files.items())
+
+    def settle(self) -> None:
+        """Get ready to fork, after some imports."""
+        from threadpoolctl import ThreadpoolController
+
+        self.forget_functions()
+        forking.keep_operators_at_exit()
+        self.thread_pools = ThreadpoolController()
+        folders = (path for path in sys.path if path.endswith("-packages") and os.path.isdir(path))
+        self._site_folders = {folder: _modified(folder) for folder in folders}
+        self.journal.hide()
+
+    def summary(self) -> m.TemplateReady:
+        return m.TemplateReady(
+            variables=self.journal.variables(),
+            site_folders=self._site_folders,
+            unforkable=self.unforkable,
+        )
 
 
-def load(packages: list[str]) -> Loaded:
-    loaded = Loaded()
+def _modified(path: str) -> int:
+    with suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0
+
+
+def load(loaded: Loaded, packages: list[str]) -> m.TemplateReady:
+    """Import torch, and the compiler if that is among the `packages`."""
     if not packages:
-        return loaded
+        return m.TemplateReady()
     # With this, a package that asks whether CUDA is available does not spoil it for the forks.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    for package in packages:
-        with loaded.journal.recording(package):
-            error = _import(package)
-        if error and package != forking.COMPILER:
-            loaded.summary = m.TemplateReady(error=error)
-            return loaded
-        if package == "torch":
-            skip_earlier_exit_handlers()
-    for extra in _EXTRAS:
-        with loaded.journal.recording(extra), suppress(Exception, SystemExit):
-            importlib.import_module(extra)
-    forking.keep_operators_at_exit()
-    from threadpoolctl import ThreadpoolController
-
-    loaded.thread_pools = ThreadpoolController()
-    loaded.summary = m.TemplateReady(
-        variables=loaded.journal.variables(), site_folders=_site_folders(), unforkable=_unforkable()
-    )
-    loaded.journal.hide()
-    return loaded
-
-
-def _import(package: str) -> str:
-    root = package.partition(".")[0]
     try:
-        spec = importlib.util.find_spec(root)
-        if spec is None:
-            return f"cannot preload {package}: it is not installed for {sys.executable}"
-        where = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-        if root != "torch" and os.path.isabs(where) and not is_installed(where):
-            return (
-                f"cannot preload {package}: {where} is not in site-packages, and edits to it "
-                "would go unnoticed. Preload only the heavy packages that it imports"
-            )
-        importlib.import_module(package)
+        with loaded.importing("torch"):
+            importlib.import_module("torch")
     except Exception as error:  # noqa: BLE001 - Whatever it raises is reported to the user.
-        return f"cannot preload {package}: {traceback.format_exception_only(error)[-1].strip()}"
-    return ""
-
-
-def _site_folders() -> dict[str, int]:
-    folders = [path for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
-    return {folder: os.stat(folder).st_mtime_ns for folder in folders}
-
-
-def _unforkable() -> str:
-    import torch
-
+        return m.TemplateReady(error=f"cannot preload torch: {last_line(error)}")
+    skip_earlier_exit_handlers()
+    for name in (forking.COMPILER, *EXTRAS) if forking.COMPILER in packages else ():
+        with loaded.importing(name), suppress(Exception, SystemExit):
+            importlib.import_module(name)
     if threading.active_count() > 1:
-        return "a preloaded package started a thread"
-    opened = []
-    with suppress(OSError):
-        opened = [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
-    started = torch.cuda.is_initialized() or torch.xpu.is_initialized()
-    if started or any(path.startswith(_DRIVER_FILES) for path in opened):
-        return "a preloaded package initialised the accelerator"
-    return ""
+        loaded.unforkable = "a thread was started with torch or with Python"
+    elif side_effects.has_started_accelerator() or side_effects.holds_driver():
+        loaded.unforkable = "the accelerator was started with torch or with Python"
+    loaded.settle()
+    return loaded.summary()
 
 
-def count_devices(env: dict[str, bytes]) -> m.Devices:
+def last_line(error: BaseException) -> str:
+    text = traceback.format_exception_only(error)[-1].strip()
+    return text.encode(errors="backslashreplace").decode()
+
+
+def count_devices(env: dict[str, bytes], loaded: Loaded) -> m.Devices:
     """Asked in a throwaway child, because asking can spoil the accelerator for later forks."""
     reader, writer = os.pipe()
     pid = os.fork()
@@ -109,16 +154,26 @@ def count_devices(env: dict[str, bytes]) -> m.Devices:
         try:
             os.environ.clear()
             os.environ.update(unpack(env))
-            import torch
-
-            for kind in ("cuda", "xpu"):
-                if count := getattr(torch, kind).device_count():
-                    os.write(writer, f"{kind} {count}".encode())
-                    break
-        finally:
+            os.write(writer, _count(loaded).encode())
             os._exit(0)
+        except BaseException as error:  # noqa: BLE001 - This is the edge of the process.
+            os.write(writer, last_line(error).encode())
+        finally:
+            os._exit(1)
     os.close(writer)
     with open(reader) as answer:
-        kind, _, count = answer.read().partition(" ")
-    os.waitpid(pid, 0)
+        text = answer.read()
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        return m.Devices(error=f"raised {text}" if text else how_it_ended(status))
+    kind, _, count = text.partition(" ")
     return m.Devices(kind, int(count or 0))
+
+
+def _count(loaded: Loaded) -> str:
+    try:
+        with nullcontext() if loaded.has("torch") else loaded.importing("torch"):
+            import torch
+    except ModuleNotFoundError:  # A program may need none.
+        return ""
+    counts = (f"{kind} {getattr(torch, kind).device_count()}" for kind in ("cuda", "xpu"))
+    return next((each for each in counts if not each.endswith(" 0")), "")

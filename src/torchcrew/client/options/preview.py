@@ -1,0 +1,15 @@
+"""What --dry-run says of a run."""
+
+import shlex
+
+from torchcrew.protocol.spec import RunSpec, unpack
+
+
+def describe_run(spec: RunSpec) -> list[str]:
+    from torchcrew.agent.attempt import why_no_fork
+    from torchcrew.protocol.preload_plan import PreloadPlan
+
+    plan = PreloadPlan(spec, unpack(spec.env))
+    cause = why_no_fork(plan.spec)
+    preload = [f"preload: nothing, since {cause}"] if cause else plan.describe()
+    return [*preload, f"folder: {spec.cwd}", f"run:    {shlex.join(spec.command.words())}"]

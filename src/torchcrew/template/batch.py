@@ -1,0 +1,357 @@
+"""Import a run's modules in the template, and leave to the ranks those that cannot be shared."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from torchcrew.diagnosis.sources import is_installed
+from torchcrew.protocol import messages as m
+from torchcrew.protocol.preload_plan import with_instead
+from torchcrew.protocol.spec import ANYTHING, Command
+from torchcrew.system.import_env import matters_at_import
+from torchcrew.system.import_record import why_left
+from torchcrew.template.hooks import replaced
+from torchcrew.template.late_variables import foreseen_obstacle
+from torchcrew.template.preload import EXTRAS, Loaded, last_line
+from torchcrew.template.side_effects import Functions, ProcessState
+from torchcrew.template.spare import Spare
+from torchcrew.torch_private.forking import COMPILER
+
+_SPARE_SECONDS = 0.5  # How much work a step back may cost, beside the import that caused it.
+_FATAL = "ends or blocks the process that imports it"
+
+
+class Findings(msgspec.Struct):
+    """What a template that is spoiled passes on to its spare."""
+
+    left: dict[str, str] = {}
+    instead: dict[str, list[str]] = {}  # The sound modules that each target imported.
+    variables: list[str] = []  # Those that the imports which are left have set.
+    error: str = ""  # Of a target that the user has asked for.
+
+
+def preload(
+    request: m.Preload, loaded: Loaded, folder: str, on_takeover: Callable[[], None]
+) -> m.TemplateReady:
+    """`on_takeover` is called in each spare that becomes the template, and the last one returns."""
+    obstacle = _obstacle(request, loaded)
+    is_curable = bool(loaded.files or request.changing) and obstacle != loaded.obstacle
+    unwanted = loaded.has_guessed and not request.may_guess
+    if loaded.has_served and ((obstacle and is_curable) or unwanted or loaded.is_edited()):
+        return replace(loaded.summary(), is_stale=True)
+    batch = Batch(request, loaded, folder, on_takeover)
+    if not (obstacle or loaded.unforkable) and batch.pending():
+        loaded.journal.unhide()
+        batch.run()
+        loaded.settle()
+    found = batch.findings
+    request.changing = with_instead(request.changing, found.instead)
+    loaded.has_served, loaded.obstacle = True, _obstacle(request, loaded)
+    summary = loaded.summary()
+    return replace(
+        summary,
+        error=found.error,
+        left=found.left,
+        instead=found.instead,
+        unforkable=summary.unforkable or _shadowed(request, loaded),
+    )
+
+
+def _obstacle(request: m.Preload, loaded: Loaded) -> str:
+    """What would keep the run's ranks from being forks, whatever more is imported."""
+    rank = m.Spawn(rank=0, command=Command("code"), cwd="", env={}, fork=True)
+    rank = replace(rank, changing=request.changing, set_below=request.set_below)
+    assert loaded.journal.hidden
+    found = foreseen_obstacle(rank, loaded.journal.hidden, request.folders)
+    return found or _shadowed(request, loaded)
+
+
+def _shadowed(request: m.Preload, loaded: Loaded) -> str:
+    name = next(filter(loaded.has, request.shadowed), None)
+    return f"the script has its own module {name}" if name else ""
+
+
+class Batch:
+    """The imports of one Preload, each behind a spare."""
+
+    def __init__(
+        self, request: m.Preload, loaded: Loaded, folder: str, on_takeover: Callable[[], None]
+    ) -> None:
+        self._request, self._loaded, self._folder = request, loaded, folder
+        self._on_takeover = on_takeover
+        usual = () if ANYTHING in request.changing else (COMPILER, *EXTRAS)
+        self._targets = dict.fromkeys(usual, COMPILER) | request.targets
+        self._changing = request.guarded | request.changing
+        self._changing.pop(ANYTHING, None)
+        self._left = dict(request.left)
+        self.findings = Findings()
+
+    def run(self) -> None:
+        while not self.findings.error and (pending := self.pending()):
+            spare = Spare(self._folder)
+            if spare.has_taken_over:
+                found = self._decode(spare.message)
+                self._on_takeover()
+                self._step_back(found)
+                continue
+            trial = Trial(self._loaded, self._left, self._request.required)
+            deadline = time.monotonic() + _SPARE_SECONDS
+            with _output_to_file(self._folder):
+                for name in pending:
+                    if time.monotonic() > deadline:
+                        break
+                    if not self._loaded.has(name):
+                        origin = self._targets[name]
+                        trial.run(name, [k for k, v in self._changing.items() if origin not in v])
+            if trial.is_spoiled:
+                spare.hand_over(msgspec.msgpack.encode(trial.conclude()))
+            spare.dismiss()
+            self._step_back(trial.conclude())
+
+    def pending(self) -> list[str]:
+        todo = (name for name in self._targets if not self._loaded.has(name))
+        return [name for name in todo if not why_left(name, self._left)]
+
+    def _decode(self, message: bytes) -> Findings:
+        if message:
+            return msgspec.msgpack.decode(message, type=Findings)
+        _, target, module = self._loaded.progress.read()
+        if target not in self.pending():  # No import is to blame.
+            raise RuntimeError("the template was killed between two imports")
+        reason = f"{module} {_FATAL}"
+        error = f"cannot preload {target}: {reason}" if target in self._request.required else ""
+        return Findings(dict.fromkeys((target, module), reason), error=error)
+
+    def _step_back(self, found: Findings) -> None:
+        """Put what each target that is left has imported in its place."""
+        self._left |= found.left
+        self._changing |= dict.fromkeys(found.variables, ())
+        self.findings.left |= found.left
+        self.findings.error = found.error
+        targets: dict[str, str] = {}
+        for name, origin in self._targets.items():
+            instead = found.instead.get(name, [])
+            for each in (name, *instead):
+                targets.setdefault(each, origin)
+            if origin and instead:
+                self.findings.instead.setdefault(origin, []).extend(instead)
+        self._targets = targets
+
+
+class Refused(BaseException):
+    """Ends an import before a module that must not run in the template."""
+
+
+class Trial:
+    """Some imports under watch. Once one has spoiled the process, the rest only yield findings."""
+
+    def __init__(self, loaded: Loaded, left: dict[str, str], required: tuple[str, ...]) -> None:
+        self._loaded, self._known, self._required = loaded, left, required
+        self.is_spoiled = False
+        self._found = Findings()
+        self._stack: list[str] = []  # The target, and then the modules that are executing.
+        self._executed: dict[str, list[str]] = {}  # By target, in the order in which they ended.
+        self._importers: dict[str, list[str]] = {}  # The stack above each of those.
+        self._setters: dict[str, str] = {}  # The module that set each variable.
+        self._raised: dict[str, BaseException] = {}
+
+    def run(self, target: str, changing: list[str]) -> None:
+        loaded, journal = self._loaded, self._loaded.journal
+        self._stack, self._executed[target] = [target], []
+        self._is_strict = target not in (*self._required, COMPILER, *EXTRAS)
+        functions = loaded.functions() if self._is_strict else None
+        journal.changing = dict.fromkeys(changing, ())
+        loaded.on_obstacle = lambda module, reason: self._leave(f"{module} {reason}")
+        with loaded.importing(target, self._around), self._watching():
+            try:
+                _import(target)
+            except Refused:
+                pass
+            except BaseException as error:  # noqa: BLE001 - A rank that needs it will raise it.
+                self._on_failure(target, error)
+            self._check()
+        if self._executed[target] and self._is_strict:
+            loaded.has_guessed = True
+        if functions is None:
+            loaded.forget_functions()
+        elif self._executed[target]:
+            self._check_functions(functions)
+
+    def conclude(self) -> Findings:
+        found = self._found
+        if not self.is_spoiled:
+            return found
+        left, edges = self._known | found.left, self._loaded.journal.imports
+        names = [name for target, modules in self._executed.items() for name in (*modules, target)]
+        count = -1
+        while count != len(left):  # What imports a module that is left, is left too.
+            count = len(left)
+            for name in names:
+                reasons = (why_left(each, left) for each in edges.get(name, ()))
+                if not why_left(name, left) and (reason := next(filter(None, reasons), "")):
+                    left[name] = found.left[name] = reason
+        for target, modules in self._executed.items():
+            if why_left(target, left):
+                found.instead[target] = [name for name in modules if not why_left(name, left)]
+        variables = [name for name, by in self._setters.items() if why_left(by, left)]
+        found.variables = [name for name in variables if matters_at_import(name, variables)]
+        return found
+
+    def _leave(self, reason: str, modules: list[str] | None = None) -> None:
+        self.is_spoiled = True
+        for name in modules or self._stack:
+            if not why_left(name, self._known):
+                self._found.left.setdefault(name, reason)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        argv = _Arguments(sys.argv, lambda: self._leave(f"{self._stack[-1]} reads sys.argv"))
+        self._state, self._variables = ProcessState(), _variables()
+        with replaced(sys, "argv", argv):
+            yield
+        argv.on_read = lambda: None
+
+    @contextmanager
+    def _around(self, spec: ModuleSpec) -> Iterator[None]:
+        name, stack = spec.name, self._stack
+        package = name.partition(".")[0]
+        # A look at each module would cost a tenth of the import. A module that is left takes its
+        # importers with it, and the others of its package are tried one by one.
+        is_entry = len(stack) == 1 or package != stack[-1].partition(".")[0]
+        is_entry &= package not in sys.stdlib_module_names
+        if is_entry:
+            self._check()
+        stack.append(name)
+        try:
+            self._admit(spec)
+            yield
+            self._executed[stack[0]].append(name)
+            self._importers[name] = list(stack)
+            if self._stack[0] not in (COMPILER, *EXTRAS):
+                self._loaded.note_file(spec)
+        except BaseException as error:
+            self._raised[name] = error
+            raise
+        finally:
+            if is_entry:
+                self._check()
+            stack.pop()
+
+    def _admit(self, spec: ModuleSpec) -> None:
+        target = self._stack[0]
+        if place := _own_place(spec):
+            self._leave(f"{spec.name} is your own code")
+            if target in self._required and len(self._stack) == 2:
+                self._found.error = (
+                    f"cannot preload {target}: {place} is not in site-packages, and edits to it "
+                    "would go unnoticed. Preload only the heavy packages that it imports"
+                )
+            raise Refused
+        if reason := why_left(spec.name, self._known):
+            self._leave(reason)  # It still runs, to show what its importers import next.
+            if reason.endswith(_FATAL):
+                raise Refused
+
+    def _check(self) -> None:
+        module = self._stack[-1]
+        if change := self._state.change(settings=self._is_strict):
+            self._leave(f"{module} {change}")
+        if (variables := _variables()) != self._variables:
+            names = {name for name, _ in variables.items() ^ self._variables.items()}
+            self._setters |= dict.fromkeys(map(os.fsdecode, names), module)
+            self._variables = variables
+
+    def _check_functions(self, functions: Functions) -> None:
+        if found := functions.replaced():
+            name, value = found
+            home = getattr(value, "__globals__", {}).get("__name__")
+            culprits = self._importers.get(home, self._stack)
+            self._leave(f"{culprits[-1]} replaces {name}", culprits)
+
+    def _on_failure(self, target: str, error: BaseException) -> None:
+        failed = [name for name, raised in self._raised.items() if raised is error]
+        is_missing = isinstance(error, ModuleNotFoundError) and not failed
+        if target in self._required and target not in self._found.left:
+            cause = f"it is not installed for {sys.executable}" if is_missing else last_line(error)
+            self._found.error = f"cannot preload {target}: {cause}"
+        # Not the error's message, which may hold a variable's value.
+        what = "is not installed" if is_missing else f"raises {type(error).__name__}"
+        reason = f"{(failed or [target])[0]} {what}"
+        if failed or self._executed[target]:
+            self._leave(reason, [target, *failed])
+        else:  # No code has run.
+            self._found.left.setdefault(target, reason)
+
+
+def _import(target: str) -> None:
+    parent, _, attribute = target.rpartition(".")
+    if parent and target not in sys.modules:
+        package = importlib.import_module(parent)
+        if not (hasattr(package, "__path__") and importlib.util.find_spec(target)):
+            getattr(package, attribute)
+            return
+    importlib.import_module(target)
+
+
+def _own_place(spec: ModuleSpec) -> str:
+    """Where the module is, if it is one that the user may edit."""
+    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+    if "." not in spec.name:  # An editable install can be a link in site-packages.
+        tops = spec.submodule_search_locations or places
+        places += [os.path.realpath(top) for top in tops if top and os.path.islink(top)]
+    if spec.name.partition(".")[0] in ("torch", *sys.stdlib_module_names):
+        return ""
+    return next((place for place in places if place and not is_installed(place)), "")
+
+
+def _variables() -> dict[bytes, bytes]:
+    return dict(os.environ._data)  # type: ignore[attr-defined]  # Unseen by the journal.
+
+
+class _Arguments(list[str]):
+    """A sys.argv that tells when it is read."""
+
+    def __init__(self, words: list[str], on_read: Callable[[], None]) -> None:
+        super().__init__(words)
+        self.on_read = on_read
+
+    def __getitem__(self, index: Any) -> Any:
+        self.on_read()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self.on_read()
+        return super().__iter__()
+
+    def __contains__(self, word: object) -> bool:
+        self.on_read()
+        return super().__contains__(word)
+
+    def __len__(self) -> int:
+        self.on_read()
+        return super().__len__()
+
+
+@contextmanager
+def _output_to_file(folder: str) -> Iterator[None]:
+    """So that what an import prints can be measured, and is not shown twice."""
+    saved = os.dup(1)  # Both streams are one pipe.
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    try:
+        yield
+    finally:
+        for stream in (1, 2):
+            os.dup2(saved, stream)
+        os.close(saved)
