@@ -72,6 +72,8 @@ def test_each_start_runs_the_old_code_on_the_present_data(site, repository):
     for name in small + data:
         site.write(name, "old")
     site.write("large/weights", "").write_bytes(bytes(21 << 20))
+    for job in range(1001):
+        site.write(f"train-{job}.log", "")
     site.write(".gitignore", "ignored/")
     (site.folder / "link.yaml").symlink_to(site.folder / "conf/a.yaml")
     site.write("train.py", TRAIN + 'print(open("caf\\udce9.txt").read(), "too")')

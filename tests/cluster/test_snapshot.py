@@ -1,5 +1,7 @@
 """submit --snapshot on Slurm: through an edit, a requeue and an array."""
 
+import pytest
+
 from tests.cluster.test_submit import submitted
 from tests.support.commands import wait_for
 
@@ -20,6 +22,7 @@ if tc.is_main():
 """
 
 
+@pytest.mark.timeout(400)
 def test_a_requeued_job_runs_the_same_code_and_resumes(login, cluster):
     login.write("train.py", TRAIN)
     login.write("helper.py", "VALUE = 'a'")
@@ -32,12 +35,7 @@ def test_a_requeued_job_runs_the_same_code_and_resumes(login, cluster):
     wait_for(lambda: "saved" in login.read(log), "the first checkpoint", 120)
     assert (login.folder / "runs/a/step-00000001").is_dir()  # At once, not only at the end.
     cluster.run(["scancel", "--batch", "--signal=USR1", job])
-
-    def resumed():
-        cluster.run(["scontrol", "update", f"job={job}", "StartTime=now"], check=False)
-        return login.read("result.txt")
-
-    wait_for(resumed, "the second start to end", 120)
+    wait_for(lambda: login.read("result.txt"), "the second start to end", 120)
     assert "at step 0 ab ab" in login.read(log) and "at step 2 ab ab" in login.read(log)
     login.assert_nothing_is_left()
 

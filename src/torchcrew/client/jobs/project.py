@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 CODE = tuple(".py .sh .bash .yaml .yml .toml .gin .cfg .ini .jsonnet .c .cpp .cu .cuh .h".split())
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 _LARGE_FILE = 1 << 20
 _LARGE_FOLDER = 20 << 20
 _MANY_FILES = 1000
@@ -21,9 +22,11 @@ _NOT_SOURCE = re.compile(r"pyvenv\.cfg|conda-meta|\.history\.lock|\.torchcrew-lo
 
 def git(cwd: str, *words: str, stdin: str = "") -> str | None:
     """Its output, or None if it fails or is not installed."""
+    # A hook of git sets these, and they would lead every command to the user's own index.
+    env = {k: v for k, v in os.environ.items() if k not in _REPOSITORY_VARIABLES}
     try:
         done = subprocess.run(
-            ["git", *words], cwd=cwd, input=os.fsencode(stdin), capture_output=True
+            ["git", *words], cwd=cwd, env=env, input=os.fsencode(stdin), capture_output=True
         )
     except OSError:
         return None
@@ -72,10 +75,12 @@ def source_files(root: str, named: Collection[str]) -> Iterator[str]:
     folders = {"", *(parent for name in tracked if _is_code(name) for parent in parents(name))}
     counts = Counter(parent for name in tracked for parent in parents(name))
     folders |= {folder for folder, count in counts.items() if count <= _MANY_FILES}
+    beside = Counter(map(os.path.dirname, tracked))
+    kept = {*named, *(name for name in tracked if beside[os.path.dirname(name)] <= _MANY_FILES)}
     level = [""]
     with repository_options(root) as options:
         while level:
-            entries = dict(pair for folder in level for pair in _entries(root, folder))
+            entries = dict(pair for folder in level for pair in _entries(root, folder, kept))
             unknown = "".join(f"./{name}\0" for name in entries if name not in tracked)
             asked = git(
                 root, *options, "check-ignore", "-z", "--stdin", "--no-index", stdin=unknown
@@ -95,12 +100,15 @@ def _is_code(name: str) -> bool:
     return name.endswith(CODE)
 
 
-def _entries(root: str, folder: str) -> list[tuple[str, os.DirEntry[str]]]:
+def _entries(root: str, folder: str, kept: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Of very many files, which are data, only the code and those in `kept`."""
     entries = list(_scan(os.path.join(root, folder)))
-    if len(entries) > _MANY_FILES:
-        entries = [e for e in entries if _is_code(e.name) or e.is_dir(follow_symlinks=False)]
-    never = (".git", ".torchcrew", "__pycache__")
-    return [(os.path.join(folder, e.name), e) for e in entries if e.name not in never]
+    few = sum(not _LOG.search(entry.name) for entry in entries) <= _MANY_FILES
+    for entry in entries:
+        name = os.path.join(folder, entry.name)
+        counts = few or name in kept or _is_code(name) or entry.is_dir(follow_symlinks=False)
+        if counts and entry.name not in (".git", ".torchcrew", "__pycache__"):
+            yield name, entry
 
 
 def _scan(path: str) -> Iterator[os.DirEntry[str]]:

@@ -26,7 +26,7 @@ _ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX")
 def as_submitted(options: LaunchOptions) -> Iterator[LaunchOptions]:
     """The launch's options. In the block, the directory and environment are the snapshot's."""
     cwd, env = os.getcwd(), dict(os.environ)
-    folder = Path(os.environ.pop(VARIABLE))  # Not for a launch that the script makes.
+    folder = Path(os.environ.pop(VARIABLE)).resolve()  # Not for a launch that the script makes.
     try:
         if folder.name.endswith(SUFFIX):
             with _working_copy(job := Submitted(folder), Path(cwd)) as copy:

@@ -126,7 +126,7 @@ def _choose(root: Path, words: Sequence[str], snapshot: bool) -> list[str]:
     sizes: dict[str, int] = {}
     total = 0
     for name in project.source_files(str(root), _named_files(root, words, snapshot)):
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             sizes[name] = (root / name).lstat().st_size
             total += sizes[name]
         if total > LIMIT_MB << 20 or len(sizes) > MOST_FILES:
