@@ -9,13 +9,13 @@ from typing import NamedTuple
 from torchcrew.agent.rank import RankProcess
 from torchcrew.agent.streams import Send
 from torchcrew.protocol import messages as m
-from torchcrew.system import work
+from torchcrew.system import nvml, work
 
 _LEAST_INTERVAL, _MOST_INTERVAL = 0.1, 2.0
 # Of a CPU. Less is what a thread uses that only polls, as those of Gloo, NCCL and tqdm do.
 _POLLING_SHARE = 0.02
 _DUMP_SECONDS = 0.5
-_DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/", "/dev/dxg")
+_DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
 class _Reading(NamedTuple):
@@ -92,9 +92,16 @@ class MovementWatch:
                 time.monotonic(),
                 work.thread_work(pids),
                 work.tcp_bytes(files, except_port=self._store_port),
-                any(file.startswith(_DEVICE_FILES) for file in files),
+                _device_may_work(files),
             )
         return None
+
+
+def _device_may_work(files: set[str]) -> bool:
+    """A rank may use any GPU that it sees. Only NVIDIA's tell their load."""
+    if gpus := nvml.gpus():
+        return any(gpu.load != 0 for gpu in gpus.values())
+    return any(file.startswith(_DEVICE_FILES) for file in files)
 
 
 def _differ(before: _Reading, after: _Reading) -> bool:

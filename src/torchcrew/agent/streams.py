@@ -11,11 +11,13 @@ from contextlib import suppress
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import STDERR, STDOUT, RunSpec
+from torchcrew.protocol.warning_marks import WarningSplitter
 
 Send = Callable[[m.AttemptEvent], None]  # To the hub, in the name of one attempt.
 
 _READ_SIZE = 1 << 16
 _TAIL = 6000
+_WARNING_SECONDS = 2.0  # For the end of a warning that has begun.
 _MOST_READS_AT_EXIT = 64  # A child that a rank left behind may write for ever.
 
 
@@ -27,9 +29,9 @@ class OutputCredit:
         self._left = window
         self.paused: set[Stream] = set()
 
-    def pass_on(self, stream: "Stream", data: bytes) -> None:
+    def pass_on(self, stream: "Stream", data: bytes, is_warning: bool = False) -> None:
         self._left -= len(data)
-        self.send(m.Output(stream.rank, stream.number, data))
+        self.send(m.Output(stream.rank, stream.number, data, is_warning))
         if self._left <= 0:
             stream.pause()
             self.paused.add(stream)
@@ -55,6 +57,8 @@ class Stream:
         self.rank, self.number = rank, number
         self.credit = credit  # None when it is kept off the console.
         self.tail = b""
+        self._warnings = WarningSplitter()
+        self._release_timer: asyncio.TimerHandle | None = None
         self._notify = notify
         self._log = open(log, "ab", buffering=0) if log else None  # noqa: SIM115
         self._reader, self.writer = os.openpty() if terminal else os.pipe()
@@ -94,6 +98,7 @@ class Stream:
 
     def close(self) -> None:
         self.drain()
+        self._release()
         self.pause()
         if self.credit:
             self.credit.paused.discard(self)
@@ -111,11 +116,27 @@ class Stream:
         if not data:
             self.pause()
             return False
+        for part, is_warning in self._warnings.feed(data):
+            self._take(part, is_warning)
+        if self._release_timer and not self._warnings.held:
+            self._release()
+        elif self._warnings.held and not self._release_timer:
+            loop = asyncio.get_running_loop()
+            self._release_timer = loop.call_later(_WARNING_SECONDS, self._release)
+        return True
+
+    def _release(self) -> None:
+        if self._release_timer:
+            self._release_timer.cancel()
+            self._release_timer = None
+        if self._warnings.held:
+            self._take(self._warnings.release(), False)
+
+    def _take(self, data: bytes, is_warning: bool) -> None:
         self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
         if self.credit:
-            self.credit.pass_on(self, data)
+            self.credit.pass_on(self, data, is_warning)
         self.log(data)
-        return True
 
 
 def open_streams(

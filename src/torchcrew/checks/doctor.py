@@ -99,7 +99,9 @@ class CheckRunner:
     def _run(self, spec: RunSpec, kind: type[T]) -> tuple[list[T], tuple[str, ...]]:
         self._hub = self._hub or OwnHub(plan.with_keys(replace(self.config, name=new_name())))
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
-            result = RunClient(self._hub.channel, spec, on_notice=self._on_notice).result()
+            result = RunClient(
+                self._hub.channel, spec, on_notice=self._on_notice, record_id=None
+            ).result()
         found = facts.received(out.getvalue(), kind)
         if len(found) != result.world_size:
             raise TorchcrewError(

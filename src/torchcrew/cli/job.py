@@ -1,19 +1,20 @@
-"""torchcrew run, status, logs and stop: the commands that use a served job."""
+"""torchcrew run, status, logs and stop: the commands that use a served job, or a run by its id."""
 
 import dataclasses
 import json
+import os
+from argparse import Namespace
 
 from msgspec.structs import replace
 
-from torchcrew.client.display import Display
 from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
+from torchcrew.client.jobs.logs import show_recent_output
 from torchcrew.client.options.app import served_options
 from torchcrew.client.options.launch import Parser, launch_parser, parse_launch
 from torchcrew.client.options.preview import describe_run
 from torchcrew.client.run import RunClient
-from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import HubChannel
+from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Streams
 from torchcrew.system.processes import STOPPING
 from torchcrew.text import rank_list, say
@@ -43,11 +44,31 @@ def run(argv: list[str]) -> int:
         return RunClient(channel, spec, as_command=True, stopping=stopping).execute()
 
 
-def status(argv: list[str]) -> int:
-    parser = Parser("status", "Show the served job. The exit status is 1 if it has ended.")
+def _add_choice(parser: Parser) -> None:
+    parser.add_argument("run", nargs="?", metavar="ID", help="a run's id, from torchcrew runs")
     add_job_option(parser)
+
+
+def _for_a_run(name: str, args: Namespace) -> int | None:
+    """The command's exit status, unless it means the served job."""
+    if args.run is not None and args.job:
+        raise UsageError("an id and --job each say what is meant; give one of them")
+    if args.run is None and (args.job or os.path.lexists(job_file.absolute(None))):
+        return None
+    from torchcrew.cli import runs
+
+    return runs.list_live(name, args) if args.run is None else runs.COMMANDS[name](args)
+
+
+def status(argv: list[str]) -> int:
+    parser = Parser(
+        "status", "Show a run, or the served job. The exit status is 1 if it has ended."
+    )
+    _add_choice(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
+    if (done := _for_a_run("status", args)) is not None:
+        return done
     found = load(args.job).status()
     rows = {
         "job": f"{found.job_id or found.name} ({found.scheduler})",
@@ -64,34 +85,22 @@ def status(argv: list[str]) -> int:
 
 
 def logs(argv: list[str]) -> int:
-    parser = Parser("logs", "Show the last 2 MB of output of the served job's latest run.")
-    add_job_option(parser)
+    parser = Parser("logs", "Show the output of a run, or of the served job's latest.")
+    _add_choice(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
     args = parser.parse_args(argv)
+    if (done := _for_a_run("logs", args)) is not None:
+        return done
     with connection(load(args.job)) as channel:
-        display = Display(lambda: None, most_pending=64)
-        try:
-            channel.send(m.GetLogs(args.follow))
-            _show(channel, display)
-        finally:
-            display.close(None)
-    return display.status
-
-
-def _show(channel: HubChannel, display: Display) -> None:
-    while not display.failure:
-        match message := channel.receive(0.5):
-            case m.Started() | m.Output() | m.Notice() | m.Stalled() | m.Failed():
-                display.show(message)
-            case m.Refusal():
-                raise message.error
-            case m.Done():
-                return
+        return show_recent_output(channel, follow=args.follow)
 
 
 def stop(argv: list[str]) -> int:
-    parser = Parser("stop", "End the served job and any run on it, and release its hosts.")
-    add_job_option(parser)
-    load(parser.parse_args(argv).job).stop()
+    parser = Parser("stop", "End a run; or end the served job, and release its hosts.")
+    _add_choice(parser)
+    args = parser.parse_args(argv)
+    if (done := _for_a_run("stop", args)) is not None:
+        return done
+    load(args.job).stop()
     say("the job has ended")
     return 0

@@ -19,6 +19,7 @@ from torchcrew.protocol.spec import HubConfig, Rendezvous, RunSpec, Streams
 from torchcrew.schedulers.allocation import current_allocation, in_batch_job, in_slurm_step
 from torchcrew.system.network import LOOPBACK
 from torchcrew.system.processes import FORWARDED, STOPPING, become, our_python
+from torchcrew.system.run_records import ID_VARIABLE
 from torchcrew.system.signals import ignore_quietly
 from torchcrew.text import GO_ON, say
 
@@ -47,6 +48,7 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
         from torchcrew.client.jobs.snapshot import as_submitted
 
         typed = snapshot.enter_context(as_submitted(typed))
+    submitted = os.environ.pop(ID_VARIABLE, "")
     cwd, env = plan.working_directory(), dict(os.environ)
     requeued = env.pop("TORCHCREW_REQUEUE", "") == "1"  # Not for a job that the script submits.
     options = typed.with_variables(env)
@@ -56,6 +58,7 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
         say(f"{reason}, so torchrun runs this launch")
         if in_batch_job(env):  # The scheduler's warning would kill torchrun.
             ignore_quietly(FORWARDED)
+        _record_handover(submitted, plan.base_spec(program, cwd, env), options.dry_run)
         return _hand_over(command, env, options.dry_run)
     meeting = plan_meeting(options, env)
     options, unused = meeting.options, meeting.unused
@@ -68,7 +71,9 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
         unused += (f"the address {spec.master_addr}",)  # One host listens on loopback.
     plan.remark_on(options, unused)
     if options.direct:
-        return _hand_over(*handover.direct_command(options, spec, config), options.dry_run)
+        command, env = handover.direct_command(options, spec, config)
+        _record_handover(submitted, spec, options.dry_run)
+        return _hand_over(command, env, options.dry_run)
     if options.dry_run:
         print(_describe(config, spec, env))
         return 0
@@ -82,7 +87,14 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
         spec = replace(spec, streams=Streams(stdin="inherit" if inherit else "forward"))
         go_on = _REQUEUED if requeued else _RESUBMIT if in_batch_job(env) else GO_ON
         stopping = options.signals_to_handle or STOPPING
-        run = RunClient(hub.channel, spec, as_command=True, stopping=stopping, go_on=go_on)
+        run = RunClient(
+            hub.channel,
+            spec,
+            as_command=True,
+            stopping=stopping,
+            go_on=go_on,
+            record_id=submitted or config.name,
+        )
         with _slurm_signals(config, env, hub):
             status = run.execute()
     finally:
@@ -105,6 +117,14 @@ def _slurm_signals(
     from torchcrew.client.step_signals import step_signals
 
     return step_signals(here[0], env, hub.process.send_signal)
+
+
+def _record_handover(submitted: str, spec: RunSpec, dry_run: bool | None) -> None:
+    """The other launcher takes this process's place, so the record can tell whether it lives."""
+    from torchcrew.client.recorder import Recorder
+
+    if not dry_run:
+        Recorder(submitted or new_name(), spec, None).close()
 
 
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:

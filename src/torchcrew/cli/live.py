@@ -6,12 +6,16 @@ from argparse import RawDescriptionHelpFormatter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from msgspec.structs import replace
+
 from torchcrew.cli.job import add_job_option
 from torchcrew.client.debugger import HELP, Debugger
 from torchcrew.client.hub import dial_socket, request
+from torchcrew.client.jobs import runs as known_runs
 from torchcrew.client.jobs.job import connection, load
 from torchcrew.client.options.launch import Parser
 from torchcrew.client.run import read_stdin
+from torchcrew.cluster.hosts import is_this_host
 from torchcrew.diagnosis.report import describe
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -75,7 +79,7 @@ def _debug_session(channel: HubChannel) -> bool:
 
 
 def _add_run_choice(parser: Parser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's name, if several are live")
+    parser.add_argument("run", nargs="?", metavar="ID", help="a run's id, if several are live")
     add_job_option(parser)
 
 
@@ -83,6 +87,10 @@ def _add_run_choice(parser: Parser) -> None:
 def _chosen_run(
     name: str | None, job_path: str | None, *, paused_first: bool = False
 ) -> Iterator[_Live]:
+    if name and not job_path and (run := known_runs.recorded(name)):
+        with known_runs.connection(run) as live:
+            yield live
+        return
     with ExitStack() as stack:
         found: dict[str, _Live] = {}
         for channel in _channels(stack, job_path):
@@ -91,9 +99,22 @@ def _chosen_run(
                 if status.state == "running":
                     found.setdefault(status.name, (status, channel))
         runs = list(found.values())
+        if not (runs or name or job_path):
+            runs = _on_other_hosts(stack)
         if paused_first and not name:
             runs = [run for run in runs if run[0].paused] or runs
         yield _choose(runs, name)
+
+
+def _on_other_hosts(stack: ExitStack) -> list[_Live]:
+    """Such as those of batch jobs, whose records a shared home folder shows."""
+    found = []
+    for run in known_runs.all_runs():
+        if run.state == "running" and run.record.hub and not is_this_host(run.record.hub.host):
+            with suppress(TorchcrewError):
+                status, channel = stack.enter_context(known_runs.connection(run))
+                found.append((replace(status, name=run.record.id), channel))
+    return found
 
 
 def _channels(stack: ExitStack, job_path: str | None) -> Iterator[HubChannel]:
@@ -111,7 +132,7 @@ def _choose(runs: list[_Live], name: str | None) -> _Live:
     if not runs:
         raise TorchcrewError(
             f"no run of yours is live on {os.uname().nodename}. Run this where the launch runs, "
-            "or in the folder of a served job"
+            "or in the folder of a served job, or give an id from torchcrew runs"
         )
     matching = [run for run in runs if run[0].name.startswith(name or "")]
     if len(matching) == 1:

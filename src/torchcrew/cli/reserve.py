@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torchcrew.cli.job import add_job_option
 from torchcrew.client.hub import new_name
@@ -16,11 +17,13 @@ from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch, seconds
 from torchcrew.client.options.rendezvous import MEETING
+from torchcrew.client.recorder import record_submission
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.starters import check_starter
+from torchcrew.system.run_records import ID_VARIABLE
 from torchcrew.text import say
 
 # For these, "true" and "false" are names like any other.
@@ -95,14 +98,19 @@ def submit(argv: list[str]) -> int:
     plan.run_spec(launch, command, cwd, {} if args.setup else os.environ)
     options = _scheduler_options(args.scheduler_options)
     scheduler = args.scheduler or batch.installed_scheduler()
-    if args.wait and options.keys() & {"array", "a" if scheduler == "slurm" else "J"}:
+    is_array = bool(options.keys() & {"array", "a" if scheduler == "slurm" else "J"})
+    if args.wait and is_array:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     request = launch_request(typed, options=options, setup=args.setup, wait=args.wait)
     _check_batch_launch(launch, scheduler, batch.SCHEDULERS[scheduler].host_count(request))
     if launch.dry_run:
         print(submitted.describe(scheduler, request, launch.command, args.snapshot))
         return 0
+    run_id = new_name()
+    if not is_array:  # Not in the environment, which -o export=NONE would drop.
+        request = replace(request, command=["env", f"{ID_VARIABLE}={run_id}", *request.command])
     job = submitted.submit_project(scheduler, request, launch.command, args.snapshot)
+    record_submission(run_id, launch.command, scheduler, job.id, str(job.log), is_array)
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
     try:

@@ -20,6 +20,7 @@ from typing import TextIO
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import STDERR, STDOUT, Streams
+from torchcrew.protocol.warning_marks import RepeatedWarnings
 
 _READER_LEFT = (errno.EPIPE, errno.EIO)
 # A longer one is written in parts, which other ranks' lines may come between.
@@ -122,6 +123,7 @@ class Display:
         return not self._thread.is_alive()
 
     def _set_up(self, *, alone: bool) -> None:
+        self._warnings = RepeatedWarnings()
         for number in (STDOUT, STDERR):
             terminal = number in self._streams.terminals
             self._consoles[number] = Console(
@@ -149,7 +151,8 @@ class Display:
         while (item := self._queue.get()) is not None:
             if isinstance(item, m.Output):
                 source = (item.rank, item.stream)
-                self._write(item.stream, self._consoles[item.stream].feed(source, item.data))
+                if not (item.is_warning and self._warnings.is_repeat(item.rank, item.data)):
+                    self._write(item.stream, self._consoles[item.stream].feed(source, item.data))
                 with self._lock:
                     self._written[item.rank] += len(item.data)
                     due = self._queue.empty() or self._written[item.rank] > 1 << 17

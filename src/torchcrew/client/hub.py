@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import signal
 import socket
+import struct
 import subprocess
+import time
 from contextlib import closing, suppress
 from typing import IO, TYPE_CHECKING, TypeVar
 
@@ -20,12 +23,22 @@ from torchcrew.system.processes import detached, our_python
 if TYPE_CHECKING:
     import psutil
 
+    from torchcrew.system.run_records import HubAddress
+
 _ANSWER_SECONDS = 20.0
 Reply = TypeVar("Reply", bound=m.Message)
 
 
 def new_name() -> str:
     return os.urandom(5).hex()
+
+
+def _address_here(name: str) -> "HubAddress":
+    """With the job around it, in which srun can reach a host that ssh cannot."""
+    from torchcrew.schedulers.allocation import batch_job
+    from torchcrew.system.run_records import HubAddress
+
+    return HubAddress(name, socket.gethostname(), checked_root(), *batch_job(os.environ))
 
 
 class OwnHub:
@@ -49,7 +62,8 @@ class OwnHub:
         os.close(reader)
         with suppress(BrokenPipeError), open(writer, "wb") as file:
             file.write(msgspec.json.encode(config))
-        self.channel = HubChannel(ours)
+        self.channel = HubChannel(ours, self.process.pid)
+        self.channel.address = _address_here(config.name)
 
     def is_busy(self) -> bool:
         """True also if it does not answer."""
@@ -70,8 +84,9 @@ class OwnHub:
         with suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)  # A fork of ours may hold it too.
         self.channel.close()
+        self.process.send_signal(signal.SIGCONT)  # One that is stopped can then clean up.
         try:
-            self.process.wait(15)
+            self.process.wait(2 if self.channel.silence > 2 else 15)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -82,7 +97,8 @@ def request(
     channel: HubChannel, question: m.Message, kind: type[Reply], timeout: float = _ANSWER_SECONDS
 ) -> Reply:
     channel.send(question)
-    while message := channel.receive(timeout):
+    deadline = time.monotonic() + timeout
+    while message := channel.receive(deadline - time.monotonic()):
         if isinstance(message, m.Refusal):
             raise message.error
         if isinstance(message, kind):
@@ -93,12 +109,16 @@ def request(
 def dial_socket(path: str) -> HubChannel | None:
     """None if no hub listens there."""
     sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(_ANSWER_SECONDS)  # The queue of a hub that accepts nobody fills up.
     try:
         sock.connect(path)
     except OSError:
         sock.close()
         return None
-    return HubChannel(sock)
+    if not hasattr(socket, "SO_PEERCRED"):
+        return HubChannel(sock)
+    pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return HubChannel(sock, pid)
 
 
 def hub_process(name: str) -> "psutil.Process | None":

@@ -15,17 +15,18 @@ from msgspec.structs import replace
 
 from torchcrew.client.debugger import Debugger
 from torchcrew.client.display import Display, describe_streams
+from torchcrew.client.hub import new_name
+from torchcrew.client.recorder import Ending, Recorder
 from torchcrew.diagnosis.report import Report
-from torchcrew.errors import RunFailed
+from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.channel import HubChannel, readable
-from torchcrew.protocol.errors import HubLost
-from torchcrew.protocol.frames import SILENCE
+from torchcrew.protocol.channel import HUB_SILENCE, HubChannel, readable
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
 from torchcrew.text import GO_ON, signal_name, stopped_early
 
 _HINT_SECONDS = 2.5
+_LAST_ANSWER_SECONDS = 4.0
 _LAST_WRITE_SECONDS = 1.0
 _FOR_OUTPUT = (0, 128 + signal.SIGPIPE)  # It ended by itself, or we stopped it for its output.
 
@@ -45,6 +46,7 @@ class RunClient:
 
     With `as_command` it prints a failure's report. Otherwise `result` raises the report. `go_on`
     is what the command prints if the script has stopped early on a signal, and can be resumed.
+    The run is recorded under `record_id`, by default a new one, unless that is None.
     """
 
     def __init__(
@@ -58,19 +60,22 @@ class RunClient:
         warm_only: bool = False,
         go_on: str = GO_ON,
         on_notice: Callable[[m.Notice], None] | None = None,
+        record_id: str | None = "",
     ) -> None:
         self.results: dict[int, bytearray] = {}
         self.ended: m.Ended | None = None
         self._channel, self._spec, self._payload = channel, spec, payload
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
         self._on_notice, self._go_on = on_notice, go_on
+        self._record_id = None if warm_only else record_id
+        self._recorder: Recorder | None = None
         self._started: m.Started | None = None
         self._report: Report | None = None
         self._stacks_shown: str | None = None
         self._stopped_by = 0
         self._hint_at: float | None = None
         self._input_wanted = False
-        self._heard: float | None = None  # Set once the hub has shown that it pings.
+        self._hub_is_late = False
         self._debugger: Debugger | None = None
         self._began = time.monotonic()
         self._terminals = describe_streams().terminals
@@ -80,19 +85,44 @@ class RunClient:
         self._signals = SignalPipe({*self._stopping, *FORWARDED, signal.SIGWINCH})
         template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         self._display = Display(self._signals.wake, template)
+        ending = Ending(1, "its launcher failed")
         try:
             self._launch()
+            if self._record_id is not None:  # After the request, so that the start is no slower.
+                run_id = self._record_id or new_name()
+                self._recorder = Recorder(run_id, self._spec, self._channel.address)
             while self.ended is None:
                 self._poll()
             if self.ended.preempted:
                 self._say(stopped_early(self.ended.status - 128, self._go_on))
             elif self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
+            ending = self._ending(self.ended)
+        except TorchcrewError as error:
+            ending = Ending(2 if isinstance(error, UsageError) else 1, str(error))
+            raise
         finally:
+            self._note(ending)  # Now, since a reader may never take the rest of the output.
             self._drain()
+            if self.ended and (last := self._ending(self.ended)) != ending:
+                self._note(last)
+            if self._recorder:
+                self._recorder.close()
             self._signals.close()
-        unwritten = self._display.status
-        return unwritten if unwritten and self.ended.status in _FOR_OUTPUT else self.ended.status
+        return self._ending(self.ended).status
+
+    def _ending(self, ended: m.Ended) -> Ending:
+        if self._display.status and ended.status in _FOR_OUTPUT:
+            reason = f"its output could not be written: {self._display.failure}"
+            return Ending(self._display.status, reason)
+        if ended.status > 128 and not (self._report and self._report.status == ended.status):
+            reason = f"the run was stopped by {signal_name(ended.status - 128)}"
+            return Ending(ended.status, reason, stopped=True)
+        return Ending(ended.status)
+
+    def _note(self, event: m.Started | m.Stalled | m.Failed | m.Notice | Ending) -> None:
+        if self._recorder:
+            self._recorder.note(event)
 
     def result(self) -> RunResult:
         """Execute the run for a caller in Python."""
@@ -142,8 +172,8 @@ class RunClient:
         self._on_time()
 
     def _on_message(self, message: m.HubToClient) -> None:
-        if self._heard is not None or isinstance(message, m.Ping):
-            self._heard = time.monotonic()
+        if isinstance(message, m.Started | m.Stalled | m.Failed | m.Notice):
+            self._note(message)
         match message:
             case m.Output():
                 self._display.show(message)
@@ -198,6 +228,8 @@ class RunClient:
         else:
             again = bool(self._stopped_by) and number == signal.SIGINT
             self._channel.send(m.Signal(number, stop=True, at_once=again))
+            if again:
+                self._channel.patience = _LAST_ANSWER_SECONDS
             if not self._stopped_by:
                 self._stopped_by, self._hint_at = number, time.monotonic() + _HINT_SECONDS
 
@@ -219,8 +251,12 @@ class RunClient:
             self._hint_at = None
             limit = self._spec.shutdown_timeout
             self._say(f"the ranks have up to {limit:g} s to end; Ctrl-C kills them now")
-        if self._heard and now - self._heard > SILENCE:
-            raise HubLost(f"it has been silent for {SILENCE:.0f} s")
+        was_late, self._hub_is_late = self._hub_is_late, self._channel.silence > HUB_SILENCE
+        if self._hub_is_late and not was_late:
+            self._say(
+                "the hub is held up, as when a file system hangs; waiting up to "
+                f"{self._channel.patience:.0f} s for it"
+            )
         if self._debugger:
             self._debugger.on_time()
 

@@ -8,6 +8,7 @@ host. All that comes from the network passes `_from_hub`, which decides what is 
 import asyncio
 import os
 import re
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -21,6 +22,7 @@ from torchcrew.agent.agent import Agent
 from torchcrew.agent.uplink import Uplink
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.endpoint import QUIET_SECONDS, Endpoint
+from torchcrew.hub.local_log import LocalLog
 from torchcrew.hub.server import CREATOR, Server, allow_descriptors
 from torchcrew.hub.state import events
 from torchcrew.hub.state.launchers import shared_settings
@@ -53,6 +55,7 @@ class Member:
         assert config.rendezvous
         self._config, self._rendezvous = config, config.rendezvous
         self._client = client = Link(m.ClientToHub)
+        self._log = LocalLog(client)
         self._endpoint = Endpoint(config.rendezvous)
         self._host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._agent = _AgentEnd(self._from_agent)
@@ -95,7 +98,7 @@ class Member:
         if not self._has_outcome:
             self._has_outcome = True
             self._agent.on_message(m.Finish())
-            self._client.send(outcome)
+            self._log.tell(outcome)
             if self._joining:
                 self._joining.cancel()
             if self._uplink:
@@ -180,7 +183,7 @@ class Member:
             self._say(NoticeCode.HOSTS_BACK, hosts=self._rendezvous.host)
 
     def _say(self, code: NoticeCode, **fields: str | float) -> None:
-        self._client.send(m.Notice(code, fields))
+        self._log.tell(m.Notice(code, fields))
 
     # Messages.
 
@@ -213,7 +216,7 @@ class Member:
     def _from_agent(self, message: m.AgentToHub) -> None:
         match message:
             case m.FromAttempt(event=m.Output() | m.InputTaken()):
-                self._client.send(message.event)
+                self._log.tell(message.event)
             case m.Prepared():
                 self._to_hub(
                     replace(message, address=self._rendezvous.local_addr or message.address)
@@ -239,7 +242,10 @@ class Member:
             case m.Ended() | m.Refusal():
                 self._end(message)
             case m.Started():
-                self._client.send(replace(message, spec=self._spec))
+                spec = replace(self._spec, env={}, run_id=message.spec.run_id)
+                self._log.tell(replace(message, spec=spec))
+            case m.Notice() | m.Stalled() | m.Failed():
+                self._log.tell(message)
             case _ if isinstance(message, m.HarmlessOrder):
                 self._agent.on_message(message)
             case _:
@@ -295,11 +301,16 @@ class Member:
         def from_visitor(message: m.ClientToHub) -> None:
             if isinstance(message, m.DebugLine):
                 self._on_debug_line(message, visitor, hub.send)
+            elif isinstance(message, m.GetLogs):
+                self._log.send_to(visitor, follow=message.follow and not self._has_outcome)
+            elif isinstance(message, m.Shutdown):
+                self._on_signal(m.Signal(signal.SIGTERM, stop=True))
             else:
                 hub.send(message)
 
         hub.on_message = lambda message: self._pass_to(visitor, message)
         hub.on_close = lambda reason: visitor.close()
+        visitor.keep_alive()
         visitor.on_message, visitor.on_close = from_visitor, lambda reason: hub.close()
         for message in waiting:
             from_visitor(message)

@@ -19,12 +19,12 @@ from torchcrew.hub.state.hub import BUG, HubState
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import bug_in, traceback_of
 from torchcrew.protocol.frames import encode
-from torchcrew.protocol.link import CloseReason, Link
+from torchcrew.protocol.link import PING_INTERVAL, CloseReason, Link
 from torchcrew.protocol.session import DOUBT, SSH_RETURN_SECONDS, Session
 from torchcrew.protocol.spec import HubConfig, SetupChanges
 
 CREATOR = Connection(0)  # The process that started the hub, if it gave it a socket.
-_MOST_BACKLOG = 8 << 20
+MOST_BACKLOG = 8 << 20
 _FLUSH_SECONDS = 2.0
 _REDIAL_SECONDS = 1.0  # An agent that lives, and can reach us, is back by then.
 
@@ -76,25 +76,17 @@ class Server:
                     message = replace(message, hub_address=own)
                 self.add_agent(link, message)
             else:
-                self.add_client(link, next(self._connections), remote=remote)
+                self.add_client(link, next(self._connections))
                 link.on_message(message)
 
         link.on_message = on_first
         return link
 
-    def add_client(self, link: Link, connection: Connection, *, remote: bool = False) -> None:
-        pings = remote or self._config.batch
-
-        def on_message(message: m.ClientToHub) -> None:
-            if pings and isinstance(message, m.RunRequest):
-                link.send(m.Ping())  # So that the client watches for our silence from the start.
-            self.post(events.FromClient(connection, message))
-
+    def add_client(self, link: Link, connection: Connection) -> None:
         self._clients[connection] = link
-        link.on_message = on_message
+        link.on_message = lambda message: self.post(events.FromClient(connection, message))
         link.on_close = lambda reason: self._on_close(connection, reason)
-        if pings:
-            link.keep_alive()
+        self._loop.call_later(PING_INTERVAL, link.keep_alive)
 
     def add_own_agent(self, link: Link, join: m.Join) -> None:
         """One in this process, whose link cannot break."""
@@ -222,9 +214,9 @@ class Server:
             for frame in frames:
                 agent.send(frame)
         elif client := self._clients.get(connection):
-            had_room = client.backlog <= _MOST_BACKLOG
+            had_room = client.backlog <= MOST_BACKLOG
             client.send(b"".join(frames))
-            if had_room and client.backlog > _MOST_BACKLOG:
+            if had_room and client.backlog > MOST_BACKLOG:
                 self._loop.call_soon(self.post, events.Congested(connection))
 
     def _hang_up(self, connection: Connection, *, again: bool = False) -> None:

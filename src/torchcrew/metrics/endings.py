@@ -1,6 +1,7 @@
 """Why an attempt ended early: each rank that knows adds a line to endings.jsonl as it exits."""
 
 import atexit
+import math
 import os
 import sys
 import time
@@ -15,7 +16,10 @@ from torchcrew.metrics import formats
 from torchcrew.rank import stacks
 from torchcrew.redaction import redact
 from torchcrew.runtime import activity
+from torchcrew.system import run_records
 from torchcrew.text import signal_name
+
+_CLOCK_SECONDS = 5.0
 
 
 class Kind(IntEnum):
@@ -57,15 +61,36 @@ def settle(directory: Path, error: BaseException | None = None) -> None:
             file.write(msgspec.json.encode(ending) + b"\n")
 
 
-def read(directory: Path, attempt: float) -> str:
+def read(directory: Path, attempt: formats.AttemptInfo) -> str:
     """The line that best explains the attempt's end, or ""."""
     found = []
     with suppress(OSError):
         for line in formats.read_lines(directory / formats.ENDINGS):
             with suppress(*formats.NOT_JSON):
                 found.append(msgspec.json.decode(line, type=Ending))
-    own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt]
-    return min(own)[2] if own else ""
+    own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt.started]
+    kind, _, text = min(own, default=(Kind.CUT_OFF, 0, ""))
+    return (kind is Kind.CUT_OFF and _as_its_launcher_saw_it(attempt)) or text
+
+
+def _as_its_launcher_saw_it(attempt: formats.AttemptInfo) -> str:
+    """A rank that is killed, or hangs, cannot say so."""
+    variables = attempt.environment.get("variables")
+    if not isinstance(variables, dict) or "TORCHELASTIC_RUN_ID" not in variables:
+        return ""
+    wanted = variables["TORCHELASTIC_RUN_ID"], variables.get("TORCHELASTIC_RESTART_COUNT")
+    for record in run_records.read_all():
+        for each in record.attempts:
+            # A user may give several runs one id, and the hosts' clocks may differ a little.
+            first, last = each.started - _CLOCK_SECONDS, (each.ended or math.inf) + _CLOCK_SECONDS
+            if (each.run_id, str(each.number)) != wanted or not first < attempt.started < last:
+                continue
+            if each.ended:
+                why = each.report or "the script ended without calling finalize()"
+                return why.partition("\n")[0].removeprefix("Root cause: ")
+            is_gone = record.launcher and record.launcher.is_alive() is False
+            return "its launcher was killed, or its host went down" if is_gone else ""
+    return ""
 
 
 def _reason(rank: int, error: BaseException | None) -> tuple[Kind, str] | None:

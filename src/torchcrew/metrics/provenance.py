@@ -6,7 +6,6 @@ import itertools
 import os
 import platform
 import re
-import subprocess
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,11 +22,12 @@ from torchcrew.redaction import (
     redact_variables,
     secret_values,
 )
+from torchcrew.system import git
 
 # Only variables that are known to explain a run are kept: any other may hold a secret.
 _VARIABLES = re.compile(
     r"(NCCL|RCCL|CCL|GLOO|OMP|MKL|CUDA|CUBLAS|HIP|ROCR|ZE|PYTORCH|TORCH)_\w+"
-    r"|TORCHCREW_(DEVICE|BACKEND)|TORCHELASTIC_RESTART_COUNT"
+    r"|TORCHCREW_(DEVICE|BACKEND)|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
     r"|SLURM_JOB_(ID|NAME|NODELIST|PARTITION)|PBS_(JOBID|JOBNAME|QUEUE)"
 )
 _MOST_LEVELS = 100
@@ -100,23 +100,16 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def environment(**facts: str) -> dict[str, Any]:
     """The command, versions and settings of this process, with `facts` among them."""
+    revision = git.revision(sys.argv[0] if sys.argv else "", os.getcwd())
     return {
         "command": redact_command(sys.argv),
         **facts,
         "torchcrew": __version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "git": _revision(),
+        "git": revision.commit,
+        "dirty": revision.dirty,
         "variables": redact_variables(
             {name: os.environ[name] for name in sorted(os.environ) if _VARIABLES.fullmatch(name)}
         ),
     }
-
-
-def _revision() -> str | None:
-    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=5)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return answer.stdout.strip() or None

@@ -57,7 +57,7 @@ class LoggedRun:
     first_nonfinite: dict[str, tuple[int, tuple[int, ...]]]  # The step, and the ranks.
     info: RunInfo = field(default_factory=RunInfo)
     name: str = ""
-    ending: str = ""  # Why its last attempt ended early, if a rank could tell.
+    ending: str = ""  # Why its last attempt ended early, if that is known.
 
     def means(self, name: str) -> dict[int, float]:
         if name not in self.metrics:
@@ -102,7 +102,7 @@ def load(directory: Path) -> LoggedRun:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     run.info, run.name = formats.read_run_info(directory), directory.resolve().name
     if run.info.attempts and not run.info.finished:
-        run.ending = endings.read(directory, run.info.attempts[-1].started)
+        run.ending = endings.read(directory, run.info.attempts[-1])
     return run
 
 

@@ -1,17 +1,27 @@
 """A blocking channel, for the processes that have no event loop: clients, templates and ranks."""
 
 import _thread
+import math
 import select
 import socket
 import time
 from collections import deque
 from collections.abc import Iterable
 from types import UnionType
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.errors import Closed, HubLost
+from torchcrew.protocol.errors import Closed, HubLost, HubSilent
 from torchcrew.protocol.frames import FrameParser, encode
+from torchcrew.system.processes import is_running
+
+if TYPE_CHECKING:
+    from torchcrew.system.run_records import HubAddress
+
+HUB_SILENCE = 15.0  # A hub pings its clients. After this many seconds of nothing, it is lost,
+HELD_UP_SECONDS = 300.0  # unless its process is seen to run, as while a file system hangs.
+_LOOK_SECONDS = 0.5
+_MOST_AT_ONCE = 1 << 16
 
 Incoming = TypeVar("Incoming", bound=m.Message)
 
@@ -43,10 +53,11 @@ class Channel(Generic[Incoming]):
         return self.socket.fileno()
 
     def send(self, message: m.Message) -> None:
-        frame = encode(message)
+        frame = memoryview(encode(message))
         try:
             with self._sending:
-                self.socket.sendall(frame)
+                for at in range(0, len(frame), _MOST_AT_ONCE):  # A timeout is for each part.
+                    self.socket.sendall(frame[at : at + _MOST_AT_ONCE])
         except OSError as error:
             raise self._lost(f"the connection was lost: {error}") from None
 
@@ -72,9 +83,32 @@ class Channel(Generic[Incoming]):
 
 
 class HubChannel(Channel[m.HubToClient]):
-    """A client's channel to a hub. It raises HubLost when that has gone."""
+    """A client's channel to a hub. It raises HubLost when that has gone or is silent.
+
+    `pid` is the hub's, if it is on this host.
+    """
 
     _lost = HubLost
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, pid: int = 0) -> None:
         super().__init__(sock, m.HubToClient)
+        self.address: HubAddress | None = None  # For the record of a run.
+        self.silence = 0.0
+        self.patience = HELD_UP_SECONDS
+        self._pid, self._looked = pid, time.monotonic()
+        sock.settimeout(HUB_SILENCE)
+
+    def receive(self, timeout: float | None = None) -> m.HubToClient | None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            message = super().receive(min(deadline - time.monotonic(), _LOOK_SECONDS))
+            now = time.monotonic()
+            # Counted in small steps, since a scheduler may suspend both ends and resume them.
+            step, self._looked = min(now - self._looked, 2 * _LOOK_SECONDS), now
+            self.silence = 0.0 if message else self.silence + step
+            if self.silence > self.patience or (
+                self.silence > HUB_SILENCE and not is_running(self._pid)
+            ):
+                raise HubSilent(f"it has been silent for {math.floor(self.silence)} s")
+            if message or now >= deadline:
+                return message

@@ -12,7 +12,6 @@ from torchcrew.protocol.errors import ProtocolError, VersionMismatch, from_field
 from torchcrew.protocol.messages import Message
 
 PROTOCOL = 2
-SILENCE = 15.0  # A peer on another host pings. After this many seconds of nothing, it is lost.
 MAX_FRAME = 64 << 20
 MAGIC = b"\xc1t"  # 0xC1 occurs in no UTF-8 text, so a shell's greeting is never taken for a frame.
 _HEADER = struct.Struct("!2sHI")

@@ -17,6 +17,7 @@ from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
+from torchcrew.protocol.warning_marks import mark_warnings
 from torchcrew.rank import stacks
 from torchcrew.rank.imported import ImportedModules
 from torchcrew.rank.sampler import Sampler
@@ -60,6 +61,8 @@ class Monitor:
         faulthandler.enable(self._dumps)
         signal.signal(DUMP_SIGNAL, signal.SIG_IGN)  # Python restores this as it shuts down.
         faulthandler.register(DUMP_SIGNAL, self._dumps)
+        if os.environ.get("WORLD_SIZE") != "1":
+            mark_warnings()
         self._print_thread_error = threading.excepthook
         threading.excepthook = self._on_thread_error
         # Not a threading.Thread, which a script that joins all threads would wait for.

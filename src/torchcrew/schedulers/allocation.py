@@ -26,7 +26,14 @@ def current_allocation(env: Mapping[str, str]) -> Allocation | None:
 
 def in_batch_job(env: Mapping[str, str]) -> bool:
     """Whether this is a process of a Slurm or PBS job, on any of its hosts."""
-    return any(env.get(name) for name in ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"))
+    return any(batch_job(env))
+
+
+def batch_job(env: Mapping[str, str]) -> tuple[str, str]:
+    """The scheduler and the id of the job that this process is in. Both are empty outside one."""
+    if job_id := env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID"):
+        return "slurm", job_id
+    return ("pbs", env["PBS_JOBID"]) if env.get("PBS_JOBID") else ("", "")
 
 
 def in_slurm_step(env: Mapping[str, str]) -> bool:

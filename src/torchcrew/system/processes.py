@@ -145,6 +145,16 @@ def _lives(process: "psutil.Process") -> bool:
     return False
 
 
+def is_running(pid: int) -> bool:
+    """False also for a process that is stopped, and for 0."""
+    import psutil
+
+    with suppress(psutil.Error):
+        idle = psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+        return bool(pid) and psutil.Process(pid).status() not in idle
+    return False
+
+
 def remove_openmp_file(pid: int) -> None:
     """LLVM's and Intel's OpenMP make one in each fork, and remove it only at a normal exit."""
     with suppress(OSError):

@@ -59,8 +59,8 @@ def read(path: str) -> JobRecord:
             owner, data = os.fstat(file.fileno()).st_uid, read_text(file, _LIMIT_MB)
     except FileNotFoundError:
         raise UsageError(
-            f"there is no job file {path}; {_START_ANOTHER}. A job from torchcrew submit has "
-            "none: see its log, and squeue or qstat"
+            f"there is no job file {path}; {_START_ANOTHER}. A launch, or a job from torchcrew "
+            "submit, has none: torchcrew runs lists those"
         ) from None
     except OSError as error:
         raise UsageError(f"cannot read the job file {path}: {error.strerror}") from None

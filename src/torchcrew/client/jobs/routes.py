@@ -19,6 +19,7 @@ from torchcrew.protocol.relay import NO_HUB, READY
 from torchcrew.protocol.spec import Keys
 from torchcrew.system.folders import socket_path
 from torchcrew.system.processes import our_python
+from torchcrew.system.run_records import HubAddress
 
 _DIAL_SECONDS = 3.0
 _RELAY_SECONDS = 30.0
@@ -55,6 +56,9 @@ def connect(record: JobRecord) -> tuple[HubChannel, m.HubStatus]:
             except (HubLost, VersionMismatch):
                 continue
             unless_answered.pop_all()
+            channel.address = HubAddress(
+                record.name, record.host, record.sockets, record.scheduler, record.job_id
+            )
             return channel, status
     raise DialError(
         DialFailure.OTHER_VERSION,

@@ -33,7 +33,7 @@ def stop(record: JobRecord) -> None:
             channel.receive(1)
             request(channel, m.GetStatus(), m.HubStatus)
     if record.job_id:
-        _cancel(record)
+        cancel(record)
     elif is_this_host(record.host):
         _end_hub(record.name, record.sockets)
     elif record.host:
@@ -43,7 +43,8 @@ def stop(record: JobRecord) -> None:
         )
 
 
-def _cancel(record: JobRecord) -> None:
+def cancel(record: JobRecord) -> None:
+    """End a batch job, and wait until it has ended."""
     batch.cancel(record.scheduler, record.job_id)
     deadline, pauses = time.monotonic() + _CANCEL_SECONDS, batch.pauses()
     scheduler = batch.SCHEDULERS[record.scheduler]

@@ -14,11 +14,12 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.text import grouped, rank_list
 
 KEPT_OUTPUT = 2 << 20
+TOO_FAST = "the output comes faster than it is read here"
 _OVERHEAD = 40  # Of the frame around a piece of output.
 GATHER_SECONDS = 0.2  # For ranks that pause together to be announced together.
 
 
-class _RecentLog:
+class RecentLog:
     """The start of a run, and the last KEPT_OUTPUT bytes of what followed."""
 
     def __init__(self) -> None:
@@ -56,13 +57,13 @@ class Subscribers:
         self._followers: set[Connection] = set()
         self._debuggers: set[Connection] = set()
         self._askers: dict[int, Connection] = {}  # Who sent each rank its last line.
-        self._log = _RecentLog()
+        self._log = RecentLog()
         self._told: set[str] = set()
         self._unannounced: list[m.Prompt] = []
         self._announce_at = math.inf
 
     def begin_run(self, client: Connection) -> None:
-        self.client, self._log, self._told = client, _RecentLog(), set()
+        self.client, self._log, self._told = client, RecentLog(), set()
 
     def end_run(self, outcome: m.Ended | m.Refusal, status: int, queued: Set[Connection]) -> None:
         """The debuggers of `queued` clients have attached to runs that are yet to begin."""
@@ -96,8 +97,7 @@ class Subscribers:
         """Only the run's own client may slow it down."""
         if connection in self._followers:
             self._followers.remove(connection)
-            error = TorchcrewError("the output comes faster than it is read here")
-            self._context.send(connection, m.Refusal(error))
+            self._context.send(connection, m.Refusal(TorchcrewError(TOO_FAST)))
 
     def forget(self, connection: Connection) -> None:
         self.launchers.discard(connection)

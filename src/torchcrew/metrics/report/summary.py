@@ -43,7 +43,7 @@ def names(runs: Sequence[LoggedRun]) -> list[str]:
 
 
 def facts(run: LoggedRun) -> dict[str, str]:
-    """The run's size and pace."""
+    """The run's size, pace and code."""
     found = {}
     if run.info.attempts:
         hosts = run.info.attempts[-1].hosts
@@ -57,6 +57,9 @@ def facts(run: LoggedRun) -> dict[str, str]:
     if len(run.info.attempts) > 1:
         count = len(run.info.attempts) - 1
         found["resumed"] = "once" if count == 1 else f"{count} times"
+    if run.info.attempts and (commit := run.info.attempts[-1].environment.get("git")):
+        is_dirty = run.info.attempts[-1].environment.get("dirty")
+        found["commit"] = visible(str(commit)[:7]) + (" (dirty)" if is_dirty else "")
     return found
 
 
