@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import torchcrew as tc
 from tests.checkpoint.test_resume import Box
 from tests.support.ranks import on_ranks
+from torchcrew.checkpoint.manifest import read_manifest
 
 FIXTURE = Path(__file__).parent / "version-1"
 
@@ -117,3 +118,11 @@ def test_torch_alone_reads_the_tensors(tmp_path):
     assert tensors["model.weight"].tolist() == [[-0.5, -1.0]] * 3
     written, stored = (sorted(p.name for p in d.glob("step-*/*")) for d in (tmp_path, FIXTURE))
     assert written == stored
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_that_an_editor_has_saved_again_is_read(tmp_path, encoding):
+    clean = Path(__file__).parent / "version-2" / "step-00000001"
+    text = (clean / "manifest.json").read_text()
+    (tmp_path / "manifest.json").write_text(text, encoding, newline="\r\n")
+    assert read_manifest(tmp_path) == read_manifest(clean)

@@ -10,8 +10,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
+from torchcrew.errors import TorchcrewError
+
 CODE = tuple(".py .sh .bash .yaml .yml .toml .gin .cfg .ini .jsonnet .c .cpp .cu .cuh .h".split())
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+_GIT_SECONDS = 120
 _LARGE_FILE = 1 << 20
 _LARGE_FOLDER = 20 << 20
 _MANY_FILES = 1000
@@ -26,10 +29,19 @@ def git(cwd: str, *words: str, stdin: str = "") -> str | None:
     env = {k: v for k, v in os.environ.items() if k not in _REPOSITORY_VARIABLES}
     try:
         done = subprocess.run(
-            ["git", *words], cwd=cwd, env=env, input=os.fsencode(stdin), capture_output=True
+            ["git", *words],
+            cwd=cwd,
+            env=env,
+            input=os.fsencode(stdin),
+            capture_output=True,
+            timeout=_GIT_SECONDS,
         )
     except OSError:
         return None
+    except subprocess.TimeoutExpired:
+        raise TorchcrewError(
+            f"git did not answer in {_GIT_SECONDS} s in {cwd}; check that git status works there"
+        ) from None
     return None if done.returncode else os.fsdecode(done.stdout)
 
 
