@@ -38,6 +38,7 @@ def meeting(flags, variables=""):
         ("--nnodes 2 --node-rank 1", "", ("127.0.0.1", 29500, 1, False)),
         ("--nnodes 2 --node-rank 1 --rdzv-endpoint [::1]:6", "", ("::1", 6, 1, False)),
         ("--nnodes 2 --node-rank 0 --master-addr a", JOB, ("a", 29500, 0, True)),
+        ("--nnodes 2 --rdzv-endpoint ::1", "", ("::1", 29500, 0, True)),
         (C10D, "", ("a", 29400, None, None)),
         (f"{C10D}:5 --node-rank 0", TASK, ("a", 5, None, None)),
         (f"{C10D} --rdzv-conf is_host=T", "", ("a", 29400, None, True)),

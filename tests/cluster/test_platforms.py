@@ -11,7 +11,7 @@ import pytest
 import torchcrew
 from tests.cluster.login import PROBE, facts
 from tests.examples.running import EXAMPLES
-from tests.support.commands import TORCHCREW
+from tests.support.commands import TORCHCREW, wait_for
 
 USUAL = """
     #!/bin/bash
@@ -45,8 +45,11 @@ def box(login):
 
 
 def run_job(login, *words, **options):
-    done = login.execute(["sbatch", "--wait", "--output=job.log", *words], **options)
-    assert done.returncode == 0, done.stderr + login.read("job.log")
+    """The job's log. sbatch --wait would look only every few seconds."""
+    job = login.execute(["sbatch", "--parsable", "-ojob.log", *words], **options).stdout.strip()
+    wait_for(lambda: job not in login.cluster.jobs(), "the job to end", 300)
+    shown = login.execute(["scontrol", "show", "job", job]).stdout
+    assert "JobState=COMPLETED" in shown, login.read("job.log")
     return login.read("job.log")
 
 
@@ -103,6 +106,16 @@ def test_an_image_that_lacks_our_python_uses_its_own(login):
     assert done.stdout == f"{login.folder}/venv\n"
 
 
+def test_the_command_may_be_a_file_of_the_image_alone(login):
+    (login.folder / "app").mkdir()
+    fill = "echo 'print(6 * 7)' > app/train.py; cp /bin/echo app/program"
+    script = f'cd {login.folder}; mount -t tmpfs image app; {fill}; exec "$@"'
+    words = ["launch", "--agent-prefix", shlex.join(["unshare", "-m", "sh", "-c", script, "-"])]
+    assert login.run(*words, "--no-fork", "app/train.py").stdout == "42\n"
+    assert login.run(*words, "app/program", "hello").stdout == "hello\n"
+    assert "app/absent.py does not exist" in login.run(*words, "app/absent.py", status=2).stderr
+
+
 def test_an_option_reaches_the_starter(login):
     prolog = login.write("prolog", "#!/bin/sh\necho export FROM_PROLOG=$SLURMD_NODENAME\n")
     prolog.chmod(0o755)
@@ -141,6 +154,6 @@ def test_the_example_and_a_prefix_under_apptainer(login):
     }
     words = ["launch", "--agent-prefix", f"apptainer exec {image}", "cat", "/name"]
     assert login.run(*words, inside=["salloc", "-Q", "-N2"], env=env).stdout == "image\n" * 2
-    log = run_job(login, "examples/slurm_container.sh", image, "--epochs=1", env=env, timeout=280)
+    log = run_job(login, "examples/slurm_container.sh", image, "--epochs=1", env=env)
     assert "Report: runs/digits/report.html" in log
     assert all(host in login.read("runs/digits/run.json") for host in ("node1", "node2"))

@@ -31,6 +31,8 @@ def parse_command(
     if options.run_path or (target.endswith(".py") and not options.no_python):
         found_on_path = path and not os.path.exists(os.path.join(cwd, target))
         return _in_python([path if path and found_on_path else target, *args], cwd, env)
+    if path is None and options.may_enter_image:
+        return Command("program", target, tuple(args))
     if path is None:
         raise UsageError(f"there is no script or program {target}, neither in {cwd} nor on PATH")
     if _PYTHON.fullmatch(os.path.basename(target)):

@@ -304,6 +304,11 @@ class LaunchOptions:
         least, colon, _ = (self.nnodes or "").partition(":")
         return int(least) if colon else None
 
+    @property
+    def may_enter_image(self) -> bool:
+        """Whether the ranks may see files that the launcher does not."""
+        return bool(self.agent_prefix or self.starter_option)
+
     def given(self, names: Iterable[str]) -> list[str]:
         """The flags of those among these options that are set."""
         return [flag(name) for name in names if getattr(self, name) is not None]

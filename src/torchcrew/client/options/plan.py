@@ -26,14 +26,19 @@ _NO_EFFECT = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "monitor_interval", 
 _LAUNCHER_ONLY = ("TORCHCREW_REQUEUE", END_FILE, "TORCHCREW_KEY")
 
 
-def base_spec(command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
-    """A run with default options. It raises for what would fail on every rank."""
+def base_spec(
+    command: Command, cwd: str, env: Mapping[str, str], *, is_here: bool = True
+) -> RunSpec:
+    """A run with default options. It raises for what would fail on every rank.
+
+    Unless it `is_here`, the script is left for the agents to find.
+    """
     read_request(env)  # A wrong device or backend is bad usage.
     env = {name: value for name, value in env.items() if name not in _LAUNCHER_ONLY}
     if env.get("PBS_JOBID") and env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
         env.pop("OMP_NUM_THREADS", None)  # PBS's own value, which gives each rank every CPU.
     _check_text(cwd, command.target, *command.args, *env)
-    tree = read_source(command, cwd)
+    tree = read_source(command, cwd) if is_here else None
     os.umask(umask := os.umask(0o077))  # The only way to read it.
     return RunSpec(
         command=command,
@@ -55,7 +60,9 @@ def _check_text(*words: str) -> None:
 
 
 def run_spec(options: LaunchOptions, command: Command, cwd: str, env: Mapping[str, str]) -> RunSpec:
-    spec = base_spec(command, cwd, env)
+    in_image = command.kind == "script" and options.may_enter_image
+    is_here = not in_image or os.path.exists(os.path.join(cwd, command.target))
+    spec = base_spec(command, cwd, env, is_here=is_here)
     run_id = options.rdzv_id or spec.run_id
     address, port = _endpoint(options) or (options.master_addr, options.master_port)
     chosen = {

@@ -40,7 +40,9 @@ def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
         return _alone(options)
     if task:
         if flags := options.given(_STARTING):
-            raise _several_copies(task, f"{flags[0]} would have each start every host")
+            raise _several_copies(
+                task, f"{flags[0]} would have each start every host", "Drop that option"
+            )
         if not options.nnodes:
             options = replace(options, nnodes=str(task.world_size))
     elif options.given(_STARTING) or not options.nnodes:
@@ -123,6 +125,8 @@ def _joining(options: LaunchOptions, env: Mapping[str, str], task: Identity | No
 
 def endpoint(text: str) -> tuple[str, int | None]:
     """The host and port of --rdzv-endpoint."""
+    if text.count(":") > 1 and "[" not in text:  # An IPv6 address, which then has no port.
+        text = f"[{text.strip()}]"
     found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.strip(), re.ASCII)
     if not found or int(found[3] or 0) > 65535:
         raise UsageError(f"--rdzv-endpoint {text} must be HOST:PORT, as in node1:29400")
@@ -131,7 +135,7 @@ def endpoint(text: str) -> tuple[str, int | None]:
 
 def _address(options: LaunchOptions) -> tuple[str, int | None]:
     if not options.rdzv_endpoint or options.standalone:
-        return (options.master_addr or "").strip("[]"), options.master_port
+        return options.master_addr or "", options.master_port
     host, port = endpoint(options.rdzv_endpoint)
     # Beside a c10d endpoint, torchrun ignores --master-port.
     return host, options.master_port if port is None and options.rdzv_backend != "c10d" else port
@@ -221,14 +225,16 @@ def _first_host(
         raise _several_copies(task, "with --pty, the others may be shells that have ended")
     hosts = expected or expand_hostlist(env.get("SLURM_JOB_NODELIST", "")) or job_hosts(env)
     if not hosts or (task.rank == 0 and not expected and not is_this_host(hosts[0], env)):
-        raise _several_copies(task, "does not say where the first is: give --master-addr")
+        raise _several_copies(task, "does not say where the first is", "Give --master-addr")
     return hosts[0]
 
 
-def _several_copies(task: Identity, trouble: str) -> UsageError:
+def _several_copies(
+    task: Identity, trouble: str, remedy: str = "Start one on each host"
+) -> UsageError:
     assert task.launcher
     return UsageError(
-        f"{task.launcher.name} has started several copies of this launch, and {trouble}. Start "
-        "one on each host, or only one with nothing before it, or add --standalone for a "
-        "separate run in each task"
+        f"{task.launcher.name} has started several copies of this launch, and {trouble}. "
+        f"{remedy}, or start only one, with nothing before it, or add --standalone for a separate "
+        "run in each task"
     )
