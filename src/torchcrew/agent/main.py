@@ -25,6 +25,7 @@ from torchcrew.protocol.relay import copy
 from torchcrew.protocol.spec import JoinToken, SetupChanges
 from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.folders import make_folder
+from torchcrew.system.network import is_loopback, own_addresses
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
 _DIAL_SECONDS = 20
@@ -100,6 +101,8 @@ async def _over_stdio(stack: ExitStack, job: str, index: str) -> Uplink:
     for ends in ((stdin, theirs.fileno()), (theirs.fileno(), stdout)):
         threading.Thread(target=pump, args=ends, daemon=True).start()
     hub_address, _, address, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
+    if address and is_loopback(address):  # The login has come through a tunnel.
+        address = own_addresses()[0]
     uplink = Uplink(m.Join(int(index), __version__, address, hub_address), m.HubToAgent, None)
 
     class Relayed(Link):

@@ -28,6 +28,8 @@ def idle_sentence(
 ) -> str:
     """What `counts` ranks on `hosts` leave unused, and why. It is empty if they use it all."""
     placed = {short_name(h.name): (h, n) for h, n in zip(hosts, counts, strict=True) if n}
+    if len(placed.keys() & {short_name(held.name) for held in job}) < sum(map(bool, counts)):
+        return ""  # These are not the job's hosts, or not by its names for them.
     # Agents count accelerators only where the number of ranks depends on them.
     are_counted = layout.per_host in ("auto", "gpu", "xpu") or not (
         layout.per_host or (len(hosts) == 1 and layout.total)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import random
 import socket
 import tempfile
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
@@ -10,6 +11,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from torchcrew.cluster.environment import JOIN_TOKEN
 from torchcrew.errors import TorchcrewError
@@ -18,13 +20,18 @@ from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import CloseReason, Link
 from torchcrew.protocol.spec import HubConfig, JoinToken
+from torchcrew.schedulers.shell import login_was_dropped
 from torchcrew.schedulers.starters import StarterCommand, agent_starts
 from torchcrew.system.event_loop import background
-from torchcrew.system.network import resolve
+from torchcrew.system.network import own_addresses
 from torchcrew.system.processes import our_python
 
 _MOST_SSH_AT_ONCE = 32
+_MOST_SSH_IF_DROPPED = 8  # By default, sshd begins to drop logins at 10 unfinished ones.
+_LOGIN_PAUSES = (1, 1, 2, 4, 8)  # The longest, before each further try of a dropped login.
 _REDIAL_PAUSES = (0.5, 1, 2, 4)
+# Whether the server dropped a login before it began. None, for one that will not be tried again.
+_Dropped = asyncio.Future[bool] | None
 
 
 class AgentLauncher:
@@ -37,6 +44,8 @@ class AgentLauncher:
         self._redials: dict[int, asyncio.Task[None]] = {}  # By the host's index.
         self._token_file = ""
         self._dialing = asyncio.Semaphore(_MOST_SSH_AT_ONCE)
+        self._narrowed: asyncio.Semaphore | None = None
+        self._addresses = own_addresses()
         server.on_all_joined = self._remove_token_file
 
     def start(self) -> None:
@@ -87,7 +96,7 @@ class AgentLauncher:
             command = our_python("agent.main", "stdio", config.name)
             return starts(command, env, setup=config.setup)
         assert config.keys
-        token = JoinToken(_own_addresses(), self._port, config.keys, config.starter, tuple(names))
+        token = JoinToken(self._addresses, self._port, config.keys, config.starter, tuple(names))
         text = msgspec.json.encode(token).decode()
         if config.starter != "pbs_tmrsh":
             command = our_python("agent.main", "variable")
@@ -104,18 +113,31 @@ class AgentLauncher:
         """Run ssh until it leads to an agent: the host's own if that lives, and else a new one."""
         pauses = itertools.chain(_REDIAL_PAUSES, itertools.repeat(_REDIAL_PAUSES[-1]))
         while first or self._is_missed(index):
-            async with self._dialing:  # A jump host drops a crowd of new connections.
-                if await self._dial(start):
-                    return
+            if await self._log_in(start):
+                return
             first = False
             self._server.on_dial_failed(index)
             await asyncio.sleep(next(pauses))
+
+    async def _log_in(self, start: StarterCommand) -> bool:
+        """A jump host drops a crowd of new connections. They are tried again, a few at once."""
+        for pause in _LOGIN_PAUSES:
+            dropped: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+            if (answered := await self._dial_in_turn(start, dropped)) or not await dropped:
+                return answered
+            self._narrowed = self._narrowed or asyncio.Semaphore(_MOST_SSH_IF_DROPPED)
+            await asyncio.sleep(random.uniform(0.1, pause))
+        return await self._dial_in_turn(start, None)
+
+    async def _dial_in_turn(self, start: StarterCommand, dropped: _Dropped) -> bool:
+        async with self._dialing, self._narrowed or nullcontext():
+            return await self._dial(start, dropped)
 
     def _is_missed(self, index: int) -> bool:
         reached = self._server.reaches(index)
         return bool(self._config.min_hosts) if reached is None else not reached
 
-    async def _dial(self, start: StarterCommand) -> bool:
+    async def _dial(self, start: StarterCommand, dropped: _Dropped) -> bool:
         """Whether an agent has answered. The link is its own stdin and stdout."""
         ours, theirs = socket.socketpair()
         link, answered = (
@@ -124,12 +146,16 @@ class AgentLauncher:
         )
 
         def on_join(join: m.Join) -> None:
+            _settle(dropped, False)
+            if join.hub_address not in ("", *self._addresses):  # A tunnel's, or a jump host's.
+                join = replace(join, hub_address=self._addresses[0])
             self._server.add_agent(link, join)
             if not answered.done():
                 answered.set_result(not (join.resumes and link.closed))
 
         def on_close(reason: CloseReason) -> None:
             if reason.kind != "hung_up":  # Then ssh's own output says more.
+                _settle(dropped, False)
                 self._fail(start, str(reason))
             if not answered.done():
                 answered.set_result(False)
@@ -137,23 +163,29 @@ class AgentLauncher:
         link.on_message, link.on_close = on_join, on_close
         await link.attach(ours)
         self._watchers = [each for each in self._watchers if not each.done()]
-        self._watchers.append(background(self._watch(start, theirs)))
+        self._watchers.append(background(self._watch(start, theirs, dropped)))
         return bool(await answered)
 
-    async def _watch(self, start: StarterCommand, channel: socket.socket | None = None) -> None:
+    async def _watch(
+        self, start: StarterCommand, channel: socket.socket | None = None, dropped: _Dropped = None
+    ) -> None:
         try:
             with channel or nullcontext():
                 process = await self._spawn(start, channel)
         except OSError as error:
+            _settle(dropped, False)
             self._fail(start, f"cannot run {start.argv[0]}: {error.strerror}")
             return
         output = process.stderr or process.stdout
         assert output
-        while data := await output.read(1 << 16):
-            self._server.post(events.StarterOutput(start.hosts, data.decode(errors="replace")))
+        said = ""
+        while text := (await output.read(1 << 16)).decode(errors="replace"):
+            said = (said + text)[-4096:]
+            self._server.post(events.StarterOutput(start.hosts, text))
         status = await process.wait()
         self._processes.remove(process)
-        self._fail(start, f"{os.path.basename(start.argv[0])} exited with status {status}")
+        if not _settle(dropped, login_was_dropped(said)):
+            self._fail(start, f"{os.path.basename(start.argv[0])} exited with status {status}")
 
     async def _spawn(self, start: StarterCommand, channel: socket.socket | None) -> Process:
         process = await asyncio.create_subprocess_exec(
@@ -171,16 +203,9 @@ class AgentLauncher:
         self._server.post(events.StarterFailed(start.hosts, reason))
 
 
-def _own_addresses() -> tuple[str, ...]:
-    """Where agents may find us, the likeliest first: the one that our name resolves to."""
-    import psutil
-
-    found = [
-        entry.address
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for entries in psutil.net_if_addrs().values()
-        for entry in entries
-        if entry.family == family and not entry.address.startswith(("127.", "::1", "fe80"))
-    ]
-    named = resolve(socket.gethostname())
-    return tuple(sorted(found, key=lambda address: address != named)) or ("127.0.0.1",)
+def _settle(dropped: _Dropped, value: bool) -> bool:
+    """Returns whether this has made it True."""
+    if dropped is None or dropped.done():
+        return False
+    dropped.set_result(value)
+    return value

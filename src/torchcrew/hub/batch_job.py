@@ -1,8 +1,8 @@
-"""The hub's dealings with the Slurm or PBS job around it: its resources, variables and signals."""
+"""A hub in a Slurm or PBS job knows that job's resources, variables and end."""
 
 import asyncio
 import os
-from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -10,49 +10,66 @@ from torchcrew.cluster.environment import describes_job
 from torchcrew.cluster.holdings import Holding
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.cluster.launchers import launched
+from torchcrew.errors import UsageError
+from torchcrew.hub.server import Server
 from torchcrew.hub.state import events
 from torchcrew.protocol.spec import HubConfig, SetupChanges
-from torchcrew.schedulers import batch, srun
-from torchcrew.schedulers.allocation import Allocation, in_slurm_step
+from torchcrew.schedulers.allocation import Allocation, current_allocation, in_slurm_step
 from torchcrew.system.event_loop import background
 
 
-class BatchJob:
-    """The job in which the hub runs."""
+def make_server(config: HubConfig, setup: SetupChanges) -> Server:
+    """The hub's server, which also answers to the job around it, if there is one."""
+    job = None
+    with suppress(UsageError):  # --standalone needs no node file.
+        job = current_allocation(os.environ)
+    if job is None:
+        return Server(config, setup)
+    setup = setup if config.rendezvous else _variables() | setup  # Each launcher has its own.
+    server = Server(replace(config, holdings=_holdings(job, config)), setup)
+    _leave_end_to_scheduler(server, job)
+    return server
 
-    def __init__(self, allocation: Allocation, config: HubConfig) -> None:
-        self._allocation, self._config = allocation, config
-        self._scheduler = batch.SCHEDULERS[allocation.scheduler]
-        self._asking: asyncio.Task[None] | None = None
 
-    def holdings(self) -> tuple[Holding, ...]:
-        """Nothing, if this launch is one task of several, which share the job."""
-        if launched(os.environ):
-            return ()
-        found = self._scheduler.holdings(self._allocation, os.environ)
-        if self._config.starter:
-            return tuple(found)
-        name, withheld = self._config.hosts[0].name, srun.cpus_withheld(os.environ)
-        return tuple(
-            replace(each, name=name, cpus_withheld=withheld) if is_this_host(each.name) else each
-            for each in found
-        )
+def _leave_end_to_scheduler(server: Server, job: Allocation) -> None:
+    """After SIGTERM, a scheduler that is ending the job decides how long the ranks may save."""
+    from torchcrew.schedulers.batch import SCHEDULERS
 
-    def variables(self) -> SetupChanges:
-        """Those that describe the whole job. Starters drop them, or put a step's in their place."""
-        is_step = in_slurm_step(os.environ)
-        return {
-            name: (None, os.fsencode(value))
-            for name, value in os.environ.items()
-            if describes_job(name, in_step=is_step)
-        }
+    asking: asyncio.Task[None] | None = None
 
-    def on_stop_signal(self, post: Callable[[events.Event], None]) -> None:
-        """If the scheduler is ending the job, it decides how long the ranks may save."""
+    async def ask() -> None:
+        if await asyncio.to_thread(SCHEDULERS[job.scheduler].is_ending, job.job_id):
+            server.post(events.SchedulerEnding())
 
-        async def ask() -> None:
-            if await asyncio.to_thread(self._scheduler.is_ending, self._allocation.job_id):
-                post(events.SchedulerEnding())
+    def on_signal() -> None:
+        nonlocal asking
+        if not asking or asking.done():  # Every agent reports the same signal.
+            asking = background(ask())
 
-        if not self._asking or self._asking.done():
-            self._asking = background(ask())
+    server.on_terminated = on_signal
+
+
+def _holdings(job: Allocation, config: HubConfig) -> tuple[Holding, ...]:
+    from torchcrew.schedulers import srun
+    from torchcrew.schedulers.batch import SCHEDULERS
+
+    if launched(os.environ) and not config.rendezvous:  # Other tasks have runs of their own.
+        return ()
+    found = SCHEDULERS[job.scheduler].holdings(job, os.environ)
+    if config.starter or config.rendezvous:
+        return tuple(found)
+    name, withheld = config.hosts[0].name, srun.cpus_withheld(os.environ)
+    return tuple(
+        replace(each, name=name, cpus_withheld=withheld) if is_this_host(each.name) else each
+        for each in found
+    )
+
+
+def _variables() -> SetupChanges:
+    """Those that describe the whole job. Starters drop them, or put a step's in their place."""
+    is_step = in_slurm_step(os.environ)
+    return {
+        name: (None, os.fsencode(value))
+        for name, value in os.environ.items()
+        if describes_job(name, in_step=is_step)
+    }

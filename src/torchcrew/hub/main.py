@@ -14,6 +14,7 @@ from torchcrew import __version__
 from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.errors import TorchcrewError
+from torchcrew.hub.batch_job import make_server
 from torchcrew.hub.server import CREATOR, LeanTLS, Server
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
@@ -51,7 +52,7 @@ async def _serve(config: HubConfig, creator: list[int]) -> str:
         return "its launch has ended"
     config = _in_allocation(config) if config.batch else config
     config = replace(config, hosts=config.hosts or (Host(socket.gethostname()),))
-    server, loop = Server(config, changes_by_setup()), asyncio.get_running_loop()
+    server, loop = make_server(config, changes_by_setup()), asyncio.get_running_loop()
     on_unexpected(server.crash)
     for number in (*STOPPING, *FORWARDED):
         loop.add_signal_handler(number, server.post, m.Signal(number, stop=number in STOPPING))
@@ -80,7 +81,9 @@ def _in_allocation(config: HubConfig) -> HubConfig:
         raise TorchcrewError("the batch job has no node list in its environment")
     hosts = tuple(allocation.hosts)
     is_wrapped = config.wrapping.prefix or config.wrapping.options
-    alone = len(hosts) == 1 and is_this_host(hosts[0].name) and not is_wrapped
+    # Slurm tells only steps that a grace time has begun.
+    needs_step = allocation.scheduler == "slurm" and shutil.which("srun")
+    alone = len(hosts) == 1 and is_this_host(hosts[0].name) and not (is_wrapped or needs_step)
     starter = None if alone else choose_starter(config.starter, allocation, os.environ)
     return replace(config, hosts=hosts, starter=starter, slots_first=False)
 

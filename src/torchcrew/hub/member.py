@@ -21,6 +21,7 @@ from torchcrew import __version__
 from torchcrew.agent.agent import Agent
 from torchcrew.agent.uplink import Uplink
 from torchcrew.errors import TorchcrewError
+from torchcrew.hub.batch_job import make_server
 from torchcrew.hub.endpoint import QUIET_SECONDS, Endpoint
 from torchcrew.hub.local_log import LocalLog
 from torchcrew.hub.server import CREATOR, Server, allow_descriptors
@@ -144,7 +145,7 @@ class Member:
     async def _host_hub(self) -> Link:
         spec = self._spec
         allow_descriptors(2 * (spec.layout.hosts or 1) + 1024)
-        self._server = Server(self._config, {})
+        self._server = make_server(self._config, {})
         # The hub's copy reaches the other hosts, so it has nothing of this host's environment.
         env = {name: spec.env[name] for name in spec.env.keys() & {"TORCHCREW_FULL_TRACEBACK"}}
         self._server.post(events.FromClient(CREATOR, m.RunRequest(replace(spec, env=env))))

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import resource
+import signal
 import sys
 import time
 from asyncio.sslproto import SSLProtocol
@@ -46,6 +47,7 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
         self.on_all_joined: Callable[[], None] = lambda: None
+        self.on_terminated: Callable[[], None] = lambda: None  # SIGTERM, to the hub or an agent.
         self.on_out_of_reach: Callable[[int], None] = lambda index: None
         self.agents: dict[Connection, Link | Session] = {}
         self._joins: dict[Connection, m.Join] = {}  # Of the sessions.
@@ -60,6 +62,9 @@ class Server:
         self.post(events.Tick())
 
     def post(self, event: events.Event) -> None:
+        message = event.message if isinstance(event, events.FromAgent) else event
+        if isinstance(message, m.Signal) and message.number == signal.SIGTERM:
+            self.on_terminated()
         if not self._has_crashed:
             for effect in self._state.step(event, self._loop.time()):
                 self._carry_out(effect)

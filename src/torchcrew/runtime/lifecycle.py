@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torchcrew.cluster.device_choice import NATIVE_BACKENDS, DeviceRequest, choose, read_request
-from torchcrew.cluster.environment import place_variables
+from torchcrew.cluster.environment import oneccl_without_mpi, place_variables
 from torchcrew.cluster.launchers import Identity, idle_tasks, size_is_guessed
 from torchcrew.errors import UsageError
 from torchcrew.runtime import activity, devices, groups, preemption, updates
@@ -166,9 +166,8 @@ def _apply_assignment(identity: Identity, assignment: RankAssignment) -> None:
     os.environ.setdefault("ROLE_WORLD_SIZE", str(identity.world_size))
     if assignment.device.startswith("xpu") and "PMIX_RANK" not in os.environ:
         # oneCCL would ask an MPI launcher for these, and sites tell it to.
-        os.environ["CCL_PROCESS_LAUNCHER"] = "none"
-        os.environ["CCL_LOCAL_RANK"] = str(assignment.local_rank)
-        os.environ["CCL_LOCAL_SIZE"] = str(assignment.local_world_size)
+        place = assignment.local_rank, assignment.local_world_size
+        os.environ.update(oneccl_without_mpi(os.environ, *place))
     devices.bind(torch.device(assignment.device))
     if assignment.notice and identity.rank == 0:
         say_once(assignment.notice)

@@ -98,5 +98,10 @@ def ssh_command(
     return [*ssh_program(env), *options, host, f"exec bash -c {shlex.quote(script)}"]
 
 
+def login_was_dropped(said: str) -> bool:
+    """Whether ssh says that a server hung up at once, and not that a jump host found none."""
+    return "_exchange_identification:" in said and "open failed" not in said
+
+
 def _escaped(text: str) -> str:
     return "$'" + re.sub(r"[\x00-\x1f'!\\]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"

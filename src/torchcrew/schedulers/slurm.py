@@ -217,8 +217,8 @@ def job_gpus(env: Mapping[str, str]) -> JobGpus:
             return JobGpus({host.name: each for host in allocation.hosts})
         return JobGpus({}, inherited=False)
     held = held or of_tasks
-    # An exclusive job holds every GPU of its hosts, however few it asked for.
-    inherited = not otherwise and (not per_node or set(held.values()) == {per_node})
+    # An exclusive job holds every GPU of its hosts, even if it asked for none.
+    inherited = not otherwise and set(held.values()) <= {per_node}
     kind = f"{min(kinds)}:" if len(kinds) == 1 and min(kinds) else ""
     return JobGpus(held, kind, inherited, bool(per_task) and held == of_tasks)
 

@@ -57,8 +57,9 @@ def _all_gpus(names: list[str], gpus: slurm.JobGpus, env: Mapping[str, str]) -> 
     if not any(counts):  # Slurm has not said how it split them.
         return ["--overlap"] if in_slurm_step(env) else []
     total = f"--gpus={gpus.kind}{sum(counts)}"
-    if len(names) == 1:
-        return [total, "--overlap"]
+    if len(names) == 1:  # Slurm 24.11 would look for the GPUs on the job's first host, and wait.
+        others = [host for host in gpus.by_host if host != names[0]]
+        return [total, "--overlap", *([f"--exclude={','.join(others)}"] if others else [])]
     if not in_slurm_step(env):
         return [total]  # With --overlap, Slurm would give the first host one GPU, or refuse.
     even = f"--gpus-per-node={gpus.kind}{counts[0]}"

@@ -80,6 +80,21 @@ def resolve(address: str) -> str | None:
     return next((target for _, target in _resolutions(address)), None)
 
 
+def own_addresses() -> tuple[str, ...]:
+    """Where other hosts may find this one, the likeliest first: what its name resolves to."""
+    import psutil
+
+    found = [
+        entry.address
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family == family and not entry.address.startswith(("127.", "::1", "fe80"))
+    ]
+    named = resolve(socket.gethostname())
+    return tuple(sorted(found, key=lambda address: address != named)) or (LOOPBACK,)
+
+
 def is_loopback(address: str) -> bool:
     """Whether an IP address means "this host" wherever it is used."""
     return ipaddress.ip_address(address).is_loopback

@@ -69,13 +69,27 @@ class NoStarter(Struct):
     message: str
 
 
+class SchedulerEnding(Struct):
+    """The scheduler is ending the job, and will kill what is left when its own time is up."""
+
+
 class Tick(Struct):
     """The time of `HubState.wake_at` has come."""
 
 
 StarterEvent = StarterOutput | StarterFailed | NoStarter
 # A Signal is one that the hub's own process has received.
-Event = FromClient | FromAgent | Disconnected | Silent | Congested | m.Signal | StarterEvent | Tick
+Event = (
+    FromClient
+    | FromAgent
+    | Disconnected
+    | Silent
+    | Congested
+    | m.Signal
+    | StarterEvent
+    | SchedulerEnding
+    | Tick
+)
 
 
 class Send(Struct):

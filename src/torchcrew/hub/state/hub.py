@@ -83,6 +83,9 @@ class HubState:
                 self._on_signal(event.number, stop=event.stop)
             case events.StarterOutput() | events.StarterFailed() | events.NoStarter():
                 self._startup.on_starter(event)
+            case events.SchedulerEnding():
+                if self.run and self.run.attempt:
+                    self.run.attempt.has_deadline = False
             case events.Tick():
                 pass
 
