@@ -58,7 +58,7 @@ def test_all_hosts_start_again_after_a_failure(login):
 def test_a_host_that_is_cut_off_is_the_root_cause_and_ends_its_own_ranks(login, cluster, way):
     login.write("train.py", TRAINING)
     inside, options = (SALLOC, []) if way == "srun" else ([], ["--hosts=node1,node2"])
-    launch = login.start("launch", *options, "train.py", inside=inside)
+    launch = login.start("launch", *options, "--host-timeout=4", "train.py", inside=inside)
     launch.expect("training", 2)
     cluster.cut("node2")
     launch.expect("Root cause: rank 1 on node2 was lost", timeout=30)
@@ -70,7 +70,7 @@ def test_a_host_that_is_cut_off_is_the_root_cause_and_ends_its_own_ranks(login, 
 
 def test_when_the_hubs_own_host_is_cut_off_it_is_named(login, cluster):
     login.run("serve", "--scheduler=pbs", "--nnodes=2", "--starter=pbs_tmrsh", *SLEEPER)
-    run = login.start("run")
+    run = login.start("run", "--host-timeout=5")
     run.expect("up on", 2)
     cluster.cut("node1")
     run.expect("hub was lost on node1", timeout=30)
@@ -100,8 +100,13 @@ def test_killing_any_layer_leaves_nothing(login, way, victim, host):
             process.kill()
     if victim == "srun":  # Agents speak to the hub, not through srun, and so need not notice.
         launch.process.send_signal(signal.SIGHUP)
+    if victim == "ssh":  # The hub opens another.
+        wait_for(
+            lambda: len(login.named("torchcrew-agent", "node2")) == 2, "a new way to the agent"
+        )
+        launch.process.send_signal(signal.SIGHUP)
     assert launch.wait() != 0
-    if victim in ("ssh", "torchcrew-agent"):
+    if victim == "torchcrew-agent":
         assert "Root cause: rank 1 on node2 was lost" in launch.err
     login.assert_nothing_is_left()
 
