@@ -83,7 +83,8 @@ class Uplink:
     def _on_tick(self) -> None:
         silence, lease = self.session.silence, self.lease
         if silence >= (DOUBT if self.is_stopping else max(2, lease.seconds(needed=True))):
-            return self.close(CloseReason("silent", f"it has been silent for {silence} s"))
+            self.close(CloseReason("silent", f"it has been silent for {silence} s"))
+            return
         if self._has_ranks and lease.replaceable and silence >= max(2, lease.seconds() - 1):
             self._start_over()
         if self.session.is_in_doubt:

@@ -19,7 +19,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HubLost, ProtocolError, VersionMismatch
 from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.link import Link
-from torchcrew.protocol.spec import Rendezvous
+from torchcrew.protocol.spec import Keys, Rendezvous
 from torchcrew.system.network import is_loopback, listen, resolve, source_address
 
 QUIET_SECONDS = 15
@@ -36,7 +36,8 @@ class Endpoint:
         self.name = f"[{host}]:{rendezvous.port}" if ":" in host else f"{host}:{rendezvous.port}"
         self._rendezvous = rendezvous
         self._hub = self._address = ""  # Of the first hub that has answered.
-        self._keys = None
+        self._keys: Keys | None = None
+        self._contexts: dict[bool, ssl.SSLContext] = {}
         if rendezvous.key:
             from torchcrew.protocol.keys import derive_keys
 
@@ -153,7 +154,9 @@ class Endpoint:
     def _context(self, *, server: bool) -> ssl.SSLContext | None:
         from torchcrew.protocol.keys import tls_context
 
-        return tls_context(self._keys, server=server) if self._keys else None
+        if self._keys and server not in self._contexts:
+            self._contexts[server] = tls_context(self._keys, server=server)
+        return self._contexts.get(server)
 
 
 async def _connect(host: str, port: int) -> socket.socket:

@@ -204,6 +204,8 @@ class Member:
                 self._on_debug_line(message, self._client, self._to_hub)
             case m.Attach() | m.Quit():
                 self._to_hub(message)
+            case _:
+                pass
 
     def _on_signal(self, message: m.Signal) -> None:
         if message.stop:

@@ -27,7 +27,7 @@ from torchcrew.protocol.spec import HubConfig, SetupChanges
 CREATOR = Connection(0)  # The process that started the hub, if it gave it a socket.
 MOST_BACKLOG = 8 << 20
 _FLUSH_SECONDS = 2.0
-_REDIAL_SECONDS = 1.0  # An agent that lives, and can reach us, is back by then.
+_REDIAL_SECONDS = 0.5  # An agent that lives, and can reach us, is back by then.
 
 
 class LeanTLS(SSLProtocol):
@@ -153,7 +153,8 @@ class Server:
 
         def on_break(reason: CloseReason) -> None:
             if reason.kind != "hung_up":
-                return self._on_close(connection, reason)
+                self._on_close(connection, reason)
+                return
             if session.silence < DOUBT:  # Otherwise the outage is the likely cause.
                 wait = SSH_RETURN_SECONDS if self._config.starter == "ssh" else _REDIAL_SECONDS
                 self._loop.call_later(
@@ -234,7 +235,8 @@ class Server:
             link.close()
 
     def _on_close(self, connection: Connection, reason: CloseReason | str) -> None:
-        if connection in self.agents or self._clients.pop(connection, None):
+        if connection in self.agents or connection in self._clients:
+            self._clients.pop(connection, None)
             self._hang_up(connection)
             self.post(events.Disconnected(connection, str(reason), time.time()))
 

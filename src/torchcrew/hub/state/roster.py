@@ -190,7 +190,7 @@ class Roster:
         elif absent and len(absent) < len(expected):
             who = some(absent)
         elif None not in ranks:
-            who = numbered("node rank", set(range(self._most)) - ranks)  # type: ignore[arg-type]
+            who = numbered("node rank", set(range(self._most)) - ranks)
         else:
             who = f"{self._least - len(here)} more"
         return (
