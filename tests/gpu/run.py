@@ -73,7 +73,8 @@ def check(report, gpus):
     workers = min(4, max(2, len(os.sched_getaffinity(0)) // 4))
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The machine's own are none of ours.
     words = ["-p", "pytest_timeout", "-p", "xdist.plugin", f"--numprocesses={workers}"]
-    chosen = report.content["marks"] = "gpu" if gpus > 1 else "gpu and not several_gpus"
+    chosen = "gpu" if gpus > 1 else "gpu and not several_gpus"
+    chosen = report.content["marks"] = chosen + " and not long" * ("stand_ins" in sys.modules)
     print(f"The checks are the tests marked {chosen}.", flush=True)
     words += ["--dist=worksteal", "--tb=short", "-m", chosen]
     with report.path.with_suffix(".log").open("w") as log, redirect_stdout(log):

@@ -48,6 +48,7 @@ class Overview(Struct, frozen=True):
     ranks: list[RankFigures] = []
     straggler: Straggler | None = None
     moving_delays: float = 0.0  # The share of the time lost to delays that are no one rank's.
+    is_measured: bool = True  # False until some rank has told its figures.
 
     def as_json(self) -> dict[str, Any]:
         straggler = None
@@ -78,6 +79,8 @@ class Overview(Struct, frozen=True):
         return [*table[:4], "", "The worst ranks, which wait least:", *table[4:], "", *verdict]
 
     def _verdict(self) -> list[str]:
+        if not self.is_measured:
+            return ["No rank has been measured yet. Only Python scripts are, not other programs."]
         if self.straggler:
             return self.straggler.describe(self.ranks[self.straggler.rank].host)
         if self.moving_delays >= _NOTABLE_DELAYS:

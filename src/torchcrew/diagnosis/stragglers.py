@@ -34,6 +34,8 @@ class Period(Struct):
     steps: int
     usual: Tally
     rare: Tally  # Of the steps that took far longer than most, as with an evaluation or a save.
+    queued: float = 0.0  # The seconds for which it was ready to run, and had no CPU.
+    cpus: int = 0  # The same for ranks that may use the same CPUs.
     end: float = 0.0  # By the hub's clock.
 
 
@@ -58,7 +60,9 @@ class Straggler(Struct, frozen=True):
             lines.append(f'  File "{place.file}", line {place.line}, in {place.function}')
             lines += [f"    {place.code}"] if place.code else []
         else:
-            lines.append("No one line has the extra time, so its processor or GPU is likely slower")
+            lines.append(
+                "No one line has the extra time: its GPU or CPU is likely slower or busier"
+            )
         if self.alike:
             lines.append(f"{subject(self.alike, 'is', 'are')} nearly as slow")
         return lines
@@ -108,7 +112,7 @@ def _compare(windows: Mapping[int, list[Period]], *, with_rare: bool) -> Straggl
     typical = others[len(others) // 2]
     own, theirs = windows[suspect], windows[typical]
     cost = waiting[typical] - waiting[suspect]
-    if cost < _LEAST_COST:
+    if cost < _LEAST_COST or _is_starved(own, theirs, cost):
         return None
     beside = [min(theirs, key=lambda other: abs(other.end - each.end)) for each in own]
     costs = [
@@ -125,6 +129,16 @@ def _compare(windows: Mapping[int, list[Period]], *, with_rare: bool) -> Straggl
     if worst is None or extra[worst] < cost / 4:
         return Straggler(suspect, min(cost, 1.0), _seconds(own), alike=alike)
     return Straggler(suspect, min(cost, 1.0), _seconds(own), worst, extra[worst], alike)
+
+
+def _is_starved(own: Sequence[Period], theirs: Sequence[Period], cost: float) -> bool:
+    """Whether it only gets less than another rank of the CPUs that they share.
+
+    That is the kernel's choice among too many processes, and no fault of the rank or its host.
+    """
+    queued = [sum(period.queued for period in each) / _seconds(each) for each in (own, theirs)]
+    unexplained = cost - (queued[0] - queued[1])
+    return own[-1].cpus == theirs[-1].cpus and unexplained < max(_LEAST_COST / 2, cost / 8)
 
 
 def _is_lasting(costs: Sequence[float], ranks: int) -> bool:

@@ -26,7 +26,6 @@ class DeviceWaits:
         self.is_stuck = False  # It has been in one collective since the last reading.
         self.finished_at = 0.0  # The last collective that has been counted.
         self._path = path
-        self._used: list[str] = []
         self._marks: list[Hashable] = []
         self._counted = -1
         self._in_collective = False
@@ -34,8 +33,8 @@ class DeviceWaits:
     def find(self) -> None:
         """A script may touch another rank's GPU too. Its own has the most of its memory."""
         used = [name for name in used_devices() if name.startswith("cuda")]
-        if used != self._used:
-            cuda, self._used = _cuda(), used
+        if used and used != [self.name]:
+            cuda = _cuda()
             with suppress(*recorder.CHANGED):
                 self.name = max(used, key=cuda.memory_reserved)
                 cuda.set_device(self.name)  # For this thread, which must not start the first GPU.

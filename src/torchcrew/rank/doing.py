@@ -6,6 +6,7 @@ import gc
 import os
 import re
 import sys
+import zlib
 from contextlib import suppress
 from enum import Enum, auto
 from types import FrameType
@@ -57,7 +58,19 @@ class MainThread:
 
     def __init__(self, device: DeviceWaits) -> None:
         self._ident, self._device = _thread.get_ident(), device
-        self._status = f"/proc/self/task/{_thread.get_native_id()}/stat"
+        self._id = _thread.get_native_id()
+        self._queued = 0.0
+
+    def newly_queued(self) -> float:
+        """The seconds since the last call in which it was ready to run, and had no CPU."""
+        before, times = self._queued, self._read("schedstat").split()
+        self._queued = int(times[1]) / 1e9 if times else before
+        return self._queued - before
+
+    def cpus(self) -> int:
+        """A number for its host and the CPUs that it may use there."""
+        own = sorted(os.sched_getaffinity(self._id)) if sys.platform == "linux" else []
+        return zlib.crc32(repr((os.uname().nodename, own)).encode())
 
     def doing(self) -> Place | None:
         """The user's innermost line, or the innermost of all. None while it waits."""
@@ -82,13 +95,16 @@ class MainThread:
 
     def _sleeps(self) -> bool:
         """Whether it neither computes nor is ready to. Only Linux tells."""
+        return self._read("stat").rpartition(b") ")[2][:1] in (b"S", b"")
+
+    def _read(self, name: str) -> bytes:
         with suppress(OSError):
-            status = os.open(self._status, os.O_RDONLY)
+            file = os.open(f"/proc/self/task/{self._id}/{name}", os.O_RDONLY)
             try:
-                return os.read(status, 64).rpartition(b") ")[2].startswith(b"S")
+                return os.read(file, 64)
             finally:
-                os.close(status)
-        return True
+                os.close(file)
+        return b""
 
 
 def _current_frames() -> dict[int, FrameType]:

@@ -4,7 +4,6 @@ import bisect
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
-from time import time
 
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.diagnosis.sources import to_stack
@@ -13,7 +12,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.doing import Place
 
-RATE = 25  # Samples a second.
+RATE = 20  # Samples a second.
 _DEVICE_SECONDS = 2  # Between readings of the device's waits.
 _MOST_LINES = 12
 _KEPT_STEPS = 4096  # More than the CPU can be ahead of its device.
@@ -56,9 +55,9 @@ class Pace:
         self._rare: _Seconds = {}
         self._steps = 0
 
-    def on_optimizer_step(self, optimizer: object, *_: object) -> None:
-        """The only part that runs in the script's own thread."""
-        self._updates.append((time(), id(optimizer)))
+    def on_update(self, now: float, optimizer: int) -> None:
+        """An optimizer has stepped. Only this runs in the script's own thread."""
+        self._updates.append((now, optimizer))
 
     def on_calls(self, count: int, now: float) -> None:
         if count > self._calls:

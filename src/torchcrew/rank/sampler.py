@@ -35,7 +35,8 @@ class Sampler:
         self._is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
 
     def start(self) -> None:
-        c10d_hooks.after_optimizer_steps(self._pace.on_optimizer_step)
+        on_update = self._pace.on_update
+        c10d_hooks.after_optimizer_steps(lambda optimizer, *_: on_update(time(), id(optimizer)))
         _thread.start_new_thread(self._run, ())
 
     def _run(self) -> None:
@@ -44,16 +45,23 @@ class Sampler:
         done = int(time() * RATE)
         while True:
             # A lone rank waits for nobody, so it only needs its pulse.
-            sleep(1.0 if self._is_alone else min(max(_instant(done + 1) - time(), 0.0), 1.0))
+            sleep(1.0 if self._is_alone else min(max(instant(done + 1) - time(), 0.0), 1.0))
             now = time()
             due = int(now * RATE)
-            due -= _instant(due) > now
+            due -= instant(due) > now
             with self._working:
                 if not self._is_alone and 0 < due - done <= _MOST_MISSED:
                     self._sample(range(done + 1, due + 1), now)
                 if due // RATE != done // RATE:
-                    self._send(self._pace.pulse(now))
+                    self._send(self._pulse(now))
             done = due
+
+    def _pulse(self, now: float) -> m.Pulse:
+        pulse = self._pace.pulse(now)
+        if pulse.period:
+            queued = min(self._main.newly_queued(), pulse.period.seconds)
+            pulse.period.queued, pulse.period.cpus = queued, self._main.cpus()
+        return pulse
 
     def _sample(self, slots: range, now: float) -> None:
         """There are several if the script has held the GIL, most likely at the line it is at."""
@@ -62,6 +70,6 @@ class Sampler:
             self._pace.on_calls(calls_made(), now)
 
 
-def _instant(slot: int) -> float:
+def instant(slot: int) -> float:
     """When the sample of this slot is due. A tuple of integers hashes alike in every process."""
     return (slot + hash((slot, slot >> 3)) % 1009 / 1009) / RATE

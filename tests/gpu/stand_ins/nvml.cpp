@@ -1,4 +1,4 @@
-// A stand-in for libnvidia-ml.so.1, by which torch counts GPUs without starting the driver.
+// A stand-in for libnvidia-ml.so.1, by which GPUs are counted and read without starting the driver.
 #include <cstdio>
 
 #include "gpu.h"
@@ -23,6 +23,19 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, long *handle) {
 
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {
   snprintf(text, size, "GPU-%08lx-0000-0000-0000-000000000001", handle - 1);
+  return SUCCESS;
+}
+
+// Each GPU has figures of its own, which never change: 100 MiB and 10% for the first, and so on.
+int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *totalFreeUsed) {
+  totalFreeUsed[0] = 2ULL << 30;
+  totalFreeUsed[2] = handle * (100ULL << 20);
+  totalFreeUsed[1] = totalFreeUsed[0] - totalFreeUsed[2];
+  return SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *gpuAndMemory) {
+  gpuAndMemory[0] = gpuAndMemory[1] = handle * 10;
   return SUCCESS;
 }
 

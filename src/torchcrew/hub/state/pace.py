@@ -64,7 +64,8 @@ class PaceWatch:
         ]
         moving = moving_part(waits) * sum(each.waiting for each in ranks) / len(ranks)
         is_recent = self._judged_at - self._seen_at < RECENT_SECONDS  # So that it does not flicker.
-        return Overview(ranks, self._straggler if is_recent else None, round(max(moving, 0.0), 3))
+        straggler = self._straggler if is_recent else None
+        return Overview(ranks, straggler, round(max(moving, 0.0), 3), bool(self._pulses))
 
     def _judge(self) -> None:
         self._judged_at = self._context.now

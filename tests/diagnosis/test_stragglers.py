@@ -1,0 +1,158 @@
+"""From a rank's samples to the verdict, on simulated runs whose ranks meet after each step."""
+
+import bisect
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from torchcrew.diagnosis.overview import Overview, RankFigures
+from torchcrew.diagnosis.stragglers import KEPT_PERIODS, find_straggler, moving_part
+from torchcrew.rank.pace import RATE, Pace
+from torchcrew.rank.sampler import instant
+
+START = 1_800_000_000
+LOAD, FORWARD = ("/t/train.py", 18, "load"), ("/t/train.py", 30, "forward")
+NO_DEVICE = SimpleNamespace(name="", uuid="", is_timed=False, find=lambda: None)
+
+
+def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0):
+    """Each rank's pulses. `delay(rank, step, time)` is added to its loading."""
+    chance, now, number = random.Random(seed), 0.0, 0
+    began, doing, ends = [[] for _ in range(ranks)], [[] for _ in range(ranks)], []
+    while now < seconds + 1:
+        number, arrivals = number + 1, []
+        for rank in range(ranks):
+            loaded = now + 0.1 * step + delay(rank, number, now)
+            arrivals.append(loaded + 0.8 * step * chance.uniform(0.95, 1.05))
+            began[rank] += [now, loaded, arrivals[-1]]
+            doing[rank] += [LOAD, FORWARD, None]
+        ends.append(now := max(arrivals) + 0.1 * step)
+    return [_pulses(*own, ends, seconds, seed) for own in zip(began, doing, strict=True)]
+
+
+def _pulses(began, doing, ends, seconds, seed):
+    start = START + 1000 * seed
+    pace, pulses, ended = Pace(0, "/t", NO_DEVICE, start), [], 0
+    for slot in range(start * RATE, (start + seconds) * RATE):
+        now = instant(slot)
+        while start + ends[ended] <= now:
+            pace.on_update(start + ends[ended], 1)
+            ended += 1
+        pace.on_sample(range(slot, slot + 1), now, doing[bisect.bisect(began, now - start) - 1])
+        if slot % RATE == 0:
+            pulses.append(pace.pulse(now))
+            if pulses[-1].period:
+                pulses[-1].period.end = now
+    return pulses
+
+
+def first_verdict(pulses):
+    """The second at which a straggler is first found, and the straggler."""
+    periods = {rank: [] for rank in range(len(pulses))}
+    for second, latest in enumerate(zip(*pulses, strict=True)):
+        for rank, pulse in enumerate(latest):
+            periods[rank] = [*periods[rank], *filter(None, [pulse.period])][-KEPT_PERIODS:]
+        if found := find_straggler(periods):
+            return second, found
+    return None, None
+
+
+def late(*slow, by=0.05):
+    return lambda rank, step, time: by * (rank in slow)
+
+
+@pytest.mark.parametrize("step", [0.005, 0.02, 0.04, 0.1, 1.0])
+@pytest.mark.parametrize("cost", [0.11, 0.4])
+@pytest.mark.parametrize(("ranks", "slow"), [(2, 0), (4, 2)])
+def test_a_lasting_straggler_is_named_in_time_with_its_cost_and_line(step, cost, ranks, slow):
+    delay = late(slow, by=step * cost / (1 - cost))
+    second, found = first_verdict(simulate(delay, ranks=ranks, step=step, seconds=30))
+    assert second < 30 and found.rank == slow and found.alike == ()
+    assert found.share == pytest.approx(cost, abs=0.05)
+    assert (found.place.file, found.place.line, found.place.function) == ("train.py", 18, "load")
+
+
+def test_a_rank_that_slows_down_later_is_named_within_30_s_of_that():
+    pulses = simulate(lambda rank, step, time: 0.03 * (rank == 1 and time > 70), seconds=100)
+    second, found = first_verdict(pulses)
+    assert 80 < second < 100 and found.rank == 1
+
+
+def test_a_slow_host_is_named_by_its_worst_rank_and_the_others():
+    _, found = first_verdict(simulate(late(4, 5, 6, 7), ranks=8, seconds=30))
+    assert sorted([found.rank, *found.alike]) == [4, 5, 6, 7]
+    assert found.describe("node2")[-1].endswith("are nearly as slow")
+
+
+def test_a_loader_whose_workers_fall_behind_at_every_eighth_step_is_a_straggler():
+    _, found = first_verdict(simulate(lambda rank, step, _: 0.4 * (rank == 3 and step % 8 == 0)))
+    assert (found.rank, found.place.line) == (3, 18)
+
+
+@pytest.mark.parametrize("has_own_cpus", [False, True])
+def test_a_rank_that_waits_for_a_cpu_is_to_blame_only_if_the_others_use_other_cpus(has_own_cpus):
+    pulses = simulate(late(1), seconds=30)
+    for period in filter(None, (pulse.period for pulse in pulses[1])):
+        period.queued, period.cpus = 0.05 * period.steps, has_own_cpus
+    assert (first_verdict(pulses)[1] is not None) == has_own_cpus
+
+
+def test_evaluations_on_rank_0_do_not_hide_a_straggler():
+    def delay(rank, step, time):
+        return 0.05 if rank == 1 else 2.0 * (step % 20 == 0)
+
+    assert first_verdict(simulate(delay, ranks=2))[1].rank == 1
+
+
+def moving(ranks, every, seed):
+    def delay(rank, step, time):
+        return 0.1 * (rank == random.Random(f"{seed} {step // every}").randrange(ranks))
+
+    return delay
+
+
+@pytest.mark.parametrize(
+    "delay",
+    [
+        pytest.param(late(), id="balanced"),
+        pytest.param(late(1, by=0.003), id="3%"),
+        pytest.param(lambda rank, step, time: 0.2 * (rank == 2 and time < 13), id="warm-up"),
+        pytest.param(lambda rank, step, time: 40.0 * (rank == 2 and step == 2), id="compilation"),
+        pytest.param(lambda rank, step, time: 0.5 * (rank == 0 and step % 5 == 0), id="evaluation"),
+        pytest.param(lambda rank, step, time: 3.0 * (rank == 0 and step % 50 == 0), id="save"),
+        pytest.param(lambda rank, step, time: 0.1 * (rank == time // 10 % 4), id="in turns"),
+    ],
+)
+def test_an_innocent_run_has_no_straggler(delay):
+    assert first_verdict(simulate(delay, seconds=120)) == (None, None)
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 16])
+def test_delays_of_random_ranks_blame_no_one(ranks):
+    assert first_verdict(simulate(moving(ranks, 1, 0), ranks=ranks, seconds=120)) == (None, None)
+
+
+def _moving_part(delay):
+    pulses = simulate(delay, seconds=30)
+    return moving_part([{k: v for each in own for k, v in each.waits.items()} for own in pulses])
+
+
+def test_moving_delays_are_told_from_the_transfer_and_from_a_straggler():
+    assert _moving_part(moving(4, 1, 0)) > 0.6
+    assert _moving_part(late()) < 0.3
+    assert _moving_part(late(2)) < 0.1
+
+
+def test_a_thousand_ranks_fit_on_a_screen_with_the_worst_of_them():
+    ranks = [RankFigures(r, f"node{r // 8}", 9.8, 0.4 + r / 1e4, 2**30 + r) for r in range(1000)]
+    ranks[617] = RankFigures(617, "node77", 9.8, 0.02, 2**32)
+    lines = Overview(ranks).lines(24)
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    assert [line.split() for line in lines[:4]] == [
+        ["rank", "host", "steps/s", "waiting", "memory"],
+        ["least", "9.8", "2%", "1.0", "GiB"],
+        ["median", "9.8", "45%", "1.0", "GiB"],
+        ["most", "9.8", "50%", "4.0", "GiB"],
+    ]
+    assert lines[6].split()[:2] == ["617", "node77"]
