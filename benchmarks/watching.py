@@ -10,7 +10,6 @@ target is under 0.5%. What NCCL's timing events cost on a GPU is not measured.
 import json
 import sys
 import time
-import timeit
 from pathlib import Path
 
 from benchmarks.commands import ours, run, table
@@ -27,13 +26,18 @@ def _watchers_seconds():
     return sum(time.clock_gettime(~each << 3 | 6) for each in ids)  # Linux's clock of a thread.
 
 
-def _hook_seconds(torch):
-    """What a step of an optimizer with nothing to do takes longer with the hook than without."""
-    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-    step = torch.optim.SGD([torch.zeros(1)]).step
-    with_hook = min(timeit.repeat(step, number=200, repeat=20))
-    hooks.clear()
-    return (with_hook - min(timeit.repeat(step, number=200, repeat=20))) / 200
+def _time_the_hook():
+    """The list to which the CPU time of each of its calls goes, with that of reading the clock."""
+    hooks, times = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks, []
+    [(key, hook)] = hooks.items()
+
+    def timed(*args):
+        start = time.thread_time()
+        hook(*args)
+        times.append(time.thread_time() - start)
+
+    hooks[key] = timed
+    return times
 
 
 def _rank(seconds):
@@ -59,10 +63,10 @@ def _rank(seconds):
         return time.perf_counter(), _watchers_seconds(), sum(hub.cpu_times()[:2])
 
     train(100)
-    before = clocks()
+    in_hook, before = _time_the_hook(), clocks()
     train(round(seconds / STEP_SECONDS))
     wall, threads, in_hub = (b - a for a, b in zip(before, clocks(), strict=True))
-    hook = _hook_seconds(torch) / STEP_SECONDS
+    hook = sum(in_hook) / len(in_hook) / STEP_SECONDS
     if dist.get_rank() == 0:
         print("shares", json.dumps([threads / wall, hook, in_hub / wall]))
     dist.barrier()

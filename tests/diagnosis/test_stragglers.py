@@ -2,14 +2,17 @@
 
 import bisect
 import random
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from torchcrew.diagnosis.overview import Overview, RankFigures
 from torchcrew.diagnosis.stragglers import KEPT_PERIODS, find_straggler, moving_part
+from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.pace import RATE, Pace
 from torchcrew.rank.sampler import instant
+from torchcrew.torch_private import recorder
 
 START = 1_800_000_000
 LOAD, FORWARD = ("/t/train.py", 18, "load"), ("/t/train.py", 30, "forward")
@@ -37,7 +40,7 @@ def _pulses(began, doing, ends, seconds, seed):
     for slot in range(start * RATE, (start + seconds) * RATE):
         now = instant(slot)
         while start + ends[ended] <= now:
-            pace.on_update(start + ends[ended], 1)
+            pace.updates.append((start + ends[ended], 1))
             ended += 1
         pace.on_sample(range(slot, slot + 1), now, doing[bisect.bisect(began, now - start) - 1])
         if slot % RATE == 0:
@@ -156,3 +159,33 @@ def test_a_thousand_ranks_fit_on_a_screen_with_the_worst_of_them():
         ["most", "9.8", "50%", "4.0", "GiB"],
     ]
     assert lines[6].split()[:2] == ["617", "node77"]
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_gpu_that_is_early_at_every_bucket_has_waited_once(monkeypatch, has_optimizer):
+    entries = [
+        recorder.Entry(
+            profiling_name="nccl:all_reduce",
+            process_group=("0", "default_pg"),
+            pg_id=0,
+            is_p2p=False,
+            collective_seq_id=number,
+            p2p_seq_id=0,
+            state="completed",
+            retired=True,
+            time_created_ns=(START * 10 + number) * 10**8,
+            record_id=number,
+            duration_ms=20.0,
+            thread_name="pt_autograd_0",
+            input_sizes=[[2500 if number % 10 else 100]],
+        )
+        for number in range(50)
+    ]
+    monkeypatch.setattr(recorder, "is_timed", True)
+    monkeypatch.setattr(recorder, "progress_marks", lambda: [len(entries)])
+    monkeypatch.setattr(recorder, "timed_entries", lambda path: entries)
+    monkeypatch.setitem(sys.modules, "torch.cuda", SimpleNamespace(graph=None))
+    device = DeviceWaits("")
+    device.name = "cuda:0"
+    ends = [START + step + 0.95 for step in range(5)] * has_optimizer
+    assert device.read(ends, START + 5) == {0: 0.02, 10: 0.02, 20: 0.02, 30: 0.02}

@@ -61,9 +61,10 @@ class DeviceWaits:
         return waits
 
     def _count(self, entries: list[recorder.Entry], step_ends: Sequence[float]) -> dict[int, float]:
+        ends = step_ends or _step_ends(entries)
+
         def step_of(entry: recorder.Entry) -> int:
-            made = entry.time_created_ns / 1e9
-            return bisect.bisect(step_ends, made) if step_ends else entry.record_id
+            return bisect.bisect(ends, entry.time_created_ns / 1e9) if ends else entry.record_id
 
         done = [e for e in entries if e.record_id > self._counted and e.duration_ms is not None]
         waits = {}
@@ -71,6 +72,14 @@ class DeviceWaits:
             self._counted, self.finished_at = step[-1].record_id, step[-1].last_change
             waits[step[0].collective_seq_id] = _waited(step)
         return waits
+
+
+def _step_ends(entries: Sequence[recorder.Entry]) -> list[float]:
+    """Without an optimizer, the rarest collective of the backward passes comes once in each."""
+    in_backward = (entry for entry in entries if entry.is_of_backward)
+    kinds = grouped(in_backward, lambda entry: (entry.profiling_name, str(entry.input_sizes)))
+    rarest = min((kind for kind in kinds if len(kind) > 2), key=len, default=[])
+    return [entry.time_created_ns / 1e9 for entry in rarest]
 
 
 def _waited(step: Sequence[recorder.Entry]) -> float:

@@ -39,7 +39,7 @@ class Pace:
     def __init__(self, rank: int, cwd: str, device: DeviceWaits, now: float) -> None:
         self._rank, self._cwd, self._device = rank, cwd, device
         self.has_optimizer = False
-        self._updates: deque[tuple[float, int]] = deque(maxlen=1 << 16)  # When, and by which.
+        self.updates: deque[tuple[float, int]] = deque(maxlen=1 << 16)  # Time and optimizer.
         self._step_ends: deque[float] = deque(maxlen=_KEPT_STEPS)  # Of the optimizer's steps.
         self._calls = 0
         self._new_calls: list[tuple[float, int]] = []  # When, and how many.
@@ -54,10 +54,6 @@ class Pace:
         self._usual: _Seconds = {}
         self._rare: _Seconds = {}
         self._steps = 0
-
-    def on_update(self, now: float, optimizer: int) -> None:
-        """An optimizer has stepped. Only this runs in the script's own thread."""
-        self._updates.append((now, optimizer))
 
     def on_calls(self, count: int, now: float) -> None:
         if count > self._calls:
@@ -88,7 +84,7 @@ class Pace:
     def _new_steps(self) -> list[tuple[float, int]]:
         """When steps have ended, and how many at each time."""
         calls, self._new_calls = self._new_calls, []
-        updates = [self._updates.popleft() for _ in range(len(self._updates))]
+        updates = [self.updates.popleft() for _ in range(len(self.updates))]
         if not updates:
             return calls
         if not self.has_optimizer:  # What came before was the script's start.

@@ -35,8 +35,7 @@ class Sampler:
         self._is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
 
     def start(self) -> None:
-        on_update = self._pace.on_update
-        c10d_hooks.after_optimizer_steps(lambda optimizer, *_: on_update(time(), id(optimizer)))
+        c10d_hooks.note_optimizer_steps(self._pace.updates)
         _thread.start_new_thread(self._run, ())
 
     def _run(self) -> None:

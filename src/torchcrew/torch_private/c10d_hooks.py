@@ -7,10 +7,12 @@ import functools
 import inspect
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from importlib.machinery import ModuleSpec, PathFinder
+from time import time
 from types import ModuleType
 from typing import Any
 
@@ -42,15 +44,19 @@ def install(choose_timeout: ChooseTimeout, on_group: OnGroup, host_privately: Ho
     _once_imported(recorder.C10D, hook)
 
 
-def after_optimizer_steps(function: Callable[..., None]) -> None:
-    """Call this after each step of any optimizer, and keep torch.compile out of it."""
+def note_optimizer_steps(steps: deque[tuple[float, int]]) -> None:
+    """Add the time and the optimizer's id at each step, except in a graph that this would break."""
 
-    def hook() -> None:
-        with suppress(*recorder.CHANGED):
-            untraced = sys.modules["torch"]._disable_dynamo(lambda *args: function(*args))
-            sys.modules[_OPTIMIZER].register_optimizer_step_post_hook(untraced)
+    def register() -> None:
+        torch = sys.modules["torch"]
 
-    _once_imported(_OPTIMIZER, hook)
+        def hook(optimizer: object, *_: object) -> None:
+            if not torch.compiler.is_dynamo_compiling():
+                steps.append((time(), id(optimizer)))
+
+        sys.modules[_OPTIMIZER].register_optimizer_step_post_hook(hook)
+
+    _once_imported(_OPTIMIZER, register)
 
 
 def _once_imported(name: str, then: Callable[[], None]) -> None:

@@ -43,6 +43,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     record_id: int = 0
     duration_ms: float | None = None
     thread_id: str = ""
+    thread_name: str = ""
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
 
@@ -57,6 +58,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def operation(self) -> str:
         return self.profiling_name.partition(":")[2]
+
+    @property
+    def is_of_backward(self) -> bool:
+        """Whether a device's backward pass has made it."""
+        return self.thread_name.startswith("pt_autograd")
 
     @property
     def closes_batch(self) -> bool:
