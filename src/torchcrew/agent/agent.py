@@ -96,6 +96,8 @@ class Agent:
                     self._mirror.write(message)
             case m.Commit():
                 self._answer(message, self._commit(message))
+            case m.Lease():
+                pass  # In the hub's own process, it is never out of reach.
 
     def _send_event(self, attempt: m.AttemptId, event: m.AttemptEvent) -> None:
         self._link.send(m.FromAttempt(attempt, event))

@@ -146,6 +146,7 @@ class RunClient:
         streams = replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = replace(self._spec, streams=streams)
         self._channel.send(m.RunRequest(spec, self._warm_only))
+        self._channel.wait_out(max(m.Lease(spec.host_timeout).seconds(), _LAST_ANSWER_SECONDS))
         if _is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)
             self._channel.send(m.Attach())
@@ -254,7 +255,7 @@ class RunClient:
         was_late, self._hub_is_late = self._hub_is_late, self._channel.silence > HUB_SILENCE
         if self._hub_is_late and not was_late:
             self._say(
-                "the hub is held up, as when a file system hangs; waiting up to "
+                "the hub is silent, as in an outage or when a file system hangs; waiting up to "
                 f"{self._channel.patience:.0f} s for it"
             )
         if self._debugger:

@@ -94,9 +94,14 @@ class HubChannel(Channel[m.HubToClient]):
         super().__init__(sock, m.HubToClient)
         self.address: HubAddress | None = None  # For the record of a run.
         self.silence = 0.0
-        self.patience = HELD_UP_SECONDS
+        self.patience = HELD_UP_SECONDS if pid else HUB_SILENCE
         self._pid, self._looked = pid, time.monotonic()
         sock.settimeout(HUB_SILENCE)
+
+    def wait_out(self, seconds: float) -> None:
+        """From now on, a hub on another host may be silent for this long, as in an outage."""
+        if not self._pid:
+            self.patience = seconds
 
     def receive(self, timeout: float | None = None) -> m.HubToClient | None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -106,9 +111,8 @@ class HubChannel(Channel[m.HubToClient]):
             # Counted in small steps, since a scheduler may suspend both ends and resume them.
             step, self._looked = min(now - self._looked, 2 * _LOOK_SECONDS), now
             self.silence = 0.0 if message else self.silence + step
-            if self.silence > self.patience or (
-                self.silence > HUB_SILENCE and not is_running(self._pid)
-            ):
+            is_stopped = self._pid and self.silence > HUB_SILENCE and not is_running(self._pid)
+            if self.silence > self.patience or is_stopped:
                 raise HubSilent(f"it has been silent for {math.floor(self.silence)} s")
             if message or now >= deadline:
                 return message
