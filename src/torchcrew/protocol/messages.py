@@ -560,6 +560,7 @@ class Preload(Message, kw_only=True):
     targets: dict[str, str]  # Modules and attributes, with the script's import behind each, if any.
     required: tuple[str, ...]  # Those that the user has named.
     may_guess: bool
+    is_tried: bool  # An earlier launch has tried most of them, so few will be left.
     left: dict[str, str]
     guarded: dict[str, tuple[str, ...]]  # Variables that only these imports may read.
     changing: dict[str, tuple[str, ...]]  # As in RunSpec, and so is the next.

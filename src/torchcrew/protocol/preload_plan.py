@@ -1,6 +1,7 @@
 """What a template is asked to import for a run: from the script's text, and its earlier runs."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from torchcrew.system.import_record import why_left
 from torchcrew.text import some
 from torchcrew.torch_private.forking import COMPILER
 
+_STANDARD = sys.stdlib_module_names
 _ALWAYS = ("torch", COMPILER)
 # They differ between the ranks of a host, or between the runs of one template.
 _RANK_VARIABLES = """
@@ -77,6 +79,7 @@ class PreloadPlan:
             targets=targets,
             required=spec.preload,
             may_guess=spec.imports is not None,
+            is_tried=bool(record.modules),
             left=record.left | {name: f"the script has its own {name}" for name in own},
             guarded=guarded,
             changing=spec.changing,
@@ -94,10 +97,11 @@ class PreloadPlan:
         left = request.left
         shared = [name for name in request.targets if not why_left(name, left)]
         packages = dict.fromkeys(("torch", *map(_package, shared)))
-        lines = [f"preload: {', '.join(packages)}"]
+        known = (name for name in packages if name[:1] != "_" and name not in _STANDARD)
+        lines = [f"preload: {', '.join(known)}"]
         if self.spec.imports is None:
-            return [f"{lines[0]} (--no-preload)"]
-        if not self._record.modules:
+            lines[0] += " (--no-preload)"
+        elif not self._record.modules:
             lines[0] += " (from the script's text; a run shows which of them can be shared)"
         reasons = dict.fromkeys(map(_package, self._imports.own), "it is your own code")
         if ANYTHING in self.spec.changing:
