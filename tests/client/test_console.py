@@ -32,3 +32,10 @@ def test_on_a_terminal_another_ranks_line_goes_above_the_bar():
 def test_each_redraw_of_a_bar_keeps_its_prefix():
     console = Console(numbered, terminal=False, eager=False)
     assert console.feed((3, 2), b"\r1") + console.feed((3, 2), b"\r2") == b"\r[3] 1\r[3] 2"
+
+
+def test_a_very_long_line_stays_whole_beside_another_ranks():
+    console, piece = Console(numbered, terminal=False, eager=False), b"x" * 65536
+    out = [console.feed((0, 1), piece) + console.feed((1, 1), b"y\n") for _ in range(300)]
+    lines = b"".join([*out, console.feed((0, 1), b"\n")]).splitlines()
+    assert lines == [b"[1] y"] * 300 + [b"[0] " + piece * 300]

@@ -4,29 +4,7 @@ import ast
 
 import pytest
 
-from torchcrew.client.options.script import device_masks, early_variables, importable_names
-
-SET = 'os.environ["TORCH_LOGS"] = "graph"'
-
-
-@pytest.mark.parametrize(
-    ("source", "counts"),
-    [
-        (f"{SET}\nimport torch", True),
-        (f"if __name__ == '__main__':\n {SET}\n import torch", True),
-        (f"def load():\n import torch\n{SET}", True),
-        (f"from torch import nn\n{SET}", False),
-        (f"try:\n import torch.nn\nexcept ImportError:\n pass\n{SET}", False),
-        (f"if False:\n {SET}\nimport torch", False),
-        (f"if __name__ != '__main__':\n {SET}\nimport torch", False),
-        (f"if __name__ == '__main__' and DEBUG:\n {SET}\nimport torch", False),
-        (f"if __name__ == '__main__':\n pass\nelse:\n {SET}\nimport torch", False),
-        (f"for _ in ():\n {SET}\nimport torch", False),
-        (f"def debug():\n {SET}\nimport torch", False),
-    ],
-)
-def test_only_a_variable_that_is_always_set_above_torch_counts(source, counts):
-    assert early_variables(ast.parse(source), {}) == ({"TORCH_LOGS": "graph"} if counts else {})
+from torchcrew.client.options.script import device_masks, importable_names
 
 
 @pytest.mark.parametrize(

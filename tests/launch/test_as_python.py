@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support.commands import TORCHCREW
+
 BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
 SELF_PORTRAIT = """
     import builtins, gc, json, multiprocessing, os, pickle, signal, sys, threading
@@ -107,15 +109,12 @@ def test_the_exit_status_is_the_scripts(warm, way, code, status, said):
 
 
 def test_objects_are_finalized_once_even_after_the_script_froze_them(warm):
+    warm.write("owner.py", "class Owner:\n    def __del__(self, print=print): print('finalized')")
     warm.write(
         "frozen.py",
         """
         import gc
-        class Owner:
-            part = None
-            def __del__(self):
-                print("finalized")
-                self.part = None
+        from owner import Owner
         owner = Owner()
         owner.part = Owner()
         unclosed = open("unclosed", "w")
@@ -123,25 +122,64 @@ def test_objects_are_finalized_once_even_after_the_script_froze_them(warm):
         gc.freeze()
         """,
     )
-    done = warm.run("run", "-n", 1, "frozen.py")
-    if sys.platform == "linux":  # Python itself leaves a frozen cycle alone.
-        assert done.stdout == "finalized\n" * 2
-        assert (warm.folder / "unclosed").read_text() == "kept"
+    assert warm.run("run", "-n", 1, "frozen.py").stdout == "finalized\n" * 2
+    assert (warm.folder / "unclosed").read_text() == "kept"
 
 
-def test_native_destructors_run_for_a_library_whose_files_need_them(warm):
-    warm.write("h5py.py", "")
+@pytest.mark.parametrize("holder", ["", "torch.held = lambda: None"], ids=["freed", "held"])
+def test_native_objects_are_closed_and_a_finalizers_error_shows(warm, holder):
     warm.write(
         "native.py",
-        """
-        import h5py, sqlite3, sys
+        f"""
+        import sqlite3, sys, torch
+        class Saver:
+            def __del__(self):
+                raise OSError(f"could not save {{name}}")
+        name, saver = "this", Saver()
         unclosed = sqlite3.connect("data")
         unclosed.executescript("pragma journal_mode=wal; create table rows(a)")
+        {holder}
         sys.exit(3)
         """,
     )
-    warm.run("run", "-n", 1, "native.py", status=3)
+    done = warm.run("run", "-n", 1, "native.py", status=3)
+    assert done.stderr.count("OSError: could not save this") == 1
     assert [path.name for path in warm.folder.glob("data*")] == ["data"]
+
+
+@pytest.mark.linux
+def test_a_native_librarys_exit_handler_runs(warm):
+    code = """if True:
+        import ctypes, torch
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"from C")), None)
+    """
+    assert warm.run("run", "python", "-c", code).stdout == "from C\n" * 2
+
+
+@pytest.mark.linux
+@BOTH_WAYS
+def test_a_child_that_reads_from_a_rank_may_finish(warm, way):
+    warm.write(
+        "pipe.py",
+        """
+        import subprocess
+        command = "sort -n > sorted; sleep 1; mv sorted log"
+        child = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, text=True)
+        for step in range(1000):
+            print(step, file=child.stdin)
+        """,
+    )
+    warm.run("run", "-n", 1, *way, "pipe.py")
+    assert (warm.folder / "log").read_text().split() == list(map(str, range(1000)))
+
+
+def test_a_redirected_log_that_is_cut_is_named(work):
+    work.write("talk.py", "for _ in range(20_000): print('x' * 100)")
+    launch = [*TORCHCREW, "launch", "--no-fork", "--log-dir", "logs", "-r", 3, "talk.py"]
+    done = work.execute(["sh", "-c", 'ulimit -f 1024; exec "$@"', "sh", *launch])
+    assert "stdout.log ends here: File too large" in done.stderr
 
 
 def test_a_relative_path_that_torch_opens_at_import_is_the_users(work):
@@ -198,10 +236,28 @@ def test_loader_workers_run_under_each_start_method(warm, way, method):
 
 
 @pytest.mark.linux
+def test_sys_modules_follows_the_scripts_imports(warm):
+    warm.write(
+        "look.py",
+        """
+        import sys
+        names = "torch", "torch._dynamo", "sympy"
+        print([name in sys.modules for name in names])
+        import torch
+        print([name in sys.modules for name in names])
+        torch.optim.SGD([torch.ones(1)], 0.1)
+        print([name in sys.modules for name in names])
+        """,
+    )
+    lines = warm.run("run", "-n", 1, "look.py").stdout.splitlines()
+    assert lines == ["[False, False, False]", "[True, False, False]", "[True, True, True]"]
+
+
+@pytest.mark.linux
 def test_ranks_are_forks_of_a_template_with_torch_and_its_compiler(warm):
-    code = "import sys; print('torch' in sys.modules, 'torch._dynamo' in sys.modules)"
-    assert warm.run("run", "python3", "-c", code).stdout == "True True\n" * 2
-    assert warm.run("run", "--no-fork", "python3", "-c", code).stdout == "False False\n" * 2
+    code = "import os, torch._dynamo as d; print(id(d), open('/proc/self/comm').read()[:11])"
+    first, second = warm.run("run", "python3", "-c", code).stdout.splitlines()
+    assert first == second and first.endswith("torchcrew-r")
 
 
 def test_interpreter_flags_and_other_programs_are_run_as_given(warm):
@@ -248,22 +304,59 @@ def test_an_inherited_binding_counts_and_the_users_thread_count_wins(work):
 
 @pytest.mark.parametrize(
     "setting",
-    ['os.environ["TORCH_LOGS"] = "+dynamo"', 'os.environ.update(dict(TORCH_LOGS="+dynamo"))'],
-    ids=["in the text", "at run time"],
+    ['os.environ["TORCH_LOGS"] = "+dynamo"', "os.environ.update(settings)"],
+    ids=["a constant", "at run time"],
 )
-def test_a_variable_set_above_import_torch_takes_effect(warm, setting):
-    warm.write(
+def test_a_variable_set_above_import_torch_takes_effect(work, setting):
+    work.write(
         "early.py",
         f"""
         import logging, os
+        print("once")
+        settings = dict(TORCH_LOGS="+dynamo")
         {setting}
         import torch
         print(logging.getLogger("torch._dynamo").level)
         """,
     )
-    done = warm.run("run", "-n", 1, "early.py")
-    assert done.stdout == "10\n"
-    assert done.stderr.count("the script sets TORCH_LOGS") == (sys.platform == "linux")
+    done = work.run("launch", "early.py")
+    assert done.stdout == "once\n10\n"
+    is_forked = "imports torch by itself" not in done.stderr
+    assert is_forked == ("update" not in setting) or sys.platform != "linux"
+
+
+def test_the_compilers_variable_takes_effect_below_import_torch(work):
+    work.write(
+        "below.py",
+        """
+        import os, torch
+        print("once")
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        print(torch._dynamo.config.disable)
+        """,
+    )
+    assert work.run("launch", "below.py").stdout == "once\nTrue\n"
+
+
+@pytest.mark.linux
+def test_a_variable_that_surprises_torch_stops_one_launch_and_the_next_is_right(work):
+    work.write(
+        "hidden.py",
+        """
+        import logging, os
+        print("once")
+        getattr(os, "environ")["TORCH_LOGS"] = "+dynamo"
+        try:
+            import torch
+        except BaseException:
+            print("caught")
+        print(logging.getLogger("torch._dynamo").level)
+        """,
+    )
+    first = work.run("launch", "hidden.py", status=1)
+    assert first.stdout == "once\n"
+    assert "has set TORCH_LOGS, too late for the preloaded torch" in first.stderr
+    assert work.run("launch", "hidden.py").stdout == "once\n10\n"
 
 
 @pytest.mark.linux

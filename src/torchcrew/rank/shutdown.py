@@ -16,6 +16,7 @@ from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
 _python = ctypes.pythonapi
+_SCRIPT = {"__main__", "__mp_main__"}
 
 
 class Inherited(NamedTuple):
@@ -65,7 +66,7 @@ class _Teardown:
         self._inherited = inherited
 
     def __del__(self) -> None:
-        kept = [sys.modules.get(name) for name in self._inherited.modules if name != "__main__"]
+        kept = [sys.modules.get(name) for name in set(self._inherited.modules) - _SCRIPT]
         _python.Py_IncRef(ctypes.py_object(kept))
         sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
         for name in list(sys.modules):
