@@ -47,7 +47,9 @@ def outcome(work, launcher, words):
     for path in filter(Path.is_file, folder.rglob("*")):
         if not {"cache", "__pycache__"} & set(path.relative_to(folder).parts):
             data = path.read_bytes()
-            files[path.relative_to(folder)] = gzip.decompress(data) if path.suffix == ".gz" else data
+            files[path.relative_to(folder)] = (
+                gzip.decompress(data) if path.suffix == ".gz" else data
+            )
     printed = [
         [line for line in log.read_text().splitlines() if not line.startswith("[Gloo]")]
         for log in sorted(folder.glob("cache/logs/*/attempt_0/*/stdout.log"))
@@ -58,7 +60,9 @@ def outcome(work, launcher, words):
 @pytest.mark.parametrize(("words", "status", "forks"), CASES)
 def test_a_script_leaves_what_it_leaves_under_torchrun(work, words, status, forks):
     theirs, expected = outcome(work, [*TORCHRUN, "--standalone"], words)
-    assert theirs.returncode == status and list(map(bool, expected[1])) == [True, True], theirs.stderr
+    assert theirs.returncode == status and list(map(bool, expected[1])) == [True, True], (
+        theirs.stderr
+    )
     for launch in ("first", "second"):
         ours, found = outcome(work, [*TORCHCREW, "launch"], words)
         assert found == expected, f"at the {launch} launch:\n{ours.stderr}"

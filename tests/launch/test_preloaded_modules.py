@@ -32,6 +32,7 @@ PACKAGES = {
     """,
     "loud/late.py": "class Late: pass",
     "quiet.py": "import os\nLEVEL = os.environ.get('QUIET_LEVEL')\nWHERE = 'installed'",
+    "drawer.py": "from random import getrandbits, random\nFIRST = random()\nREST = [getrandbits(9)]",
     "eager.py": "from loud import Late",
     "walker.py": """
         import os
@@ -71,7 +72,7 @@ PACKAGES = {
         TOKEN = secrets.token_hex()
     """,
 }
-PRELOAD = "loud,eager,walker,dice"
+PRELOAD = "loud,eager,drawer,walker,dice"
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +132,10 @@ def test_a_package_that_the_script_does_not_import_has_no_effect(compare):
 def test_what_was_already_loaded_in_the_template_comes_with_its_importer(compare):
     code = "import eager, sys; print('loud.late' in sys.modules, 'quiet' in sys.modules)"
     assert "True True" in compare(code).stdout
+
+
+def test_an_import_draws_from_the_generator_that_the_script_has_seeded(compare):
+    compare("import random; random.seed(0); import drawer; print(drawer.FIRST, random.random())")
 
 
 @pytest.mark.parametrize("action", ["ignore", "error"])

@@ -47,8 +47,8 @@ def exit_interpreter(
     """
     # Python drops the first of these just before it frees the modules, and the second just after.
     if inherited:
-        sys.__interactivehook__ = _Teardown(inherited)  # type: ignore[attr-defined]
-    sys._torchcrew_exit = _LastStep(status, wait, native_handlers)  # type: ignore[attr-defined]
+        vars(sys)["__interactivehook__"] = _Teardown(inherited)
+    vars(sys)["_torchcrew_exit"] = _LastStep(status, wait, native_handlers)
     sys.exit(max(status, 0))
 
 
@@ -69,7 +69,7 @@ class _Teardown:
         kept = [sys.modules.get(name) for name in set(self._inherited.modules) - _SCRIPT]
         _python.Py_IncRef(ctypes.py_object(kept))
         sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
-        for name in list(sys.modules):
+        for name in [name for name in sys.modules if name != "warnings"]:
             del sys.modules[name]
         gc.collect()
         # The template's objects are frozen, so these are the script's that its modules still hold.
@@ -77,6 +77,7 @@ class _Teardown:
         for members in [each for each in gc.get_objects() if _is_module_namespace(each)]:
             members.update(dict.fromkeys(members.keys() - {"__builtins__", "__name__"}))
         gc.collect()
+        sys.modules.clear()  # Not before: what a finalizer warns of needs the script's filters.
 
 
 def _is_module_namespace(value: Any) -> bool:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
 from typing import Any, TypeVar
 
-BOOTSTRAP: Any = importlib._bootstrap  # type: ignore[attr-defined]
+BOOTSTRAP: Any = importlib._bootstrap
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ABSENT = object()
 
@@ -46,6 +46,12 @@ def watched(
 ) -> AbstractContextManager[None]:
     """For the block, give each call's arguments to `before`, and its result to `after`."""
     return _watching(owner, name, _Spy(getattr(owner, name), before, after))
+
+
+def unwatch(members: dict[str, Any]) -> None:
+    """Give a module the functions themselves, where it has imported what stands in for them."""
+    if _Spy in map(type, members.values()):
+        members.update({k: v.__wrapped__ for k, v in members.items() if type(v) is _Spy})
 
 
 class _Spy:

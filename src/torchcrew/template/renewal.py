@@ -20,13 +20,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchcrew.rank.shutdown import has_finalizer
 from torchcrew.template.effects import Effect
-from torchcrew.template.hooks import watched
+from torchcrew.template.hooks import unwatch, watched
 from torchcrew.template.notes import Notes, is_torch, namespace
 
 _PLAIN = (str, bytes, int, float, uuid.UUID, PurePath, date)
@@ -39,6 +40,11 @@ _CLOCKS = frozenset("time time_ns monotonic perf_counter strftime datetime date 
 _SOURCES = _CLOCKS | {"os", "getpid", "urandom", "secrets", "uuid", "uuid4"}
 _DEFAULT_TORCH_SEED, _LARGEST_CHOSEN_SEED = 67280421310721, 2**44
 _HOUR = 3600
+_DRAWS = [
+    name
+    for name in random.__all__
+    if name.islower() and name not in ("seed", "getstate", "setstate")
+]
 
 
 @dataclass
@@ -48,6 +54,7 @@ class Recomputed(Effect):
     members: dict[str, Any]
     name: str
     expression: CodeType
+    lines: range
 
     def repeat(self, imported: str, importer: FrameType) -> None:
         self.members[self.name] = eval(self.expression, self.members)
@@ -65,12 +72,23 @@ class Copied(Effect):
         self.members[self.name] = self.source.members[self.source.name]
 
 
+@dataclass
+class Drawn(Effect):
+    """A draw from Python's global generator, which moves it on after a script has seeded it."""
+
+    draw: Callable[[], object]
+
+    def repeat(self, imported: str, importer: FrameType) -> None:
+        self.draw()
+
+
 class Renewal:
     """Watches what imports take, and works out how a rank gets its own."""
 
     def __init__(self, notes: Notes, on_obstacle: Callable[[str, str], None]) -> None:
         self._notes, self._on_obstacle = notes, on_obstacle
         self._lines: dict[str, dict[int, bool]] = {}  # By module: whether each took a random id.
+        self._draws: dict[str, list[tuple[int, Drawn]]] = {}  # By module, with their lines.
         self._taken: set[object] = set()
         self._values: dict[int, Recomputed] = {}  # By the identity of the template's value.
         self._generators: dict[int, Callable[[], object]] = {}
@@ -89,6 +107,10 @@ class Renewal:
             *(watched(os, name, after=self._on_taken) for name in ("getpid", "getcwd", "urandom")),
             *(watched(uuid, name, after=self._on_taken) for name in ("uuid1", "uuid4")),
             watched(random, "_urandom", after=self._on_taken),
+            *(
+                watched(random, name, partial(self._on_draw, getattr(random, name)), self._on_drawn)
+                for name in _DRAWS
+            ),
             watched(random.Random, "seed", self._on_seed),
             watched(tempfile, "_get_candidate_names", on_temporary),
             watched(tempfile, "mkdtemp", after=on_folder),
@@ -102,13 +124,18 @@ class Renewal:
         self._taken.add(value)
         if isinstance(value, bytes):
             self._taken.update((int.from_bytes(value, "big"), int.from_bytes(value, "little")))
-        frame = sys._getframe()
-        while frame.f_back and frame.f_code.co_name != "<module>":
-            if frame.f_code.co_name == "_call_with_frames_removed":  # An extension has taken it.
-                return
-            frame = frame.f_back
-        lines = self._lines.setdefault(str(frame.f_globals.get("__name__")), {})
-        lines[frame.f_lineno] = isinstance(value, uuid.UUID) or lines.get(frame.f_lineno, False)
+        module, line = _statement()
+        lines = self._lines.setdefault(module, {})
+        lines[line] = isinstance(value, uuid.UUID) or lines.get(line, False)
+
+    def _on_draw(self, draw: Callable[..., object], /, *args: object, **options: object) -> None:
+        module, line = _statement()
+        self._lines.setdefault(module, {}).setdefault(line, False)
+        self._draws.setdefault(module, []).append((line, Drawn(partial(draw, *args, **options))))
+
+    def _on_drawn(self, value: object) -> None:
+        if type(value) is float or (type(value) is int and value > 2**16):  # No chosen seed is.
+            self._taken.add(value)
 
     def _on_seed(self, generator: random.Random, a: object = None, version: int = 2) -> None:
         if a is None or self._is_taken(a):
@@ -121,7 +148,7 @@ class Renewal:
             now = time.time()
             if any(abs(seed / unit - now) < _HOUR for unit in (1, 1e3, 1e6, 1e9)):
                 return True
-        return isinstance(seed, int | bytes) and seed in self._taken
+        return isinstance(seed, int | float | bytes) and seed in self._taken
 
     def _renew(self, generator: Any) -> None:
         # NumPy's bit generators have no seed(), and the others share them.
@@ -132,12 +159,14 @@ class Renewal:
     def of_module(self, name: str, module: object) -> list[Effect]:
         """What a rank must do as it imports a module that has just been executed."""
         members, lines = namespace(module), self._lines.pop(name, {})
+        draws = self._draws.pop(name, [])
+        unwatch(members)
         found: list[Effect] = []
         if not self._values.keys().isdisjoint(map(id, members.values())):
             sources = {key: self._values.get(id(value)) for key, value in members.items()}
             found += [Copied(members, key, source) for key, source in sources.items() if source]
         if is_torch(name):  # Its values are keys and defaults that must stay as they are.
-            return found
+            return [*found, *(draw for _, draw in draws)]
         if "torch" in members or "Generator" in members:
             self._find_torch_generators(members)
         file = members.get("__file__")
@@ -148,7 +177,10 @@ class Renewal:
                     lines.setdefault(source.count(b"\n", 0, clock.start() + 1), False)
                 if lines:
                     found += self._recompute(name, members, ast.parse(source[1:]), lines)
-        return found
+        again = {line for each in found if isinstance(each, Recomputed) for line in each.lines}
+        steps = [(each.lines[0] if isinstance(each, Recomputed) else 0, each) for each in found]
+        steps += [(line, draw) for line, draw in draws if line not in again]
+        return [effect for _, effect in sorted(steps, key=lambda step: step[0])]
 
     def _recompute(
         self, module: str, members: dict[str, Any], tree: ast.Module, lines: dict[int, bool]
@@ -175,7 +207,7 @@ class Renewal:
                 code = compile(ast.Expression(expression), members["__file__"], "eval")
                 if all(each in members for each in _names_read(node) - set(vars(builtins))):
                     renewed[name] = any(took)
-                    effect = Recomputed(members, name, code)
+                    effect = Recomputed(members, name, code, span)
                     if len(str(value)) > 3:  # Shorter ones are shared by the whole interpreter.
                         self._values[id(value)] = effect
                     yield effect
@@ -212,6 +244,14 @@ class Renewal:
             elif self._is_taken(_numpy_seed(each)):
                 self._renew(each)
         self._notes.reseeders = list(self._generators.values())
+
+
+def _statement() -> tuple[str, int]:
+    """The module whose top level is running, and its line. An extension has neither."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name not in ("<module>", "_call_with_frames_removed"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")), frame.f_lineno
 
 
 def _numpy_seed(bits: Any) -> object:
