@@ -12,8 +12,10 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from torchcrew.agent import agent
 from torchcrew.agent.agent import Agent
 from torchcrew.agent.main import serve
+from torchcrew.agent.template import TemplateProcess
 from torchcrew.agent.uplink import Uplink
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import TorchcrewError, UsageError
@@ -220,6 +222,21 @@ async def test_devices_are_counted_for_a_total_that_comes_with_a_kind_of_device(
     spec = replace(run_of("true"), layout=Layout(per_host="gpu", total=4))
     prepared = await hub.ask(m.Prepare(m.AttemptId(1, 0), spec, alone=True, first=False))
     assert (prepared.accelerator, prepared.accelerators) == ("cuda", 4)
+
+
+@with_an_agent
+async def test_devices_are_counted_again_for_each_run(hub):
+    counts = iter([4, 0, 3])
+
+    def count(template, order):
+        template.devices = m.Devices("cuda", next(counts))
+
+    TemplateProcess.begin, agent.may_have_accelerators = count, lambda: True
+    spec = replace(run_of("true"), layout=Layout(per_host="gpu"), env={"PATH": b"/bin:/usr/bin"})
+    for run, expected in enumerate([4, 0, 3]):
+        prepared = await hub.ask(m.Prepare(m.AttemptId(run, 0), spec, alone=True, first=False))
+        assert prepared.accelerators == expected
+        await hub.ask(m.Finish())
 
 
 @with_an_agent

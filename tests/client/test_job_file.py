@@ -98,10 +98,10 @@ def test_another_users_file_is_refused(path):
 
 @pytest.mark.parametrize("command", ["run", "status", "logs", "stop"])
 def test_without_a_file_each_command_says_how_to_get_one(work, command):
-    assert work.run(command, status=2).stderr == (
+    assert work.run(command, status=2, env={"XDG_STATE_HOME": work.folder}).stderr == (
         f"torchcrew: there is no job file {work.folder}/.torchcrew/job.json; "
-        "start one with torchcrew serve. A job from torchcrew submit has none: see its log, and "
-        "squeue or qstat\n"
+        "start one with torchcrew serve. A launch, or a job from torchcrew submit, has none: "
+        "torchcrew runs lists those\n"
     )
 
 

@@ -75,3 +75,13 @@ def test_a_large_call_passes_through_a_small_hub(work):
     assert done.returncode == 0, done.stderr
     before, after = map(int, re.findall(r"VmHWM:\s*(\d+) kB", done.stdout))
     assert after - before < 100_000
+
+
+def test_a_template_that_does_not_answer_fails_the_run_and_is_replaced(work):
+    shorter = "from torchcrew.agent import template\ntemplate._ANSWER_SECONDS = 4\n"
+    env = {"PYTHONPATH": work.write("site/sitecustomize.py", shorter).parent}
+    work.run("serve", "--no-fork", "python", "-c", "pass", env=env)
+    (template,) = [each for each in work.processes() if each.name() == "torchcrew-tmpl"]
+    template.suspend()
+    assert "template process did not answer for 4 s" in work.run("run", status=1).stderr
+    work.run("run")

@@ -224,3 +224,34 @@ def test_a_historys_report_says_how_its_run_ended_and_that_the_tree_was_dirty(wa
     text = " ".join(warm.run("report", "out").stdout.split())
     assert f"ended early: rank 1 on {socket.gethostname()} was killed by SIGKILL" in text
     assert f"{head[:7]} (dirty)" in text
+
+
+@pytest.mark.parametrize("homes", [1, 2])
+def test_launchers_that_join_keep_one_record_in_each_home(work, homes):
+    work.write("train.py", TRAINING)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = (
+            "--nnodes",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free.getsockname()[1],
+        )
+    envs = [{"XDG_STATE_HOME": work.folder / f"home{node % homes}"} for node in range(2)]
+    runs = [
+        work.start("launch", "--no-fork", *meeting, "--node-rank", node, "train.py", env=env)
+        for node, env in enumerate(envs)
+    ]
+    for run in runs:
+        run.expect("training")
+
+    def recorded():
+        return [run for run in listed(work, env=envs[1]) if run["cwd"]]
+
+    wait_for(lambda: [run["world_size"] for run in recorded()] == [2], "one record")
+    run_id = recorded()[0]["id"]
+    assert work.run("logs", run_id, env=envs[1]).stdout == "training\n"
+    work.run("stop", run_id, env=envs[1])
+    assert [run.wait() for run in runs] == [143, 143]
+    assert [(run["id"], run["state"]) for run in recorded()] == [(run_id, "stopped")]

@@ -1,5 +1,6 @@
 """torchcrew submit, from the job's id to a preempted run that ends as if it had never stopped."""
 
+import json
 import signal
 
 import pytest
@@ -191,3 +192,19 @@ def test_the_warning_kills_neither_a_setup_line_nor_a_script_without_a_handler(l
     waiting.expect("has no handler")
     login.write("enough", "")
     assert (waiting.wait(), waiting.out.count("done")) == (0, 2), waiting.out
+
+
+@BOTH
+def test_a_job_is_followed_read_and_stopped_by_its_id(login, scheduler):
+    code = "import time\nprint('training')\nwhile True: time.sleep(0.05)"
+    options = f"--scheduler={scheduler}", "--nnodes=2", "--no-fork"
+    job, log = submitted(login, *options, "python", "-c", code)
+    wait_for(lambda: login.read(log).count("training") == 2, "the ranks")
+    (run,) = json.loads(login.run("runs", job, "--json").stdout)
+    assert (run["state"], run["hosts"], run["job_id"]) == ("running", ["node1", "node2"], job)
+    assert "Ranks 0-1 are at" in login.run("stacks", run["id"]).stdout
+    assert login.run("logs", run["id"]).stdout.count("training") == 2
+    login.run("stop", run["id"])
+    (run,) = json.loads(login.run("runs", run["id"], "--json").stdout)
+    assert (run["state"], run["status"]) == ("stopped", 143)
+    login.assert_nothing_is_left()

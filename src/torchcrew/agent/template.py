@@ -21,6 +21,7 @@ from torchcrew.text import how_it_ended
 
 _MOST_OUTPUT = 1 << 14
 _EXIT_SECONDS = 1.0
+_ANSWER_SECONDS = 60  # For an order to start a rank, or to kill them all.
 
 
 class TemplateProcess:
@@ -39,6 +40,8 @@ class TemplateProcess:
         self.death = ""  # How it has ended, if it has.
         self.lingering = False  # Processes that it has killed have yet to exit.
         self._env = env
+        self._unanswered = self._silence = 0
+        self._deadline: asyncio.Task[None] | None = None
         self._descendants = Descendants()
         self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
         self._printed, self._last_import = b"", ""
@@ -119,6 +122,7 @@ class TemplateProcess:
     async def kill_all(self) -> None:
         """Kill its descendants, and wait a few seconds for them to exit."""
         self._link.send(m.KillAll())
+        self._expect_answer()
         reply = None if self.death else await asyncio.shield(self._replies.get())
         self.lingering = isinstance(reply, m.AllKilled) and reply.lingering
 
@@ -126,6 +130,22 @@ class TemplateProcess:
         with suppress(OSError):  # It has died, and we are about to hear of that.
             socket.send_fds(self._descriptor_socket, [b"."], descriptors)
             self._link.send(order)
+        if isinstance(order, m.Spawn):
+            self._expect_answer()
+
+    def _expect_answer(self) -> None:
+        self._unanswered += 1
+        self._deadline = self._deadline or background(self._keep_deadline())
+
+    async def _keep_deadline(self) -> None:
+        """Counted, since the clock runs on while a job is suspended."""
+        while self._unanswered and not self.death and self._silence < _ANSWER_SECONDS:
+            await asyncio.sleep(1)
+            self._silence += bool(self._unanswered)
+        self._deadline = None
+        if self._unanswered and not self.death:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def end(self) -> None:
         """Kill it, with all that descends from it."""
@@ -157,6 +177,8 @@ class TemplateProcess:
     def _dispatch(self, message: m.TemplateToAgent) -> None:
         if self.death:
             return
+        if isinstance(message, m.Spawned | m.AllKilled):
+            self._unanswered, self._silence = self._unanswered - 1, 0
         if isinstance(message, m.Spawned | m.Exited):
             self.on_message(message)
         elif isinstance(message, m.TakenOver):
@@ -182,6 +204,8 @@ class TemplateProcess:
         self._kill()
         self._read_output()
         how = "failed" if status is None else how_it_ended(status)
+        if self._silence >= _ANSWER_SECONDS:
+            how = f"did not answer for {_ANSWER_SECONDS} s"
         last_line = self._printed.decode(errors="replace").strip().rpartition("\n")[2]
         has_raised = last_line and (status is None or status > 0)
         self.death = f"torchcrew's template process {how}" + (

@@ -47,7 +47,7 @@ def runs(argv: list[str]) -> int:
 
 def list_live(name: str, args: Namespace) -> int | None:
     """For a command that names no run where there is no job file. None if no run is live."""
-    if not (live := [run for run in known_runs.all_runs() if run.may_live]):
+    if not (live := [run for run in known_runs.all_runs() if run.state in ("queued", "running")]):
         return None
     print(json.dumps(list(map(as_json, live)), indent=2) if vars(args).get("json") else table(live))
     if name != "status":

@@ -22,6 +22,9 @@ _MOST_ATTEMPTS = 20
 _MOST_REPORT = 1 << 15
 _STOP_REASONS = (
     NoticeCode.JOB_SIGNALLED,
+    NoticeCode.LAUNCHER_SIGNALLED,
+    NoticeCode.LIFTED_TIMEOUT,
+    NoticeCode.NO_PROGRESS,
     NoticeCode.RUN_STOPPING,
     NoticeCode.JOB_STOPPING,
     NoticeCode.QUIT_FROM_DEBUGGER,
@@ -74,6 +77,12 @@ def record_submission(
     writer.join(_WRITE_SECONDS)
 
 
+def _hubs_launcher_records_here(record: RunRecord, hub: str) -> bool:
+    """With a launcher on each host and one home folder, the run needs only one record."""
+    is_elsewhere = record.hub is not None and hub != record.hub.name and not record.job_id
+    return is_elsewhere and hub.isalnum() and run_records.read(hub) is not None
+
+
 class Recorder:
     """Writes one run's record, or goes on with the one that submit has begun under `run_id`."""
 
@@ -81,6 +90,7 @@ class Recorder:
         self._events: queue.SimpleQueue[tuple[float, _Event] | None] = queue.SimpleQueue()
         self._secrets: list[str] = []
         self._stop_reason = ""
+        self._is_duplicate = False
         self._git = threading.Thread(
             target=lambda: self.note(git.revision(spec.command.target, spec.cwd)), daemon=True
         )
@@ -106,7 +116,10 @@ class Recorder:
                     return
                 if not self._apply(record, *item):
                     continue
-            run_records.write(record)
+            if self._is_duplicate:
+                run_records.remove(run_id)
+            else:
+                run_records.write(record)
 
     def _begin(self, run_id: str, spec: RunSpec, hub: HubAddress | None) -> RunRecord:
         from torchcrew.redaction import secret_values
@@ -126,6 +139,7 @@ class Recorder:
             case git.Revision():
                 record.commit, record.dirty = event
             case m.Started():
+                self._is_duplicate = _hubs_launcher_records_here(record, event.hub)
                 size, run_id = sum(event.counts), self._clean(event.spec.run_id)
                 record.attempts.append(Attempt(now, event.hosts, size, run_id, event.attempt))
                 record.earlier_attempts += len(record.attempts[:-_MOST_ATTEMPTS])
@@ -143,7 +157,8 @@ class Recorder:
                     self._stop_reason = event.text
                 return False
             case Ending():
-                reasons = self._clean(event.reason), self._stop_reason, record.report
+                self._is_duplicate &= event.stopped or not event.reason  # Else the hub was lost.
+                reasons = self._clean(event.reason), record.report, self._stop_reason
                 record.report = "\n".join(filter(None, reasons)) if event.status else None
                 record.ended, record.status, record.stopped = now, event.status, event.stopped
                 self._end_attempt(record, now, event.status)

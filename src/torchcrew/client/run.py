@@ -99,7 +99,8 @@ class RunClient:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
             ending = self._ending(self.ended)
         except TorchcrewError as error:
-            ending = Ending(2 if isinstance(error, UsageError) else 1, str(error))
+            status = 2 if isinstance(error, UsageError) else 1
+            ending = Ending(error.exit_code if isinstance(error, RunFailed) else status, str(error))
             raise
         finally:
             self._note(ending)  # Now, since a reader may never take the rest of the output.

@@ -199,6 +199,7 @@ class Started(Message):
     counts: list[int]  # Ranks on each host.
     hosts: list[str]
     attempt: int
+    hub: str = ""  # Its name.
 
 
 class RunOverview(Message):

@@ -1,5 +1,6 @@
 """This user's private folders: for the sockets of hubs and agents, and for records of runs."""
 
+import errno
 import os
 import stat
 from contextlib import suppress
@@ -46,6 +47,8 @@ def socket_path(name: str, root: str = "") -> str:
 def state_folder(name: str) -> str:
     """A folder for records that outlast a run. It is made if need be, which may raise OSError."""
     base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    if not os.path.isabs(base):  # As for a container's user who has no home.
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder", base)
     root = os.path.join(base, "torchcrew")
     for folder in (root, os.path.join(root, name)):
         os.makedirs(folder, mode=0o700, exist_ok=True)

@@ -137,6 +137,11 @@ def read_all() -> list[RunRecord]:
     return []
 
 
+def remove(run_id: str) -> None:
+    with suppress(OSError):
+        os.unlink(_path(run_id))
+
+
 def prune() -> None:
     """Keep the records that were written last, as live runs' are, and those of queued jobs."""
     with suppress(OSError):  # Another run may be pruning too.

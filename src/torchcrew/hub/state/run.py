@@ -267,7 +267,9 @@ class RunState:
         nodes, names = list(prepared), [host.name for host in hosts]
         self.roster.begin(nodes, sum(counts))
         self._subscribers.tell(
-            m.Started(replace(self.spec, env={}), counts, names, self.id.attempt)
+            m.Started(
+                replace(self.spec, env={}), counts, names, self.id.attempt, self._job.config.name
+            )
         )
         placement = Placement(self._job.membership, nodes, counts)
         self.attempt = AttemptState(self._context, self.spec, placement, self._subscribers)
