@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.commands import wait_for
+from tests.support.commands import Workplace, wait_for
 
 TRAINING = Path(__file__).parents[2] / "benchmarks/elastic_steps.py"
 SALLOC = ["salloc", "-Q", "-N2"]
@@ -56,6 +56,30 @@ def test_over_ssh_a_spare_takes_over_and_the_lost_host_becomes_the_spare(login):
     launch.expect("waiting as a spare: node2")
     login.write("finish", "")
     assert launch.wait() == 0 and launch.out.count("\n") == 4
+    login.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("way", ["srun", "mpiexec", "pbs_tmrsh"])
+def test_in_a_job_the_run_goes_on_without_a_host_that_is_killed(login, way):
+    words = ["launch", "--nnodes=1:2", f"--starter={way}", "sh", "waiting.sh"]
+    login.write("waiting.sh", f"exec >>log; {WAITING}")
+    if way == "pbs_tmrsh":
+        submit = [
+            "qsub",
+            "-V",
+            "-Wblock=true",
+            "-lselect=2,place=scatter",
+            login.job_script(*words),
+        ]
+        launch = Workplace.start(login, program=login.on("login", submit))
+    else:
+        launch = login.start(*words, inside=SALLOC)
+    wait_for(lambda: "node2 of 2" in login.read("log"), "both hosts")
+    for agent in login.named("torchcrew-agent", "node2"):
+        agent.kill()
+    wait_for(lambda: "node1 of 1" in login.read("log"), "the first host alone")
+    login.write("finish", "")
+    assert launch.wait() == 0, launch.err
     login.assert_nothing_is_left()
 
 

@@ -30,6 +30,7 @@ class Uplink:
     ) -> None:
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_tick: Callable[[], None] = lambda: None
+        self.on_cut_off: Callable[[], None] = lambda: None
         self.ended: asyncio.Future[CloseReason | None] = asyncio.get_running_loop().create_future()
         self.lease = m.Lease()
         self.session = session = Session(incoming)
@@ -94,6 +95,8 @@ class Uplink:
     def _start_over(self) -> None:
         """The run goes on without this host, so its ranks must not. It then joins as a new one."""
         self.session.start_over(m.Bye(again=True))
+        if self._has_ranks:
+            self.on_cut_off()
         self._on_message(m.Finish())
         self._dial()
 

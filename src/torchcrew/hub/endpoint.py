@@ -66,7 +66,9 @@ class Endpoint:
                 on_waiting(problem)
             await asyncio.sleep(_PAUSE)
 
-    async def serve(self, listener: socket.socket, hub: str, accept: Callable[[], Link]) -> None:
+    async def serve(
+        self, listener: socket.socket, hub: str, accept: Callable[[], Link]
+    ) -> asyncio.Server:
         loop, context = asyncio.get_running_loop(), self._context(server=True)
         greeting = encode(m.Greeting(hub, keyed=bool(context)))
 
@@ -77,7 +79,7 @@ class Endpoint:
                 transport.set_protocol(protocol)
                 protocol.connection_made(transport)
 
-        await loop.create_server(Greeter, sock=listener, backlog=4096)
+        return await loop.create_server(Greeter, sock=listener, backlog=4096)
 
     async def redial(self, incoming: UnionType = m.HubToLauncher) -> Link:
         """Another link to the hub that `meet` has found."""

@@ -12,6 +12,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from types import UnionType
 from typing import Any
 
@@ -123,6 +124,7 @@ class Member:
             address = own[0] if isinstance(found, Link) else LOOPBACK
             uplink = self._uplink = Uplink(self._introduction(address), m.HubToLauncher, self._dial)
             uplink.on_message, uplink.on_tick = self._from_hub, self._on_tick
+            uplink.on_cut_off = lambda: self._say(NoticeCode.CUT_OFF)
             uplink.attach(link)
             for message in self._early:
                 uplink.send(message)
@@ -157,7 +159,10 @@ class Member:
         assert server
         while not server.agents:
             await asyncio.sleep(0)
-        await self._endpoint.serve(listener, self._config.name, lambda: server.accept(remote=True))
+        accept = partial(server.accept, remote=True)
+        port = await self._endpoint.serve(listener, self._config.name, accept)
+        # Another host may start its next launch before this one has ended.
+        server.ended.add_done_callback(lambda _: port.close())
 
     async def _dial(self, incoming: UnionType = m.HubToLauncher) -> Link:
         if not self._server:
@@ -245,8 +250,7 @@ class Member:
             case m.Ended() | m.Refusal():
                 self._end(message)
             case m.Started():
-                spec = replace(self._spec, env={}, run_id=message.spec.run_id)
-                self._log.tell(replace(message, spec=spec))
+                self._log.tell(replace(message, spec=replace(self._spec, env={})))
             case m.Notice() | m.Stalled() | m.Failed():
                 self._log.tell(message)
             case _ if isinstance(message, m.HarmlessOrder):
@@ -256,9 +260,9 @@ class Member:
 
     def _own_preparation(self, order: m.Prepare) -> m.Prepare:
         """Of the hub's spec, only the run's name is taken."""
-        spec = self._spec
         if re.fullmatch(r"\w[\w-]*", order.spec.run_id, re.ASCII):
-            spec = replace(spec, run_id=order.spec.run_id)
+            self._spec = replace(self._spec, run_id=order.spec.run_id)
+        spec = self._spec
         return m.Prepare(order.id, spec, order.alone, order.first, order.run, token=order.token)
 
     def _pass_to(self, client: Link, message: m.Message) -> None:

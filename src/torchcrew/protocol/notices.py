@@ -24,6 +24,7 @@ class NoticeCode(Enum):
         "(--host-timeout)"
     )
     HOSTS_BACK = "the connection to {hosts} is back"
+    CUT_OFF = "this host was cut off from the hub, so its ranks are ended. It joins again if it can"
     HOST_LOST = "{host} is out of the run, since {reason}"
     LAUNCHER_SIGNALLED = "the launcher on {host} received {signal}, which stops the run"
     HOST_UNFIT = "{host} is set aside, and used only if no other host is left: {reason}"
