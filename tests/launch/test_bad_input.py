@@ -20,7 +20,11 @@ from torchcrew.cli.main import COMMANDS
         ("python", {}, "name a script"),
         ("-n 0 t.py", {}, "'0' must be a whole number of at least 1"),
         ("--nproc-per-node 0 t.py", {}, "'0' must be at least 1"),
-        ("--nproc 2 t.py", {}, "unknown option --nproc; did you mean --nproc-per-node?"),
+        (
+            "--nprocs-per-node 2 t.py",
+            {},
+            "unknown option --nprocs-per-node; did you mean --nproc-per-node?",
+        ),
         ("--tee 4 t.py", {}, "1 (stdout), 2 (stderr) or 3 (both)"),
         ("--stall-after soon t.py", {}, "'soon' must be a number of seconds"),
         ("--master-port 70000 t.py", {}, "over the limit of 65,535"),

@@ -63,8 +63,8 @@ def _least(options: LaunchOptions) -> int:
 def _alone(options: LaunchOptions) -> Meeting:
     if options.node_rank and options.rdzv_backend != "c10d":
         raise UsageError(
-            f"--node-rank {options.node_rank} is for one launcher on each host, which needs "
-            "--nnodes for their number, and none of --standalone, --hosts and --starter"
+            f"--node-rank {options.node_rank} needs --nnodes above 1 and a launcher on each host, "
+            "and so none of --standalone, --hosts and --starter"
         )
     return Meeting(options)
 
