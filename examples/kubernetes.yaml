@@ -26,12 +26,8 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # A run that ends takes all pods with it. New ones join again, and resume from the checkpoint.
+  # A run that fails ends every pod, and each counts here. New ones resume from the checkpoint.
   backoffLimit: 6
-  podFailurePolicy:
-    rules:
-      - action: FailJob # Bad usage, which a new pod would repeat.
-        onExitCodes: {operator: In, values: [2]}
   template:
     spec:
       subdomain: digits

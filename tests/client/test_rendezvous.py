@@ -42,6 +42,7 @@ def meeting(flags, variables=""):
         (C10D, "", ("a", 29400, None, None)),
         (f"{C10D}:5 --node-rank 0", TASK, ("a", 5, None, None)),
         (f"{C10D} --rdzv-conf is_host=T", "", ("a", 29400, None, True)),
+        (C10D, "PALS_RANKID=1 PBS_JOBID=1 PBS_NODEFILE=/absent", ("a", 29400, None, None)),
         (C10D, ONE_OF_SEVERAL_STEPS, ("a", 29400, None, None)),
         (C10D, "PBS_JOBID=1 PBS_NODEFILE=/absent PBS_TASKNUM=3", ("a", 29400, None, None)),
         ("--master-addr a", TASK, ("a", 29500, 1, None)),

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.cluster.hosts import expand_hostlist, is_this_host, same_host
-from torchcrew.cluster.launchers import Identity, detect, find_launcher, job_hosts
+from torchcrew.cluster.launchers import Identity, detect, find_launcher, job_hosts, size_is_guessed
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Rendezvous
 from torchcrew.schedulers.allocation import current_allocation, in_slurm_step
@@ -33,7 +33,7 @@ class Meeting:
 
 def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
     """Tell a launch that joins others from one that starts its hosts itself, or has only one."""
-    task = _task(env)
+    task = _task(options, env)
     host, port = _address(options)
     one_host = options.node_count == 1 and not (task and options.rdzv_backend == "c10d")
     if options.standalone or one_host or (port == 0 and _least(options) == 1):
@@ -174,7 +174,7 @@ def _node_rank(options: LaunchOptions, task: Identity | None) -> int | None:
     return rank
 
 
-def _task(env: Mapping[str, str]) -> Identity | None:
+def _task(options: LaunchOptions, env: Mapping[str, str]) -> Identity | None:
     """This launch's place, if srun or mpiexec has started several copies of it."""
     if "TORCHELASTIC_RUN_ID" in env:  # A rank has started it, and its variables are the rank's.
         return None
@@ -182,6 +182,9 @@ def _task(env: Mapping[str, str]) -> Identity | None:
     launcher = find_launcher(outer)
     if launcher is None or launcher.rank == "RANK":
         return None
+    is_told = options.standalone or (options.nnodes and options.rdzv_backend == "c10d")
+    if (is_told or options.node_rank is not None) and size_is_guessed(outer):
+        return None  # PALS may not tell how many tasks it has started, and the flags need no more.
     task = detect(outer)
     return task if task.world_size > 1 else None
 
