@@ -131,9 +131,12 @@ def test_an_innocent_run_has_no_straggler(delay):
     assert first_verdict(simulate(delay, seconds=120)) == (None, None)
 
 
-@pytest.mark.parametrize("ranks", [2, 4, 16])
-def test_delays_of_random_ranks_blame_no_one(ranks):
-    assert first_verdict(simulate(moving(ranks, 1, 0), ranks=ranks, seconds=120)) == (None, None)
+@pytest.mark.parametrize(
+    ("ranks", "every", "seconds", "seed"), [(16, 1, 120, 0), (2, 5, 600, 3), (4, 10, 600, 1)]
+)
+def test_delays_of_random_ranks_blame_no_one(ranks, every, seconds, seed):
+    pulses = simulate(moving(ranks, every, seed), ranks=ranks, seconds=seconds, seed=seed)
+    assert first_verdict(pulses) == (None, None)
 
 
 def _moving_part(delay):

@@ -44,7 +44,7 @@ def test_a_straggler_is_reported_once_and_shown_while_it_lasts():
     assert overview(job).straggler is None
     train(job, 30, slow=2)
     assert job.client.notices() == []
-    train(job, 30, slow=1)
+    train(job, 60, slow=1)
     assert job.client.notices()[0].startswith("Straggler: rank 1 on node1")
 
 

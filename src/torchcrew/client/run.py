@@ -207,7 +207,7 @@ class RunClient:
                 raise message.error
             case m.Ended():
                 self.ended = message
-            case m.Ping() | m.Done() | m.HubStatus() | m.Snapshots() | m.Wanted():
+            case m.Ping() | m.Done() | m.HubStatus() | m.RunOverview() | m.Snapshots() | m.Wanted():
                 pass
 
     def _on_failure(self, report: Report) -> None:

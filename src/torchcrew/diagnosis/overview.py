@@ -51,7 +51,7 @@ class Overview(Struct, frozen=True):
     is_measured: bool = True  # False until some rank has told its figures.
 
     def as_json(self) -> dict[str, Any]:
-        straggler = None
+        straggler: dict[str, Any] | None = None
         if found := self.straggler:
             straggler = {"rank": found.rank, "share": round(found.share, 3)}
             place = {

@@ -16,7 +16,7 @@ from torchcrew.text import subject
 KEPT_PERIODS = 60
 _SPANS = (18.0, 27.0, 54.0)  # In seconds. The longer ones show a small cost through more noise.
 _FEWEST_PERIODS, _FEWEST_STEPS = 8, 12
-_LEAST_COST = 0.08  # Below a tenth, so that noise does not hide a rank that costs a tenth.
+_LEAST_COST = 0.085  # Below a tenth, so that noise does not hide a rank that costs a tenth.
 _PARTS = 4
 
 
@@ -71,16 +71,17 @@ class Straggler(Struct, frozen=True):
 def find_straggler(periods: Mapping[int, Sequence[Period]]) -> Straggler | None:
     """The worst straggler, from each rank's periods, oldest first."""
     for span in _SPANS:
-        windows = {rank: found for rank, own in periods.items() if (found := _window(own, span))}
+        windows = {rank: full for rank, own in periods.items() if (full := _window(own, span))}
         if len(windows) < 2:
             break
         # Rank 0 rightly evaluates and saves now and then, so only its usual steps count. Another
         # rank's long steps count if they are regular, as when its loader's workers fall behind.
-        found_in_all = _compare(windows, with_rare=True)
-        if found_in_all and found_in_all.rank != 0:
-            return found_in_all
-        if found_in_usual := _compare(windows, with_rare=False):
-            return found_in_usual
+        for with_rare in (True, False):
+            found = _compare(windows, with_rare=with_rare)
+            if not found or (with_rare and found.rank == 0):
+                continue
+            if not _was_held_up(periods[found.rank], len(windows[found.rank]), found.share):
+                return found
     return None
 
 
@@ -129,6 +130,18 @@ def _compare(windows: Mapping[int, list[Period]], *, with_rare: bool) -> Straggl
     if worst is None or extra[worst] < cost / 4:
         return Straggler(suspect, min(cost, 1.0), _seconds(own), alike=alike)
     return Straggler(suspect, min(cost, 1.0), _seconds(own), worst, extra[worst], alike)
+
+
+def _was_held_up(periods: Sequence[Period], count: int, cost: float) -> bool:
+    """Whether it has itself waited for late ranks before its last `count` periods.
+
+    Then the delay moves, and may stay a while by chance. Only the longest span can show it to last.
+    """
+    before, since = list(periods)[:-count], list(periods)[-count:]
+    if len(before) < _FEWEST_PERIODS:
+        return False
+    transfer = _waiting(since, False) / max(1 - cost, 0.1)  # Its share of steps without the delay.
+    return _waiting(before, False) - transfer > max(cost / 4, _LEAST_COST / 2)
 
 
 def _is_starved(own: Sequence[Period], theirs: Sequence[Period], cost: float) -> bool:

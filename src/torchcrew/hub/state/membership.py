@@ -16,7 +16,7 @@ from torchcrew.hub.state.events import Connection, Context, Steps
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import on_hosts
 
-Question = m.Configure | m.Prepare | m.GetSnapshots | m.Finish | m.Commit
+Question = m.Configure | m.Prepare | m.GetSnapshots | m.GetUsage | m.Finish | m.Commit
 SNAPSHOT_SECONDS = 5.0
 _UNRANKED = 1 << 30  # Launchers without a node rank follow those that have one.
 
