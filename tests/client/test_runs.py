@@ -12,6 +12,9 @@ import pytest
 
 from tests.client.test_stop import program
 from tests.support.commands import TORCHCREW, wait_for
+from torchcrew.client.jobs import runs
+from torchcrew.schedulers import batch, pbs
+from torchcrew.schedulers.request import BatchState
 from torchcrew.system import git, run_records
 from torchcrew.system.run_records import HubAddress, Process, RunRecord
 
@@ -239,11 +242,11 @@ def test_launchers_that_join_keep_one_record_in_each_home(work, homes):
             free.getsockname()[1],
         )
     envs = [{"XDG_STATE_HOME": work.folder / f"home{node % homes}"} for node in range(2)]
-    runs = [
+    launchers = [
         work.start("launch", "--no-fork", *meeting, "--node-rank", node, "train.py", env=env)
         for node, env in enumerate(envs)
     ]
-    for run in runs:
+    for run in launchers:
         run.expect("training")
 
     def recorded():
@@ -253,5 +256,18 @@ def test_launchers_that_join_keep_one_record_in_each_home(work, homes):
     run_id = recorded()[0]["id"]
     assert work.run("logs", run_id, env=envs[1]).stdout == "training\n"
     work.run("stop", run_id, env=envs[1])
-    assert [run.wait() for run in runs] == [143, 143]
+    assert [run.wait() for run in launchers] == [143, 143]
     assert [(run["id"], run["state"]) for run in recorded()] == [(run_id, "stopped")]
+
+
+def test_a_run_that_pbs_has_queued_again_is_found_and_stopped_as_its_next_job(work, monkeypatch):
+    log = work.write("log", "torchcrew: after 7.head, the run goes on as job 9.head\n")
+    record = RunRecord(id="abc", command=["a"], cwd="/", started=0, ended=1, status=138)
+    record.scheduler, record.job_id, record.log, record.stopped = "pbs", "7.head", str(log), True
+    run_records.write(record)
+    jobs = {"7.head": BatchState("ended", "F"), "9.head": BatchState("waiting", "Q")}
+    monkeypatch.setattr(pbs, "poll", jobs.get)
+    monkeypatch.setattr(batch, "cancel", lambda _, job: jobs.update({job: jobs["7.head"]}))
+    assert runs.find("7").state == "queued"
+    runs.stop(runs.find("7"))
+    assert runs.find("7").state == "stopped"

@@ -259,7 +259,7 @@ def test_a_pbs_job_is_warned_requeues_itself_and_is_followed_to_its_status(site)
     assert done.returncode == 7, done.stdout + done.stderr
     assert done.stdout.splitlines() == [
         "warned",
-        "torchcrew: the run goes on as job 2.login",
+        "torchcrew: after 1.login, the run goes on as job 2.login",
         "second attempt",
     ]
     assert not (site.folder / "status").exists()

@@ -201,7 +201,8 @@ def test_a_task_of_a_pbs_array_submits_only_itself_again(stub, tmp_path):
     subprocess.run(["bash", "script"], env=env, check=True, timeout=60)
     sent = Path("argv").read_text()
     assert "-J 3-4:2" in sent and "0-9" not in sent and "-h" not in sent.split()
-    assert Path("7_3.log").read_text() == "torchcrew: the run goes on as job 8[].server\n"
+    said = "torchcrew: after 7[3].server, the run goes on as job 8[].server\n"
+    assert Path("7_3.log").read_text() == said
 
 
 def test_qstat_is_read_despite_wrapped_lines_and_odd_variables(stub):

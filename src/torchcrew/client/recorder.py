@@ -6,14 +6,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import Command, RunSpec, unpack
 from torchcrew.system import git, run_records
-from torchcrew.system.run_records import Attempt, HubAddress, Process, RunRecord
+from torchcrew.system.run_records import Attempt, Ending, HubAddress, Process, RunRecord
 
 SIGN_OF_LIFE_SECONDS = 30.0
 CALL = "@parallelize"
@@ -29,14 +28,6 @@ _STOP_REASONS = (
     NoticeCode.JOB_STOPPING,
     NoticeCode.QUIT_FROM_DEBUGGER,
 )
-
-
-class Ending(NamedTuple):
-    """A run's exit status, with the reason if no report has it."""
-
-    status: int
-    reason: str = ""
-    stopped: bool = False
 
 
 _Event = m.Started | m.Stalled | m.Failed | m.Notice | git.Revision | Ending
@@ -68,6 +59,7 @@ def record_submission(
         begun = run_records.read(run_id)
         record = begun or new_record(run_id, words, os.getcwd(), secret_values())
         record.scheduler, record.job_id, record.log = scheduler, job_id, printable(log)
+        record.first_job_id = job_id
         if is_array:
             record.report = "it is an array, and each of its tasks is a run of its own"
         run_records.write(record)
@@ -131,6 +123,8 @@ class Recorder:
         record.ended = record.status = record.report = None
         record.stopped = record.job_ended = False
         record.log = record.log or spec.logs.directory
+        if record.scheduler == "pbs":
+            record.job_id = os.environ.get("PBS_JOBID", record.job_id)
         return record
 
     def _apply(self, record: RunRecord, now: float, event: _Event) -> bool:

@@ -9,21 +9,24 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from torchcrew.client.debugger import Debugger
 from torchcrew.client.display import Display, describe_streams
 from torchcrew.client.hub import new_name
-from torchcrew.client.recorder import Ending, Recorder
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HUB_SILENCE, HubChannel, readable
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
+from torchcrew.system.run_records import Ending
 from torchcrew.text import GO_ON, signal_name, stopped_early
+
+if TYPE_CHECKING:
+    from torchcrew.client.recorder import Recorder
 
 _HINT_SECONDS = 2.5
 _LAST_ANSWER_SECONDS = 4.0
@@ -89,6 +92,8 @@ class RunClient:
         try:
             self._launch()
             if self._record_id is not None:  # After the request, so that the start is no slower.
+                from torchcrew.client.recorder import Recorder
+
                 run_id = self._record_id or new_name()
                 self._recorder = Recorder(run_id, self._spec, self._channel.address)
             while self.ended is None:

@@ -6,6 +6,7 @@ import gzip
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from torchcrew.cluster.environment import portable
@@ -92,7 +93,7 @@ torchcrew_mark=${{TMPDIR:-/tmp}}/torchcrew-requeue.$PBS_JOBID
 if [ -O "$torchcrew_mark" ] && rm "$torchcrew_mark"; then
     if torchcrew_next=$({environment}=$torchcrew_environment {qsub} "$torchcrew_script"); then
         torchcrew_next=${{torchcrew_next##*$'\\n'}}
-        echo "torchcrew: the run goes on as job $torchcrew_next"
+        echo "torchcrew: after $PBS_JOBID, the run goes on as job $torchcrew_next"
     else
         echo "torchcrew: qsub did not accept the next job from $HOSTNAME." \\
             "To go on from the last checkpoint, run the same torchcrew submit again"
@@ -311,6 +312,16 @@ def exit_status(request: BatchRequest, job_id: str) -> int | None:
 
 def successor(request: BatchRequest, job_id: str) -> str | None:
     return next(filter(JOB_ID.fullmatch, _last_words(request, job_id)[1:]), None)
+
+
+def successor_in_log(log: str, job_id: str) -> str | None:
+    """The same, for whoever did not wait for the job."""
+    start = f"torchcrew: after {job_id}, the run goes on as job "
+    with suppress(OSError), open(log, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - (1 << 16)))
+        found = re.search(rf"{re.escape(start)}(\S+)", file.read().decode(errors="replace"))
+        return found[1] if found and JOB_ID.fullmatch(found[1]) else None
+    return None
 
 
 def cancel_command(job_id: str) -> list[str]:

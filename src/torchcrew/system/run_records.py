@@ -72,6 +72,14 @@ class Attempt(Struct):
     report: str | None = None
 
 
+class Ending(Struct, frozen=True):
+    """A run's exit status, with the reason if no report has it."""
+
+    status: int
+    reason: str = ""
+    stopped: bool = False
+
+
 class RunRecord(Struct, kw_only=True):
     """What was run, and how it ended. Its text is stored without secrets."""
 
@@ -87,6 +95,7 @@ class RunRecord(Struct, kw_only=True):
     scheduler: str | None = None  # Set with the next two for a submitted job,
     job_id: str | None = None
     log: str | None = None  # where this is otherwise the folder of the ranks' logs.
+    first_job_id: str | None = None  # Under PBS, a requeue is another job.
     job_ended: bool = False  # The scheduler has said so, and need not be asked again.
     attempts: list[Attempt] = []  # The latest ones.
     earlier_attempts: int = 0

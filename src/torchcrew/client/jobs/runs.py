@@ -19,6 +19,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.errors import HubLost, HubSilent, VersionMismatch
+from torchcrew.schedulers import batch, pbs
 from torchcrew.schedulers.request import BatchState
 from torchcrew.system import run_records
 from torchcrew.system.folders import checked_root, socket_path
@@ -55,11 +56,17 @@ def all_runs() -> list[Run]:
 def recorded(name: str) -> Run | None:
     """The run whose id starts with `name`, or the latest that was submitted as that job."""
     records = run_records.read_all()
-    jobs = [each for each in records if name in (each.job_id, (each.job_id or "").split(".")[0])]
+    jobs = [each for each in records if name in _job_names(each)]
     found = jobs[:1] or [each for each in records if each.id.startswith(name)]
     if len(found) > 1:
         raise UsageError(f"{name} is the start of several ids: {some(each.id for each in found)}")
     return look_at(found[0]) if found else None
+
+
+def _job_names(record: RunRecord) -> set[str]:
+    """With and without the server's name, which PBS adds."""
+    ids = set(filter(None, (record.job_id, record.first_job_id)))
+    return ids | {each.partition(".")[0] for each in ids}
 
 
 def find(name: str) -> Run:
@@ -99,6 +106,9 @@ def look_at(record: RunRecord) -> Run:
     if lives or (lives is None and time.time() - seen < _SILENT_SECONDS):
         return Run(record, "running")
     may_return = record.job_id and (record.ended is None or record.stopped)
+    if record.stopped and record.scheduler == "pbs" and not record.job_ended:
+        next_job = pbs.successor_in_log(record.log or "", record.job_id or "")
+        record = replace(record, job_id=next_job or record.job_id)
     job = _job_state(record) if may_return or lives is None else None
     if may_return and job and (state := _in_job(record, job, is_silent=lives is None)):
         note = f"job {record.job_id} is {job}"
@@ -129,8 +139,6 @@ def _in_job(record: RunRecord, job: BatchState, *, is_silent: bool) -> State | N
 
 
 def _job_state(record: RunRecord) -> BatchState | None:
-    from torchcrew.schedulers import batch
-
     job = record if record.job_id else record.hub
     if not (job and job.scheduler and job.job_id) or record.job_ended:
         return None
