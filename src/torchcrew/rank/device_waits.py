@@ -28,11 +28,12 @@ class DeviceWaits:
         self._path = path
         self._marks: list[Hashable] = []
         self._counted = -1
-        self._in_collective = False
+        self._has_any = self._in_collective = False
 
     def find(self) -> None:
         """A script may touch another rank's GPU too. Its own has the most of its memory."""
-        used = [name for name in used_devices() if name.startswith("cuda")]
+        every = used_devices()
+        used, self._has_any = [name for name in every if name.startswith("cuda")], bool(every)
         if used and used != [self.name]:
             cuda = _cuda()
             with suppress(*recorder.CHANGED):
@@ -45,7 +46,7 @@ class DeviceWaits:
         if self.name and not _may_capture():
             with suppress(RuntimeError):  # The script will hear of the device's error by itself.
                 return bool(_cuda().default_stream(self.name).query())
-        return not self.name
+        return not self._has_any  # One that cannot be asked may be busy.
 
     def read(self, step_ends: Sequence[float], now: float) -> dict[int, float]:
         """The wait in each step that it has finished since, by the step's first collective."""
