@@ -76,11 +76,11 @@ class TemplateProcess:
         await self._take_reply()
 
     async def _take_reply(self) -> None:
-        match await self._replies.get():
-            case m.TemplateReady() as summary:
-                self.summary = summary
-            case m.Devices() as devices:
-                self.devices = devices
+        reply = await self._replies.get()
+        if isinstance(reply, m.TemplateReady):
+            self.summary = reply
+        elif isinstance(reply, m.Devices):
+            self.devices = reply
         self.is_preloading = self.is_counting = False
 
     def begin(self, order: m.Preload | m.CountDevices) -> None:

@@ -35,11 +35,13 @@ async def wait_for_template(
             continue
         waited += _TICK * (_BUSY_WEIGHT if _is_busy(template.pid) else 1)
         _, target, module = step
-        fields = {"what": _activity(template, target, module), "host": host, "seconds": waited}
-        notice = m.Notice(NoticeCode.TEMPLATE_STALLED, fields)
+        what = _activity(template, target, module)
+        notice = m.Notice(
+            NoticeCode.TEMPLATE_STALLED, {"what": what, "host": host, "seconds": waited}
+        )
         if template.is_preloading and module and not plan.is_certain(target):
             if waited >= (spec.report_after or _GUESS_SECONDS) and not has_told:
-                send(m.Notice(NoticeCode.PRELOAD_GIVEN_UP, fields))
+                send(m.Notice(NoticeCode.PRELOAD_GIVEN_UP, notice.fields))
                 template.give_up_import()
                 has_told = True
         elif spec.stall_timeout and waited >= spec.stall_timeout:

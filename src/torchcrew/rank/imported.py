@@ -7,6 +7,15 @@ from importlib.machinery import ModuleSpec
 from torchcrew.diagnosis.sources import is_installed
 
 _NEVER = {*sys.stdlib_module_names, "torchcrew"}
+# Whether to report each of the template's modules. A look at one would copy its page into the rank.
+_preloaded: dict[str, bool] = {}
+
+
+def note_preloaded(*, by_default: bool) -> None:
+    """For the template, after its imports. Those that it makes `by_default` need no report."""
+    for name, module in sys.modules.copy().items():
+        if name not in _preloaded:
+            _preloaded[name] = not by_default and _is_installed_module(name, module)
 
 
 class ImportedModules:
@@ -27,6 +36,8 @@ class ImportedModules:
 
 
 def _is_installed_module(name: str, module: object) -> bool:
+    if name in _preloaded:
+        return _preloaded[name]
     with suppress(AttributeError):
         spec = object.__getattribute__(module, "__spec__")  # getattr would load a lazy module.
         if isinstance(spec, ModuleSpec) and spec.name == name and spec.has_location:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 import os
 import sys
 import tempfile
@@ -38,6 +39,7 @@ class Findings(msgspec.Struct):
     instead: dict[str, list[str]] = {}  # The sound modules that each target imported.
     variables: list[str] = []  # Those that the imports which are left have set.
     error: str = ""  # Of a target that the user has asked for.
+    is_patched: bool = False  # One of the targets has replaced a function.
 
 
 def preload(
@@ -94,6 +96,7 @@ class Batch:
         self._changing = request.guarded | request.changing
         self._changing.pop(ANYTHING, None)
         self._left = dict(request.left)
+        self._seeks_patch = False
         self.findings = Findings()
 
     def run(self) -> None:
@@ -105,14 +108,20 @@ class Batch:
                 self._step_back(found)
                 continue
             trial = Trial(self._loaded, self._left, self._request.required)
-            deadline = time.monotonic() + _SPARE_SECONDS
+            deadline = math.inf
             with _output_to_file(self._folder):
                 for name in pending:
-                    if time.monotonic() > deadline:
+                    if self._loaded.has(name):
+                        continue
+                    origin = self._targets[name]
+                    # A new spare costs a copy of each page that the next imports write to.
+                    if time.monotonic() > deadline and not (origin and self._request.is_tried):
                         break
-                    if not self._loaded.has(name):
-                        origin = self._targets[name]
-                        trial.run(name, [k for k, v in self._changing.items() if origin not in v])
+                    deadline = min(deadline, time.monotonic() + _SPARE_SECONDS)
+                    trial.run(name, [k for k, v in self._changing.items() if origin not in v])
+                    if self._seeks_patch:
+                        trial.check_functions(blame=True)
+            trial.check_functions(blame=False)
             if trial.is_spoiled:
                 spare.hand_over(msgspec.msgpack.encode(trial.conclude()))
             spare.dismiss()
@@ -138,6 +147,7 @@ class Batch:
         self._changing |= dict.fromkeys(found.variables, ())
         self.findings.left |= found.left
         self.findings.error = found.error
+        self._seeks_patch |= found.is_patched
         targets: dict[str, str] = {}
         for name, origin in self._targets.items():
             instead = found.instead.get(name, [])
@@ -169,7 +179,11 @@ class Trial:
         loaded, journal = self._loaded, self._loaded.journal
         self._stack, self._executed[target] = [target], []
         self._is_strict = target not in (*self._required, COMPILER, *EXTRAS)
-        functions = loaded.functions() if self._is_strict else None
+        if not self._is_strict:
+            self.check_functions(blame=False)
+            loaded.functions = None
+        elif not loaded.functions:
+            loaded.functions = Functions(sys.modules.copy())
         journal.changing = dict.fromkeys(changing, ())
         loaded.on_obstacle = lambda module, reason: self._leave(f"{module} {reason}")
         with loaded.importing(target, self._around), self._watching():
@@ -182,10 +196,22 @@ class Trial:
             self._check()
         if self._executed[target] and self._is_strict:
             loaded.has_guessed = True
-        if functions is None:
-            loaded.forget_functions()
-        elif self._executed[target]:
-            self._check_functions(functions)
+
+    def check_functions(self, *, blame: bool) -> None:
+        """Look for a function that has been replaced. With `blame`, the last target has done it.
+
+        It takes too long to do after each target, until some target is known to replace one.
+        """
+        functions = self._loaded.functions
+        if not functions or (self.is_spoiled and not blame) or not (found := functions.replaced()):
+            return
+        name, value = found
+        culprits = self._importers.get(getattr(value, "__globals__", {}).get("__name__", ""))
+        if culprits or blame:
+            culprits = culprits or self._stack
+            self._leave(f"{culprits[-1]} replaces {name}", culprits)
+        else:
+            self.is_spoiled = self._found.is_patched = True
 
     def conclude(self) -> Findings:
         found = self._found
@@ -270,13 +296,6 @@ class Trial:
             names = {name for name, _ in variables.items() ^ self._variables.items()}
             self._setters |= dict.fromkeys(map(os.fsdecode, names), module)
             self._variables = variables
-
-    def _check_functions(self, functions: Functions) -> None:
-        if found := functions.replaced():
-            name, value = found
-            home = getattr(value, "__globals__", {}).get("__name__")
-            culprits = self._importers.get(home, self._stack)
-            self._leave(f"{culprits[-1]} replaces {name}", culprits)
 
     def _on_failure(self, target: str, error: BaseException) -> None:
         failed = [name for name, raised in self._raised.items() if raised is error]

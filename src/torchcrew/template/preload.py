@@ -12,6 +12,7 @@ from typing import Any
 
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
+from torchcrew.rank.imported import note_preloaded
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
 from torchcrew.system.progress import Progress
 from torchcrew.template import side_effects
@@ -44,9 +45,9 @@ class Loaded:
         self.files: dict[str, int] = {}  # Modification times, of what was imported for scripts.
         self.has_served = self.has_guessed = False
         self.obstacle = ""  # To forking, as the last run met it.
+        self.functions: side_effects.Functions | None = None  # As they were before a batch.
         self._targets: set[str] = set()
         self._site_folders: dict[str, int] = {}
-        self._functions: side_effects.Functions | None = None
 
     def has(self, target: str) -> bool:
         """Whether an import of this module, or attribute of one, would do nothing."""
@@ -79,13 +80,6 @@ class Loaded:
             with replaced(BOOTSTRAP, "_load_unlocked", load):
                 yield
 
-    def functions(self) -> side_effects.Functions:
-        self._functions = self._functions or side_effects.Functions(sys.modules.copy())
-        return self._functions
-
-    def forget_functions(self) -> None:
-        self._functions = None
-
     def note_file(self, spec: ModuleSpec) -> None:
         if spec.has_location and spec.origin:
             self.files[spec.origin] = _modified(spec.origin)
@@ -97,11 +91,12 @@ class Loaded:
         """Get ready to fork, after some imports."""
         from threadpoolctl import ThreadpoolController
 
-        self.forget_functions()
+        self.functions, is_first = None, self.thread_pools is None
         forking.keep_operators_at_exit()
         self.thread_pools = ThreadpoolController()
         folders = (path for path in sys.path if path.endswith("-packages") and os.path.isdir(path))
         self._site_folders = {folder: _modified(folder) for folder in folders}
+        note_preloaded(by_default=is_first)
         self.journal.hide()
 
     def summary(self) -> m.TemplateReady:

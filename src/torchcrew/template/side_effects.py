@@ -1,5 +1,6 @@
 """Notice what an import does to its process that a fork loses, or that a script would see."""
 
+import _signal  # type: ignore[import-not-found]  # signal makes an enum of each result.
 import _thread
 import ctypes
 import logging
@@ -7,7 +8,7 @@ import multiprocessing
 import operator
 import os
 import random
-import signal
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -15,12 +16,18 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from torchcrew.template.notes import namespace
+
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 # Such as NVML's, which a package opens by asking whether there is a GPU.
 _HARMLESS_FILES = ("/dev/", "/proc/", "anon_inode:")
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # PyArrow's allocator, which has handlers for a fork.
 _NEVER_SHARED = ("starts the accelerator", "starts a thread", "prints")
 _SIGNALS = range(1, 32)
+_MUCH_USED = re.compile(
+    r"numpy(\.(random|linalg))?|torch(\.(amp|autograd|cuda|distributed|serialization))?"
+    r"|torch\.(nn|optim|utils\.data)(\.[a-z]\w*)*"
+)
 _libc = ctypes.CDLL(None)
 
 
@@ -64,7 +71,7 @@ class ProcessState:
             "uses torch's random generator": torch.get_rng_state()[:64].tolist(),
             "changes a setting of torch": _torch_settings(torch),
             "configures logging": (logging.root.level, *logging.root.handlers),
-            "handles a signal": list(map(signal.getsignal, _SIGNALS)),
+            "handles a signal": list(map(_signal.getsignal, _SIGNALS)),
             "replaces a standard stream": (sys.stdin, sys.stdout, sys.stderr),
             "changes sys.path": sys.path[: len(self._path)],  # setuptools appends a folder.
             "changes the working directory": os.readlink("/proc/self/cwd"),
@@ -126,24 +133,25 @@ def _outlive_a_fork(threads: set[str]) -> bool:
 
 
 class Functions:
-    """The functions and methods of some modules, to notice an import that replaces one."""
+    """The functions and methods that scripts use most, to notice an import that replaces one."""
 
     def __init__(self, modules: Mapping[str, ModuleType]) -> None:
         self._owners: list[Mapping[str, Any]] = []
         self._names: list[str] = []
         self._values: list[object] = []
         self._labels: list[str] = []
+        self._classes: set[int] = set()
         for name, module in modules.items():
-            members = getattr(module, "__dict__", None)
-            if type(members) is dict and "._" not in name and not name.startswith("sympy"):
-                self._add(name, members)
+            if name in sys.stdlib_module_names or _MUCH_USED.fullmatch(name):
+                self._add(name, members := namespace(module))
                 for key, value in members.items():
                     if issubclass(type(value), type) and key[:1] != "_":
                         self._add_class(name, key, value)
 
     def _add_class(self, module: str, name: str, cls: type) -> None:
         home = vars(cls).get("__module__")
-        if home == module or (isinstance(home, str) and home.startswith(f"{module}._")):
+        if str(home).startswith(module) and id(cls) not in self._classes:
+            self._classes.add(id(cls))
             self._add(f"{module}.{name}", vars(cls))
 
     def _add(self, label: str, members: Mapping[str, Any]) -> None:
