@@ -38,6 +38,19 @@ except (ConnectionError, PermissionError):
 except OSError as error:
     print(error.strerror, end="")
 """
+# Its user has no privilege, as the tests' own often has.
+SERVER = """
+    import encodings.idna, os, socket
+    from torchcrew.system.gate import guard
+    from torchcrew.system.network import listen
+    os.setuid({uid})
+    hidden, gate = guard(listen(0, loopback=True))
+    gate.start_thread()
+    print("port", hidden.getsockname()[1], flush=True)
+    while True:
+        with hidden.accept()[0] as caller:
+            caller.sendall(caller.recv(64))
+"""
 WAIT = """
     import os, time, torch.distributed as dist
     {start}
@@ -86,6 +99,16 @@ def test_ranks_started_by_hand_have_one_too_and_leave_no_process(work):
     assert_private(work, port)
     work.end_commands()
     work.assert_nothing_is_left(30)
+
+
+@needs_root
+def test_an_ordinary_user_can_keep_others_out(work):
+    work.write("server.py", SERVER.format(uid=STRANGER + 1))
+    server = work.start("server.py", program=[sys.executable])
+    server.expect("\n")
+    port = int(server.out.split()[1])
+    for _ in range(8):  # Left alone, the kernel would give the server every other connection.
+        assert (call(STRANGER, port, b"\x01"), call(STRANGER + 1, port, b"\x01")) == ("", "01")
 
 
 @needs_root

@@ -1,8 +1,8 @@
 """Keep other users away from a loopback server that checks nobody, such as torch's store.
 
-The server gets a second socket on the same port, which the kernel lets only connections from one
-reserved source port reach. All others arrive at the first socket. The gate asks the kernel who
-owns each of those, and relays its own user's from the reserved port. It needs Linux.
+The server gets a second socket on the same port, to which the kernel steers only connections from
+one reserved source port. All others arrive at the first socket. The gate asks the kernel who owns
+each of those, and relays its own user's from the reserved port. It needs Linux, but no privilege.
 
 This file also runs as a program, so it imports only the standard library.
 """
@@ -19,9 +19,9 @@ import threading
 import time
 from contextlib import suppress
 
-_SO_ATTACH_FILTER, _SO_ATTACH_REUSEPORT_CBPF = 26, 51
+_SO_ATTACH_REUSEPORT_CBPF = 51
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _TCP_LISTEN = 4, 20, 10
-_IP_HEADER = -0x100000  # SKF_NET_OFF, where a filter finds it.
+_IP_HEADER = -0x100000  # SKF_NET_OFF, where a BPF program finds it.
 _ALL = 0xFFFFFFFF
 _SOURCES = 0x7F000002  # The first of the loopback addresses that relayed connections come from.
 
@@ -45,7 +45,7 @@ class Gate:
 
         reader, _kept_open = os.pipe()
         shared = (self._listener.fileno(), self._reserved.fileno())
-        with open(reader) as ending, self._listener:
+        with open(reader) as ending:
             subprocess.run(
                 [sys.executable, "-I", "-S", __file__, *map(str, shared)],
                 stdin=ending,
@@ -89,8 +89,8 @@ class Gate:
 def guard(listener: socket.socket) -> tuple[socket.socket, Gate | None]:
     """The socket for the server, and its gate, which must be started and kept as long.
 
-    `listener` is on 127.0.0.1. Where the kernel does not tell who owns a connection, the server
-    gets that socket itself.
+    `listener` is on 127.0.0.1. The gate holds it open, since the server's socket would otherwise
+    get every connection. Where the kernel cannot do its part, the server gets `listener` itself.
     """
     address = listener.getsockname()
     if sys.platform != "linux" or _owner(address, ("0.0.0.0", 0), listening=True) is None:
@@ -98,31 +98,31 @@ def guard(listener: socket.socket) -> tuple[socket.socket, Gate | None]:
     # While this is bound, only our own user can bind its port, on any address.
     reserved = socket.socket()
     reserved.bind(("", 0))
-    hidden = socket.socket()
-    hidden.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    for each in (reserved, listener, hidden):
+    for each in (reserved, listener):
         each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    port = reserved.getsockname()[1]
-    _attach(hidden, _SO_ATTACH_FILTER, port, _ALL)  # How much of a packet to keep.
-    hidden.bind(address)
-    hidden.listen(socket.SOMAXCONN)
-    _attach(hidden, _SO_ATTACH_REUSEPORT_CBPF, port, 1)  # Which socket gets it: the second.
-    return hidden, Gate(listener, reserved)
+    try:
+        # The rule needs a second socket, and a stranger may reach that before the rule holds.
+        with socket.create_server(address, reuse_port=True) as discarded:
+            _steer(discarded, reserved.getsockname()[1])
+    except OSError:
+        reserved.close()
+        return listener, None
+    return socket.create_server(address, reuse_port=True), Gate(listener, reserved)
 
 
-def _attach(sock: socket.socket, option: int, port: int, result: int) -> None:
-    """Attach a classic BPF program that gives `result` for packets from `port`, and else 0."""
-    program = (
+def _steer(sock: socket.socket, source_port: int) -> None:
+    """Have the second listener on this socket's port take `source_port`, and the first the rest."""
+    program = (  # Classic BPF.
         (0xB1, 0, 0, _IP_HEADER),  # x = the length of the IP header
         (0x48, 0, 0, _IP_HEADER),  # a = the 16 bits after it, which are the source port
-        (0x15, 0, 1, port),  # if a == port:
-        (0x06, 0, 0, result),  # return result
+        (0x15, 0, 1, source_port),  # if a == source_port:
+        (0x06, 0, 0, 1),  # return 1
         (0x06, 0, 0, 0),  # else return 0
     )
     code = b"".join(struct.pack("HBBI", *step, operand & _ALL) for *step, operand in program)
     buffer = ctypes.create_string_buffer(code)
     value = struct.pack("HP", len(program), ctypes.addressof(buffer))
-    sock.setsockopt(socket.SOL_SOCKET, option, value)
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, value)
 
 
 def _owner(own: tuple[str, int], peer: tuple[str, int], *, listening: bool = False) -> int | None:
