@@ -8,7 +8,7 @@ import pytest
 
 from torchcrew.client.options.plan import base_spec
 from torchcrew.protocol.spec import Command
-from torchcrew.system.import_record import ImportRecord, read_record, write_record
+from torchcrew.system.import_record import ImportRecord, read_record, record_path, write_record
 
 
 def imports_of(work, kind, target):
@@ -84,9 +84,8 @@ VERSION_1 = {
 
 
 @pytest.fixture
-def record_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    write_record("train.py", ImportRecord())
+def record_file(tmp_path):
+    write_record(record_path("train.py", {"XDG_STATE_HOME": str(tmp_path)}), ImportRecord())
     (path,) = tmp_path.glob("torchcrew/imports/*")
     return path
 
@@ -94,8 +93,8 @@ def record_file(tmp_path, monkeypatch):
 def test_a_record_is_private_and_its_findings_last_while_the_packages_do(record_file):
     assert stat.S_IMODE(os.stat(record_file).st_mode) == 0o600
     record_file.write_text(json.dumps(VERSION_1))
-    assert read_record("train.py", "a") == ImportRecord(**VERSION_1)
-    later = read_record("train.py", "b")
+    assert read_record(str(record_file), "a") == ImportRecord(**VERSION_1)
+    later = read_record(str(record_file), "b")
     assert (later.modules, later.late, later.left) == (["heavy", "ranked"], ["HF_HOME"], {})
 
 
@@ -105,4 +104,4 @@ def test_a_record_is_private_and_its_findings_last_while_the_packages_do(record_
 )
 def test_a_record_that_is_damaged_or_newer_is_as_none(record_file, data):
     record_file.write_bytes(data)
-    assert read_record("train.py", "a") == ImportRecord(context="a")
+    assert read_record(str(record_file), "a") == ImportRecord(context="a")

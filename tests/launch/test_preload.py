@@ -19,6 +19,8 @@ UNSHARED = {
         "ends or blocks",
     ),
     "ranked": ("VALUE = os.environ.get('RANK')", "RANK"),
+    "walks": ("VALUE = dict(os.environ).get('RANK')", "RANK"),
+    "copies": ("ENV = os.environ.copy()", "a copy of the environment"),
     "threaded": (
         "import threading, time\n"
         "thread = threading.Thread(target=time.sleep, args=(60,), daemon=True)\n"
@@ -147,7 +149,8 @@ def test_a_module_that_cannot_be_shared_runs_in_each_rank_and_its_imports_do_not
         except ImportError as error:
             said = str(error)
         import crashes, ranked, copies_rank, threaded, gpu, opens, prints, arguments, seeds
-        import doubles, patches, plugin
+        import doubles, patches, plugin, walks, copies
+        assert walks.VALUE == copies.ENV["RANK"] == os.environ["RANK"]
         assert copies_rank.VALUE == ranked.VALUE == os.environ["RANK"]
         assert opens.FILE.read(6) == "import"
         print(said, threaded.thread.is_alive(), arguments.VALUE, torch.initial_seed(),
@@ -158,6 +161,7 @@ def test_a_module_that_cannot_be_shared_runs_in_each_rank_and_its_imports_do_not
     for _ in range(2):
         done, counts = served.count("run", "train.py", "--fast")
         assert (sorted(done.stdout.splitlines()), done.stderr) == (sorted(expected), "")
+    del counts["crashes_base"], counts["by_editable"]  # Only the first run's ranks got that far.
     assert counts == dict.fromkeys((*UNSHARED, "copies_rank", "editable"), 2)
 
     plan = served.run("run", "--dry-run", "train.py").stdout

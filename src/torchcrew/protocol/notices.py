@@ -38,7 +38,7 @@ class NoticeCode(Enum):
     PRELOAD_GIVEN_UP = (
         "{what} on {host} has not moved for {seconds:.0f} s, so it is left to the ranks"
     )
-    NOT_PRELOADED = "{module} is left to the ranks, since {reason} as it is imported"
+    NOT_PRELOADED = "{module} is left to the ranks: {reason}"
     FORK_OBSTACLE = "{cause}, so each rank imports torch by itself"
     IMPORTED_AGAIN = "{cause}, so the preloaded {module} is imported again"
     LOG_CUT = "{file} ends here: {reason}"

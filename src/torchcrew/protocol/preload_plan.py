@@ -33,11 +33,12 @@ class PreloadPlan:
 
     def __init__(self, spec: RunSpec, env: Mapping[str, str]) -> None:
         command = spec.command
-        self._script = f"{command.kind} {os.path.join(spec.cwd, command.target)}"
+        script = f"{command.kind} {os.path.normpath(os.path.join(spec.cwd, command.target))}"
+        self._path = import_record.record_path(script, env)
         installed = import_record.installed_names(env.get("PYTHONPATH", ""))
         changing = (f"{name} {before}" for name, before in sorted(spec.changing.items()))
         context = import_record.digest([*installed, *changing, *spec.preload, *spec.import_folders])
-        self._stored = self._record = import_record.read_record(self._script, context)
+        self._stored = self._record = import_record.read_record(self._path, context)
         self._spec = replace(spec, changing=spec.changing | dict.fromkeys(self._record.late, ()))
         self._imports = spec.imports or Imports()
         self._modules: dict[str, None] = {}  # As this attempt's ranks report them.
@@ -75,6 +76,7 @@ class PreloadPlan:
             guarded["CUDA_VISIBLE_DEVICES"] = _ALWAYS
         folders = _folders(spec)
         own = [*(name for folder in folders for name in _modules_in(folder)), *record.shadowed]
+        own = [name for name in own if name not in map(_package, spec.preload)]
         return m.Preload(
             targets=targets,
             required=spec.preload,
@@ -105,7 +107,11 @@ class PreloadPlan:
             lines[0] += " (from the script's text; a run shows which of them can be shared)"
         reasons = dict.fromkeys(map(_package, self._imports.own), "it is your own code")
         if ANYTHING in self.spec.changing:
-            later = (name for name in self._imports.targets if name not in request.targets)
+            later = (
+                name
+                for name in (*self.spec.preload, *self._imports.targets)
+                if name not in request.targets
+            )
             reasons |= dict.fromkeys(later, "the script may change any setting before that import")
         by_package: dict[str, list[str]] = {}
         for name in (COMPILER, *request.targets):
@@ -155,7 +161,7 @@ class PreloadPlan:
 
     def _save(self) -> None:
         if self._record != self._stored:
-            import_record.write_record(self._script, self._record)
+            import_record.write_record(self._path, self._record)
             self._stored = self._record
 
 

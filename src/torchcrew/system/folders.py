@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Mapping
 from contextlib import suppress
 
 from torchcrew.errors import TorchcrewError
@@ -44,9 +45,9 @@ def socket_path(name: str, root: str = "") -> str:
     return os.path.join(checked_root(), name, "hub")
 
 
-def state_folder(name: str) -> str:
+def state_folder(name: str, env: Mapping[str, str] = os.environ) -> str:
     """A folder for records that outlast a run. It is made if need be, which may raise OSError."""
-    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    base = env.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     if not os.path.isabs(base):  # As for a container's user who has no home.
         raise FileNotFoundError(errno.ENOENT, "there is no home folder", base)
     root = os.path.join(base, "torchcrew")

@@ -22,31 +22,38 @@ class ImportRecord(msgspec.Struct, kw_only=True):
     modules: list[str] = []  # The installed ones that its ranks imported.
     changed: list[str] = []  # The variables that they set.
     late: list[str] = []  # Those that they set too late for a module that was preloaded.
-    shadowed: list[str] = []  # Preloaded modules that they found elsewhere on their sys.path.
-    context: str = ""  # A digest of what the next two depend on.
+    context: str = ""  # A digest of what the rest depends on.
+    shadowed: list[str] = []  # Preloaded modules that the ranks found elsewhere on their sys.path.
     left: dict[str, str] = {}  # Why each of these modules is left to the ranks.
     instead: dict[str, list[str]] = {}  # What can still be shared of each import that is left.
 
 
-def _path(script: str) -> str:
-    return os.path.join(state_folder("imports"), f"{digest([sys.executable, script])}.json")
+def record_path(script: str, env: Mapping[str, str]) -> str:
+    """Empty if there is no folder for it."""
+    with suppress(OSError):
+        return os.path.join(
+            state_folder("imports", env), f"{digest([sys.executable, script])}.json"
+        )
+    return ""
 
 
-def read_record(script: str, context: str) -> ImportRecord:
+def read_record(path: str, context: str) -> ImportRecord:
     """An empty one, if it is missing, damaged or of another version."""
     record = ImportRecord()
-    with suppress(OSError, ValueError, RecursionError), open(_path(script), "rb") as file:
+    with suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
         stored = msgspec.json.decode(file.read(), type=ImportRecord)
         record = stored if stored.version == _VERSION else record
     if record.context != context:
-        record.context, record.left, record.instead = context, {}, {}
+        record.context, record.shadowed, record.left, record.instead = context, [], {}, {}
     return record
 
 
-def write_record(script: str, record: ImportRecord) -> None:
+def write_record(path: str, record: ImportRecord) -> None:
     """A record that cannot be written costs the next launch only time."""
+    if not path:
+        return
     with suppress(OSError):
-        folder = os.path.dirname(path := _path(script))
+        folder = os.path.dirname(path)
         is_new = not os.path.exists(path)
         descriptor, temporary = tempfile.mkstemp(dir=folder)
         with open(descriptor, "wb") as file:

@@ -23,7 +23,8 @@ from torchcrew.system.import_env import matters_at_import
 from torchcrew.system.import_record import why_left
 from torchcrew.template.hooks import replaced
 from torchcrew.template.late_variables import foreseen_obstacle
-from torchcrew.template.preload import EXTRAS, Loaded, last_line
+from torchcrew.template.notes import namespace
+from torchcrew.template.preload import CUDA_CHECK, EXTRAS, Loaded, last_line
 from torchcrew.template.side_effects import Functions, ProcessState
 from torchcrew.template.spare import Spare
 from torchcrew.torch_private.forking import COMPILER
@@ -261,6 +262,8 @@ class Trial:
         try:
             self._admit(spec)
             yield
+            if _holds_environment(name) and self._is_strict:
+                self._leave(f"{name} keeps a copy of the environment")
             self._executed[stack[0]].append(name)
             self._importers[name] = list(stack)
             if self._stack[0] not in (COMPILER, *EXTRAS):
@@ -331,6 +334,11 @@ def _own_place(spec: ModuleSpec) -> str:
     if spec.name.partition(".")[0] in ("torch", *sys.stdlib_module_names):
         return ""
     return next((place for place in places if place and not is_installed(place)), "")
+
+
+def _holds_environment(module: str) -> bool:
+    values = namespace(sys.modules.get(module)).values()
+    return any(type(value) is dict and CUDA_CHECK in value for value in values)
 
 
 def _variables() -> dict[bytes, bytes]:

@@ -221,7 +221,7 @@ class Journal:
         if self._target not in self.readers.setdefault(key, []):
             self.readers[key].append(self._target)
         for name, before in self.changing.items():
-            if self._target not in before and Notes.covers(key, name):
+            if self._target not in before and (Notes.covers(key, name) or key == f"{name}*"):
                 self._on_obstacle(module, f"reads {name}")
 
     def _values(self, key: str) -> dict[str, str]:

@@ -30,6 +30,8 @@ EXTRAS = (
     "torchcrew.runtime.lifecycle",
     "torchcrew.models.wrap",
 )
+# With this, a package that asks whether CUDA is available does not spoil it for the forks.
+CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _Around = Callable[[ModuleSpec], AbstractContextManager[None]]
 
 
@@ -117,8 +119,7 @@ def load(loaded: Loaded, packages: list[str]) -> m.TemplateReady:
     """Import torch, and the compiler if that is among the `packages`."""
     if not packages:
         return m.TemplateReady()
-    # With this, a package that asks whether CUDA is available does not spoil it for the forks.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    os.environ.setdefault(CUDA_CHECK, "1")
     try:
         with loaded.importing("torch"):
             importlib.import_module("torch")

@@ -22,6 +22,7 @@ from torchcrew.client.options import app as apps
 from torchcrew.client.options import plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_options
+from torchcrew.client.options.preview import describe_preload
 from torchcrew.client.run import RunClient
 from torchcrew.cluster.hosts import Host
 from torchcrew.errors import TorchcrewError, UsageError
@@ -140,7 +141,8 @@ class JobRequest:
 
             return batch.describe(self.record.scheduler, self._request("..."))
         hosts = ", ".join(host.name for host in self.config.hosts) or socket.gethostname()
-        return f"hosts:  {hosts}\nrun:    {shlex.join(self.record.argv)}"
+        preload = describe_preload(self._warming_spec(Job("", self.record)))
+        return "\n".join([f"hosts:  {hosts}", *preload, f"run:    {shlex.join(self.record.argv)}"])
 
     def serve(self, state_path: StrPath | None) -> Job:
         """Start the job, and return when it is ready."""

@@ -6,10 +6,14 @@ from torchcrew.protocol.spec import RunSpec, unpack
 
 
 def describe_run(spec: RunSpec) -> list[str]:
+    command = shlex.join(spec.command.words())
+    return [*describe_preload(spec), f"folder: {spec.cwd}", f"run:    {command}"]
+
+
+def describe_preload(spec: RunSpec) -> list[str]:
     from torchcrew.agent.attempt import why_no_fork
     from torchcrew.protocol.preload_plan import PreloadPlan
 
     plan = PreloadPlan(spec, unpack(spec.env))
     cause = why_no_fork(plan.spec)
-    preload = [f"preload: nothing, since {cause}"] if cause else plan.describe()
-    return [*preload, f"folder: {spec.cwd}", f"run:    {shlex.join(spec.command.words())}"]
+    return [f"preload: nothing, since {cause}"] if cause else plan.describe()
