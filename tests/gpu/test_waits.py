@@ -40,7 +40,8 @@ EVERY_CALL = """
             torch.cuda.synchronize()
         recorded = current_calls(None, 0)
         assert recorded and all(each.waited is None for each in recorded), recorded
-    time.sleep(6)
+    for _ in range(60):
+        time.sleep(0.1)
     """
 
 
