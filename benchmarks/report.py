@@ -12,10 +12,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 NAMES = (
-    "real_scripts launch warm failures two_hosts scale ddp fsdp checks shard checkpoint "
-    "autosave should_stop history stragglers watching"
+    "real_scripts launch warm failures two_hosts scale elastic joining ddp fsdp checks "
+    "shard checkpoint autosave should_stop history stragglers watching"
 ).split()
-NEEDS_ROOT = ("two_hosts",)
+NEEDS_ROOT = ("two_hosts", "elastic")
 
 
 def measure(name):

@@ -38,6 +38,7 @@ class BatchRequest:
     stdin: str | None = field(default=None, repr=False)
     warn_signal: bool = False
     requeue: bool = False
+    elastic: bool = False  # The job is to outlive a host that fails.
     status_path: str | None = None
 
     def user_options(self, aliases: Mapping[str, str]) -> dict[str, object]:

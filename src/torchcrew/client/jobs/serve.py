@@ -197,6 +197,7 @@ class JobRequest:
             gpus=self._app.gpus,
             memory_mb=self._app.memory_mb,
             stdin=config,
+            elastic=bool(self._options.min_nodes),
         )
 
     def _start_batch(self, path: str) -> None:
@@ -246,7 +247,13 @@ def _hosts(scheduler: str, options: LaunchOptions, has_setup: bool) -> HubConfig
     if scheduler in _BATCH:
         if named:
             raise UsageError(f"{scheduler} picks the hosts; drop the host list, or serve by ssh")
-        return HubConfig(name="", batch=True, starter=options.starter, wrapping=wrapping)
+        return HubConfig(
+            name="",
+            batch=True,
+            starter=options.starter,
+            wrapping=wrapping,
+            min_hosts=options.min_nodes,
+        )
     if scheduler == "ssh" and not named:
         raise UsageError("the ssh scheduler needs the option hosts or hostfile, as in hosts=a,b")
     if scheduler == "local" and (named or (plan.layout(options).hosts or 1) > 1):

@@ -42,6 +42,7 @@ def launch_request(
         setup=[*setup, f"unset {SETUP_FD}"] if setup else (),
         warn_signal=not launch.direct,  # srun would pass it on to a script without a handler.
         requeue=requeue,
+        elastic=bool(launch.with_variables(os.environ).min_nodes),
         status_path=os.path.join(cwd, f".{name}-{secrets.token_hex(4)}.status") if wait else None,
     )
 
