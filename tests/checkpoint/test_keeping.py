@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import gc
 import json
 import os
 import random
@@ -257,6 +258,15 @@ def test_a_later_attempt_passes_an_earlier_one_that_lingers(tmp_path, monkeypatc
     first.save(10)
     assert "another run" in second_run(1, tmp_path, {name: "8", count: "1"})[0][1]
     assert second_run(1, tmp_path, {name: "7", count: "1"}) == [(10, "saved")]
+    # Though the later one has ended, and holds no lock.
+    with pytest.raises(tc.TorchcrewError, match="a later attempt of this run has saved there"):
+        first.save(11)
+    with pytest.raises(tc.TorchcrewError, match="a later attempt"):
+        RunFolder(tmp_path, None, []).begin_save_at_failure(11)
+    assert names(tmp_path) == ["step-00000020"]
+    del first
+    gc.collect()
+    assert second_run(1, tmp_path, {name: "7", count: "0"}) == [(20, "saved")]  # A new launch.
 
 
 KILLED_WITH_A_WORKER = """
