@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
 CUDA_TORCH ?= 2.14.1
+CUDA_TORCHVISION ?= 0.29.1
 CUDA_VENV := .venv-cuda
+VISION := $(CUDA_VENV)/vision/site-packages
 CUDA_STAMP := $(CUDA_VENV)/.torch-$(CUDA_TORCH)
 CARD_VENV := .venv-card
 CARD_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
@@ -35,9 +37,10 @@ test-cluster: $(VENV)/.dev
 	CLUSTER_SLURM=24.11 $(PYTEST) -m "each_slurm and not long" tests/cluster
 
 # test-card, on torch's CUDA build and stand-ins for the GPUs. It needs g++ 12, and 6 GB of disk.
-test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version
+test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version $(VISION)/torchvision
 	PATH="$(CURDIR)/$(CUDA_VENV)/bin:$$PATH" $(MAKE) --no-print-directory test-card \
 		PYTHON=$(CUDA_VENV)/bin/python WHEELS=$(CUDA_VENV)/wheels REPORT=build/stand-ins.json
+	PYTHONPATH=$(CURDIR)/$(VISION) $(CARD_VENV)/bin/python -m pytest tests/corpus -k vision
 
 # Checks and measurements on an NVIDIA card. It needs a PYTHON with torch, and card-wheels' folder.
 test-card:
@@ -81,6 +84,11 @@ $(CUDA_STAMP):
 	$(CUDA_VENV)/bin/python -m pip install --quiet \
 		torch==$(CUDA_TORCH) 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
 	touch $@
+
+# It cannot be imported beside the CPU build of torch in .venv.
+$(VISION)/torchvision: $(CUDA_STAMP)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(VISION) \
+		torchvision==$(CUDA_TORCHVISION)
 
 $(CUDA_VENV)/.stand-ins: $(CUDA_STAMP) $(wildcard tests/gpu/stand_ins/*.* tests/gpu/stand_ins/nvidia-smi \
 		tests/gpu/site_packages/*.*)

@@ -166,7 +166,7 @@ def test_ranks_bound_to_one_cpu_and_a_backend_that_returns_a_wrong_sum(work):
         import os, sys
 
         def corrupt():
-            dist = sys.modules["torch.distributed"]
+            import torch.distributed as dist
             real = dist.all_reduce
             dist.all_reduce = lambda tensor, **more: (real(tensor, **more), tensor.add_(1))[0]
 
@@ -187,7 +187,8 @@ def test_ranks_bound_to_one_cpu_and_a_backend_that_returns_a_wrong_sum(work):
     [
         ("threading.Thread(target=time.sleep, args=(99,), daemon=True).start()", "warn", "thread"),
         (
-            "os.register_at_fork(after_in_child=lambda: 'torch' in sys.modules and os._exit(3))",
+            "has_torch = lambda: 'libtorch' in open('/proc/self/maps').read()\n"
+            "os.register_at_fork(after_in_child=lambda: has_torch() and os._exit(3))",
             "fail",
             "forked ranks failed",
         ),
@@ -208,12 +209,12 @@ def test_a_private_name_that_torch_lacks_is_listed_with_what_is_lost(work):
         import os, sys
 
         def remove():  # In the host probe alone, since the installed torch itself needs the name.
-            if "torch" in sys.modules:
+            if "libtorch" in open("/proc/self/maps").read():
                 sys.addaudithook(on_import)
 
         def on_import(event, arguments):
             if event == "import" and arguments[0] == "torchcrew.checks.host_probe":
-                del type(sys.modules["torch.distributed.distributed_c10d"]._world).pg_map
+                del type(__import__("torch").distributed.distributed_c10d._world).pg_map
 
         os.register_at_fork(after_in_child=remove)
         """,

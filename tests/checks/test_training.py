@@ -31,7 +31,7 @@ def test_it_fails_when_nothing_is_learnt_and_a_rank_drifts(work):
                 self.param_groups[0]["params"][0].data.add_(0.001)
 
         def spoil():
-            sys.modules["torch"].optim.AdamW.step = step
+            __import__("torch").optim.AdamW.step = step
 
         os.register_at_fork(after_in_child=spoil)
         """,

@@ -349,7 +349,7 @@ def test_preload_keeps_a_heavy_package_warm(work):
         import torchcrew as tc
 
         def look():
-            warm = "transformers.modeling_utils" in sys.modules
+            warm = "tokenizers" in open("/proc/self/maps").read()
             from transformers import GPT2Config, GPT2Model
 
             GPT2Model(GPT2Config(n_layer=1, n_embd=8, n_head=1))

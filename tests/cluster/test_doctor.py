@@ -71,8 +71,8 @@ def test_a_silent_host_is_named_and_the_others_are_examined(cluster, tmp_path):
 def test_training_in_a_job_points_to_the_host_that_computes_slowly(cluster, tmp_path):
     code = """
         def throttle():
-            if torch := sys.modules.get("torch"):
-                torch.mm = lambda *_: time.sleep(0.1)
+            if "libtorch" in open("/proc/self/maps").read():
+                __import__("torch").mm = lambda *_: time.sleep(0.1)
 
         os.register_at_fork(after_in_child=throttle)
     """

@@ -32,7 +32,8 @@ PACKAGES = {
     """,
     "loud/late.py": "class Late: pass",
     "quiet.py": "import os\nLEVEL = os.environ.get('QUIET_LEVEL')\nWHERE = 'installed'",
-    "drawer.py": "from random import getrandbits, random\nFIRST = random()\nREST = [getrandbits(9)]",
+    "drawer.py": "from random import choice, random\nFIRST = random()\nREST = [choice('ab')]",
+    "chatty.py": "import logging\nlogging.getLogger('chatty').info('%d threads', 2)",
     "eager.py": "from loud import Late",
     "walker.py": """
         import os
@@ -72,7 +73,7 @@ PACKAGES = {
         TOKEN = secrets.token_hex()
     """,
 }
-PRELOAD = "loud,eager,drawer,walker,dice"
+PRELOAD = "loud,chatty,eager,drawer,walker,dice"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_an_import_has_its_effects_when_the_script_comes_to_it(compare):
         """
         import atexit, importlib.util, os, sys, warnings
         def look():
-            modules = [name for name in ("loud", "loud.late", "quiet", "eager") if name in sys.modules]
+            modules = sorted({"loud", "loud.late", "quiet", "eager"} & set(sys.modules))
             print(modules, os.getenv("LOUD_VERSION"), warnings.filters[0][0])
         atexit.register(print, "the script leaves")
         print(importlib.util.find_spec("loud").origin)
@@ -136,6 +137,12 @@ def test_what_was_already_loaded_in_the_template_comes_with_its_importer(compare
 
 def test_an_import_draws_from_the_generator_that_the_script_has_seeded(compare):
     compare("import random; random.seed(0); import drawer; print(drawer.FIRST, random.random())")
+
+
+@pytest.mark.parametrize("level", ["INFO", "WARNING"])
+def test_logging_that_is_set_up_above_an_import_gets_its_records(compare, level):
+    done = compare(f"import logging; logging.basicConfig(level='{level}'); import chatty")
+    assert done.stderr == ("INFO:chatty:2 threads\n" if level == "INFO" else "")
 
 
 @pytest.mark.parametrize("action", ["ignore", "error"])

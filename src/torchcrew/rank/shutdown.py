@@ -9,6 +9,7 @@ import io
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -54,6 +55,7 @@ def exit_interpreter(
 
 def exit_without_freeing(status: int, inherited: Inherited | None) -> NoReturn:
     """For a rank whose device is stuck, where freeing an object could wait for it."""
+    threading.excepthook = lambda _: None  # A daemon thread may find its file closed.
     _finalize(gc.get_objects(), inherited.finalizable if inherited else ())
     _LastStep(status, 0, native_handlers=False).run()
     os._exit(status % 256)

@@ -22,6 +22,8 @@ _INCIDENTAL = {
     *("TERM", "TERM_PROGRAM", "TMUX"),
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"),
 }
+# They cost no new template, but a script that sets one means it.
+_MEANT_IF_SET = ("COLORTERM", "COLUMNS", "DISPLAY", "LINES", "TERM", "TORCH_HOME")
 _PATH_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _PATHS = (
     *("PYTHONPYCACHEPREFIX", "TORCH_LOGS_OUT", "TORCH_TRACE"),
@@ -51,6 +53,11 @@ def matters_at_import(name: str, read: Container[str]) -> bool:
         return False
     prefixes = (f"{name[:end]}*" for end in range(1, len(name) + 1))
     return name in read or name.startswith(_NATIVE) or any(each in read for each in prefixes)
+
+
+def may_be_read(name: str) -> bool:
+    """Whether a script's change of it counts for a module that has looked it up by name."""
+    return name in _MEANT_IF_SET or matters_at_import(name, (name,))
 
 
 def matters_in_script(name: str, read: Container[str]) -> bool:

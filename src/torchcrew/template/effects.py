@@ -1,6 +1,7 @@
 """What an import does outside its module. A rank undoes each at its start, and repeats it later."""
 
 import atexit
+import logging
 import operator
 import os
 import sys
@@ -71,6 +72,21 @@ class Warned(Effect):
         registry = place.setdefault("__warningregistry__", {})
         module = place.get("__name__", "<string>")
         warnings.warn_explicit(warning.message, warning.category, file, line, module, registry)
+
+
+@dataclass
+class Logged(Effect):
+    """A record for a logger, whose level and handlers a script may set before the import."""
+
+    logger: logging.Logger
+    record: logging.LogRecord
+
+    def repeat(self, imported: str, importer: FrameType) -> None:
+        if self.logger.isEnabledFor(self.record.levelno):
+            now = logging.makeLogRecord({})
+            for field in ("created", "msecs", "relativeCreated", "process"):
+                setattr(self.record, field, getattr(now, field))
+            self.logger.handle(self.record)
 
 
 @dataclass

@@ -30,6 +30,7 @@ class Hidden:
         # As bytes, since a walk over the notes would copy their pages, which are all over the heap.
         steps = {name: list(notes.steps[name]) for name in self.modules}
         self._packed = marshal.dumps((steps, self._attributes()))
+        self._due: list[tuple[int, str]] = []  # Effects, and the import that each belongs to.
         self._steps: dict[str, list[str | int]] = {}
         self._added: dict[str, dict[str, str]] = {}
         self._withheld: dict[str, list[tuple[dict[str, Any], str, object]]] = {}
@@ -67,6 +68,7 @@ class Hidden:
         hidden = self.steps.keys()
         for name in self._added.keys() - hidden:
             self._withhold(name, namespace(sys.modules.get(name)))
+        self._repeat_effects()  # A package's own handler for forks may have imported something.
 
     def closure(self, targets: Iterable[str]) -> set[str]:
         """The modules that come with these modules, or lazy attributes of modules."""
@@ -119,13 +121,16 @@ class Hidden:
             for each in self._added.keys() & names:
                 self._withhold(each, namespace(self.modules[each]))
             sys.modules.update({each: self.modules[each] for each in names})
+        self._due += [(step, name) for step in plan if isinstance(step, int)]
         if self._judge:
-            importer = _importer()
-            for step in plan:
-                if isinstance(step, int):
-                    self.notes.effects[step].repeat(name, importer)
-            self._on_shown()
+            self._repeat_effects()
         return True
+
+    def _repeat_effects(self) -> None:
+        due, self._due, importer = self._due, [], _importer()
+        for index, imported in due:
+            self.notes.effects[index].repeat(imported, importer)
+        self._on_shown()
 
     def _withhold(self, name: str, members: dict[str, Any]) -> None:
         """Take a module's attributes away, if they are from modules that are still hidden."""
@@ -165,7 +170,7 @@ def _import_lock() -> Iterator[None]:
 
 
 def _importer() -> FrameType:
-    frame = sys._getframe(2)
+    frame = sys._getframe(3)
     while frame.f_back and "importlib" in frame.f_code.co_filename:
         frame = frame.f_back
     return frame

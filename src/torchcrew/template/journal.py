@@ -3,6 +3,7 @@
 import atexit
 import dis
 import gc
+import logging
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ _NATIVE = {
 _PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
 _PLUMBING = (__name__, watched.__module__, "os", "collections.abc", "_collections_abc")
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
+_is_enabled = logging.Logger.isEnabledFor
 
 
 class Journal:
@@ -107,6 +109,8 @@ class Journal:
             replaced(sys.stderr, "write", self._writer("stderr")),
             replaced(warnings, "_showwarnmsg_impl", self._on_warning),
             effects.all_warnings(),
+            replaced(logging.Logger, "handle", lambda *args: self._note(effects.Logged(*args))),
+            replaced(logging.Logger, "isEnabledFor", _may_be_enabled),
             self._renewal.watching(lambda: self.module),
         )
         with ExitStack() as stack:
@@ -265,6 +269,15 @@ class Journal:
             frame = frame.f_back
         importer_of = self.module if outside else ""
         self._note(effects.Warned(warning, frame.f_globals, importer_of))
+
+
+def _may_be_enabled(logger: logging.Logger, level: int) -> bool:
+    """Have every record made that a script could ask for by the root logger's level."""
+    own: logging.Logger | None = logger
+    while own and not own.level:
+        own = own.parent
+    is_logging = sys._getframe(1).f_globals is vars(logging)
+    return (is_logging and own is logging.root) or _is_enabled(logger, level)
 
 
 def _set_initializing(spec: ModuleSpec, value: bool) -> None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import ANYTHING
-from torchcrew.system.import_env import matters_at_import
+from torchcrew.system.import_env import may_be_read
 from torchcrew.template.effects import Export
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP
@@ -102,7 +102,7 @@ class LateChanges:
         """The variables that the script has changed, and that could matter to an import."""
         names = {name for name, _ in self._expected.items() ^ dict(os.environ).items()}
         names -= {name for name, value in self._exports if os.environ.get(name) == value}
-        return [name for name in sorted(names) if matters_at_import(name, names)]
+        return [name for name in sorted(names) if may_be_read(name)]
 
     def _check_variables(self, coming: set[str]) -> None:
         for name in self.changed():

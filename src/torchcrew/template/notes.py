@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torchcrew.system.import_env import matters_at_import
+from torchcrew.system.import_env import matters_at_import, may_be_read
 from torchcrew.template.effects import Effect
 
 Steps = dict[str | int, None]  # In their order: the modules that were imported, and the effects.
@@ -54,7 +54,7 @@ class Notes:
         return {
             module: values.get(variable)
             for key in (variable, *(f"{variable[:end]}*" for end in range(1, len(variable) + 1)))
-            if key in self.readers and matters_at_import(variable, (variable,))
+            if key in self.readers and self.covers(key, variable) and may_be_read(variable)
             for module, values in self.readers[key].items()
         }
 

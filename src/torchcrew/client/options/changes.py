@@ -17,7 +17,7 @@ from pathlib import Path
 from torchcrew.client.options.script import is_main_test
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import ANYTHING, Command
-from torchcrew.system.import_env import matters_at_import, matters_in_script
+from torchcrew.system.import_env import matters_in_script, may_be_read
 
 _MOST_BYTES = 400_000  # Beyond that, only the modules that name the environment are read.
 # They read few variables, so one that is set below them is as good as set above them.
@@ -269,7 +269,7 @@ class _Reader:
         return self.changes.early_variables.get(name, self._env.get(name))
 
     def _may_set(self, name: str) -> None:
-        if name == ANYTHING or matters_at_import(name, (name,)):
+        if name == ANYTHING or may_be_read(name):
             self.changes.changing.setdefault(name, self._surely_imported())
 
     def _surely_imported(self) -> tuple[str, ...]:
