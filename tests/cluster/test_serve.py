@@ -140,7 +140,7 @@ def test_the_login_host_looks_into_a_run_by_any_route(login, request, scheduler,
     assert json.loads(login.run("status", "--json", env=env).stdout)["paused"] == [1]
     assert 'File "paused.py", line' in login.run("stacks", env=env).stdout
     ranks = json.loads(login.run("top", "--json", env=env).stdout)["ranks"]
-    assert [each["host"] for each in ranks if each["memory"]] == ["node1", "node2"]
+    assert [each["host"] for each in ranks] == ["node1", "node2"] and ranks[1]["memory"] > 1e6
     assert "rank 1 is up" in login.run("logs", env=env).stdout
     assert "'kept on node2'" in login.run("debug", input="attach 1\np secret\nc\n", env=env).stdout
     assert run.wait() == 0
