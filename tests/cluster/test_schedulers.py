@@ -84,7 +84,8 @@ def site(pbs, tmp_path):
     return Site(pbs, tmp_path)
 
 
-ONE_COMMAND = ["srun", "openmpi", "openmpi5", "hydra", "intel", "pals"]
+ONE_COMMAND = [pytest.param("srun", marks=pytest.mark.each_slurm), "openmpi", "hydra", "pals"]
+ONE_COMMAND += [pytest.param(name, marks=pytest.mark.long) for name in ("intel", "openmpi5")]
 
 
 @pytest.mark.parametrize("starter", [*ONE_COMMAND, "pbs_tmrsh", "ssh"])
@@ -102,7 +103,7 @@ def test_each_host_runs_the_command_once_and_knows_its_index(site, starter):
     assert [fact["host"] for fact in site.seen()] == ["node1", "node2"]
     for fact in site.seen():
         index = hosts.index(fact["host"])
-        if starter in ONE_COMMAND:
+        if starter not in ("pbs_tmrsh", "ssh"):
             assert fact["argv"] == AWKWARD
             assert fact["env"]["TORCHCREW_JOIN_TOKEN"] == "s3cret"
             assert task_index(starter, fact["env"], hosts) == index

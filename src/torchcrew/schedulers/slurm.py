@@ -197,7 +197,7 @@ def job_gpus(env: Mapping[str, str]) -> JobGpus:
     if not (allocation := current_allocation(env)):
         return JobGpus({})
     shown = _show(allocation.job_id, "job", "{}")
-    job, held, kinds = _fields(shown), {}, set[str]()
+    job, held, kinds = _fields(shown), dict[str, int](), set[str]()
     for names, resources in _HOST_DETAIL.findall(shown):
         held |= dict.fromkeys(expand_hostlist(names), sum(_gpus(resources).values()))
         kinds |= _gpus(resources).keys()
