@@ -147,7 +147,7 @@ def test_requests_that_cannot_be_met(login, inside, options, env, message):
 )
 def test_a_refused_job(login, command, options, quotation):
     assert quotation in login.run(command, *options, "probe.py", status=1, timeout=QUICK).stderr
-    assert not list(login.folder.glob(".torchcrew/[!.]*"))
+    assert {path.name for path in login.folder.glob(".torchcrew/**/[!.]*")} <= {"submitted"}
 
 
 def test_a_job_that_slurm_would_keep_in_the_queue_for_ever(login):

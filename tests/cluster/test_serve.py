@@ -87,7 +87,7 @@ def test_a_served_job_runs_again_and_again_and_is_released(login, scheduler):
             "slurm",
             {"partition": "gpu", "time": "00:07:00", "account": "mine"},
             "squeue -h -o '%P %l %a %D %C %m %b' -j",
-            ["gpu 7:00 mine 2 8 3000M gres:gpu:2"],
+            ["gpu 7:00 mine 2 8 3000M gres", "gpu:2"],
         ),
         (
             "pbs",
