@@ -89,6 +89,7 @@ def test_a_file_or_value_past_its_limit_is_refused(work, expression, limit):
 REPEATED = [
     *("k0=1,", "token_a=", "pad_token=", "key=a,", 'token="', "token=[", "token={", "a://b:"),
     *("eyJ-", "-", " ", "a.", "--token ", "-----BEGIN PRIVATE KEY-----", "token=a,bcd", "sk-"),
+    *("hf={", "hf=a", "u=a:", "Cookie: "),
 ]
 
 

@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from torchcrew.metrics.provenance import clean_config
 from torchcrew.redaction import is_secret, redact, redact_command, redact_variables, secret_values
 
 SECRET_NAMES = """
@@ -31,6 +32,13 @@ SHOWN = {
     "monkey": "King Kong",
     "bypass": "Layer 3",
     "author": "A",
+    "model_key": "ViT-B/32",
+    "dataset_key": "imagenet1k",
+    "train_tokens_1": "data/train.bin",
+    "instance_token": "sks",
+    "token_level_loss": "cross_entropy_v2",
+    "hf": "meta/Llama-3-8B",
+    "user": "1000:1000",
 }
 
 
@@ -77,6 +85,10 @@ def test_a_setting_that_only_sounds_secret_is_shown(name, value):
         "https://example.org:8080/model@main hf://datasets/a/b@v1 ssh://[::1]:22/a@b",
         "KeyError: 'layers.0.weight'; unexpected key: layers.10.bias",
         "--use-auth-token --lr 3",
+        "ssh://git@example.org/a ssh://{me:pw}@h abfss://container@example.org/x",
+        "curl -u {me:pw} -H 'Cookie: {a=1; b=2}' h; python -u a.py",
+        "wandb login {" + "a1" * 20 + "} && python a.py",
+        "token_cfg='pwd={x}'",
     ],
 )
 def test_only_the_part_in_braces_is_hidden(text):
@@ -95,3 +107,29 @@ def test_a_secret_variables_value_is_hidden_under_any_name(tmp_path):
     env = {"HF_TOKEN_2": "0123456789", "COPY": "is 0123456789", "PWD": "/gone/project"}
     assert redact_variables(env)["COPY"] == "is [hidden]"
     assert secret_values({**env, "APP_CREDENTIALS": str(tmp_path)}) == ["0123456789"]
+
+
+@pytest.mark.parametrize("name", ["source_token", "primary-key", "wandb", "wandb_api", "hf-login"])
+@pytest.mark.parametrize(
+    "key", ["0f3a" * 10, "Zq8xT2mVb91k", "madeUp/Value1madeUpValueMadeUpValue=="]
+)
+def test_a_generated_key_is_hidden_under_a_name_that_may_hold_anything(name, key):
+    assert redact_command([f"--{name}", key, "--commit", key])[1::2] == ["[hidden]", key]
+    assert redact(f"a=1,{name}={key}") == f"a=1,{name}=[hidden]"
+
+
+def test_a_name_and_its_value_may_be_a_pair():
+    def config(secret):
+        return {
+            "opts": ["WANDB.KEY", secret, "SOLVER.LR", "0.1"],
+            "headers": [["Authorization", secret]],
+            "env": [{"name": "HF_TOKEN", "value": secret}, {"name": "A", "value": "b"}],
+            "wandb": {"id": "0f3a" * 10, "key": secret},
+            "modules": ["query", "key", "dense_4h"],
+        }
+
+    assert clean_config(config("X")) == config("[hidden]")
+
+
+def test_a_variables_value_is_found_without_the_line_end_of_its_file():
+    assert redact("is 0123456789.", secret_values({"HF_TOKEN": "0123456789\r"})) == "is [hidden]."

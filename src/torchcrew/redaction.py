@@ -33,7 +33,8 @@ _QUALIFIERS = frozenset(
     image audio video class per max min num n new total top label labels text input output target
     source prompt answer question column feature data metric monitor loss sort group state obs
     cache primary public missing unexpected ignore first second last single multi forward backward
-    low high band no""".split()
+    low high band no train val valid eval instance initializer newline role model ckpt checkpoint
+    dataset task config batch layer object rng prng""".split()
 )
 _ATTRIBUTES = frozenset(
     """file path dir folder sock env var name type kind mode method size len length dim count limit
@@ -44,14 +45,28 @@ _QUANTITY = r"[-+]?[\d_]{1,13}(\.\d{0,20})?([eE][-+]?\d{1,3}|[kKMBT])?|<[^<>]{1,
 # What a doubtful name may hold and be shown: a token, a key, and a word in the middle of a name.
 _PLAIN_TOKEN = re.compile(_QUANTITY)
 _PLAIN_KEY = re.compile(rf"{_QUANTITY}|[a-z]{{1,12}}([_./][a-z]{{1,12}}){{0,3}}")
-_PLAIN_OTHER = re.compile(rf"{_PLAIN_KEY.pattern}|.{{1,11}}")
+_PLAIN_OTHER = re.compile(rf"(?:{_PLAIN_KEY.pattern})(_v\d)?|.{{1,11}}|\d{{1,6}}(,\d{{1,6}})+")
+# All but a word with a long stretch of letters and digits, as a generated key has.
+_NOT_GENERATED = re.compile(
+    r"""(?! (?=[\w+=-][\w+/=-]*\Z) .*? (?<![^\W_]) (?=[^\W_]{12})
+            (?: (?:[a-z]*\d+(?!\d)){3} | (?=[a-z]*\d) (?=\d*[a-z]) [^\W_]{24} ) ) .*""",
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
+_NO_PASSWORD = re.compile(r"(?![a-zA-Z][\w.@-]*:[^\s:]+\Z).*", re.DOTALL)  # All but `me:password`.
+# Names that may hold anything, but under which people also give a key.
+_SUSPECTS = {
+    **dict.fromkeys("api login hf wandb comet neptune openai anthropic".split(), _NOT_GENERATED),
+    **dict.fromkeys(("u", "user"), _NO_PASSWORD),
+}
+_MOST_LEVELS = 3  # Of settings inside the value of another.
 _NOTHING = re.compile("")
 
 _SHAPES = re.compile(
     r"""
-    (?<=://) [^/\s"']+ (?=@)  # The user and password in a URL, also with a slash in the password.
+    # The user and password in a URL, also with a slash in it. Some schemes have only a name there.
+    (?<=://) (?<!ssh://|oci://) (?<!abfss://|wasbs://) [^/\s"']+ (?=@)
     | (?<=://) [^/\s"':@\[]{0,64} : (?!\d{2,5}/) [^\s"'@]{1,200} (?=@)
-    | (?<=\b[Bb]earer\ ) [^\s"']+
+    | (?<=\b[Bb]earer\ ) [^\s"']+ | (?<=\bCookie:\ ) [^\n"'\\]+ | (?<=login\ ) [0-9a-f]{40}
     | (?<=hooks\.slack\.com/services/) [\w/]+ | (?<=/api/webhooks/) [\w/-]+
     | -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY----- .*? (?:-----END\ [A-Z ]{1,40}-----|\Z)
     | (?<![A-Za-z0-9]) (?:
@@ -79,6 +94,7 @@ _VALUE = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+_BARE_NAME = re.compile(r"[\w.-]*(key|token|secret|password|pwd|authorization)", re.IGNORECASE)
 _ITEM = re.compile(r"""[^\s,"'\\]+""")
 
 
@@ -95,7 +111,7 @@ def _shown_values(name: str) -> re.Pattern[str] | None:
         if found := _WORD.fullmatch(words[at]):
             before = found["glued"] or (words[at - 1] if at else "")
             if before in _QUALIFIERS or words[at:] == ["token", "id"]:
-                return None
+                return _NOT_GENERATED
             if any(_OWNER.fullmatch(word) for word in (before, *words[:at], *words[at + 1 :])):
                 return _NOTHING
             if at < len(words) - 1:
@@ -103,13 +119,15 @@ def _shown_values(name: str) -> re.Pattern[str] | None:
             if words in (["pass"], ["pw"]):
                 return _NOTHING
             return _PLAIN_KEY if found["word"].startswith("key") else _PLAIN_TOKEN
-    return None
+    return _SUSPECTS.get(words[-1])
 
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a setting of this name and value is to be hidden."""
     shown = _shown_values(name)
     if shown is None:
+        return False
+    if isinstance(value, dict) and shown in _SUSPECTS.values():  # Its own names decide.
         return False
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
@@ -120,9 +138,9 @@ def is_secret(name: str, value: object) -> bool:
 def secret_values(env: Mapping[str, str] = os.environ) -> list[str]:
     """The values of secret variables, longest first. Short ones would match ordinary text."""
     values = {
-        value
+        value.strip()
         for name, value in env.items()
-        if len(value) >= 8 and name not in ("PWD", "OLDPWD") and is_secret(name, value)
+        if len(value.strip()) >= 8 and name not in ("PWD", "OLDPWD") and is_secret(name, value)
         if not (os.path.isabs(value) and os.path.exists(value))  # Only where a secret is kept.
     }
     return sorted(values, key=len, reverse=True)
@@ -132,7 +150,12 @@ def redact(text: str, known: Sequence[str] | None = None) -> str:
     """`text` without its secrets. `known` defaults to this process's `secret_values()`."""
     for secret in secret_values() if known is None else known:
         text = text.replace(secret, HIDDEN)
-    text = _SHAPES.sub(HIDDEN, text)
+    text = _redact_settings(_SHAPES.sub(HIDDEN, text), _MOST_LEVELS)
+    # A name that is not UTF-8 could not be written to a file.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _redact_settings(text: str, levels: int) -> str:
     kept, done = [], 0
     for found in _NAME.finditer(text):
         name = found["name"] or found["option"]
@@ -142,12 +165,14 @@ def redact(text: str, known: Sequence[str] | None = None) -> str:
             continue
         if (value := _VALUE.match(text, found.end())) and (part := value.lastgroup):
             items = _ITEM.findall(value[part][1:-1]) if part == "group" else value[part]
-            hide = is_secret(name, value[part]) and is_secret(name, items)
+            hide = not levels or (is_secret(name, value[part]) and is_secret(name, items))
             start, end = value.span(part)
-            kept += [text[done:start], HIDDEN if hide else value[part]]
+            kept += [
+                text[done:start],
+                HIDDEN if hide else _redact_settings(value[part], levels - 1),
+            ]
             done = end
-    # A name that is not UTF-8 could not be written to a file.
-    return "".join([*kept, text[done:]]).encode(errors="backslashreplace").decode()
+    return "".join([*kept, text[done:]])
 
 
 def redact_command(words: Sequence[str], known: Sequence[str] | None = None) -> list[str]:
@@ -162,7 +187,9 @@ def redact_command(words: Sequence[str], known: Sequence[str] | None = None) -> 
             continue
         whole = equals and re.fullmatch(r"[+\w.-]+", name) and is_secret(name, value)
         cleaned.append(redact(f"{name}={HIDDEN}" if whole else word, known))
-        option = word if re.fullmatch(r"-[\w.-]+", word) else ""
+        # Without a dash, as in `--opts HUB.TOKEN X`, only a name that leaves no doubt.
+        is_name = _BARE_NAME.fullmatch(word) and _shown_values(word) is _NOTHING
+        option = word if is_name or re.fullmatch(r"-[\w.-]+", word) else ""
     return cleaned
 
 

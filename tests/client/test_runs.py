@@ -49,10 +49,10 @@ def commit(place):
     return place.execute(["git", "rev-parse", "HEAD"]).stdout.strip()
 
 
-def training(place, *command):
+def training(place, *command, args=()):
     """A live run, and its id."""
     place.write("train.py", TRAINING)
-    run = place.start(*command, "-n", 2, "train.py")
+    run = place.start(*command, "-n", 2, "train.py", *args)
     run.expect("training", 2)
     return run, wait_for(lambda: listed(place), "the record")[0]["id"]
 
@@ -88,8 +88,9 @@ def test_runs_says_what_ran_and_why_it_ended_and_keeps_no_secret(work, records):
 
 
 def test_a_live_launch_is_shown_read_and_stopped_by_its_id(work):
-    run, run_id = training(work, "launch", "--no-fork")
+    run, run_id = training(work, "launch", "--no-fork", args=["--token", "made-up"])
     assert run_id in work.run("status").stdout
+    assert "train.py --token '[hidden]'" in work.run("top", "--once", run_id).stdout
     assert run_id in work.run("stop", status=2).stdout
     assert "state:   running" in work.run("status", run_id).stdout
     assert work.run("logs", run_id).stdout == "training\n" * 2

@@ -76,6 +76,8 @@ def _plain(value: Any, parents: set[int], count: Iterator[int]) -> Any:
 
 def _redacted(value: Any, known: Sequence[str]) -> Any:
     if isinstance(value, dict):
+        if is_secret(str(value.get("name", "")), value.get("value")):  # As in a pod's variables.
+            value = {**value, "value": HIDDEN}
         return {
             redact(key, known): HIDDEN if is_secret(key, item) else _redacted(item, known)
             for key, item in value.items()

@@ -23,7 +23,7 @@ from torchcrew.hub.state.sync import Sync
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import bug_in
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import HubConfig, SetupChanges
+from torchcrew.protocol.spec import HubConfig, SetupChanges, unpack
 from torchcrew.text import signal_name
 
 CREATOR_SECONDS = 60  # Whoever serves a batch job learns only by polling that it has started.
@@ -334,9 +334,12 @@ class HubState:
             last_status=self._last_status,
         )
         if self.run:
+            from torchcrew.redaction import redact_command, secret_values
+
             command, attempt = self.run.spec.command, self.run.attempt
             status.state = "running" if attempt else "starting"
             status.world_size = attempt.placement.world_size if attempt else 0
             words = [command.target or "@parallelize", *command.args[command.kind == "call" :]]
-            status.command = shlex.join(words)[:200]
+            known = secret_values(unpack(self.run.spec.env))
+            status.command = shlex.join(redact_command(words, known))[:200]
         return status
