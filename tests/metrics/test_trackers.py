@@ -234,6 +234,36 @@ def test_mlflow_logs_to_the_run_that_is_named_and_records_a_crash(work):
         assert database.execute(runs).fetchall() == [("FAILED", "loss", 1.0)]
 
 
+EXIT = """
+import sys, time
+import torchcrew as tc
+from torchcrew.metrics import trackers
+
+def main():
+    trackers.CLOSE_SECONDS = 150
+    history = tc.History("run", trackers=["wandb"])
+    history.update({"loss": 1.0})
+    history.flush()
+    while not history._feeds._feeds[0]._taken:
+        time.sleep(0.05)
+    return 3
+
+sys.exit(main())
+"""
+
+
+@needs("wandb")
+def test_wandb_records_an_exit_with_a_status_and_no_secret_of_the_command(work, monkeypatch):
+    monkeypatch.delenv("WANDB_X_DISABLE_META")
+    monkeypatch.delenv("WANDB_X_DISABLE_MACHINE_INFO")
+    work.write("exits.py", EXIT)
+    done = work.run("launch", "--no-fork", "-n", 1, "exits.py", "--token=made-up", status=3)
+    assert "the tracker wandb failed" not in done.stderr
+    (path,) = work.folder.glob("run/wandb/offline-run-*/*.wandb")
+    assert [r.exit.exit_code for r in wandb_records(path) if r.HasField("exit")] == [1]
+    assert b"made-up" not in path.read_bytes()
+
+
 def crash_with_wandb(directory):
     tracking.CLOSE_SECONDS = 150
     history = log(tc.History(directory, trackers=["wandb"]), 1)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -18,7 +19,7 @@ from torchcrew.errors import UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.provenance import flatten
 from torchcrew.metrics.text import visible
-from torchcrew.redaction import redact
+from torchcrew.redaction import redact, redact_command
 from torchcrew.runtime import activity
 from torchcrew.text import say
 
@@ -65,6 +66,8 @@ class _WeightsAndBiases:
                 name=os.environ.get("WANDB_NAME", context.name),
                 dir=os.environ.get("WANDB_DIR", context.directory),
                 resume="allow" if context.resumed_at is not None else None,
+                # Its description of the machine has the command line as it is.
+                settings={"x_disable_meta": True} if redact_command(sys.argv) != sys.argv else None,
             )
             # wandb's own step may only rise, and it drops whatever is logged at an earlier one.
             self._run.define_metric("*", step_metric="global_step")
@@ -202,7 +205,10 @@ def _require(name: str, load: bool) -> None:
 class _Feed:
     """One tracker, with the thread and the queue that feed it."""
 
-    def __init__(self, tracker: str | Tracker, context: TrackerContext) -> None:
+    def __init__(
+        self, tracker: str | Tracker, context: TrackerContext, started: Callable[[], object]
+    ) -> None:
+        self._started = started
         self._built_in = isinstance(tracker, str)
         self._name = tracker if isinstance(tracker, str) else type(tracker).__name__
         self._tracker: Any = tracker
@@ -241,6 +247,7 @@ class _Feed:
     def _work(self) -> None:
         if self._built_in and not self._attempt(self._tracker.start):
             return
+        self._started()
         while (batch := self._batches.get()) is not None:
             for metrics, step in batch:
                 self._attempt(self._tracker.log, metrics, step)
@@ -268,10 +275,12 @@ class Feeds:
     """The trackers of one run, from its first flush until it is finalized or the process ends."""
 
     def __init__(self, trackers: Sequence[str | Tracker], context: TrackerContext) -> None:
-        self._feeds = [_Feed(tracker, context) for tracker in trackers]
-        self._context, self._pid = context, os.getpid()
+        # Again after each start, to come before the exit functions that a tracker has added.
+        close_at_exit = partial(atexit.register, self.close)
+        self._feeds = [_Feed(tracker, context, close_at_exit) for tracker in trackers]
+        self._context, self._pid, self._is_closed = context, os.getpid(), False
         self._old_error = getattr(sys, "last_value", None)  # At a prompt, it has ended nothing.
-        atexit.register(self.close)
+        close_at_exit()
 
     def send(self, rows: Sequence[formats.Row]) -> None:
         for feed in self._feeds:
@@ -279,15 +288,16 @@ class Feeds:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._is_closed:
             return
+        self._is_closed = True
         # The exception that a `finally` block is passing on, or that has ended the script.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if error is self._old_error or (isinstance(error, SystemExit) and not error.code):
             error = None
         if activity.stop_signal or isinstance(error, KeyboardInterrupt):
             self._context.outcome = "KILLED"
-        elif error:
+        elif error or activity.exit_status:
             self._context.outcome = "FAILED"
         deadline = time.monotonic() + CLOSE_SECONDS
         for feed in self._feeds:

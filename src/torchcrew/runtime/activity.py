@@ -50,6 +50,7 @@ exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 expected_waits = 0
 cut_short = False  # An exception has ended the script, or its run has failed or is deadlocked.
+exit_status = 0  # Of the script, which Python does not tell atexit's functions.
 stop_signal = 0  # The signal for which all ranks stop, at should_stop() or autosave().
 lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 
