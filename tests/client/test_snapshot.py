@@ -65,7 +65,7 @@ def site(tmp_path):
     place.close()
 
 
-@pytest.mark.parametrize("repository", [True, False])
+@pytest.mark.parametrize("repository", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_each_start_runs_the_old_code_on_the_present_data(site, repository):
     small = ["settings.json", "conf/a.yaml", "caf\udce9.txt"]
     data = ["ignored/x", "large/x", "../beside/x"]
@@ -174,3 +174,54 @@ def test_what_cannot_be_copied_is_refused_before_queueing(site):
     os.truncate(site.write("huge.py", ""), 201 << 20)
     assert "limit of 200 MB" in site.submit("--snapshot", "train.py", status=2).stderr
     assert not (site.tools / "script").exists() and not (site.folder / ".torchcrew").exists()
+
+
+OUTPUTS = """
+import os, shutil
+shutil.rmtree("out")
+os.makedirs("archive/empty")
+os.removedirs("archive/empty")
+assert os.path.islink("archive")
+os.mkdir("out")
+shutil.move("best", "archive/best")
+os.mkdir("best")
+os.replace("last.pt", "archive/last.pt")
+for name in ("out/new", "best/model.pt", "last.pt"):
+    open(name, "w").write("job")
+"""
+
+
+def test_a_script_removes_and_moves_earlier_outputs_as_it_would_in_the_project(site):
+    for name in ("out/stale", "best/model.pt", "last.pt", "archive/first.pt"):
+        site.write(name, "old")
+    site.write(".gitignore", "out/")
+    site.write("train.py", OUTPUTS)
+    site.submit("--snapshot", "--no-fork", "-n", 1, "train.py")
+    site.job()
+    assert os.listdir(site.folder / "out") == ["new"]
+    names = "best/model.pt last.pt archive/best/model.pt archive/last.pt".split()
+    assert list(map(site.read, names)) == ["job", "job", "old", "old"]
+
+
+def test_a_folder_that_a_shell_makes_anew_is_not_mixed_with_the_old(site):
+    site.write("out/stale.pt", "old")
+    site.submit("--snapshot", "sh", "-c", "rm -rf out; mkdir out; printf job > out/new")
+    site.job()
+    assert os.listdir(site.folder / "out") == ["new"] and site.read("out.1/stale.pt") == "old"
+
+
+def test_a_job_resumes_from_the_small_checkpoint_that_is_there_when_it_starts(site):
+    names = "out/last.pt", "out/state.json", "last.ckpt"
+    for name in names:
+        site.write(name, "old")
+    site.submit("--snapshot", "sh", "-c", "cat out/* last.ckpt")
+    site.edit(*names)
+    assert "newnewnew" in site.job()
+
+
+def test_runs_returns_the_outputs_of_a_job_that_was_killed(site):
+    script = "printf x > out; kill -9 $(cat launch.pid)"
+    site.submit("--snapshot", "--setup", "echo $$ > launch.pid", "sh", "-c", script)
+    site.job(status=-9)
+    site.run("runs")
+    assert site.read("out") == "x"

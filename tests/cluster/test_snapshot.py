@@ -40,6 +40,7 @@ def test_a_requeued_job_runs_the_same_code_and_resumes(login, cluster):
     login.assert_nothing_is_left()
 
 
+@pytest.mark.long
 def test_the_tasks_of_an_array_share_an_output_folder(login):
     login.write("task.sh", "mkdir -p out; echo old > out/$SLURM_ARRAY_TASK_ID")
     submitted(login, "--scheduler=slurm", "--snapshot", "-o", "array=0-2", "sh", "task.sh")

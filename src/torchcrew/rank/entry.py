@@ -54,6 +54,10 @@ def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None
     )
     if in_batch_job(os.environ):  # The scheduler may send its warning to every process.
         ignore_quietly(FORWARDED)
+    if "TORCHCREW_SNAPSHOT_COPY" in os.environ:
+        from torchcrew.system.working_copy import act_on_originals
+
+        act_on_originals()
     c10d_hooks.install(activity.lift_timeout, monitor.on_group, _host_privately)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
     monitor.start()
@@ -67,7 +71,7 @@ def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None
             script.run(spawn.command)
     except BaseException as error:  # noqa: BLE001 - This is the edge of the process.
         failure = error
-    status = _report(failure, spawn, monitor)
+    status = activity.exit_status = _report(failure, spawn, monitor)
     del failure  # With it go the script's frames, unless sys.last_value holds them.
     _end_process(status, monitor, inherited)
 

@@ -9,9 +9,11 @@ import itertools
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from torchcrew.text import say
 
@@ -31,7 +33,44 @@ def write_through(path: Path) -> Path:
             with suppress(OSError):  # Another rank may be first.
                 original.mkdir(parents=True, exist_ok=True)
                 missing[-1].symlink_to(original)
+        return path.resolve()  # A checkpoint may keep it for longer than the copy exists.
     return path
+
+
+def act_on_originals() -> None:
+    """Have this process remove and rename what our links stand for, and not the links."""
+    copy, base = Path(os.environ[COPY]), Path(os.environ[ORIGINAL])
+
+    def before(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("shutil.rmtree", "os.rmdir", "os.rename"):
+            return
+        with suppress(OSError, TypeError, ValueError):  # Not one of our links.
+            if any(isinstance(each, int) and each >= 0 for each in arguments):
+                return  # The path is relative to a descriptor.
+            original = (link := _place(arguments[0])).readlink()
+            if original != base / link.relative_to(copy) or original.is_symlink():
+                return
+            if event == "os.rmdir" and any(_entries(original)):
+                return  # It fails, and other jobs may be using the folder.
+            # A file that only gets a new name stays in the project until the hand-back.
+            moves = event == "os.rename" and _place(arguments[1]).parent != link.parent
+            if moves or original.is_dir():
+                _take_original(link)
+
+    sys.addaudithook(before)
+
+
+def _place(name: str | bytes | os.PathLike[str]) -> Path:
+    """With no link in it but the last part."""
+    path = Path(os.fsdecode(name))
+    return path.parent.resolve() / path.name
+
+
+def _take_original(link: Path) -> None:
+    """Move a link's target to the place of the link."""
+    link.readlink().rename(draft := link.with_name(f"{link.name}.moving"))
+    link.unlink()
+    draft.rename(link)
 
 
 class WorkingCopy:
@@ -62,10 +101,12 @@ class WorkingCopy:
         for path in self._times:  # A file system may keep less of a time than it was given.
             with suppress(FileNotFoundError):
                 os.utime(path, ns=(self._times[path],) * 2, follow_symlinks=False)
+        draft = self.marker.with_suffix(".draft")
+        draft.write_text(job)  # Whatever is older than the marker has a link.
         for folder in self._folders:
             folder.mkdir(parents=True, exist_ok=True)
             self._link_the_rest(folder)
-        self.marker.write_text(job)
+        draft.rename(self.marker)
         return self.place_of(cwd)
 
     def hand_back(self) -> None:
@@ -99,9 +140,7 @@ class WorkingCopy:
                 with suppress(OSError, ValueError):
                     was = self.place_of(target := path.readlink())
                     if not (was.is_symlink() and was.readlink() == target):
-                        target.rename(draft := path.with_name(f"{path.name}.moving"))
-                        path.unlink()
-                        draft.rename(path)
+                        _take_original(path)
 
     def _is_untouched(self, path: Path) -> bool:
         return os.path.lexists(path) and path.lstat().st_mtime_ns == self._times.get(path)
@@ -128,6 +167,9 @@ class WorkingCopy:
                 path.unlink()
                 path.symlink_to(self._original(target))
         elif path.is_dir() and (original.is_dir() or not os.path.lexists(original)):
+            if self._replaces_link(path, original):
+                original.rename(beside := _free_name(original))
+                say(f"the job made {original} anew, so the earlier one is kept as {beside.name}")
             if path not in self._folders and not original.exists():
                 with suppress(OSError):  # Another job may have just made it.
                     path.rename(original)
@@ -142,11 +184,17 @@ class WorkingCopy:
             submitted.unlink(missing_ok=True)
         return True
 
+    def _replaces_link(self, folder: Path, original: Path) -> bool:
+        """As after `rm -rf out; mkdir out`, when the job's files must not mix with the old."""
+        if folder in self._folders or folder.parent not in self._folders or original.is_symlink():
+            return False
+        was_linked = folder.is_relative_to(self.root) and folder.name not in _NOT_OURS_TO_MOVE
+        began = self.marker.stat().st_mtime_ns
+        return was_linked and original.exists() and original.stat().st_ctime_ns < began
+
     def _make_room(self, path: Path, original: Path, submitted: Path | None) -> Path:
         """Where the job's file goes. It replaces only what nobody else has changed meanwhile."""
-        ours, theirs = path.lstat(), original.lstat()
-        names = (Path(f"{original}.{number}") for number in itertools.count(1))
-        beside = next(name for name in names if not os.path.lexists(name))
+        ours, theirs, beside = path.lstat(), original.lstat(), _free_name(original)
         if stat.S_ISDIR(ours.st_mode) or stat.S_ISDIR(theirs.st_mode):
             changed, is_newer = True, False
         elif submitted and submitted.is_file() and original.is_file():
@@ -163,6 +211,11 @@ class WorkingCopy:
         whose = "the earlier one" if is_newer else "the job's"
         say(f"{original} has changed outside this job too, so {whose} is kept as {beside.name}")
         return original if is_newer else beside
+
+
+def _free_name(path: Path) -> Path:
+    names = (Path(f"{path}.{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:

@@ -18,6 +18,7 @@ _GIT_SECONDS = 120
 _LARGE_FILE = 1 << 20
 _LARGE_FOLDER = 20 << 20
 _MANY_FILES = 1000
+_WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|tfevents\..*)$")
 _LOG = re.compile(r"\.(log|out|err|pbs|status|[oe]\d+)$")
 # A folder that holds one of these is a Python environment, or a run's output.
 _NOT_SOURCE = re.compile(r"pyvenv\.cfg|conda-meta|\.history\.lock|\.torchcrew-lock|step-\d{8,}")
@@ -139,7 +140,7 @@ def _is_source(entry: os.DirEntry[str], is_tracked: bool, is_hidden: bool) -> bo
         return is_tracked or not is_hidden
     if not (entry.is_file() and os.access(entry.path, os.R_OK)):
         return False
-    counts = is_tracked or not (is_hidden or _LOG.search(entry.name))
+    counts = is_tracked or not (is_hidden or _LOG.search(entry.name) or _WEIGHTS.search(entry.name))
     return _is_code(entry.name) or (counts and _size(entry) <= _LARGE_FILE)
 
 
@@ -157,6 +158,8 @@ def _holds_source(path: str, is_hidden: bool) -> bool:
             continue
         if any(_is_code(entry.name) for entry in entries):
             return True
+        if any(_WEIGHTS.search(entry.name) for entry in entries):
+            size += _LARGE_FOLDER  # The small files beside a checkpoint change with it.
         waiting += (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
         left, size = left - len(entries), size + sum(map(_size, entries))
     return left > 0 and size < _LARGE_FOLDER

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.client.jobs.routes import DialError, connect
+from torchcrew.client.jobs.submitted import recover_outputs
 from torchcrew.client.recorder import CALL, SIGN_OF_LIFE_SECONDS
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -85,18 +86,13 @@ def _on_local_hubs(wanted: Callable[[str], bool]) -> Iterator[Run]:
                 status = request(channel, m.GetStatus(), m.HubStatus, timeout=5)
                 if status.state == "running":
                     started = os.stat(socket_path(name)).st_mtime
-                    record = RunRecord(id=name, command=_words(status), cwd="", started=started)
+                    words = status.command.split()
+                    record = RunRecord(id=name, command=words, cwd="", started=started)
                     record.hub = HubAddress(name, host, root)
                     record.attempts = [
                         run_records.Attempt(started, status.hosts, status.world_size)
                     ]
                     yield Run(record, "running")
-
-
-def _words(status: m.HubStatus) -> list[str]:
-    from torchcrew.redaction import redact_command
-
-    return redact_command(status.command.split())
 
 
 def look_at(record: RunRecord) -> Run:
@@ -122,6 +118,8 @@ def look_at(record: RunRecord) -> Run:
         return Run(replace(record, report=note), "unknown")
     if record.ended is None:
         record = replace(record, ended=seen, report=_without_ending(record, job))
+        if job and job.phase == "ended" and (owner := record if record.job_id else record.hub):
+            recover_outputs(record.cwd, f"{owner.scheduler} {owner.job_id}")
     if job and job.phase == "ended" and time.time() - seen > _SILENT_SECONDS:
         run_records.write(replace(record, job_ended=True))
     if record.status is None:

@@ -234,10 +234,23 @@ def _tidy_snapshot(job: Submitted, scheduler: str) -> None:
     (job.folder / "record.json").touch()  # The others are asked about first next time.
     if markers := list(job.folder.glob("*.job")):
         for marker in itertools.takewhile(has_ended, markers):
-            say(f"what a killed job wrote moves from {marker.with_suffix('')} to the project")
-            job.working_copy(marker.stem).hand_back()
+            _hand_back(marker)
     elif not (job.folder / "job").exists() or has_ended(job.folder / "job"):
         shutil.rmtree(job.folder)
+
+
+def recover_outputs(cwd: str, job: str) -> None:
+    """Move what a job wrote to the project, if it was killed. It is named as in "slurm 7"."""
+    for root in (Path(cwd), *Path(cwd).parents):
+        with suppress(TorchcrewError, OSError):
+            for marker in (root / _PARENT).glob("*/*.job"):
+                if marker.read_text() == job:
+                    _hand_back(marker)
+
+
+def _hand_back(marker: Path) -> None:
+    say(f"what a killed job wrote moves from {marker.with_suffix('')} to the project")
+    Submitted(marker.parent).working_copy(marker.stem).hand_back()
 
 
 def _is_old(folder: Path) -> bool:
