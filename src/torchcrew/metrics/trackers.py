@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -276,11 +275,13 @@ class Feeds:
 
     def __init__(self, trackers: Sequence[str | Tracker], context: TrackerContext) -> None:
         # Again after each start, to come before the exit functions that a tracker has added.
-        close_at_exit = partial(atexit.register, self.close)
-        self._feeds = [_Feed(tracker, context, close_at_exit) for tracker in trackers]
+        self._feeds = [_Feed(tracker, context, self._close_at_exit) for tracker in trackers]
         self._context, self._pid, self._is_closed = context, os.getpid(), False
         self._old_error = getattr(sys, "last_value", None)  # At a prompt, it has ended nothing.
-        close_at_exit()
+        self._close_at_exit()
+
+    def _close_at_exit(self) -> None:
+        atexit.register(self.close)
 
     def send(self, rows: Sequence[formats.Row]) -> None:
         for feed in self._feeds:
