@@ -7,12 +7,13 @@ import time
 import pytest
 
 from tests.faults.test_reports import HOST, report, script
+from torchcrew.system.work import ThreadWork
 
 pytestmark = pytest.mark.linux
 
 # The main thread sleeps throughout, so only the work itself can show that the rank moves.
 WORKS = """
-import os, socket, subprocess, sys, threading, time
+import mmap, os, socket, subprocess, sys, threading, time
 def until_the_end():
     end = time.monotonic() + 2.5
     return iter(lambda: time.monotonic() < end, False)
@@ -25,6 +26,16 @@ def download():
     server = socket.create_server(("127.0.0.1", 0))
     near, far = socket.create_connection(server.getsockname()), server.accept()[0]
     for _ in until_the_end(): far.send(b"."); near.recv(1); time.sleep(0.2)
+def request():  # Each time a new connection, which has carried as much as the last.
+    server = socket.create_server(("127.0.0.1", 0))
+    for _ in until_the_end():
+        with socket.create_connection(server.getsockname()) as near, server.accept()[0]:
+            near.send(b"."); time.sleep(0.2)
+def mapped():
+    with open("data", "wb+", buffering=0) as file:
+        file.truncate(1 << 24)
+        pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ); pages.madvise(mmap.MADV_RANDOM)
+        for index, _ in enumerate(until_the_end()): pages[index << 17]; time.sleep(0.2)
 def wake():
     for _ in until_the_end(): time.sleep(0.2)
 work, where = globals()[sys.argv[1]], sys.argv[2]
@@ -77,6 +88,8 @@ def test_a_hang_that_ends_is_said_to(warm):
         ("wake", "main"),
         ("download", "thread"),
         ("compute", "orphan"),
+        ("request", "thread"),
+        ("mapped", "thread"),
         pytest.param("compute", "thread", marks=pytest.mark.long),
         pytest.param("write", "thread", marks=pytest.mark.long),
         pytest.param("compute", "child", marks=pytest.mark.long),
@@ -87,6 +100,22 @@ def test_a_hang_that_ends_is_said_to(warm):
 def test_work_of_any_kind_is_movement(warm, work, where):
     warm.write("job.py", WORKS)
     assert warm.run("run", "-n", 1, "--stall-timeout", 1, "job.py", work, where).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "has_worked"),
+    [
+        pytest.param((b"S", 1.0, 5, 9), (b"R", 1.001, 50, 9), False, id="polls"),
+        pytest.param((b"R", 1.0, 5, 9), (b"R", 1.001, 50, 9), False, id="polls on a busy host"),
+        pytest.param((b"R", 1.0, 5, 9), (b"R", 1.001, 5, 9), True, id="computes on a busy host"),
+        pytest.param((b"D", 1.0, 5, 9), (b"D", 1.001, 50, 9), True, id="slow disk"),
+        pytest.param((b"D", 1.0, 5, 9), (b"D", 1.0, 5, 9), False, id="dead disk"),
+        pytest.param((b"S", 1.0, 5, None), (b"S", 1.0, 5, None), True, id="another user's"),
+        pytest.param((b"Z", 1.0, 5, None), (b"Z", 1.0, 5, None), False, id="zombie"),
+    ],
+)
+def test_work_that_takes_little_cpu_time_is_told_from_polling(before, after, has_worked):
+    assert ThreadWork(*after).has_worked_since(ThreadWork(*before), 0.04) == has_worked
 
 
 def test_a_rank_that_waits_for_its_reader_or_its_user_does_not_hang(warm):

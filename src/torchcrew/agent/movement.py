@@ -23,7 +23,7 @@ class _Reading(NamedTuple):
 
     time: float
     threads: dict[int, work.ThreadWork]
-    tcp_bytes: int
+    tcp_bytes: dict[int, int] | None
     device_may_work: bool
 
 
@@ -105,12 +105,9 @@ def _device_may_work(files: set[str]) -> bool:
 
 
 def _differ(before: _Reading, after: _Reading) -> bool:
-    if after.device_may_work or after.tcp_bytes != before.tcp_bytes:
+    if after.device_may_work or after.tcp_bytes is None or after.tcp_bytes != before.tcp_bytes:
         return True
     most = _POLLING_SHARE * (after.time - before.time)
     return after.threads.keys() != before.threads.keys() or any(
-        now.is_stopped  # It is suspended, and its time does not count.
-        or now.transferred != before.threads[thread].transferred
-        or now.seconds > before.threads[thread].seconds + most
-        for thread, now in after.threads.items()
+        now.has_worked_since(before.threads[thread], most) for thread, now in after.threads.items()
     )
