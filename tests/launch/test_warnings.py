@@ -45,6 +45,20 @@ def test_a_warning_keeps_its_place_on_one_stream(warm, ranks):
     assert text.index("before") < text.index("an old option") < text.index("after")
 
 
+def test_a_scripts_own_stream_gets_only_the_calls_that_python_makes(warm):
+    body = """
+import sys, warnings
+class Logger:
+    def write(self, text): sys.__stderr__.write(text)
+    def flush(self): print("flushed")
+sys.stderr = Logger()
+warnings.warn("an old option")
+sys.stderr = sys.__stderr__
+"""
+    done = warm.run("run", "-n", 2, warm.write("job.py", body).name)
+    assert (done.stdout, done.stderr.count("UserWarning: an old option")) == ("", 1)
+
+
 @given(
     st.lists(st.tuples(st.sampled_from([b"a\n", b"\xc1", b"\xc1tor", b")"]), st.booleans())),
     st.integers(1, 50),

@@ -3,6 +3,7 @@
 The marks travel in the stream itself, so a warning keeps its place among the other lines.
 """
 
+import io
 import os
 import re
 import sys
@@ -24,9 +25,11 @@ def mark_warnings() -> None:
     show, agents_pipe = module._showwarnmsg_impl, os.fstat(2)
 
     def mark(which: bytes) -> None:
-        with suppress(OSError, ValueError, AttributeError):
+        with suppress(OSError, ValueError, RuntimeError):
             if os.path.samestat(os.fstat(2), agents_pipe):
-                sys.stderr.flush()
+                for stream in (sys.stderr, sys.__stderr__):
+                    if type(stream) is io.TextIOWrapper:  # A script's own class may log a flush.
+                        stream.flush()
                 os.write(2, which)
 
     def show_marked(message: warnings.WarningMessage) -> None:
