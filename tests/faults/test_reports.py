@@ -113,6 +113,29 @@ def test_the_exception_behind_another_has_its_place(warm):
     assert "  It followed KeyError: 'key' (job.py, line 6)" in lines
 
 
+def test_errors_in_the_clean_up_of_victims_and_of_stopped_ranks_are_shown(warm):
+    body = """
+        def save(*_): raise OSError(f"no space for {'state' if _ else 'weights'}")
+        signal.signal(signal.SIGTERM, save if rank == 2 else signal.SIG_IGN)
+        pair = dist.new_group([0, 1]); reduce()
+        if rank == 0: os._exit(3)
+        if rank == 2: time.sleep(600)
+        try: reduce(group=pair)
+        finally: save()
+        """
+    lines = report(warm.run("run", "-n", 3, script(warm, body), status=3))
+    assert lines[-2:] == [
+        "As the run ended, rank 1 raised OSError: no space for weights (job.py, line 5)",
+        "As the run ended, rank 2 raised OSError: no space for state (job.py, line 5)",
+    ]
+
+
+def test_an_error_in_the_clean_up_after_a_stall_is_shown(warm):
+    body = "signal.signal(signal.SIGTERM, lambda *_: 1 / 0)\ntime.sleep(600)"
+    lines = report(warm.run("run", "--stall-timeout", 1, script(warm, body), status=124))
+    assert lines[-1].startswith("As the run ended, ranks 0-1 raised ZeroDivisionError")
+
+
 def test_two_culprits_are_both_named(warm):
     job = script(
         warm, "if rank == 1: raise KeyError('a')\nif rank == 2: raise OSError('b')\nreduce()"

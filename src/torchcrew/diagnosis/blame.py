@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
-from torchcrew.diagnosis.report import MOST_DETAILED, FailureKind, FailureVerdict, Report
+from torchcrew.diagnosis.report import (
+    MOST_DETAILED,
+    FailureKind,
+    FailureVerdict,
+    Report,
+    ending_line,
+)
 from torchcrew.diagnosis.torch_output import category_of
-from torchcrew.text import grouped
+from torchcrew.text import grouped, rank_list
 
 _MOST_OTHERS = 3
 
@@ -105,6 +111,26 @@ def explain(
         endings=tuple(culprit_first[:MOST_DETAILED]),
         snapshots=tuple(suspects[:MOST_DETAILED]),
     )
+
+
+def later_errors(endings: Sequence[RankExit], report: Report | None) -> tuple[str, ...]:
+    """Lines for the script's own exceptions that `report` omits, such as a failed last save."""
+    told: set[int] = set()
+    if report and isinstance(failure := report.verdict, FailureVerdict):
+        told = {failure.ending.rank, (failure.witness or failure.ending).rank}
+        told.update(failure.alike, failure.unlisted, *(ranks for ranks, _ in failure.others))
+    untold = [each for each in endings if each.rank not in told and _has_own_error(each)]
+    groups = grouped(sorted(untold, key=lambda each: each.rank), _signature)
+    return tuple(
+        ending_line(f"As the run ended, {rank_list(_ranks(group))}", _ranks(group), group[0])
+        for group in groups[:_MOST_OTHERS]
+    )
+
+
+def _has_own_error(ending: RankExit) -> bool:
+    if not (raised := ending.raised) or raised.type == "KeyboardInterrupt":
+        return False
+    return raised.is_in_handler or not raised.category.is_communication
 
 
 def _other_failures(

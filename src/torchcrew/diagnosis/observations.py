@@ -47,6 +47,7 @@ class Raised(Struct, frozen=True):
     text: str = ""  # As Python would have printed it.
     category: Category = Category.OWN
     handling: str = ""  # The script's own exception, if communication failed in its handler.
+    is_in_handler: bool = False  # It is not the communication error itself, but followed it.
 
 
 class RankExit(Struct, frozen=True, kw_only=True):

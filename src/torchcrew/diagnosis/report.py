@@ -107,6 +107,7 @@ class Report(Struct, frozen=True, kw_only=True):
     attempt: int = 0
     endings: tuple[RankExit, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
+    later: tuple[str, ...] = ()  # The lines for exceptions that came as the run was ending.
     safe: tuple[SafeStep, ...] = ()  # For each directory that the run autosaves into.
     repeated: bool = False  # The user has just seen its details.
 
@@ -132,7 +133,8 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, [self.headline, self.details, *map(safe_line, self.safe)]))
+        lines = self.headline, self.details, *self.later, *map(safe_line, self.safe)
+        return "\n".join(filter(None, lines))
 
     def to_json(self) -> bytes:
         """The contents of report.json."""
@@ -199,14 +201,16 @@ def _failure_lines(failure: FailureVerdict, suspects: Sequence[Snapshot]) -> lis
         lines += _victim_lines(failure.witness)
     if failure.alike:
         lines.append(f"{subject(failure.alike)} failed in the same way.")
-    for ranks, ending in failure.others:
-        frame = place(ending.stack)
-        where = f" ({frame.file}, line {frame.line})" if frame else ""
-        what = _what_happened(ending, plural=len(ranks) > 1)
-        lines += shortened([f"{subject(ranks)} also {what}{where}"], 1)
+    lines += [ending_line(f"{subject(ranks)} also", ranks, each) for ranks, each in failure.others]
     if failure.unlisted:
         lines.append(f"{subject(failure.unlisted)} also failed.")
     return lines
+
+
+def ending_line(start: str, ranks: Ranks, ending: RankExit) -> str:
+    frame = place(ending.stack)
+    where = f" ({frame.file}, line {frame.line})" if frame else ""
+    return shortened([f"{start} {_what_happened(ending, plural=len(ranks) > 1)}{where}"], 1)[0]
 
 
 def _victim_lines(victim: RankExit) -> list[str]:

@@ -51,6 +51,7 @@ class NoticeCode(Enum):
         "waiting up to {limit:g} s for them"
     )
     SAFE_STEP = "{line}"
+    LATER_ERROR = "{error}"
     STRAGGLER = "{report}"
     RESTART = "restart {number} of {limit}"
     MOVING_AGAIN = "the run is moving again, after {seconds:.0f} s"

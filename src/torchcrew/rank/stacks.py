@@ -66,8 +66,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = _cause(error)
 
 
-def _origin(chain: list[BaseException]) -> tuple[Category, str]:
-    """The category of a chain of exceptions, and the script's own one that it began with, if any.
+def _origin(chain: list[BaseException]) -> tuple[Category, str, bool]:
+    """A chain's category, the script's own exception at its start, and whether one ends it.
 
     A script may wrap a failed collective in an error of its own, even with `from None`. It may
     also make a collective while it handles an error of its own, as in a `finally` block.
@@ -77,9 +77,9 @@ def _origin(chain: list[BaseException]) -> tuple[Category, str]:
     categories = [_category(each) for each in links]
     failed = [at for at, category in enumerate(categories) if category.is_communication]
     if not failed:
-        return categories[0], ""
+        return categories[0], "", False
     own = (each for each in chain[failed[-1] + 1 :] if _passed_through_script(each))
-    return categories[failed[-1]], next(map(one_line, own), "")
+    return categories[failed[-1]], next(map(one_line, own), ""), failed[0] > 0
 
 
 def _category(error: BaseException) -> Category:

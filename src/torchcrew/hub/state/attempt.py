@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, root_cause
+from torchcrew.diagnosis.blame import ExitKind, explain, kind_of, later_errors, root_cause
 from torchcrew.diagnosis.observations import Category, RankExit, Snapshot
 from torchcrew.diagnosis.report import Report, safe_line
 from torchcrew.diagnosis.stalls import is_deadlock
@@ -134,8 +134,12 @@ class AttemptState:
         self.phase = AttemptPhase.KILLING
         yield from self.placement.finish(KILL_SECONDS)
         self._subscribers.resume_all()
-        if report := stall or self._verdict(failed, survivors):
-            return replace(report, safe=self._saves.outcomes())
+        report = stall or self._verdict(failed, survivors)
+        later = later_errors(list(self._exits.values()), report)
+        if report:
+            return replace(report, later=later, safe=self._saves.outcomes())
+        for line in later:
+            self._subscribers.tell(m.Notice(NoticeCode.LATER_ERROR, {"error": line}))
         for safe in self._saves.finished():  # As after a KeyboardInterrupt.
             self._subscribers.tell(m.Notice(NoticeCode.SAFE_STEP, {"line": safe_line(safe)}))
         return None
