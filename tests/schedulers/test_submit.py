@@ -17,6 +17,14 @@ def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
     assert f"exec {shlex.quote(sys.executable)} -m torchcrew launch {theirs} <" in shown
 
 
+@pytest.mark.parametrize(("nnodes", "outlives"), [("2", False), ("1:2", True)])
+def test_only_an_elastic_job_outlives_a_node_that_fails(stub, capsys, nnodes, outlives):
+    Path("train.py").touch()
+    assert main(["submit", "--scheduler=slurm", "--dry-run", "--nnodes", nnodes, "train.py"]) == 0
+    shown = capsys.readouterr().out.split()
+    assert "--nodes=2" in shown and ("--no-kill" in shown) == outlives
+
+
 def test_no_warning_is_asked_for_where_srun_would_pass_it_straight_to_the_script(stub, capsys):
     Path("train.py").touch()
     assert main(["submit", "--scheduler=slurm", "--dry-run", "--direct", "train.py"]) == 0

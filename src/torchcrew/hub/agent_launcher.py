@@ -29,7 +29,7 @@ from torchcrew.system.processes import our_python
 _MOST_SSH_AT_ONCE = 32
 _MOST_SSH_IF_DROPPED = 8  # By default, sshd begins to drop logins at 10 unfinished ones.
 _LOGIN_PAUSES = (1, 1, 2, 4, 8)  # The longest, before each further try of a dropped login.
-_REDIAL_PAUSES = (0.5, 1, 2, 4)
+_REDIAL_PAUSES = (0.5, 1, 2, *[4] * 30, 30)  # In the end rarely, lest a server ban us.
 # Whether the server dropped a login before it began. None, for one that will not be tried again.
 _Dropped = asyncio.Future[bool] | None
 

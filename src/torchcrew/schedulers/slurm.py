@@ -109,6 +109,7 @@ def _options(request: BatchRequest) -> dict[str, object]:
         "mem": request.memory_mb and f"{request.memory_mb}M",
         "chdir": request.cwd or "/",
         "output": str(request.log_path or os.devnull).replace("%", "%%"),
+        "no-kill": request.elastic,
         "open-mode": "append",
         "export": "ALL",
         "signal": request.warn_signal and f"B:USR1@{warning}",
