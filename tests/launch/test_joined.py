@@ -145,7 +145,7 @@ def test_without_a_key_a_launcher_takes_no_command_variable_or_path_from_its_hub
                 hub.send(m.Ack(0))
             hub.send(m.Start(1, 1, 2, 1, 2, "127.0.0.1", 1, 0))
             launcher.expect("\n", 2)
-            hub.send(m.Payload(b"a pickle"))
+            hub.send(m.Payload(1, 0, 1, b"a pickle"))
             assert launcher.wait() == 1 and "no valid message" in launcher.err
     assert launcher.out.startswith(f"ours 1/2 {work.folder.name}\n")
     assert "theirs" not in launcher.out and not (work.folder / "theirs").exists()

@@ -79,7 +79,9 @@ class Uplink:
             self._dial()
         elif session.silence < DOUBT:
             loop = asyncio.get_running_loop()
-            loop.call_later(SSH_RETURN_SECONDS, lambda: session.link or self.close(reason))
+            loop.call_later(
+                SSH_RETURN_SECONDS, lambda: None if session.link else self.close(reason)
+            )
 
     def _on_tick(self) -> None:
         silence, lease = self.session.silence, self.lease

@@ -158,7 +158,7 @@ class Server:
             if session.silence < DOUBT:  # Otherwise the outage is the likely cause.
                 wait = SSH_RETURN_SECONDS if self._config.starter == "ssh" else _REDIAL_SECONDS
                 self._loop.call_later(
-                    wait, lambda: session.link or self._on_close(connection, reason)
+                    wait, lambda: None if session.link else self._on_close(connection, reason)
                 )
             report(max(1, session.silence))
 
