@@ -45,8 +45,8 @@ def test_a_dead_rank_raises_on_the_others():
         tc.should_stop()
 
     first, second, third = in_processes(by_hand(3), crash)
-    for error in first, second:  # Gloo's own, as from any collective.
-        assert isinstance(error, RuntimeError) and "gloo" in str(error)
+    for error in first, second:
+        assert isinstance(error, RuntimeError) and "lost its connection to rank" in str(error)
     assert third == Died(5)
 
 

@@ -15,11 +15,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from torchcrew.errors import UsageError
-from torchcrew.runtime import activity, groups, stop_status
+from torchcrew.runtime import activity, groups, step_values, stop_status
 from torchcrew.runtime.identity import is_distributed, is_main
 from torchcrew.system.processes import FORWARDED
 from torchcrew.text import say, signal_name, stopped_early
@@ -53,11 +50,10 @@ def should_stop() -> bool:
     """
     listen()
     if not activity.stop_signal:
-        # On the CPU, so that reading the result does not wait for the device.
-        number = torch.tensor([received()], device="cpu")
+        number = received()
         if is_distributed():
-            dist.all_reduce(number, dist.ReduceOp.MAX, group=groups.cpu_group())
-        activity.stop_signal = int(number)
+            [number] = step_values.highest([number], groups.cpu_group(), "calls should_stop()")
+        activity.stop_signal = number
         if activity.stop_signal and not activity.launch:
             stop_status.replace_zero(128 + activity.stop_signal)
     return bool(activity.stop_signal)

@@ -16,8 +16,7 @@ import torchcrew as tc
 from tests.models.ddp.models import TINY_BUCKETS, assert_training_is_right, loss_of, mlp, wrap
 from tests.support.ranks import on_ranks
 from torchcrew.errors import PeerLost
-from torchcrew.models.ddp import shm
-from torchcrew.runtime import activity
+from torchcrew.runtime import activity, peers
 
 
 def count_collectives():
@@ -57,7 +56,7 @@ def test_all_ranks_fall_back_when_memory_is_short():
 
 def live_apart(folder):
     # One relative address, which means a different place to each rank.
-    shm.ABSTRACT_ADDRESSES = False
+    peers.ABSTRACT_ADDRESSES = False
     os.chdir(tempfile.mkdtemp(dir=folder) if tc.get_rank() == 2 else folder)
     tempfile.tempdir = "."
     return fall_back("do not share a host")
@@ -68,7 +67,7 @@ def test_all_ranks_fall_back_when_one_cannot_reach_the_others(tmp_path):
 
 
 def without_linux(folder):
-    shm.ABSTRACT_ADDRESSES = False
+    peers.ABSTRACT_ADDRESSES = False
     for name in ("memfd_create", "posix_fallocate"):
         vars(os).pop(name, None)
     os.chdir(folder)
@@ -149,13 +148,13 @@ def lengthen_the_timeout():
     model = wrap(mlp(), True)
     if tc.is_main():
         set_timeout(1)
-        wait = shm.wait
+        wait = peers.wait
 
         def wait_under_a_debugger(*args):
             set_timeout(100)
             return wait(*args)
 
-        shm.wait = wait_under_a_debugger
+        peers.wait = wait_under_a_debugger
     else:
         time.sleep(1.5)
     assert_training_is_right(model)

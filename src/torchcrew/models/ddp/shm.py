@@ -1,26 +1,20 @@
 """CPU ranks of one host average tensors through memory that they share.
 
 They wake each other, and notice a death, through Unix sockets. A word sent through the kernel
-orders the sender's writes to memory before the receiver's reads on every processor, and a rank
-that waits for one leaves its core to the others.
+orders the sender's writes to memory before the receiver's reads on every processor.
 """
 
 import hashlib
 import mmap
 import os
 import queue
-import secrets
 import socket
-import sys
 import tempfile
 import threading
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from functools import partial
-from multiprocessing.connection import wait
 from typing import IO, Any
 
 import torch
@@ -28,181 +22,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchcrew.errors import PeerLost, UsageError
-from torchcrew.models.ddp.agreement import gather, managed_parameters
+from torchcrew.models.ddp.agreement import managed_parameters
 from torchcrew.models.ddp.chunks import ShmBuffer
 from torchcrew.models.ddp.watcher import UnusedParameters, Work, name_some, unused_error
 from torchcrew.runtime.activity import Exchange
-from torchcrew.runtime.groups import backends
-from torchcrew.text import rank_list
-from torchcrew.torch_private.features import Feature, available
-from torchcrew.torch_private.groups import timeout_of
-
-ABSTRACT_ADDRESSES = sys.platform == "linux"  # They are no files, so nothing can be left behind.
+from torchcrew.runtime.peers import Peers, Unavailable
 
 _WORD_BYTES = 8
-_TOKEN_BYTES = 16
-_RANK_BYTES = 4
 _GIVING_UP = b"give up".ljust(_WORD_BYTES)
-_NAP_SECONDS = 0.2
-# How long a rank keeps asking the kernel for a peer's signal, yielding its core each time,
-# before it sleeps. Waking a sleeping core takes about as long as adding up a chunk.
-_EAGER_SECONDS = 300e-6
-
-_everyone: "weakref.WeakSet[Peers]" = weakref.WeakSet()
-
-
-class Unavailable(Exception):
-    """Shared memory cannot be used. Every rank of the group raises this together."""
-
-
-class Peers:
-    """This rank's connections to the other members of a group, by global rank."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-        self.ranks: list[int] = dist.get_process_group_ranks(group)
-        self.sockets: dict[int, socket.socket] = {}
-        self.name = ""
-        self._has_own_core = len(self.ranks) <= (os.cpu_count() or 1)
-        self.close = weakref.finalize(self, _close_all, self.sockets)
-        self.close.atexit = False  # An exit handler of the user's may still train.
-        _everyone.add(self)
-
-    def connect(self) -> None:
-        """Collective. Each rank dials the ones before it, which only works on one host."""
-        token = secrets.token_bytes(_TOKEN_BYTES)
-        with _listening(backlog=2 * len(self.ranks)) as (listener, address):
-            listeners = list(gather(self.group, (token, address)).values())
-            self.name = f"shared memory {listeners[0][1][-8:].decode()}"
-            self.run_on_all_ranks(
-                "the ranks do not share a host", lambda: self._dial(listener, listeners)
-            )
-            if listener is not None:
-                with suppress(OSError):  # The next step of the caller finds a socket missing.
-                    self._accept(listener, token)
-
-    def run_on_all_ranks(self, failure: str, step: Callable[[], None]) -> None:
-        """Collective. Take `step`, and raise Unavailable everywhere if it fails anywhere."""
-        succeeded = True
-        try:
-            step()
-        except OSError as error:
-            succeeded, failure = False, f"{failure} ({error})"
-            self.close()  # A peer may be waiting for this rank within its own step.
-        if not all(gather(self.group, succeeded).values()):
-            self.close()
-            raise Unavailable(failure)
-
-    def barrier(self, word: bytes, timeout: float | None, *, eager: bool) -> set[bytes]:
-        """Wait until every peer has called this too, and return the words of all.
-
-        `timeout` is in seconds, and None means the group's. An `eager` caller has nothing else
-        to use its core for, and asks again for a moment before it sleeps.
-        """
-        for rank, connection in self.sockets.items():
-            try:
-                connection.send(word)
-            except OSError:
-                raise self._lost(rank) from None
-        missing, heard = dict(self.sockets), {word}
-        sleep_from = time.perf_counter() + (eager and self._has_own_core) * _EAGER_SECONDS
-        waited = 0.0  # Counted in naps, so that time spent suspended is not held against a peer.
-        while self._listen(missing, heard):
-            if time.perf_counter() < sleep_from:
-                os.sched_yield()
-                continue
-            limit = timeout or timeout_of(self.group)  # A debugger may lengthen it.
-            if waited >= limit:
-                raise PeerLost(
-                    f"Reducing gradients through shared memory timed out after {limit:g} s: "
-                    f"{rank_list(missing)} did not arrive",
-                    timed_out=True,
-                )
-            nap = min(_NAP_SECONDS, limit - waited)
-            if not wait(list(missing.values()), nap):
-                waited += nap
-        return heard
-
-    def _listen(self, missing: dict[int, socket.socket], heard: set[bytes]) -> bool:
-        """Move the words that have arrived into `heard`. Is anyone still missing?"""
-        for rank, connection in list(missing.items()):
-            try:
-                word = connection.recv(_WORD_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                continue
-            except OSError:
-                word = b""
-            if not word:
-                raise self._lost(rank)
-            heard.add(word)
-            del missing[rank]
-        return bool(missing)
-
-    def _lost(self, rank: int) -> PeerLost:
-        return PeerLost(
-            f"Rank {self.ranks[self.group.rank()]} lost its connection to rank {rank} "
-            "while reducing gradients through shared memory"
-        )
-
-    def _dial(self, listener: socket.socket | None, listeners: list[tuple[bytes, bytes]]) -> None:
-        if listener is None:
-            raise OSError("cannot listen on a Unix socket")
-        position = self.group.rank()
-        for rank, (token, address) in zip(self.ranks[:position], listeners, strict=False):
-            connection = self.sockets[rank] = socket.socket(socket.AF_UNIX)
-            connection.setblocking(False)  # A full backlog is a failure, not a wait.
-            connection.connect(address)
-            connection.setblocking(True)
-            connection.sendall(token + position.to_bytes(_RANK_BYTES, "big"))
-
-    def _accept(self, listener: socket.socket, token: bytes) -> None:
-        """Every peer has dialled and spoken by now, so nothing here waits."""
-        listener.setblocking(False)
-        while len(self.sockets) < len(self.ranks) - 1:
-            connection, _ = listener.accept()
-            connection.setblocking(True)
-            hello = b""
-            with suppress(OSError):
-                hello = connection.recv(_TOKEN_BYTES + _RANK_BYTES, socket.MSG_DONTWAIT)
-            # Any user of the host can dial an abstract address. Only the group knows the token.
-            if secrets.compare_digest(hello[:_TOKEN_BYTES], token):
-                self.sockets[self.ranks[int.from_bytes(hello[_TOKEN_BYTES:], "big")]] = connection
-            else:
-                connection.close()
-
-
-@contextmanager
-def _listening(backlog: int) -> Iterator[tuple[socket.socket | None, bytes]]:
-    """A listener and its address, or None: a rank that fails must still tell the others."""
-    name = f"torchcrew-{secrets.token_hex(8)}"
-    path = f"\0{name}" if ABSTRACT_ADDRESSES else os.path.join(tempfile.gettempdir(), name)
-    try:
-        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)
-    except OSError:
-        listener = None
-    if listener is None:
-        yield None, b""
-        return
-    try:
-        yield listener, os.fsencode(path)
-    finally:
-        listener.close()
-        if not ABSTRACT_ADDRESSES:
-            os.unlink(path)
-
-
-def _close_all(sockets: dict[int, socket.socket]) -> None:
-    for connection in sockets.values():
-        connection.close()
-
-
-def _close_inherited() -> None:
-    # A DataLoader worker that kept its copies open would hide its rank's death from the peers.
-    for peers in _everyone:
-        peers.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
 
 
 class OutOfStep(UsageError):
@@ -234,16 +61,11 @@ class ShmCommunicator:
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        if backends(group).get("cpu") != "gloo":
-            raise Unavailable("the process group does not use Gloo for CPU tensors")
-        if not all(gather(group, available(Feature.GROUP_TIMEOUT)).values()):
-            raise Unavailable("this torch does not tell a process group's timeout")
         self.group = group
         self._buffer = ShmBuffer(group.rank(), group.size())
-        self._peers = Peers(group)
-        self._peers.connect()
+        self._peers = Peers(group, "reducing gradients through shared memory")
         self._peers.run_on_all_ranks("the shared buffer could not be allocated", self._map_buffer)
-        self._exchange = Exchange(self._peers.name, self._peers.ranks)
+        self._exchange = Exchange(f"shared memory {self._peers.name}", self._peers.ranks)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
         self._latest: Work | None = None
         self._broken: str | None = None
@@ -299,7 +121,7 @@ class ShmCommunicator:
         heard: set[bytes] = set()
 
         def collective() -> None:
-            heard.update(self._peers.barrier(word, timeout, eager=True))
+            heard.update(self._peers.swap(word, timeout, eager=True))
             if any(other[:1] != word[:1] for other in heard):
                 raise _out_of_step("starts a backward pass")
 
@@ -311,13 +133,13 @@ class ShmCommunicator:
         self._drain()
 
         def collective() -> None:
-            self._peers.barrier(_GIVING_UP, timeout, eager=False)
+            self._peers.swap(_GIVING_UP, timeout, eager=False)
             raise self._unused_everywhere(unused, timeout)
 
         self._guarded(collective)
 
     def _unused_everywhere(self, unused: Sequence[str], timeout: float | None) -> UnusedParameters:
-        barrier = partial(self._peers.barrier, _GIVING_UP, timeout, eager=False)
+        barrier = partial(self._peers.swap, _GIVING_UP, timeout, eager=False)
         notes = self._buffer.swap_notes(name_some(unused), barrier)
         return unused_error({r: [n] for r, n in zip(self._peers.ranks, notes, strict=True) if n})
 
@@ -336,7 +158,7 @@ class ShmCommunicator:
         def barrier() -> None:
             # Once training stands still for the work, its thread takes no core from backward.
             eager = work is None or work.is_awaited
-            heard = self._peers.barrier(reduction.word, timeout, eager=eager)
+            heard = set(self._peers.swap(reduction.word, timeout, eager=eager))
             if _GIVING_UP in heard:
                 raise self._unused_everywhere([], timeout)
             if len(heard) > 1:
@@ -364,8 +186,6 @@ class ShmCommunicator:
     def _map_buffer(self) -> None:
         """The first rank makes a file without a name, and hands it over through the sockets."""
         sockets, size = self._peers.sockets, self._buffer.total_bytes
-        if len(sockets) < self.group.size() - 1:
-            raise OSError("a peer's connection could not be accepted")
         if self.group.rank() == 0:
             file = _nameless_file(size)
         else:

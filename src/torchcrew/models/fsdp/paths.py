@@ -6,12 +6,11 @@ so they never wait for an accelerator.
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchcrew.models.meshes import groups_of
-from torchcrew.runtime import groups
+from torchcrew.runtime import groups, step_values
 
 
 class Paths:
@@ -22,10 +21,10 @@ class Paths:
 
     def highest(self, values: Sequence[int]) -> list[int]:
         """The maximum of each value over the ranks."""
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        found = [int(value) for value in values]
         for group in self.groups:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-        return tensor.tolist()
+            found = step_values.highest(found, group, "runs a sharded model")
+        return found
 
     def ranges(self, *values: int) -> list[tuple[int, int]]:
         """The minimum and the maximum of each value over the ranks."""

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchcrew.runtime import step_values
 from torchcrew.runtime.groups import backends, cpu_group, world
-from torchcrew.runtime.objects import gather_objects
 from torchcrew.text import say
 from torchcrew.torch_private.autograd import store_of
 
@@ -29,7 +29,7 @@ def gather(value: Any, groups: Sequence[Group]) -> tuple[list[Any], int]:
     for group in groups:
         place += dist.get_rank(group) * len(values)
         if group is None or "cpu" in backends(group):
-            parts = gather_objects(values, group or cpu_group())
+            parts = step_values.gather(values, group or cpu_group(), "starts a backward pass")
         else:
             dist.all_gather_object(parts := [None] * group.size(), values, group)
         values = [each for part in parts for each in part]
