@@ -45,3 +45,13 @@ def test_objects_may_refer_to_each_other():
     mapped = map_leaves(torch.neg, [first, second])
     assert [each.x for each in mapped] == [-1, -2]
     assert mapped[0].other is mapped[1]
+
+
+def test_leaves_are_those_that_mapping_reaches_in_the_same_order():
+    a, b, c = torch.arange(3)
+    shared, circle = [a, (), "text"], {"b": b}
+    circle["itself"] = circle
+    value = (shared, c, circle, Slotted(shared), c, deque([{0: a}]), nn.Linear(1, 1), None)
+    reached = []
+    map_leaves(lambda tensor: reached.append(tensor) or tensor, value)
+    assert leaves(value) == reached == [0, 2, 1, 2, 0]

@@ -32,14 +32,30 @@ def map_leaves(
 
 def leaves(value: Any) -> list[torch.Tensor]:
     """The tensors that `map_leaves` reaches."""
+    if isinstance(value, torch.Tensor):
+        return [value]
     found: list[torch.Tensor] = []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_leaves(note, value)
+    _collect(value, found, None if torch.compiler.is_compiling() else {})
     return found
+
+
+def _collect(value: Any, found: list[torch.Tensor], seen: dict[int, Any] | None) -> None:
+    """It goes the way of `_map` with less work, since every step needs it."""
+    if type(value) in (tuple, list):
+        items = value
+    elif type(value) is dict:
+        items = value.values()
+    else:
+        items = () if isinstance(value, _OPAQUE) else [item for _, item in _contents(value)]
+    if seen is not None and items:
+        if id(value) in seen:
+            return
+        seen[id(value)] = value
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        else:
+            _collect(item, found, seen)
 
 
 def _map(

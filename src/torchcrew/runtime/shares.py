@@ -111,11 +111,11 @@ def unused_steps(a_pass: object) -> int:
 
 def take_step(inputs: Any) -> Share:
     """A forward pass begins: the share of the step from which its `inputs` come."""
-    if not leaves(inputs):  # Such as a method that returns what the last call has left.
+    if not (_passes and leaves(inputs)):  # A method may return what the last call has left.
         return current_share()
     # A copy, because another thread may be drawing batches.
     passes = list(_passes.items())[::-1]
-    found = _find_step([known for _, known in passes], inputs) if passes else None
+    found = _find_step([known for _, known in passes], inputs)
     if found is None:
         for _, known in passes:
             known.draws_ahead &= known.is_under_way()
