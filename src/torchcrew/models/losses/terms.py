@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -54,6 +54,12 @@ class Term:
     is_single: bool = True  # False for a tensor that backward is given a gradient for.
     stored: Tensor | None = None  # See compiled_loss.Branch.
 
+    def changed(self, **fields: Any) -> "Term":
+        """As `dataclasses.replace`, which is too slow for each node of each step's loss."""
+        term = object.__new__(Term)
+        vars(term).update(vars(self), **fields)
+        return term
+
 
 def kind_of(node: Node) -> str:
     """The name of the node's operation, as in "Mean" for MeanBackward0."""
@@ -79,11 +85,10 @@ def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
             queue.extend(child for child, _ in node.next_functions)
 
 
-@torch.no_grad()
 def read_loss(
     roots: Iterable[tuple[Tensor, Tensor | None]],
 ) -> tuple[list[Term], list[Curve]]:
-    """The terms of the tensors that backward starts from, each given with its gradient."""
+    """The terms of backward's roots, each given with its gradient. Call it under no_grad."""
     terms: list[Term] = []
     curves: list[Curve] = []
     edges: set[object] = set()
@@ -92,16 +97,16 @@ def read_loss(
         assert root.grad_fn is not None
         start = Term(root.grad_fn, root.output_nr)
         if root.numel() != 1 or root.is_complex():
-            terms.append(_traced(replace(start, is_single=False), unmarked))
+            terms.append(_traced(start.changed(is_single=False), unmarked))
             continue
-        stack = [start if gradient is None else replace(start, multipliers=(gradient,))]
+        stack = [start if gradient is None else start.changed(multipliers=(gradient,))]
         while stack:
             term = stack.pop()
             if hasattr(term.node, "variable") or (term.parent and term.parent in edges):
                 continue
             edges.add(term.parent)
             if forward := mark_of(term.node):
-                term = replace(term, forward=forward)
+                term = term.changed(forward=forward)
             if (parts := _parts(term, curves)) is not None:
                 stack.extend(reversed(parts))
                 continue
@@ -114,7 +119,7 @@ def read_loss(
 
 def _children(term: Term, node: Node, **changes: Any) -> list[Term]:
     return [
-        replace(term, node=child, output=output, parent=(node, place), **changes)
+        term.changed(node=child, output=output, parent=(node, place), **changes)
         for place, (child, output) in enumerate(node.next_functions)
         if child is not None
     ]
@@ -131,7 +136,7 @@ def _parts(term: Term, curves: list[Curve]) -> list[Term] | None:
         return [_times(part, constant, 1 if kind == "Mul" else -1) for part in parts]
     if kind != NORM and (curve := _enter_curve(term, curves)):
         return [
-            replace(part, below=(*term.below, curve.operands[part.parent[1]]))  # type: ignore[index]
+            part.changed(below=(*term.below, curve.operands[part.parent[1]]))  # type: ignore[index]
             for part in _children(term, node, coefficient=1.0)
         ]
     if kind in LINEAR:
@@ -158,7 +163,7 @@ def _times(term: Term, number: Number, power: int = 1) -> Term:
     if not term.below:
         return term
     number = number.double() if isinstance(number, Tensor) else number
-    return replace(term, coefficient=term.coefficient * number**power)
+    return term.changed(coefficient=term.coefficient * number**power)
 
 
 def _sign_of(part: Term) -> float:
@@ -221,17 +226,16 @@ def _traced(term: Term, unmarked: set[Node]) -> Term:
             if forward := mark_of(node):
                 unmarked.difference_update(passed)
                 break
-    return replace(term, way=way, forward=forward)
+    return term.changed(way=way, forward=forward)
 
 
 def _reductions(term: Term, curves: list[Curve]) -> list[Term]:
     node, kind = term.node, kind_of(term.node)
     if kind == NORM and term.forward and (curve := _enter_curve(term, curves)):
-        term, kind = replace(term, below=(*term.below, *curve.operands)), "Sum"
+        term, kind = term.changed(below=(*term.below, *curve.operands)), "Sum"
     if kind == "CompiledFunction":
         return [
-            replace(
-                term,
+            term.changed(
                 divisors=term.divisors + branch.divisors,
                 multipliers=term.multipliers + branch.multipliers,
                 shape=None if any(map(torch.is_tensor, branch.divisors)) else (),
@@ -252,16 +256,16 @@ def _reductions(term: Term, curves: list[Curve]) -> list[Term]:
     else:
         return [term]
     if any(kind_of(each) in _SELECTIONS for each in term.way):
-        term, shape = replace(term, is_selection=True), None
+        term, shape = term.changed(is_selection=True), None
     if reduction == _MEAN:
         if kind == "Mean" and (weights := _weights_of(term)) is not None:
             share = weights.count_nonzero().double() / max(weights.numel(), 1)
             count = count * torch.where(_is_scaled_mask(weights, weights.numel()), share, 1.0)
-        return [replace(term, kind="mean", count=count, shape=shape)]
+        return [term.changed(kind="mean", count=count, shape=shape)]
     weights = None if term.divisors else _weights_of(term)
     if weights is not None and _is_scaled_mask(weights, 1):
-        return [replace(term, kind="mean", count=weights.count_nonzero(), shape=None)]
-    return [_summed(replace(term, kind="sum", elements=count, shape=shape))]
+        return [term.changed(kind="mean", count=weights.count_nonzero(), shape=None)]
+    return [_summed(term.changed(kind="sum", elements=count, shape=shape))]
 
 
 def _weights_of(term: Term) -> Any:
@@ -287,13 +291,13 @@ def _summed(term: Term) -> Term:
         if constant is None or (kind == "Div" and is_many):
             break
         if kind == "Div":
-            term = replace(term, divisors=(*term.divisors, constant))
+            term = term.changed(divisors=(*term.divisors, constant))
         elif is_many and term.divisors:
-            return replace(term, elements=constant.count_nonzero())
+            return term.changed(elements=constant.count_nonzero())
     losses = [node for node in term.way if kind_of(node).startswith("NllLoss")]
     if losses and term.divisors and saved(losses[0], "reduction") == _NONE:
         ignored = signed(saved(losses[0], "ignore_index"))
-        return replace(term, elements=(saved(losses[0], "target") != ignored).sum())
+        return term.changed(elements=(saved(losses[0], "target") != ignored).sum())
     return term
 
 

@@ -138,18 +138,20 @@ def _install() -> None:
 
 @contextmanager
 def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
-    found, curves = terms.read_loss(roots) if _latest and dist.is_initialized() else ([], [])
-    forward = next((term.forward for term in found if term.forward), None) or _by_leaves(roots)
-    if forward is None or not dist.is_initialized():
+    if not (_latest and dist.is_initialized()):
         yield
         return
     with ExitStack() as undo:
         with torch.no_grad():
-            _weigh(roots, found, curves, forward, options.get("inputs") is None, undo)
+            found, curves = terms.read_loss(roots)
+            forward = next((t.forward for t in found if t.forward), None) or _by_leaves(roots)
+            if forward is not None:
+                _weigh(roots, found, curves, forward, options.get("inputs") is None, undo)
         yield
-    shares.finish_step()
-    for each in list(_latest.values()):
-        each.is_recent = False
+    if forward is not None:
+        shares.finish_step()
+        for each in list(_latest.values()):
+            each.is_recent = False
 
 
 def _weigh(
