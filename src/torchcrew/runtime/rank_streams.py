@@ -62,9 +62,9 @@ def _own_seed(content: bytes) -> int:
     return _OWN_SEED << 48 | int.from_bytes(digest[:6], "little")
 
 
-def _seed_torch() -> None:
-    """Give torch's generators a seed that comes from their state and this rank's share."""
-    seed, device = _own_seed(b"".join(get_torch_states().values())), get_device()
+def _seed_torch(states: TorchStates) -> None:
+    """Give torch's generators a seed that comes from their `states` and this rank's share."""
+    seed, device = _own_seed(b"".join(states.values())), get_device()
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         state = torch.Generator(device).manual_seed(seed).get_state()
@@ -80,7 +80,7 @@ class _TorchFork:
 
     def __init__(self) -> None:
         self.replaced = get_torch_states()
-        _seed_torch()
+        _seed_torch(self.replaced)
         self.start = get_torch_states()
 
     def was_used(self) -> bool:
@@ -203,7 +203,7 @@ def begin_pass(a_pass: object, *, restored: bool, position: int) -> None:
 def continue_pass() -> None:
     """Call it at each step, since a script that seeds torch in a pass makes the ranks alike."""
     if _fork and not _forwards and _seeded_by_script():
-        _seed_torch()
+        _seed_torch(get_torch_states())
 
 
 def end_pass(a_pass: object, *, trained: bool, may_resume: bool = False) -> None:

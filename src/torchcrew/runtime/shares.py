@@ -208,6 +208,6 @@ def set_data_split(index: int, count: int) -> None:
 
 def get_data_split() -> tuple[int, int]:
     """Which share this rank takes, and of how many. Tensor-parallel peers take the same one."""
-    if dist.is_initialized() and dist.group.WORLD in _splits:
-        return _splits[dist.group.WORLD]
+    if (group := dist.group.WORLD) is not None and (split := _splits.get(group)):
+        return split
     return get_rank(), get_world_size()
