@@ -94,15 +94,14 @@ class IndexedSource:
     ) -> Iterator[tuple[LoaderStep, Any]]:
         index, ways = get_data_split()
         planning, lot = self._plan(seed, epoch, position), 1 if self._may_react else _PLAN_AHEAD
+        if self._loader.num_workers:
+            planning = (
+                (step, SeededIndices(derive(seed, epoch, step.position, index), indices), items)
+                for step, indices, items in planning
+            )
         lots = iter(lambda: list(itertools.islice(planning, lot)), [])
         plan, ahead = itertools.tee(itertools.chain.from_iterable(lots))
-        if self._loader.num_workers:
-            self._feed.indices = (
-                SeededIndices(derive(seed, epoch, step.position, index), indices)
-                for step, indices, _ in ahead
-            )
-        else:
-            self._feed.indices = map(operator.itemgetter(1), ahead)
+        self._feed.indices = map(operator.itemgetter(1), ahead)
         assert self._loader.generator is not None
         self._loader.generator.manual_seed(derive(seed, epoch, index))
         batches: Iterator[Any] = iter(self._loader)
