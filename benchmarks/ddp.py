@@ -3,7 +3,8 @@
 Whole steps (forward, backward and SGD) on two CPU ranks of one host, with one thread each. Copies
 of a model take turns of about 0.1 s, in an order that rotates. Our class reduces through shared
 memory, and "over Gloo" is with `shared_memory=False`. `wrap_model` adds the weighing of losses,
-each rank's random stream and the checks. The bare model does not communicate, and so is the limit.
+each rank's random stream and the checks. It compares the losses through Unix sockets; on several
+hosts that is one more Gloo collective. The bare model does not communicate, and so is the limit.
 A turn counts as long as its slower rank took. Each figure is torch's time divided by the other's in
 the same round, so higher is faster: the median of the rounds, with the quartiles in brackets.
 """

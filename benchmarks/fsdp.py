@@ -3,6 +3,7 @@
 Two CPU ranks train two copies of a transformer with AdamW. The peer calls `fully_shard` on each
 layer and then on the root, as torch's tutorial does. The copies take steps in turn, and the
 medians on rank 0 are compared. The narrow model does little arithmetic, so overheads show most.
+On several hosts, `wrap_model` also makes two small Gloo collectives for each block.
 """
 
 import copy

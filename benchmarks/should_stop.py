@@ -3,7 +3,7 @@
 Each rank's step is 50 ms of waiting, as for an accelerator, and ends in an all-reduce, as under
 DDP. Steps take turns among three endings: nothing, `should_stop()`, and the usual hand-written
 all-reduce of a flag. The time is that of the whole step on rank 0, and what is added is
-the median difference within a turn.
+the median difference within a turn. On several hosts, `should_stop()` is such an all-reduce.
 """
 
 import statistics

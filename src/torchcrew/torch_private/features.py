@@ -57,7 +57,7 @@ class Feature(Enum):
         "torch._dynamo.config:debug_dir_root",
     )
     GROUP_TIMEOUT = (
-        "CPU ranks of one host reduce gradients over Gloo, not through shared memory",
+        "ranks of one host use Gloo in place of shared memory and Unix sockets",
         "torch.distributed:ProcessGroup._get_backend",
         "torch.distributed:ProcessGroupGloo.Options._timeout"
         " | torch.distributed:ProcessGroupGloo._Options._timeout",
