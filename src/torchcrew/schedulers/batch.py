@@ -16,6 +16,12 @@ from torchcrew.schedulers.allocation import Allocation
 from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import run_tool
 
+_NO_ANSWER = re.compile("timed out|End of File|Zero Bytes")  # The job may be queued all the same.
+
+
+class JobRefused(TorchcrewError):
+    """The scheduler will not run the job, and does not hold it."""
+
 
 class Scheduler(Protocol):
     """What the module of each batch scheduler offers."""
@@ -80,8 +86,11 @@ def submit(scheduler: str, request: BatchRequest) -> str:
     submission = SCHEDULERS[scheduler].submission(request)
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
     answer = run_tool(submission.argv, stdin=submission.script, env=env)
-    advice = [text for said, text in SCHEDULERS[scheduler].ADVICE.items() if said in answer.error]
-    output = answer._replace(error=". ".join([answer.error, *advice])).or_raise("accept the job")
+    if not answer.ok and not _NO_ANSWER.search(answer.error):
+        advice = [text for key, text in SCHEDULERS[scheduler].ADVICE.items() if key in answer.error]
+        reason = ". ".join([answer.error, *advice])
+        raise JobRefused(f"{answer.program} did not accept the job: {reason}")
+    output = answer.or_raise("accept the job")
     for line in reversed(output.splitlines()):  # A site's wrapper may print more.
         if SCHEDULERS[scheduler].JOB_ID.fullmatch(line.strip()):
             return line.strip()
@@ -127,7 +136,7 @@ def refuse_if_hopeless(scheduler: str, job_id: str, state: BatchState) -> None:
     """Cancel a job that the scheduler would keep in its queue for ever."""
     if state.hopeless:
         cancel(scheduler, job_id)
-        raise TorchcrewError(
+        raise JobRefused(
             f"job {job_id} was {state} and is cancelled, since it cannot start as it is; "
             "ask for fewer hosts or less time, or for another partition"
         )

@@ -87,7 +87,7 @@ def submit_project(
             raise UsageError(f"cannot make a snapshot in {folder}: {error}") from None
     try:
         job = submit(scheduler, _naming(folder, request))
-    except UsageError:  # After any other error, the job may be in the queue.
+    except (UsageError, batch.JobRefused):  # After any other error, the job may be in the queue.
         shutil.rmtree(folder, ignore_errors=True)
         raise
     if snapshot:
