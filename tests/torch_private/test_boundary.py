@@ -15,14 +15,22 @@ import torchcrew
 SOURCE = Path(torchcrew.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 PRIVATE_PATH = re.compile(r"torch(\.\w+)*[.:]_[A-Za-z][\w.]*")
-# Private to Python's own library, and to MLflow.
+# Private to Python's own library, to NumPy and to MLflow.
 NOT_TORCHS = {
     "_actions",
     "_asdict",
+    "_bit_generator",
+    "_call_with_frames_removed",
     "_fields",
+    "_filters_mutated",
+    "_find_and_load_unlocked",
+    "_find_spec",
     "_get_experiment_id",
+    "_load_unlocked",
     "_make",
     "_option_string_actions",
+    "_seed_seq",
+    "_showwarnmsg_impl",
     "_value_",
 }
 

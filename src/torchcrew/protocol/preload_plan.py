@@ -41,7 +41,7 @@ class PreloadPlan:
         self._stored = self._record = import_record.read_record(self._path, context)
         self._spec = replace(spec, changing=spec.changing | dict.fromkeys(self._record.late, ()))
         self._imports = spec.imports or Imports()
-        self._modules: dict[str, None] = {}  # As this attempt's ranks report them.
+        self._reported: dict[str, None] = {}  # As this attempt's ranks report them.
         self._changed: set[str] | None = None
 
     @property
@@ -134,7 +134,7 @@ class PreloadPlan:
     def on_rank(self, report: m.ImportNews) -> None:
         record = self._record
         if isinstance(report, m.Imported):
-            self._modules |= dict.fromkeys(report.modules)
+            self._reported |= dict.fromkeys(report.modules)
         elif report.late:
             late = _union(record.late, report.variables)
             self._record = replace(
@@ -148,7 +148,7 @@ class PreloadPlan:
         """Only a run that has `completed` shows what the script no longer does."""
         record, changed = self._record, self._changed
         modules = list(
-            self._modules if completed else dict.fromkeys(record.modules) | self._modules
+            self._reported if completed else dict.fromkeys(record.modules) | self._reported
         )
         if set(modules) != set(record.modules):  # Their order depends on which rank was first.
             record = replace(record, modules=modules)

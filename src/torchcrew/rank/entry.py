@@ -19,7 +19,7 @@ from torchcrew.diagnosis.observations import RankExit
 from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.rank import script, shutdown, stacks
+from torchcrew.rank import imported, script, shutdown, stacks
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
 from torchcrew.schedulers.allocation import in_batch_job
@@ -47,7 +47,7 @@ def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None
         script.distrust_recent_caches()
     activity.launch = activity.LaunchInfo(
         dict(os.environ),
-        frozenset(sys.modules),
+        imported.preloaded_names or frozenset(sys.modules),
         spawn.post_mortem,
         monitor.send,
         spawn.exit_timeout,

@@ -9,10 +9,13 @@ from torchcrew.diagnosis.sources import is_installed
 _NEVER = {*sys.stdlib_module_names, "torchcrew"}
 # Whether to report each of the template's modules. A look at one would copy its page into the rank.
 _preloaded: dict[str, bool] = {}
+preloaded_names: frozenset[str] = frozenset()
 
 
 def note_preloaded(*, by_default: bool) -> None:
     """For the template, after its imports. Those that it makes `by_default` need no report."""
+    global preloaded_names
+    preloaded_names = frozenset(sys.modules)
     for name, module in sys.modules.copy().items():
         if name not in _preloaded:
             _preloaded[name] = not by_default and _is_installed_module(name, module)

@@ -1,7 +1,6 @@
 """Turn a fresh fork of the template into a process that a script cannot tell from a new one."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -79,7 +78,6 @@ def _refresh_interpreter() -> None:
     if logging := sys.modules.get("logging"):
         start = time.time_ns() if sys.version_info >= (3, 13) else time.time()
         vars(logging)["_startTime"] = start
-    importlib.invalidate_caches()
     gc.enable()
 
 

@@ -221,14 +221,14 @@ class Journal:
         module, readers = self.module, self._notes.readers.setdefault(key, {})
         if module in readers:
             return
-        readers[module] = self._values(key)
+        readers[module] = self._settings(key)
         if self._target not in self.readers.setdefault(key, []):
             self.readers[key].append(self._target)
         for name, before in self.changing.items():
             if self._target not in before and (Notes.covers(key, name) or key == f"{name}*"):
                 self._on_obstacle(module, f"reads {name}")
 
-    def _values(self, key: str) -> dict[str, str]:
+    def _settings(self, key: str) -> dict[str, str]:
         self._copying = True
         names = [name for name in os.environ if Notes.covers(key, name)] if "*" in key else [key]
         values = {name: os.environ[name] for name in names if name in os.environ}
@@ -237,7 +237,7 @@ class Journal:
 
     def _on_write(self, environ: object, name: object, value: str | None = None) -> None:
         if isinstance(name, str):
-            self._note(effects.Export(name, self._values(name).get(name), value))
+            self._note(effects.Export(name, self._settings(name).get(name), value))
             if not is_torch(self.module):
                 self._notes.exported[name] = value
 

@@ -4,6 +4,7 @@ It does no tensor work and has no threads or event loop, since none of those sur
 """
 
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -87,11 +88,12 @@ class Template:
                 )
                 self.channel.send(m.Spawned(message.rank, pid))
             case m.SpawnStore():
-                self.fork(STORE, lambda fds: _host_store(fds[0]))
+                self.fork(STORE, lambda fds: _host_store(fds[0], self.loaded))
             case m.Preload():
                 self.tie_to_agent()
                 summary = batch.preload(message, self.loaded, self.folder, self.take_over)
                 die_with_parent(False)
+                importlib.invalidate_caches()  # Once for all the ranks.
                 self.channel.send(summary)
             case m.CountDevices():
                 self.tie_to_agent()
@@ -153,10 +155,11 @@ class Template:
         self.ranks.clear()  # An exit that comes later would be taken for one of the next attempt.
 
 
-def _host_store(listener: int) -> NoReturn:
+def _host_store(listener: int, loaded: preload.Loaded) -> NoReturn:
     """Become the process that hosts torch's store for one attempt, on a socket that is bound."""
     name_process("torchcrew-store")
     gc.disable()
+    loaded.journal.unhide()  # All at once is quicker.
     try:
         from torchcrew.runtime.store import host_store
     except Exception:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from torchcrew.protocol import messages as m
@@ -48,6 +49,7 @@ class Loaded:
         self.has_served = self.has_guessed = False
         self.obstacle = ""  # To forking, as the last run met it.
         self.functions: side_effects.Functions | None = None  # As they were before a batch.
+        self._blank_modules: list[ModuleType] = []
         self._targets: set[str] = set()
         self._site_folders: dict[str, int] = {}
 
@@ -79,8 +81,19 @@ class Loaded:
         self.progress.write(target, target)
         with self.journal.recording(target):
             journals_load = BOOTSTRAP._load_unlocked
-            with replaced(BOOTSTRAP, "_load_unlocked", load):
+            with (
+                replaced(BOOTSTRAP, "_load_unlocked", load),
+                replaced(BOOTSTRAP, "_new_module", self._make_module),
+            ):
                 yield
+
+    def _make_module(self, name: str) -> ModuleType:
+        """Modules are made side by side, since a rank copies the page of each that it imports."""
+        if not self._blank_modules:
+            self._blank_modules = [ModuleType.__new__(ModuleType) for _ in range(1000)]
+        module = self._blank_modules.pop()
+        module.__init__(name)  # type: ignore[misc]
+        return module
 
     def note_file(self, spec: ModuleSpec) -> None:
         if spec.has_location and spec.origin:

@@ -90,7 +90,7 @@ class Renewal:
         self._lines: dict[str, dict[int, bool]] = {}  # By module: whether each took a random id.
         self._draws: dict[str, list[tuple[int, Drawn]]] = {}  # By module, with their lines.
         self._taken: set[object] = set()
-        self._values: dict[int, Recomputed] = {}  # By the identity of the template's value.
+        self._recomputed: dict[int, Recomputed] = {}  # By the identity of the template's value.
         self._generators: dict[int, Callable[[], object]] = {}
 
     @contextmanager
@@ -162,8 +162,8 @@ class Renewal:
         draws = self._draws.pop(name, [])
         unwatch(members)
         found: list[Effect] = []
-        if not self._values.keys().isdisjoint(map(id, members.values())):
-            sources = {key: self._values.get(id(value)) for key, value in members.items()}
+        if not self._recomputed.keys().isdisjoint(map(id, members.values())):
+            sources = {key: self._recomputed.get(id(value)) for key, value in members.items()}
             found += [Copied(members, key, source) for key, source in sources.items() if source]
         if is_torch(name):  # Its values are keys and defaults that must stay as they are.
             return [*found, *(draw for _, draw in draws)]
@@ -209,7 +209,7 @@ class Renewal:
                     renewed[name] = any(took)
                     effect = Recomputed(members, name, code, span)
                     if len(str(value)) > 3:  # Shorter ones are shared by the whole interpreter.
-                        self._values[id(value)] = effect
+                        self._recomputed[id(value)] = effect
                     yield effect
                 elif any(took):
                     self._on_obstacle(module, "keeps a random id")

@@ -138,7 +138,7 @@ class Functions:
     def __init__(self, modules: Mapping[str, ModuleType]) -> None:
         self._owners: list[Mapping[str, Any]] = []
         self._names: list[str] = []
-        self._values: list[object] = []
+        self._originals: list[object] = []
         self._labels: list[str] = []
         self._classes: set[int] = set()
         for name, module in modules.items():
@@ -159,17 +159,17 @@ class Functions:
         self._owners += [members] * len(names)
         self._labels += [label] * len(names)
         self._names += names
-        self._values += map(members.__getitem__, names)
+        self._originals += map(members.__getitem__, names)
 
     def replaced(self) -> tuple[str, object] | None:
         """The full name and the new value of one that has been replaced since the last look."""
         with suppress(KeyError):
             current = map(operator.getitem, self._owners, self._names)
-            if all(map(operator.is_, current, self._values)):
+            if all(map(operator.is_, current, self._originals)):
                 return None
-        before = self._values
-        self._values = [o.get(name) for o, name in zip(self._owners, self._names, strict=True)]
-        for at, value in enumerate(self._values):
+        before = self._originals
+        self._originals = [o.get(name) for o, name in zip(self._owners, self._names, strict=True)]
+        for at, value in enumerate(self._originals):
             if value is not before[at]:
                 return f"{self._labels[at]}.{self._names[at]}", value
         return None
