@@ -2,9 +2,12 @@
 
 import os
 import subprocess
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 _SECONDS = 5.0
+_MOST_LOOKED_AT = 1000  # Of the files in an untracked folder, which may hold a data set.
 
 
 class Revision(NamedTuple):
@@ -50,5 +53,11 @@ def revision(script: str, cwd: str) -> Revision:
 
 def _counts(change: str, top: str, script: str) -> bool:
     name = os.path.join(top, change[3:])
-    holds_script = name.endswith("/") and script.startswith(name)
-    return not change.startswith("??") or name.endswith(".py") or name == script or holds_script
+    holds_code = name.endswith("/") and (script.startswith(name) or _holds_python(name))
+    return not change.startswith("??") or name.endswith(".py") or name == script or holds_code
+
+
+def _holds_python(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(each.name.endswith(".py") for each in islice(entries, _MOST_LOOKED_AT))
+    return False
