@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import stat
 import subprocess
@@ -113,6 +114,18 @@ def test_stopping_a_served_run_leaves_its_job(warm):
     assert "state:  ready" in warm.run("status").stdout
 
 
+def test_an_old_id_does_not_reach_the_run_that_a_served_job_has_now(warm, records):
+    warm.run("run", "-n", 1, warm.write("quick.py", "").name)
+    (old,) = run_records.read_all()
+    old.launcher, old.ended, old.status = Process("elsewhere", 1, "long ago"), None, None
+    run_records.write(old)  # As a launcher leaves it whose host goes down.
+    run, run_id = training(warm, "run")
+    for command in ("stop", "logs", "stacks"):
+        assert f"latest run is {run_id}" in warm.run(command, old.id, status=1).stderr
+    run.process.send_signal(signal.SIGINT)
+    assert run.wait() == 130
+
+
 def test_a_killed_launch_is_lost_and_not_running(work):
     run, _ = training(work, "launch", "--no-fork")
     run.process.kill()
@@ -201,6 +214,7 @@ def test_a_submitted_job_is_one_run_from_the_queue_to_its_end(work):
         ("echo >> config.yaml", True),
         ("git mv config.yaml other.yaml", True),
         ("touch model.py", True),
+        ("mkdir layers; touch layers/attention.py", True),
         ("mkdir new; touch new/train.py", True),
     ],
 )
@@ -230,7 +244,7 @@ def test_a_historys_report_says_how_its_run_ended_and_that_the_tree_was_dirty(wa
     assert f"{head[:7]} (dirty)" in text
 
 
-@pytest.mark.parametrize("homes", [1, 2])
+@pytest.mark.parametrize("homes", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_launchers_that_join_keep_one_record_in_each_home(work, homes):
     work.write("train.py", TRAINING)
     with socket.create_server(("127.0.0.1", 0)) as free:

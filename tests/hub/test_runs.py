@@ -224,6 +224,16 @@ def test_a_run_whose_client_is_killed_gives_way_to_the_next(job):
     assert job.client.inbox == [m.Ended(0)]
 
 
+def test_a_run_that_is_stopped_while_it_waits_for_the_last_never_starts(job):
+    job.start().client.disconnect()
+    job.client = Client(job)
+    job.client.launch()
+    job.client.send(m.Signal(signal.SIGINT, stop=True))
+    assert job.client.inbox == [m.Ended(130)]
+    job.finish()
+    assert job.client.status().state == "ready"
+
+
 def test_a_job_ends_with_its_owner_once_the_ranks_are_dead():
     job = Job().ready().start()
     job.client.disconnect()

@@ -70,7 +70,7 @@ class RunClient:
         self._channel, self._spec, self._payload = channel, spec, payload
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
         self._on_notice, self._go_on = on_notice, go_on
-        self._record_id = None if warm_only else record_id
+        self._record_id = None if warm_only or record_id is None else record_id or new_name()
         self._recorder: Recorder | None = None
         self._started: m.Started | None = None
         self._report: Report | None = None
@@ -94,8 +94,7 @@ class RunClient:
             if self._record_id is not None:  # After the request, so that the start is no slower.
                 from torchcrew.client.recorder import Recorder
 
-                run_id = self._record_id or new_name()
-                self._recorder = Recorder(run_id, self._spec, self._channel.address)
+                self._recorder = Recorder(self._record_id, self._spec, self._channel.address)
             while self.ended is None:
                 self._poll()
             if self.ended.preempted:
@@ -151,7 +150,7 @@ class RunClient:
     def _launch(self) -> None:
         streams = replace(describe_streams(), stdin=self._spec.streams.stdin)
         spec = replace(self._spec, streams=streams)
-        self._channel.send(m.RunRequest(spec, self._warm_only))
+        self._channel.send(m.RunRequest(spec, self._warm_only, self._record_id or ""))
         self._channel.wait_out(max(m.Lease(spec.host_timeout).seconds(), _LAST_ANSWER_SECONDS))
         if _is_foreground() and STDERR in streams.terminals and not self._warm_only:
             self._debugger = Debugger(self._channel.send, self._display.show, foreground=True)

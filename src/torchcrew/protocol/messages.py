@@ -71,6 +71,7 @@ class RunRequest(Message):
 
     spec: RunSpec
     warm_only: bool = False  # Start the templates, and no rank.
+    record_id: str = ""
 
 
 class Payload(Message):
@@ -186,6 +187,7 @@ class HubStatus(Message, kw_only=True):
     hosts: list[str]
     mirrored: bool = False
     runs: int = 0
+    record_id: str = ""  # Of its latest run, if it is known.
     command: str = ""
     world_size: int = 0
     paused: list[int] = []

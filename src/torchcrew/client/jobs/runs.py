@@ -183,6 +183,10 @@ def connection(run: Run) -> Iterator[tuple[m.HubStatus, HubChannel]]:
     except DialError as error:
         raise TorchcrewError(f"run {record.id} cannot be reached: {error}") from None
     with closing(channel):
+        if record.launcher and status.record_id not in ("", record.id):
+            raise TorchcrewError(
+                f"run {record.id} is not on its served job, whose latest run is {status.record_id}"
+            )
         yield status, channel
 
 

@@ -50,6 +50,7 @@ class HubState:
         self._queued: dict[Connection, m.RunRequest] = {}
         self._replies: list[Steps[None]] = []  # To clients, once the agents have answered.
         self._launches = self._runs = 0  # A launch that only warms the templates is no run.
+        self._record_id = ""
         self._last_status: int | None = None
         self._last_used = now
         self._ending: str | None = None  # Why the job is to end, once its run has.
@@ -216,6 +217,9 @@ class HubState:
     def _on_client(self, client: Connection, message: m.ClientToHub) -> None:
         run, subscribers = self.run, self._subscribers
         match message:
+            case m.Signal(stop=True) if client in self._queued:
+                del self._queued[client]
+                self._context.send(client, m.Ended(128 + message.number))
             case m.Signal() | m.Written() | m.Input() | m.Resize() | m.Payload() | m.ResultTaken():
                 if run and client == subscribers.client:
                     run.on_client(message)
@@ -274,6 +278,7 @@ class HubState:
         else:
             self._launches += 1
             self._runs += not launch.warm_only
+            self._record_id = launch.record_id
             self._subscribers.begin_run(client)
             self.run = RunState(self._parts, self._launches, launch)
 
@@ -330,6 +335,7 @@ class HubState:
             hosts=[node.name for node in self._membership.nodes],
             mirrored=bool(self._sync.mirrors),
             runs=self._runs,
+            record_id=self._record_id,
             paused=sorted(self._subscribers.prompts),
             last_status=self._last_status,
         )
