@@ -77,6 +77,7 @@ def test_a_large_call_passes_through_a_small_hub(work):
     assert after - before < 100_000
 
 
+@pytest.mark.long
 def test_a_template_that_does_not_answer_fails_the_run_and_is_replaced(work):
     shorter = "from torchcrew.agent import template\ntemplate._ANSWER_SECONDS = 4\n"
     env = {"PYTHONPATH": work.write("site/sitecustomize.py", shorter).parent}

@@ -86,10 +86,10 @@ def test_a_hang_that_ends_is_said_to(warm):
     ("work", "where"),
     [
         ("wake", "main"),
-        ("download", "thread"),
-        ("compute", "orphan"),
         ("request", "thread"),
         ("mapped", "thread"),
+        pytest.param("download", "thread", marks=pytest.mark.long),
+        pytest.param("compute", "orphan", marks=pytest.mark.long),
         pytest.param("compute", "thread", marks=pytest.mark.long),
         pytest.param("write", "thread", marks=pytest.mark.long),
         pytest.param("compute", "child", marks=pytest.mark.long),
