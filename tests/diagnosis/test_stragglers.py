@@ -16,11 +16,14 @@ from torchcrew.torch_private import recorder
 
 START = 1_800_000_000
 LOAD, FORWARD = ("/t/train.py", 18, "load"), ("/t/train.py", 30, "forward")
-NO_DEVICE = SimpleNamespace(name="", uuid="", is_timed=False, find=lambda: None)
+NO_DEVICE = SimpleNamespace(name="", uuid="", is_timed=False, can_be_asked=False, find=lambda: None)
 
 
-def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0):
-    """Each rank's pulses. `delay(rank, step, time)` is added to its loading."""
+def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None):
+    """Each rank's pulses. `delay(rank, step, time)` is added to its loading.
+
+    Meanwhile it awaits `batch(step)` of a loader's workers.
+    """
     chance, now, number = random.Random(seed), 0.0, 0
     began, doing, ends = [[] for _ in range(ranks)], [[] for _ in range(ranks)], []
     while now < seconds + 1:
@@ -31,10 +34,10 @@ def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0):
             began[rank] += [now, loaded, arrivals[-1]]
             doing[rank] += [LOAD, FORWARD, None]
         ends.append(now := max(arrivals) + 0.1 * step)
-    return [_pulses(*own, ends, seconds, seed) for own in zip(began, doing, strict=True)]
+    return [_pulses(*own, ends, seconds, seed, batch) for own in zip(began, doing, strict=True)]
 
 
-def _pulses(began, doing, ends, seconds, seed):
+def _pulses(began, doing, ends, seconds, seed, batch):
     start = START + 1000 * seed
     pace, pulses, ended = Pace(0, "/t", NO_DEVICE, start), [], 0
     for slot in range(start * RATE, (start + seconds) * RATE):
@@ -42,7 +45,9 @@ def _pulses(began, doing, ends, seconds, seed):
         while start + ends[ended] <= now:
             pace.updates.append((start + ends[ended], 1))
             ended += 1
-        pace.on_sample(range(slot, slot + 1), now, doing[bisect.bisect(began, now - start) - 1])
+        place = doing[bisect.bisect(began, now - start) - 1]
+        awaited = batch(ended) if batch and place == LOAD else None
+        pace.on_sample(range(slot, slot + 1), now, place, awaited)
         if slot % RATE == 0:
             pulses.append(pace.pulse(now))
             if pulses[-1].period:
@@ -85,12 +90,48 @@ def test_a_rank_that_slows_down_later_is_named_within_30_s_of_that():
 def test_a_slow_host_is_named_by_its_worst_rank_and_the_others():
     _, found = first_verdict(simulate(late(4, 5, 6, 7), ranks=8, seconds=30))
     assert sorted([found.rank, *found.alike]) == [4, 5, 6, 7]
-    assert found.describe("node2")[-1].endswith("are nearly as slow")
+    assert found.describe("node2")[-1].endswith(
+        f"slow too, so mending rank {found.rank} alone gains less"
+    )
 
 
 def test_a_loader_whose_workers_fall_behind_at_every_eighth_step_is_a_straggler():
     _, found = first_verdict(simulate(lambda rank, step, _: 0.4 * (rank == 3 and step % 8 == 0)))
     assert (found.rank, found.place.line) == (3, 18)
+
+
+@pytest.mark.parametrize(
+    ("batch", "is_reported"),
+    [
+        pytest.param(lambda step: (7, step), True, id="training"),
+        pytest.param(lambda step: (7, 0), False, id="evaluation"),
+    ],
+)
+def test_rank_0_is_a_straggler_if_it_awaits_the_workers_of_its_training(batch, is_reported):
+    pulses = simulate(lambda rank, step, _: 0.4 * (rank == 0 and step % 8 == 0), batch=batch)
+    second, found = first_verdict(pulses)
+    assert (found and (found.rank, second < 30)) == ((0, True) if is_reported else None)
+
+
+def test_a_second_slow_rank_is_named_although_it_is_less_slow():
+    _, found = first_verdict(simulate(lambda rank, *_: (0, 0.1, 0.06, 0)[rank], seconds=30))
+    assert (found.rank, found.alike) == (1, (2,))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_noise_does_not_lift_a_small_cost_to_a_reported_one(seed):
+    pulses = simulate(late(1, by=0.0064), ranks=2, seconds=300, seed=seed)
+    assert first_verdict(pulses) == (None, None)
+
+
+@pytest.mark.parametrize(("updates", "steps"), [("GD", 1), ("GDDD", 3), ("DDDG", 3)])
+def test_only_the_busiest_optimizer_counts_however_slow_the_steps(updates, steps):
+    pace, periods = Pace(0, "/t", NO_DEVICE, START), []
+    for second, optimizer in enumerate(updates * 12):
+        pace.updates.append((START + second, ord(optimizer)))
+        periods.append(pace.pulse(START + second + 0.5).period)
+    last = filter(None, periods[-10 * len(updates) :])
+    assert sum(period.steps for period in last) == 10 * steps
 
 
 @pytest.mark.parametrize("has_own_cpus", [False, True])
@@ -184,7 +225,7 @@ def test_a_gpu_that_is_early_at_every_bucket_has_waited_once(monkeypatch, has_op
         )
         for number in range(50)
     ]
-    monkeypatch.setattr(recorder, "is_timed", True)
+    monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
     monkeypatch.setattr(recorder, "progress_marks", lambda: [len(entries)])
     monkeypatch.setattr(recorder, "timed_entries", lambda path: entries)
     monkeypatch.setitem(sys.modules, "torch.cuda", SimpleNamespace(graph=None))

@@ -31,8 +31,9 @@ DEFAULTS = {"load": 0.01, "hook": 0, "before": 0, "kernel": 0.1}
 DEFAULTS |= {"step": "optimizer.step()", "end": "loss.item()"}
 
 
-def start(warm, **changes):
-    run = warm.start("run", script(warm, TRAINING.format(**DEFAULTS | changes)))
+def start(warm, timed=False, **changes):
+    env = {"TORCH_NCCL_ENABLE_TIMING": 1} if timed else {}
+    run = warm.start("run", script(warm, TRAINING.format(**DEFAULTS | changes)), env=env)
     run.expect("training", count=2)
     return run
 
@@ -51,7 +52,8 @@ def long(*values):
         ({"load": "0.1 + 0.1 * rank", "kernel": 0.01, "end": "pass"}, "load"),
         long({"load": "0.1 * rank", "step": "pass"}, "load"),
         long({"hook": "0.2 * rank"}, "hook"),
-        long({"kernel": "0.1 + 0.1 * rank"}, None),
+        long({"load": "0.1 * rank", "timed": True}, "load"),
+        long({"kernel": "0.1 + 0.1 * rank", "timed": True}, None),
     ],
 )
 def test_the_straggler_is_named_with_its_line_and_top_shows_the_gpus(warm, changes, function):
@@ -66,6 +68,16 @@ def test_the_straggler_is_named_with_its_line_and_top_shows_the_gpus(warm, chang
     if "stand_ins" in sys.modules and torch.cuda.device_count() > 1:
         assert (first["gpu_load"], second["gpu_load"]) == (0.1, 0.2)
     assert "GPU memory  GPU load" in warm.run("top", "--once").stdout
+
+
+def test_torch_is_not_asked_to_time_collectives(warm):
+    body = """
+        from torchcrew.torch_private import recorder
+        while not all(entry.retired for entry in recorder.entries()):
+            time.sleep(0.1)
+        assert {entry.duration_ms for entry in recorder.entries()} == {None}
+        """
+    warm.run("run", script(warm, body))
 
 
 @pytest.mark.long

@@ -106,12 +106,12 @@ HUNG_KERNEL = """
 
 
 def test_without_timing_a_hung_kernel_blames_no_rank(warm):
-    job, env = script(warm, HUNG_KERNEL), {"TORCH_NCCL_ENABLE_TIMING": 0}
-    lines = report(warm.run("run", "--stall-timeout", 4, job, env=env, status=124))
+    lines = report(warm.run("run", "--stall-timeout", 4, script(warm, HUNG_KERNEL), status=124))
     assert lines[0].startswith("Root cause: unknown: all_reduce #2 has not finished")
     assert "TORCH_NCCL_ENABLE_TIMING=1" in lines[-1]
 
 
-def test_a_hung_kernel_blames_its_rank(warm):
-    lines = report(warm.run("run", "--stall-timeout", 4, script(warm, HUNG_KERNEL), status=124))
+def test_with_timing_a_hung_kernel_blames_its_rank(warm):
+    job, env = script(warm, HUNG_KERNEL), {"TORCH_NCCL_ENABLE_TIMING": 1}
+    lines = report(warm.run("run", "--stall-timeout", 4, job, env=env, status=124))
     assert lines[0].startswith(f"Root cause: rank 1 on {HOST} has queued all_reduce #2, but its")

@@ -1,6 +1,7 @@
 """What the hub makes of the ranks' pulses."""
 
 from tests.hub.simulation import Client, Job
+from tests.hub.test_runs import fail
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.diagnosis.stragglers import Period, Tally
 from torchcrew.protocol import messages as m
@@ -9,14 +10,15 @@ from torchcrew.system.resources import Gpu
 LOAD = Frame("train.py", 18, "load", "image = read(path)")
 
 
-def train(job, seconds, slow=None):
+def train(job, seconds, slow=None, relative=()):
     for _ in range(seconds):
         job.wait(1)
         for agent in job.agents:
             extra = 0.4 * (agent.index == slow)
             waited = 0.05 + 0.4 * (slow is not None) - extra
             period = Period(1.0, 10, Tally(waited, [(LOAD, 0.1 + extra)]), Tally())
-            agent.report(m.Pulse(agent.index, 1.0, waited, {}, period, f"gpu{agent.index}"))
+            gpu, is_relative = f"gpu{agent.index}", agent.index in relative
+            agent.report(m.Pulse(agent.index, 1.0, waited, {}, period, gpu, is_relative))
 
 
 def overview(job, answering=()):
@@ -46,6 +48,29 @@ def test_a_straggler_is_reported_once_and_shown_while_it_lasts():
     assert job.client.notices() == []
     train(job, 60, slow=1)
     assert job.client.notices()[0].startswith("Straggler: rank 1 on node1")
+
+
+def test_a_straggler_is_not_reported_again_after_a_restart():
+    job = Job(served=True).ready().start(max_restarts=1)
+    train(job, 25, slow=1)
+    assert job.client.notices()[0].startswith("Straggler: rank 1")
+    fail(job)
+    train(job.prepare(), 25, slow=1)
+    assert job.client.notices() == ["restart 1 of 1"]
+    assert overview(job).straggler.rank == 1
+
+
+def test_untimed_gpus_wait_for_as_long_as_they_are_busier_than_the_slowest_ranks():
+    job = Job(2).ready().start()
+    train(job, 25, slow=1, relative={0, 1})
+    shown = overview(job)
+    assert [each.waiting for each in shown.ranks] == [0.4, 0] and shown.straggler.rank == 1
+
+
+def test_a_gpus_busy_time_is_not_compared_with_waits():
+    job = Job(2).ready().start()
+    train(job, 60, slow=1, relative={0})
+    assert job.client.notices() == []
 
 
 def test_a_silent_host_only_lacks_its_memory_and_gpu():

@@ -15,8 +15,9 @@ from torchcrew.text import subject
 
 KEPT_PERIODS = 60
 _SPANS = (18.0, 27.0, 54.0)  # In seconds. The longer ones show a small cost through more noise.
-_FEWEST_PERIODS, _FEWEST_STEPS = 8, 12
-_LEAST_COST = 0.085  # Below a tenth, so that noise does not hide a rank that costs a tenth.
+_FEWEST_PERIODS, _FEWEST_STEPS = 8, 12  # A delay that moves may stay for fewer by chance.
+_LEAST_COST = 0.08  # Below a tenth, so that noise does not hide a rank that costs a tenth.
+_CLEAR_COST = 0.1  # Noise can lift a small cost to this, so it is measured for longer.
 _PARTS = 4
 
 
@@ -37,6 +38,7 @@ class Period(Struct):
     queued: float = 0.0  # The seconds for which it was ready to run, and had no CPU.
     cpus: int = 0  # The same for ranks that may use the same CPUs.
     end: float = 0.0  # By the hub's clock.
+    unfed: float = 0.0  # The seconds for which it waited for the workers that load its training.
 
 
 class Straggler(Struct, frozen=True):
@@ -47,7 +49,7 @@ class Straggler(Struct, frozen=True):
     seconds: float  # For which that was measured.
     place: Frame | None = None  # None if no one line has much of the extra time.
     place_share: float = 0.0
-    alike: tuple[int, ...] = ()  # Other ranks that are nearly as slow.
+    alike: tuple[int, ...] = ()  # Other ranks that would hold the run up without it.
 
     def describe(self, host: str) -> list[str]:
         lines = [
@@ -64,7 +66,8 @@ class Straggler(Struct, frozen=True):
                 "No one line has the extra time: its GPU or CPU is likely slower or busier"
             )
         if self.alike:
-            lines.append(f"{subject(self.alike, 'is', 'are')} nearly as slow")
+            others = subject(self.alike, "is", "are")
+            lines.append(f"{others} slow too, so mending rank {self.rank} alone gains less")
         return lines
 
 
@@ -74,11 +77,13 @@ def find_straggler(periods: Mapping[int, Sequence[Period]]) -> Straggler | None:
         windows = {rank: full for rank, own in periods.items() if (full := _window(own, span))}
         if len(windows) < 2:
             break
-        # Rank 0 rightly evaluates and saves now and then, so only its usual steps count. Another
-        # rank's long steps count if they are regular, as when its loader's workers fall behind.
+        # Long steps count if they are regular. But rank 0 rightly evaluates and saves now and then,
+        # so its own count only if they are due to its loader's workers that fall behind.
         for with_rare in (True, False):
-            found = _compare(windows, with_rare=with_rare)
-            if not found or (with_rare and found.rank == 0):
+            found = _compare(windows, periods, with_rare=with_rare)
+            if not found or (found.share < _CLEAR_COST and found.seconds < _SPANS[1]):
+                continue
+            if with_rare and found.rank == 0 and _unfed(windows[0]) < 0.75 * found.share:
                 continue
             if not _was_held_up(periods[found.rank], len(windows[found.rank]), found.share):
                 return found
@@ -106,26 +111,32 @@ def _window(periods: Sequence[Period], span: float) -> list[Period]:
     return recent if is_enough and _seconds(recent) >= span else []
 
 
-def _compare(windows: Mapping[int, list[Period]], *, with_rare: bool) -> Straggler | None:
+def _compare(
+    windows: Mapping[int, list[Period]], periods: Mapping[int, Sequence[Period]], *, with_rare: bool
+) -> Straggler | None:
     """The rank that waits least, if it lastingly waits less than the median of the others."""
     waiting = {rank: _waiting(own, with_rare) for rank, own in windows.items()}
     suspect, *others = sorted(waiting, key=waiting.__getitem__)
     typical = others[len(others) // 2]
     own, theirs = windows[suspect], windows[typical]
     cost = waiting[typical] - waiting[suspect]
+    if _LEAST_COST <= cost < _CLEAR_COST:
+        # Of many windows, some show a small cost too high. If it is not new, all periods tell it.
+        whole = list(periods[suspect]), list(periods[typical])
+        before = whole[0][: -len(own)], whole[1][: -len(theirs)]
+        if all(before) and _cost(*before, with_rare) > cost / 4:
+            (own, theirs), cost = whole, _cost(*whole, with_rare)
     if cost < _LEAST_COST or _is_starved(own, theirs, cost):
         return None
     beside = [min(theirs, key=lambda other: abs(other.end - each.end)) for each in own]
-    costs = [
-        _waiting([other], with_rare) - _waiting([each], with_rare)
-        for each, other in zip(own, beside, strict=True)
-    ]
+    costs = [_cost([each], [other], with_rare) for each, other in zip(own, beside, strict=True)]
     if not _is_lasting(costs, len(windows)):
         return None
     extra = _line_shares(own, with_rare)
     for place, share in _line_shares(theirs, with_rare).items():
         extra[place] -= share
-    alike = tuple(sorted(rank for rank in others if waiting[rank] < waiting[suspect] + cost / 4))
+    notable = min(max(_LEAST_COST, cost / 3), 0.75 * cost)
+    alike = tuple(sorted(rank for rank in others if waiting[typical] - waiting[rank] > notable))
     worst = max(extra, key=extra.__getitem__, default=None)
     if worst is None or extra[worst] < cost / 4:
         return Straggler(suspect, min(cost, 1.0), _seconds(own), alike=alike)
@@ -177,6 +188,14 @@ def _seconds(periods: Sequence[Period]) -> float:
 def _waiting(periods: Sequence[Period], with_rare: bool) -> float:
     waited = sum(period.usual.waited + with_rare * period.rare.waited for period in periods)
     return waited / _seconds(periods)
+
+
+def _cost(own: Sequence[Period], theirs: Sequence[Period], with_rare: bool) -> float:
+    return _waiting(theirs, with_rare) - _waiting(own, with_rare)
+
+
+def _unfed(periods: Sequence[Period]) -> float:
+    return sum(period.unfed for period in periods) / _seconds(periods)
 
 
 def _line_shares(periods: Sequence[Period], with_rare: bool) -> defaultdict[Frame, float]:

@@ -502,6 +502,7 @@ class Pulse(Message):
     waits: dict[int, float]  # Seconds, by a moment that has the same number on every rank.
     period: Period | None = None  # If steps have ended.
     gpu: str = ""  # The UUID of its own.
+    is_relative: bool = False  # Its waits include its GPU's work, so only differences tell.
 
 
 class Moving(Message):

@@ -1,10 +1,12 @@
 """How long a rank's GPU waits for the others.
 
-Under NCCL the CPU only queues work, so what it does says nothing about that. torch times each
-collective on the device, and the time of one includes the wait for the last rank.
+Under NCCL the CPU only queues work, so what it does says nothing about that. But a GPU that waits
+in a collective stays busy, while that of a late rank runs out of work. And if the user has torch
+time the collectives on the device, the time of one includes the wait for the last rank.
 """
 
 import bisect
+import ctypes
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -14,7 +16,8 @@ from torchcrew.text import grouped
 from torchcrew.torch_private import recorder
 from torchcrew.torch_private.used_devices import used_devices
 
-_IN_USE_SECONDS = 10.0
+IN_USE_SECONDS = 10.0
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class DeviceWaits:
@@ -36,29 +39,34 @@ class DeviceWaits:
         used, self._has_any = [name for name in every if name.startswith("cuda")], bool(every)
         if used and used != [self.name]:
             cuda = _cuda()
+            _leave_captures_alone()
             with suppress(*recorder.CHANGED):
                 self.name = max(used, key=cuda.memory_reserved)
                 cuda.set_device(self.name)  # For this thread, which must not start the first GPU.
                 self.uuid = str(cuda.get_device_properties(self.name).uuid)
 
+    @property
+    def can_be_asked(self) -> bool:
+        return bool(self.name) and not _may_capture()
+
     def is_idle(self) -> bool:
         """While it has work, a wait of the CPU costs nothing."""
-        if self.name and not _may_capture():
+        if self.can_be_asked:
             with suppress(RuntimeError):  # The script will hear of the device's error by itself.
                 return bool(_cuda().default_stream(self.name).query())
         return not self._has_any  # One that cannot be asked may be busy.
 
     def read(self, step_ends: Sequence[float], now: float) -> dict[int, float]:
         """The wait in each step that it has finished since, by the step's first collective."""
-        marks = recorder.progress_marks() if self.name and not _may_capture() else []
+        marks = recorder.progress_marks() if self.can_be_asked else []
         waits = {}
-        if marks != self._marks and recorder.is_timed:
+        if marks != self._marks and recorder.is_timed():
             self._marks = marks
             entries = recorder.timed_entries(self._path)
             self._in_collective = any(each.state == "started" for each in entries)
             waits = self._count(entries, step_ends)
         self.is_stuck = self._in_collective and not waits and self.is_timed
-        self.is_timed = self.is_stuck or now - self.finished_at < _IN_USE_SECONDS
+        self.is_timed = self.is_stuck or now - self.finished_at < IN_USE_SECONDS
         return waits
 
     def _count(self, entries: list[recorder.Entry], step_ends: Sequence[float]) -> dict[int, float]:
@@ -101,6 +109,13 @@ def _cuda() -> Any:
     return sys.modules["torch.cuda"]
 
 
+def _leave_captures_alone() -> None:
+    """By default, a question from this thread spoils another thread's capture of a CUDA graph."""
+    with suppress(OSError, AttributeError):  # Not NVIDIA's driver.
+        mode = ctypes.c_int(_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
 def _may_capture() -> bool:
-    """A question to the device from another thread would spoil the capture of a CUDA graph."""
+    """Once a script is known to capture CUDA graphs, its device is asked nothing more."""
     return getattr(_cuda().graph, "default_capture_stream", None) is not None

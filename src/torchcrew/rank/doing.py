@@ -14,6 +14,7 @@ from types import FrameType
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.waits import calls_wait
+from torchcrew.torch_private.batches import awaited_batch
 
 Place = tuple[str, int, str]  # A file, a line and a function.
 
@@ -60,6 +61,7 @@ class MainThread:
         self._ident, self._device = _thread.get_ident(), device
         self._id = _thread.get_native_id()
         self._queued = 0.0
+        self.batch: tuple[int, int] | None = None  # What it awaited of a loader at the last look.
 
     def newly_queued(self) -> float:
         """The seconds since the last call in which it was ready to run, and had no CPU."""
@@ -77,6 +79,7 @@ class MainThread:
         frames = _current_frames()
         del frames[_thread.get_ident()]  # A cycle through it would keep the script's tensors alive.
         frame = main = frames.pop(self._ident)
+        self.batch = awaited_batch(main)
         if self._device.name and _code_in(main.f_code.co_filename) is _Code.BACKWARD:
             frame = next(filter(_is_hook, frames.values()), main)
         place = _user_line(frame) or _user_line(main) or _line(frame)

@@ -2,15 +2,16 @@
 
 import bisect
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.diagnosis.sources import to_stack
 from torchcrew.diagnosis.stragglers import Period, Tally
 from torchcrew.protocol import messages as m
-from torchcrew.rank.device_waits import DeviceWaits
+from torchcrew.rank.device_waits import IN_USE_SECONDS, DeviceWaits
 from torchcrew.rank.doing import Place
+from torchcrew.torch_private import recorder
 
 RATE = 20  # Samples a second.
 _DEVICE_SECONDS = 2  # Between readings of the device's waits.
@@ -39,6 +40,16 @@ class Pace:
     def __init__(self, rank: int, cwd: str, device: DeviceWaits, now: float) -> None:
         self._rank, self._cwd, self._device = rank, cwd, device
         self.has_optimizer = False
+        # Whether all the time in which its GPU is busy counts as waiting, for want of a timing.
+        # GPUs compute equally long, so the differences between ranks are still those of the waits.
+        self.is_relative = False
+        self._optimizer = 0  # The one whose steps count.
+        self._others: set[int] = set()  # Those that have stepped since it has.
+        self._updated = 0  # Its steps.
+        self._batch = (0, 0, 0)  # The last that was awaited: its loader, its number, and the step.
+        self._feeder = 0  # The loader that has yielded a batch for each step.
+        self._unfed = 0.0  # The seconds of this period in which that one was awaited.
+        self._called_at = self._period_seconds = 0.0
         self.updates: deque[tuple[float, int]] = deque(maxlen=1 << 16)  # Time and optimizer.
         self._step_ends: deque[float] = deque(maxlen=_KEPT_STEPS)  # Of the optimizer's steps.
         self._calls = 0
@@ -57,13 +68,28 @@ class Pace:
 
     def on_calls(self, count: int, now: float) -> None:
         if count > self._calls:
-            self._new_calls.append((now, count - self._calls))
+            self._called_at = now
+            if not self.has_optimizer:
+                self._new_calls.append((now, count - self._calls))
         self._calls = count
 
-    def on_sample(self, slots: range, now: float, place: Place | None) -> None:
+    def on_sample(
+        self, slots: range, now: float, place: Place | None, batch: tuple[int, int] | None = None
+    ) -> None:
         self._samples.append((now, place, len(slots) / RATE))
         if place is None:
             self._waits.update(dict.fromkeys(slots, 1 / RATE))
+        elif batch and self._feeds_steps(*batch):
+            self._unfed += len(slots) / RATE
+
+    def _feeds_steps(self, loader: int, number: int) -> bool:
+        """Whether that loader advances with the steps, as one for an evaluation does not."""
+        step = self._updated + sum(each == self._optimizer for _, each in self.updates.copy())
+        before, its_number, its_step = self._batch
+        if loader == before and step > its_step:
+            self._feeder = loader if number - its_number >= step - its_step else 0
+        self._batch = loader, number, step
+        return loader == self._feeder
 
     def pulse(self, now: float) -> m.Pulse:
         device, seconds = self._device, max(now - self._pulsed, 0.0)
@@ -79,7 +105,12 @@ class Pace:
             waited = seconds if device.is_stuck else waited + sum(on_device.values())
         else:
             period = self._period(self._step_began, self._steps)
-        return m.Pulse(self._rank, seconds, waited, waits, period, device.uuid)
+        was_relative = self.is_relative
+        meets_others = now - self._called_at < max(IN_USE_SECONDS, 2 * self._period_seconds)
+        self.is_relative = device.can_be_asked and meets_others and not recorder.is_timed()
+        if was_relative:  # A GPU's short rests between kernels would pass for moving delays.
+            waits = {}
+        return m.Pulse(self._rank, seconds, waited, waits, period, device.uuid, was_relative)
 
     def _new_steps(self) -> list[tuple[float, int]]:
         """When steps have ended, and how many at each time."""
@@ -89,8 +120,14 @@ class Pace:
             return calls
         if not self.has_optimizer:  # What came before was the script's start.
             self.has_optimizer, self._step_began = True, 0.0
-        [(busiest, _)] = Counter(optimizer for _, optimizer in updates).most_common(1)
-        ends = [end for end, optimizer in updates if optimizer == busiest]
+        ends = []
+        for end, optimizer in updates:
+            if optimizer == self._optimizer or optimizer in self._others or not self._optimizer:
+                self._optimizer, self._others = optimizer, set()
+                ends.append(end)
+            else:
+                self._others.add(optimizer)
+        self._updated += len(ends)
         self._step_ends.extend(ends)
         return [(end, 1) for end in ends]
 
@@ -129,10 +166,16 @@ class Pace:
             return None
         # A CPU that gains on its device has worked for more steps than these.
         scale = min(steps / self._steps, 1.0) if self._steps else 1.0
-        tallies = [self._tally(each, scale) for each in (self._usual, self._rare)]
+        usual, rare = (self._tally(each, scale) for each in (self._usual, self._rare))
+        if self.is_relative:
+            # The CPUs run ahead, so they disagree on the rare steps. Only a rest tells whose it is.
+            rest = sum(each for place, each in self._rare.items() if place)
+            usual.waited, rare.waited = usual.waited + rare.waited + rest, -rest
         seconds, self._period_began = end - self._period_began, end
-        self._usual, self._rare, self._steps = {}, {}, 0
-        return Period(seconds, steps, tallies[0], tallies[1]) if seconds > 0 else None
+        period = Period(seconds, steps, usual, rare, unfed=self._unfed)
+        self._usual, self._rare, self._steps, self._unfed = {}, {}, 0, 0.0
+        self._period_seconds = seconds
+        return period if seconds > 0 else None
 
     def _tally(self, seconds: _Seconds, scale: float) -> Tally:
         lines = sorted(((each, place) for place, each in seconds.items() if place), reverse=True)

@@ -56,6 +56,8 @@ class Sampler:
             done = due
 
     def _pulse(self, now: float) -> m.Pulse:
+        if self._device.name:
+            self._pace.on_calls(calls_made(), now)
         pulse = self._pace.pulse(now)
         if pulse.period:
             queued = min(self._main.newly_queued(), pulse.period.seconds)
@@ -64,7 +66,10 @@ class Sampler:
 
     def _sample(self, slots: range, now: float) -> None:
         """There are several if the script has held the GIL, most likely at the line it is at."""
-        self._pace.on_sample(slots, now, self._main.doing())
+        place = self._main.doing()
+        if self._pace.is_relative and not self._device.is_idle():
+            place = None
+        self._pace.on_sample(slots, now, place, self._main.batch)
         if not self._pace.has_optimizer:
             self._pace.on_calls(calls_made(), now)
 

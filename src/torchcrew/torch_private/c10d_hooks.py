@@ -144,8 +144,6 @@ def _watch_new_groups(c10d: Any, choose_timeout: ChooseTimeout, on_group: OnGrou
             if isinstance(group := result[0], c10d.ProcessGroup):  # Not on a rank outside it.
                 keep(group)
                 backend = c10d.get_backend_config(group)
-                if "nccl" in backend:
-                    recorder.time_collectives(group)
                 on_group(given["group_name"], given["global_ranks_in_group"], backend)
         return result
 

@@ -24,8 +24,6 @@ _HANDLERS = ("fr_trace_json", "dump_nccl_trace_json")
 _SERVER_GREETING = b"Server listening to UNIX"
 _FETCH_SECONDS = 1.0
 
-is_timed = False  # Some group records how long its collectives take on the device.
-
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """One recorded call, with torch's names for its fields."""
@@ -93,14 +91,9 @@ def turn_on() -> None:
         os.environ.setdefault(f"{name}_BUFFER_SIZE", "2000")
 
 
-def time_collectives(group: Any) -> None:
-    """Have an NCCL group record when its collectives start and end, unless the user has chosen."""
-    global is_timed
-    with suppress(*CHANGED):
-        choice = os.environ.get("TORCH_NCCL_ENABLE_TIMING")
-        if choice is None:
-            group._get_backend(sys.modules["torch"].device("cuda"))._enable_collectives_timing()
-        is_timed = choice != "0"
+def is_timed() -> bool:
+    """Whether the user has NCCL's collectives timed. We never do: it can hang torch's watchdog."""
+    return os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("1", "y", "yes", "t", "true")
 
 
 def _dumps(*, with_entries: bool) -> Iterator[Any]:

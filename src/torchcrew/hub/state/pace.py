@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict, deque
 
+from msgspec.structs import replace
+
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.diagnosis.overview import Overview, RankFigures
 from torchcrew.diagnosis.stragglers import (
@@ -36,7 +38,6 @@ class PaceWatch:
         self._places: dict[Frame, Frame] = {}  # One copy of each, for all periods of all ranks.
         self._straggler: Straggler | None = None
         self._judged_at = self._seen_at = -math.inf
-        self._reported: set[int] = set()
 
     def on_pulse(self, pulse: m.Pulse) -> None:
         self._pulses[pulse.rank].append(pulse)
@@ -58,6 +59,8 @@ class PaceWatch:
         memory = {rank: size for each in usages for rank, size in each.memory.items()}
         gpus = {uuid: gpu for each in usages for uuid, gpu in each.gpus.items()}
         ranks = [self._figures(rank, memory.get(rank), gpus) for rank in self._hosts]
+        if any(self._kinds()):
+            ranks = self._beside_the_slowest(ranks)
         waits = [
             {at: seconds for pulse in own for at, seconds in pulse.waits.items()}
             for own in self._pulses.values()
@@ -67,12 +70,29 @@ class PaceWatch:
         straggler = self._straggler if is_recent else None
         return Overview(ranks, straggler, round(max(moving, 0.0), 3), bool(self._pulses))
 
+    def _kinds(self) -> set[bool]:
+        """Waits that include the GPU's work cannot be compared with those that do not."""
+        return {own[-1].is_relative for own in self._pulses.values()}
+
+    def _beside_the_slowest(self, ranks: list[RankFigures]) -> list[RankFigures]:
+        """The GPUs keep the pace of the slowest rank, and wait for as long as they are busier."""
+        relative = {rank for rank, own in self._pulses.items() if own[-1].is_relative}
+        rate = min(each.steps_per_second for each in ranks if each.rank in relative)
+        busy = min(each.waiting for each in ranks if each.rank in relative)
+        return [
+            replace(each, steps_per_second=rate, waiting=round(each.waiting - busy, 3))
+            if each.rank in relative
+            else each
+            for each in ranks
+        ]
+
     def _judge(self) -> None:
         self._judged_at = self._context.now
-        if found := find_straggler(self._periods):
+        if len(self._kinds()) == 1 and (found := find_straggler(self._periods)):
             self._straggler, self._seen_at = found, self._judged_at
-            if found.rank not in self._reported:
-                self._reported |= {found.rank, *found.alike}
+            reported = self._subscribers.stragglers
+            if (found.rank, self._hosts[found.rank]) not in reported:
+                reported |= {(rank, self._hosts[rank]) for rank in (found.rank, *found.alike)}
                 report = "\n".join(found.describe(self._hosts[found.rank]))
                 self._subscribers.tell(m.Notice(NoticeCode.STRAGGLER, {"report": report}))
 

@@ -53,6 +53,7 @@ class Subscribers:
         self.client: Connection | None = None  # The run's own, while it lives.
         self.launchers: set[Connection] = set()
         self.prompts: dict[int, m.Prompt] = {}  # By paused rank.
+        self.stragglers: set[tuple[int, str]] = set()  # The ranks, with their hosts, told so far.
         self._context = context
         self._followers: set[Connection] = set()
         self._debuggers: set[Connection] = set()
@@ -64,6 +65,7 @@ class Subscribers:
 
     def begin_run(self, client: Connection) -> None:
         self.client, self._log, self._told = client, RecentLog(), set()
+        self.stragglers = set()
 
     def end_run(self, outcome: m.Ended | m.Refusal, status: int, queued: Set[Connection]) -> None:
         """The debuggers of `queued` clients have attached to runs that are yet to begin."""
