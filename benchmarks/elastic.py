@@ -4,7 +4,8 @@ Each of the test bed's three hosts runs one launcher with `--nnodes 2:3`, and on
 `benchmarks/elastic_steps.py`, which saves and resumes. A time runs from the event to the first
 training step at the new size. A killed host has all its processes killed, a host that is cut off
 has its packets dropped, and a new host starts its launcher. The last includes the import of torch,
-which is shown beside it. torchrun gets `--max-restarts 9` and `last_call_timeout=1`, and is given
+which is shown beside it. Both get `last_call_timeout=1`. torchrun also gets `--max-restarts 9` and
+`TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`, without which a new host hung its rendezvous, and is given
 up after a minute. Each is measured once, on hosts that share this machine's cores.
 """
 
@@ -23,7 +24,7 @@ from benchmarks.commands import ENV, HERE, TORCHCREW, table
 from tests.cluster.hosts import Cluster
 
 LIMIT = 60
-TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--max-restarts=9"]
+TORCHRUN = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "torchrun", "--max-restarts=9"]
 EVENTS = {"kill": "a killed host", "cut": "a host cut off", "new": "a new host"}
 
 
@@ -76,7 +77,7 @@ def _recovery(cluster, launcher, event):
         for host in hosts:
             run.start(host)
         if run.first_step(len(hosts), time.time(), 180) is None:
-            raise SystemExit(f"{launcher[0]} did not start to train")
+            raise SystemExit(f"{launcher} did not start to train")
         time.sleep(2)
         began = time.time()
         {"kill": run.kill, "cut": cluster.cut, "new": run.start}[event]("node2")
