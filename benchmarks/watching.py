@@ -4,7 +4,7 @@ Two ranks train with torch's DDP, and each step keeps its core busy for about 20
 too small to show in the difference of two runs, so it is added up instead: all CPU time of the
 rank's two watching threads, as if the script stood still for it, and the time of the hook that
 counts the optimizer's steps. The hub's own time, in another process, is shown beside it. The
-target is under 0.5%. What NCCL's timing events cost on a GPU is not measured.
+target is under 0.5%. What asking a GPU costs is not measured.
 """
 
 import json
