@@ -252,6 +252,23 @@ def test_a_suspended_run_is_no_stall(warm):
     assert (run.wait(), run.err) == (0, "")
 
 
+@needs_recorder
+@pytest.mark.parametrize("then", [pytest.param("pass", marks=pytest.mark.long), "time.sleep(600)"])
+def test_an_idle_rank_is_no_stall_while_the_others_work_together(warm, then):
+    body = f"""
+        pair = dist.new_group([0, 1])
+        for _ in range(40 * (rank < 2)):
+            reduce(group=pair); time.sleep(0.1)
+        if rank == 1:
+            print("trained"); {then}
+        dist.barrier()
+        """
+    words = "run", "-n", 3, "--stall-timeout", 2, script(warm, body)
+    done = warm.run(*words, status=0 if then == "pass" else 124)
+    assert done.stdout == "trained\n"
+    assert then == "pass" or report(done)[0].startswith("Root cause: rank 1 ")
+
+
 def test_a_pending_call_is_no_stall_while_later_ones_complete(warm):
     body = """
         side = dist.new_group()

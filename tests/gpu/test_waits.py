@@ -29,7 +29,7 @@ EVERY_CALL = """
         lambda g: coalesced(g, lambda: dist.broadcast(new(), 0, group=g), gpu),
         lambda g: coalesced(g, lambda: dist.reduce_scatter_tensor(new(1), new(2), group=g), gpu),
     ]
-    from torchcrew.rank.waits import current_calls
+    from torchcrew.rank.waits import WaitWatch
     group = dist.new_group()
     def overflow_the_recorder(group):
         for _ in range(250):
@@ -38,7 +38,7 @@ EVERY_CALL = """
         with expected_wait():  # NCCL may first have to connect.
             call(group)
             torch.cuda.synchronize()
-        recorded = current_calls(None, 0)
+        recorded = WaitWatch(0).current_calls(None)
         assert recorded and all(each.waited is None for each in recorded), recorded
     for _ in range(60):
         time.sleep(0.1)

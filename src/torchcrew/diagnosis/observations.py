@@ -105,6 +105,7 @@ class Call(Struct, frozen=True):
     kind: Literal["collective", "send", "recv", "unknown"] = "collective"
     peer: int | None = None  # The other end of a send or a recv.
     started: bool = False  # The device is known to have reached it.
+    age: float | None = None  # Seconds since it was made or completed, if that is known.
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

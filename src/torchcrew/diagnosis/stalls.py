@@ -1,5 +1,6 @@
 """Why a run does not move, read from one snapshot of each rank."""
 
+import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -64,6 +65,22 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float, still: bool = False)
     )
     # Where the others wait, since a rank that is only slow is found at another line each time.
     return Stall(report, (report.rank, hang.kind, place(waiter.stack)), permanent)
+
+
+def seconds_since_work(snapshots: Sequence[Snapshot]) -> float:
+    """Since a rank that the longest wait needs last communicated in a group without the waiter.
+
+    Some ranks may train while others have nothing to do. A group that holds the waiter does not
+    count, since its calls can only be those of a thread, such as a heartbeat.
+    """
+    waits = [(each.rank, each.wait) for each in snapshots if each.wait and not each.excused]
+    if not waits:
+        return math.inf
+    waiter, wait = max(waits, key=lambda pair: pair[1].waited or 0)
+    needed = _members(wait, {each.rank: each for each in snapshots})
+    calls = (call for each in needed if each.rank != waiter for call in each.calls)
+    ages = (call.age for call in calls if call.members and waiter not in call.members)
+    return min((age for age in ages if age is not None), default=math.inf)
 
 
 def _awaits_user(rank: Snapshot) -> bool:

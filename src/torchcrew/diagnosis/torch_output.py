@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from torchcrew.diagnosis.observations import Call, Category, RankExit
 from torchcrew.text import grouped
 from torchcrew.torch_private.recorder import Entry
@@ -92,7 +94,8 @@ def recorded_calls(entries: Iterable[Entry], members: Members, now: float) -> li
             keys = entry.thread_id, f"group {entry.group}"
             since = max(entry.last_change, *(moved.get(key, 0) for key in keys))
             waited = max(0.0, now - since) if entry.is_pending else None
-            found.append(_to_call(entry, transfers, members[entry.group], waited))
+            call = _to_call(entry, transfers, members[entry.group], waited)
+            found.append(replace(call, age=max(0.0, now - entry.last_change)))
     return longest_first(found)
 
 

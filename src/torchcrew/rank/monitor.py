@@ -24,7 +24,6 @@ from torchcrew.rank.sampler import Sampler
 from torchcrew.rank.waits import (
     WaitWatch,
     awaits_workers,
-    current_calls,
     group_members,
     unless_world,
 )
@@ -166,7 +165,7 @@ class Monitor:
             rank=self.spawn.rank,
             state="paused" if self.paused else "running",
             stack=stacks.of_frame(frame, self.spawn.cwd),
-            calls=current_calls(frame, self._watch.unmoved_for()),
+            calls=self._watch.current_calls(frame),
             excused=activity.expected_waits > 0,
             handling=stacks.one_line(error) if error else "",
         )

@@ -11,6 +11,8 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.torch_output import longest_first, recorded_calls
 from torchcrew.runtime import activity
@@ -39,9 +41,21 @@ class WaitWatch:
         self._frames = 0
         self._ticked = self._awoke = time.monotonic()
 
-    def unmoved_for(self) -> float:
-        """How long the main thread has been at one instruction of one call."""
-        return time.monotonic() - self._since.get(self._spot, time.monotonic())
+    def current_calls(self, frame: FrameType | None) -> tuple[Call, ...]:
+        """Pending calls, oldest first, and then each group's latest."""
+        unmoved_for = self._age(self._spot)  # At one instruction of one call.
+        calls = recorded_calls(recorder.entries(), group_members(), time.time())
+        for each in _exchanges():
+            call = Call(each.name, each.operation, each.started, unless_world(each.ranks))
+            waited = unmoved_for if each.started > each.finished else None
+            calls.append(replace(call, waited=waited, age=self._age(_mark(each))))
+        if frame is not None and all(call.waited is None for call in calls):
+            calls += _calls_on_stack(frame, unmoved_for)
+        return tuple(longest_first(calls))
+
+    def _age(self, mark: Hashable) -> float:
+        now = time.monotonic()
+        return now - self._since.get(mark, now)
 
     def tick(self, frame: FrameType | None) -> float | None:
         """Seconds waited if the rank has begun to stall, 0 if it moves again, else None."""
@@ -50,7 +64,7 @@ class WaitWatch:
             self._since, self._awoke = {}, now
         self._ticked = now
         marks = recorder.progress_marks()
-        marks += [(each.name, each.started, each.finished) for each in _exchanges()]
+        marks += map(_mark, _exchanges())
         self._spot = frame and self._locate(frame, tuple(marks))
         self._since = {mark: self._since.get(mark, now) for mark in (self._spot, *marks)}
         if not self.report_after or activity.expected_waits:
@@ -59,7 +73,7 @@ class WaitWatch:
         unchanged, self._looked = still == self._looked, still
         if unchanged or not (still or self._waiting):
             return None
-        longest = current_calls(frame, self.unmoved_for())[:1]
+        longest = self.current_calls(frame)[:1]
         waited = min(longest[0].waited or 0, now - self._awoke) if longest else 0
         was_waiting, self._waiting = self._waiting, waited >= self.report_after
         if self._waiting:
@@ -79,16 +93,8 @@ class WaitWatch:
         return self._frames, id(frame), frame.f_lasti
 
 
-def current_calls(frame: FrameType | None, unmoved_for: float) -> tuple[Call, ...]:
-    """Pending calls, oldest first, and then each group's latest."""
-    calls = recorded_calls(recorder.entries(), group_members(), time.time())
-    for each in _exchanges():
-        waited = unmoved_for if each.started > each.finished else None
-        members = unless_world(each.ranks)
-        calls.append(Call(each.name, each.operation, each.started, members, waited=waited))
-    if frame is not None and all(call.waited is None for call in calls):
-        calls += _calls_on_stack(frame, unmoved_for)
-    return tuple(longest_first(calls))
+def _mark(exchange: activity.Exchange) -> Hashable:
+    return exchange.name, exchange.started, exchange.finished
 
 
 def awaits_workers(frame: FrameType | None) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 
 from torchcrew.diagnosis.report import Report
-from torchcrew.diagnosis.stalls import Stall, diagnose
+from torchcrew.diagnosis.stalls import Stall, diagnose, seconds_since_work
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Placement
 from torchcrew.hub.state.subscribers import Subscribers
@@ -76,6 +76,7 @@ class StallWatch:
         seen: dict[Hashable, float] = {}  # Each place, and when the wait there began.
         due = self._spec.report_after  # The length of stall at which snapshots are next taken.
         floor = -math.inf  # Time before this does not count.
+        worked = -math.inf  # Nor does time before this, except for a group's own timeout.
         while True:
             checked = context.now
             yield from context.until(lambda: False, CHECK_INTERVAL)
@@ -86,10 +87,17 @@ class StallWatch:
                 continue
             waited = context.now - max(floor, self._began())
             timed_out = bool(self._waiting) and waited >= self._lifted_timeout
-            overdue = timed_out or waited >= (self._spec.stall_timeout or math.inf)
-            if not overdue and waited < (due or math.inf):
+            timeout, looked = self._spec.stall_timeout or math.inf, context.now
+            if not timed_out and min(waited, looked - worked) < min(timeout, due or math.inf):
                 continue
-            stall = diagnose((yield from self._placement.snapshots()), waited, self._is_still())
+            snapshots = yield from self._placement.snapshots()
+            if not timed_out:
+                idle = seconds_since_work(snapshots)
+                waited, worked = min(waited, idle), max(worked, looked - idle)
+                if waited < min(timeout, due or math.inf):
+                    continue
+            overdue = timed_out or waited >= timeout
+            stall = diagnose(snapshots, waited, self._is_still())
             if stall is None or prompts or not self._is_stalled():
                 floor = context.now
             elif overdue or stall.permanent:
