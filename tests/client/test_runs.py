@@ -283,6 +283,10 @@ def test_a_run_that_pbs_has_queued_again_is_found_and_stopped_as_its_next_job(wo
     jobs = {"7.head": BatchState("ended", "F"), "9.head": BatchState("waiting", "Q")}
     monkeypatch.setattr(pbs, "poll", jobs.get)
     monkeypatch.setattr(batch, "cancel", lambda _, job: jobs.update({job: jobs["7.head"]}))
-    assert runs.find("7").state == "queued"
-    runs.stop(runs.find("7"))
+    assert runs.find("7").state == runs.find("9").state == "queued"
+    runs.stop(runs.find("9.head"))
     assert runs.find("7").state == "stopped"
+
+    jobs["9.head"] = BatchState("waiting", "Q")
+    runs.stop(runs.Run(record, "running"))  # As it was seen just before it submitted the next.
+    assert jobs["9.head"].phase == "ended"

@@ -154,7 +154,7 @@ def test_a_job_that_slurm_would_keep_in_the_queue_for_ever(login):
     words = ["--scheduler=slurm", "--nnodes=3", "probe.py"]
     assert "cannot start as it is" in login.run("serve", *words, status=1, timeout=QUICK).stderr
     login.assert_nothing_is_left()
-    assert "PENDING (Partition" in login.run("submit", *words, status=1).stderr
+    assert "at most 2 host(s), not 3" in login.run("submit", *words, status=1).stderr
     login.assert_nothing_is_left()
 
 

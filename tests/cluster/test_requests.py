@@ -150,3 +150,11 @@ def test_one_line_says_what_is_idle(login, inside, options, said):
 def test_a_pbs_job_is_told_of_idle_gpus_too(login):
     status, log = login.qsub("2:ncpus=2:ngpus=4", "launch", "--nproc-per-node=1", *PROBE)
     assert status == 0 and "6 of the job's 8 GPUs idle" in idle_lines(log)[0], log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("option", ["--nproc-per-node=2", "-n2"])
+def test_gpus_that_torch_cannot_see_are_told_of_with_a_given_number_of_ranks(login, option):
+    words = "launch", "--no-fork", option, "python", "-c", "pass"
+    [line] = idle_lines(login.run(*words, inside=["salloc", "-Q", "--gpus=2"]).stderr)
+    assert "2 of the job's 2 GPUs idle, because torch sees none" in line

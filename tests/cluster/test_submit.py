@@ -82,6 +82,14 @@ def test_wait_follows_the_output_and_returns_the_culprits_status(login, schedule
     assert f"log: {log}" in waiting.err and log.read_text() == waiting.out
 
 
+@pytest.mark.long
+@BOTH
+def test_a_percent_sign_in_the_folder_is_no_field_of_the_log(login, scheduler):
+    login.cwd = login.folder / "my%20job%x"
+    login.cwd.mkdir()
+    assert login.run("submit", f"--scheduler={scheduler}", "--wait", "echo", "hi").stdout == "hi\n"
+
+
 def test_ctrl_c_during_the_wait_leaves_the_job_running(login, cluster):
     waiting = login.start("submit", "--wait", *SLEEPER)
     waiting.expect("up on node1")

@@ -14,7 +14,10 @@ def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
     shown = capsys.readouterr().out
     wanted = "--nodes=2 --time=1:00:00 --exclusive --requeue --open-mode=append --job-name=train"
     assert {*wanted.split(), "--signal=B:USR1@120"} <= set(shown.split())
-    assert f"exec {shlex.quote(sys.executable)} -m torchcrew launch {theirs} <" in shown
+    assert (
+        f"exec env TORCHCREW_REQUEUE=1 {shlex.quote(sys.executable)} -m torchcrew launch {theirs} <"
+        in shown
+    )
 
 
 @pytest.mark.parametrize(("nnodes", "outlives"), [("2", False), ("1:2", True)])
@@ -69,6 +72,11 @@ def test_wait_shows_only_this_jobs_output_and_returns_its_status(stub, capfd):
         ("--nnodes 4 -o nodes=2 train.py", "more than the 2 host"),
         ("--scheduler pbs --nnodes 4 -o select=1+2 train.py", "more than the 3 host"),
         ("--nnodes 2 -n 3 --nproc-per-node 2 train.py", "contradicts"),
+        ("-n 16 --nproc-per-node 8 train.py", "contradicts"),
+        ("-o nodes=2 -n 3 --nproc-per-node 2 train.py", "contradicts"),
+        ("--scheduler pbs -o select=2 -n 2 --nproc-per-node 2 train.py", "contradicts"),
+        ("-n 20000 train.py", "over the limit"),
+        ("--direct --nproc-per-node cpu train.py", "give --nproc-per-node a number"),
         ("--setup true --standalone --nnodes 2 train.py", "--standalone means one host"),
         ("--hosts a,b train.py", "picks the hosts"),
         ("--starter pbs_tmrsh train.py", "only inside a pbs job"),
@@ -88,3 +96,43 @@ def test_bad_input_is_refused_before_the_queue(stub, capsys, words, cause):
     Path("train.py").touch()
     assert main(["submit", *words.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["gpus=16", "ntasks=16", "nodes=1-2"])
+def test_ranks_are_not_refused_while_slurm_may_yet_give_the_hosts_for_them(stub, option):
+    stub("sbatch", "echo 12")
+    Path("train.py").touch()
+    assert main(["submit", "-o", option, "-n16", "--nproc-per-node=8", "train.py"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "qos", "cause"),
+    [
+        ("-o time=11", "", "partition short has a time limit of 00:10:00"),
+        ("--nnodes=3 -o partition=short", "", "at most 2 host(s), not 3"),
+        ("-o time=10 --nnodes=2", "", ""),
+        ("-o time=11 -o time-min=5", "", ""),
+        ("-o time=11 -o partition=short,long", "", ""),
+        ("-o time=11", "PartitionTimeLimit", ""),
+    ],
+)
+def test_a_job_over_its_partitions_limits_is_never_queued(stub, capsys, options, qos, cause):
+    short = "PartitionName=short Default=YES MaxNodes=2 MaxTime=00:10:00 TotalNodes=8"
+    cases = "*config) echo 'JobSubmitPlugins = (null)';; *long) echo MaxTime=UNLIMITED;;"
+    stub("scontrol", f'case "$*" in {cases} *) echo {short};; esac')
+    stub("sacctmgr", f"echo {qos}")
+    stub("sbatch", "touch queued; echo 12")
+    Path("train.py").touch()
+    assert main(["submit", *options.split(), "train.py"]) == bool(cause)
+    assert cause in capsys.readouterr().err and Path("queued").exists() != bool(cause)
+
+
+def test_a_job_that_a_plugin_has_put_over_a_limit_is_cancelled_before_it_has_a_reason(stub, capsys):
+    job = "Partition=short NumNodes=1 TimeLimit=00:11:00 TimeMin=N/A"
+    stub("scontrol", f'case "$*" in *short) echo MaxTime=00:10:00;; *12) echo {job};; esac')
+    stub("sbatch", "echo 12")
+    stub("squeue", "echo 'PENDING|n/a|None'")
+    stub("scancel", "touch cancelled")
+    Path("train.py").touch()
+    assert main(["submit", "-o", "time=11", "train.py"]) == 1
+    assert "time limit of 00:10:00" in capsys.readouterr().err and Path("cancelled").exists()

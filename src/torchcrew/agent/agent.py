@@ -152,7 +152,9 @@ class Agent:
         if output := template.take_output():
             send(m.Notice(NoticeCode.IMPORT_OUTPUT, {"output": output}))
         per_host, total_is_enough = spec.layout.per_host, request.alone and spec.layout.total
-        if per_host in ("auto", "gpu", "xpu") or not (per_host or total_is_enough):
+        decides_ranks = per_host in ("auto", "gpu", "xpu") or not (per_host or total_is_enough)
+        # What our torch sees says nothing of another program.
+        if decides_ranks or (request.has_gpus and spec.command.kind != "program"):
             devices = await self._count_devices(template, plan, env, send)
             answer.accelerator, answer.accelerators = devices.kind, devices.count
         if request.run:

@@ -102,7 +102,7 @@ def submit(argv: list[str]) -> int:
     if args.wait and is_array:
         raise UsageError("--wait follows one log, and an array has many; drop one of the two")
     request = launch_request(typed, options=options, setup=args.setup, wait=args.wait)
-    _check_batch_launch(launch, scheduler, batch.SCHEDULERS[scheduler].host_count(request))
+    _check_batch_launch(launch, scheduler, batch.SCHEDULERS[scheduler].host_counts(request))
     if launch.dry_run:
         print(submitted.describe(scheduler, request, launch.command, args.snapshot))
         return 0
@@ -121,8 +121,9 @@ def submit(argv: list[str]) -> int:
         raise
 
 
-def _check_batch_launch(launch: LaunchOptions, scheduler: str, hosts: int | None) -> None:
-    """Refuse now what a job of `hosts` could only refuse, or hang on, after its wait."""
+def _check_batch_launch(launch: LaunchOptions, scheduler: str, counts: range | None) -> None:
+    """Refuse now what a job of so many hosts could only refuse, or hang on, after its wait."""
+    hosts = max(counts) if counts else None
     handover.check_direct(launch)
     check_starter(launch.starter, scheduler, direct=bool(launch.direct))
     if named := launch.given(("hosts", "hostfile")):
@@ -140,8 +141,9 @@ def _check_batch_launch(launch: LaunchOptions, scheduler: str, hosts: int | None
             "for; give the number once"
         )
     layout = plan.layout(launch)
-    if layout.total and isinstance(layout.per_host, int) and layout.hosts and not launch.min_nodes:
-        rank_counts(layout, [HostResources("")] * min(layout.hosts, layout.total))
+    used = layout.hosts or (hosts if len(counts or ()) == 1 else None)
+    if layout.total and used and not (launch.min_nodes or isinstance(layout.per_host, str)):
+        rank_counts(layout, [HostResources("")] * min(used, layout.total))
 
 
 def serve(argv: list[str]) -> int:

@@ -30,10 +30,6 @@ def idle_sentence(
     placed = {short_name(h.name): (h, n) for h, n in zip(hosts, counts, strict=True) if n}
     if len(placed.keys() & {short_name(held.name) for held in job}) < sum(map(bool, counts)):
         return ""  # These are not the job's hosts, or not by its names for them.
-    # Agents count accelerators only where the number of ranks depends on them.
-    are_counted = layout.per_host in ("auto", "gpu", "xpu") or not (
-        layout.per_host or (len(hosts) == 1 and layout.total)
-    )
     causes: dict[str, str] = {}  # The first of each kind.
     idle = {"host": 0, "GPU": 0, "CPU": 0}
     for held in job:
@@ -43,7 +39,7 @@ def idle_sentence(
             causes.setdefault("host", _why_no_rank(held, layout, hosts))
             continue
         host, ranks = placed[short_name(held.name)]
-        seen = min(held.gpus, host.accelerators) if are_counted else held.gpus
+        seen = held.gpus if host.accelerators is None else min(held.gpus, host.accelerators)
         idle["GPU"] += held.gpus - min(seen, ranks)
         idle["CPU"] += held.cpus_withheld
         if ranks < seen:

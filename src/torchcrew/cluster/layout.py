@@ -26,7 +26,7 @@ class HostResources(Struct, frozen=True):
     name: str
     slots: int | None = None
     accelerator: str = ""
-    accelerators: int = 0
+    accelerators: int | None = 0  # None if they were not counted.
     cpus: int = 1
 
 
@@ -79,7 +79,7 @@ def _named_count(per_host: int | str, host: HostResources) -> int:
             f"--nproc-per-node {per_host}: torch sees no such device on {host.name}; "
             "give a number to run on CPU, or see torchcrew doctor"
         )
-    return host.accelerators
+    return host.accelerators or 0
 
 
 def _round_robin(total: int, capacity: Sequence[int]) -> list[int]:

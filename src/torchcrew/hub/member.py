@@ -262,8 +262,7 @@ class Member:
         """Of the hub's spec, only the run's name is taken."""
         if re.fullmatch(r"\w[\w-]*", order.spec.run_id, re.ASCII):
             self._spec = replace(self._spec, run_id=order.spec.run_id)
-        spec = self._spec
-        return m.Prepare(order.id, spec, order.alone, order.first, order.run, token=order.token)
+        return replace(order, spec=self._spec)
 
     def _pass_to(self, client: Link, message: m.Message) -> None:
         if isinstance(message, m.Prompt):

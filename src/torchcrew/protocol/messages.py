@@ -324,13 +324,14 @@ class Prepare(Question):
     alone: bool  # The run has one host.
     first: bool  # This host has the store.
     run: bool = True  # False when it only warms the template.
+    has_gpus: bool = False  # The scheduler has given the job some.
 
 
 class Prepared(Answer):
     """What a host offers to an attempt."""
 
     accelerator: str = ""
-    accelerators: int = 0
+    accelerators: int | None = None  # None if they were not counted.
     cpus: int = 1
     port: int = 0  # The store's, from the first host.
     address: str = ""  # That of the interface that the user named.

@@ -17,6 +17,7 @@ from torchcrew.schedulers.request import BatchRequest, BatchState, Submission
 from torchcrew.schedulers.tool import run_tool
 
 _NO_ANSWER = re.compile("timed out|End of File|Zero Bytes")  # The job may be queued all the same.
+_ASK_OTHERWISE = "ask for other hosts or less time, or for another partition"
 
 
 class JobRefused(TorchcrewError):
@@ -33,8 +34,11 @@ class Scheduler(Protocol):
 
     def submission(self, request: BatchRequest) -> Submission: ...
 
-    def host_count(self, request: BatchRequest) -> int | None:
-        """The most hosts that the job can get, if the request tells."""
+    def host_counts(self, request: BatchRequest) -> range | None:
+        """The numbers of hosts that the job may get, if the request tells."""
+
+    def obstacle(self, request: BatchRequest) -> str:
+        """Why SUBMIT would queue a job that can never start. It is empty if nothing is known."""
 
     def log_path(self, request: BatchRequest, job_id: str) -> str:
         """Where the job's output goes. The `output` option may move it, with %j for the id."""
@@ -84,6 +88,8 @@ def describe(scheduler: str, request: BatchRequest) -> str:
 def submit(scheduler: str, request: BatchRequest) -> str:
     """Queue the job and return its id."""
     submission = SCHEDULERS[scheduler].submission(request)
+    if obstacle := SCHEDULERS[scheduler].obstacle(request):
+        raise JobRefused(f"the job cannot start as it is, since {obstacle}; {_ASK_OTHERWISE}")
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
     answer = run_tool(submission.argv, stdin=submission.script, env=env)
     if not answer.ok and not _NO_ANSWER.search(answer.error):
@@ -138,7 +144,7 @@ def refuse_if_hopeless(scheduler: str, job_id: str, state: BatchState) -> None:
         cancel(scheduler, job_id)
         raise JobRefused(
             f"job {job_id} was {state} and is cancelled, since it cannot start as it is; "
-            "ask for fewer hosts or less time, or for another partition"
+            + _ASK_OTHERWISE
         )
 
 

@@ -167,9 +167,15 @@ def _take_select(request: BatchRequest, options: dict[str, object]) -> str:
     return "+".join(chunk + resources for chunk in chunks)
 
 
-def host_count(request: BatchRequest) -> int | None:
-    firsts = (chunk.partition(":")[0] for chunk in str(_options(request)["select"]).split("+"))
-    return sum(int(first) if first.isdecimal() else 1 for first in firsts)
+def host_counts(request: BatchRequest) -> range | None:
+    options = _options(request)
+    firsts = (chunk.partition(":")[0] for chunk in str(options["select"]).split("+"))
+    chunks = sum(int(first) if first.isdecimal() else 1 for first in firsts)
+    return range(chunks if "scatter" in str(options["place"]).split(":") else 1, chunks + 1)
+
+
+def obstacle(request: BatchRequest) -> str:
+    return ""  # qsub itself refuses a job that breaks its queue's limits.
 
 
 def _words(key: str, value: object) -> list[str]:

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from torchcrew.cluster.environment import END_FILE, host_specific, portable
 from torchcrew.cluster.holdings import Holding
 from torchcrew.cluster.hosts import expand_counts, expand_hostlist
-from torchcrew.schedulers import shell
+from torchcrew.errors import UsageError
+from torchcrew.schedulers import partitions, shell
 from torchcrew.schedulers.allocation import Allocation, current_allocation
+from torchcrew.schedulers.partitions import fields
 from torchcrew.schedulers.request import (
     BatchRequest,
     BatchState,
@@ -51,6 +53,8 @@ _CONFLICTS = {
     "mincpus": {"cpus-per-gpu", "cpus-per-task"},
     "requeue": {"no-requeue"},
 }
+_MAY_ADD_HOSTS = {"nodes", "ntasks", "gpus", "nodelist", "w", "nodefile", "F", "constraint", "C"}
+_VARIABLES_ADDING_HOSTS = {"SBATCH_GPUS", "SBATCH_CONSTRAINT", "SLURM_HOSTFILE"}
 
 # All that is matched in what Slurm's programs print.
 JOB_ID = re.compile(r"\d+(;\S+)?")
@@ -87,9 +91,12 @@ def submission(request: BatchRequest) -> Submission:
     return Submission(argv, script, {**portable(request.env), **credentials, **ending})
 
 
-def host_count(request: BatchRequest) -> int | None:
-    most = str(_options(request).get("nodes")).rpartition("-")[2]
-    return int(most) if most.isdecimal() else None
+def host_counts(request: BatchRequest) -> range | None:
+    options = _options(request)
+    if found := re.fullmatch(r"(\d+)(?:-(\d+))?", str(options.get("nodes"))):
+        return range(int(found[1]), int(found[2] or found[1]) + 1)
+    may_spread = options.keys() & _MAY_ADD_HOSTS or request.env.keys() & _VARIABLES_ADDING_HOSTS
+    return None if may_spread else range(1, 2)
 
 
 def _options(request: BatchRequest) -> dict[str, object]:
@@ -118,17 +125,24 @@ def _options(request: BatchRequest) -> dict[str, object]:
     if theirs.get("requeue"):
         ours.pop("no-requeue", None)
     kept = {k: v for k, v in ours.items() if v and not _CONFLICTS.get(k, set()) & theirs.keys()}
-    return {**kept, **theirs}
+    options = {**kept, **theirs}
+    folder = str(options["chdir"])
+    for key in options.keys() & {"output", "error"} if re.search(r"[%\\]", folder) else ():
+        # Slurm puts the folder before a relative name, and then reads the whole as a pattern.
+        if "\\" in folder and not os.path.isabs(str(options[key])):
+            raise UsageError(f"Slurm drops the backslash in {folder}; give -o {key}=/ANOTHER/FILE")
+        options[key] = os.path.join(folder.replace("%", "%%"), str(options[key]))
+    return options
 
 
 def log_path(request: BatchRequest, job_id: str) -> str:
     options, number = _options(request), job_id.partition(";")[0]
-    fields = {"x": str(options["job-name"]), "u": getpass.getuser(), "A": number}
-    fields |= {"s": "batch", "n": "0", "t": "0"}
+    values = {"x": str(options["job-name"]), "u": getpass.getuser(), "A": number}
+    values |= {"s": "batch", "n": "0", "t": "0"}
     if "array" not in options:  # Each task of an array has an id of its own.
-        fields |= {"j": number, "J": number, "a": _NO_ARRAY}
+        values |= {"j": number, "J": number, "a": _NO_ARRAY}
     pattern = str(options["output"])
-    path = pattern.replace("\\", "") if "\\" in pattern else fill_log_pattern(pattern, fields)
+    path = pattern.replace("\\", "") if "\\" in pattern else fill_log_pattern(pattern, values)
     return os.path.join(str(options["chdir"]), path)
 
 
@@ -150,23 +164,28 @@ def poll(job_id: str) -> BatchState:
         return BatchState("ended", "ENDED", "Slurm no longer knows the job")
     # An array or a heterogeneous job has several lines, and lives while any of them does.
     state = min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
-    if state.reason == _NODE_LIMIT:
-        return replace(state, hopeless=_is_outside_partitions(job_id))
+    # A new job has no reason until Slurm has first tried to place it.
+    if state.state == "PENDING" and state.reason in ("", _NODE_LIMIT):
+        job = fields(_show(job_id, "job", "{}"))
+        least_time = job.get("TimeLimit" if job.get("TimeMin", "N/A") == "N/A" else "TimeMin", "")
+        asked = job.get("Partition", ""), job.get("NumNodes", ""), least_time
+        broken = partitions.broken_limits(*asked, lambda name: _show(job_id, "partition", name))
+        if broken and (state.reason or not partitions.limits_may_be_lifted()):
+            return replace(state, reason=state.reason or broken, hopeless=True)
     return state
 
 
-def _is_outside_partitions(job_id: str) -> bool:
-    """Whether each of the job's partitions has too few nodes for it, or a limit that it breaks."""
-    job = _fields(_show(job_id, "job", "{}"))
-    sizes = [int(size) for size in re.findall(r"\d+", job.get("NumNodes", ""))]
-
-    def may_fit(name: str) -> bool:
-        shown = _fields(_show(job_id, "partition", name))
-        limits = {key: int(value) for key, value in shown.items() if value.isdecimal()}
-        most = min(limits.get(key, sizes[0]) for key in ("MaxNodes", "TotalNodes"))
-        return sizes[0] <= most and sizes[-1] >= limits.get("MinNodes", 0)
-
-    return bool(sizes) and not any(map(may_fit, job.get("Partition", "").split(",")))
+def obstacle(request: BatchRequest) -> str:
+    options, env = _options(request), request.env
+    if options.keys() & {"clusters", "cluster", "M"} or "SBATCH_CLUSTERS" in env:
+        return ""
+    names = options.get("partition") or env.get("SBATCH_PARTITION")
+    if not names and ("reservation" in options or "SBATCH_RESERVATION" in env):
+        return ""  # It may have a partition of its own.
+    time = options.get("time-min") or options.get("time") or env.get("SBATCH_TIMELIMIT")
+    asked = as_text(names or partitions.default_partition()), str(options.get("nodes")), str(time)
+    broken = partitions.broken_limits(*asked, partitions.show_partition)
+    return "" if not broken or partitions.limits_may_be_lifted() else broken
 
 
 def _show(job_id: str, *words: str) -> str:
@@ -174,13 +193,8 @@ def _show(job_id: str, *words: str) -> str:
     return run_tool(command, timeout=10).output
 
 
-def _fields(shown: str) -> dict[str, str]:
-    """The first value of each name."""
-    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", shown)))
-
-
 def is_ending(job_id: str) -> bool:
-    job = _fields(_show(job_id, "job", "{}"))
+    job = fields(_show(job_id, "job", "{}"))
     return job.get("JobState") not in _RUNNING or job.get("PreemptTime", "None") != "None"
 
 
@@ -198,7 +212,7 @@ def job_gpus(env: Mapping[str, str]) -> JobGpus:
     if not (allocation := current_allocation(env)):
         return JobGpus({})
     shown = _show(allocation.job_id, "job", "{}")
-    job, held, kinds = _fields(shown), dict[str, int](), set[str]()
+    job, held, kinds = fields(shown), dict[str, int](), set[str]()
     for names, resources in _HOST_DETAIL.findall(shown):
         held |= dict.fromkeys(expand_hostlist(names), sum(_gpus(resources).values()))
         kinds |= _gpus(resources).keys()

@@ -66,8 +66,15 @@ def recorded(name: str) -> Run | None:
 
 def _job_names(record: RunRecord) -> set[str]:
     """With and without the server's name, which PBS adds."""
-    ids = set(filter(None, (record.job_id, record.first_job_id)))
+    ids = set(filter(None, (record.job_id, record.first_job_id, _next_job(record))))
     return ids | {each.partition(".")[0] for each in ids}
+
+
+def _next_job(record: RunRecord) -> str | None:
+    """Under PBS a stopped run goes on as a new job, which is not in its record until it starts."""
+    if record.stopped and record.scheduler == "pbs" and not record.job_ended:
+        return pbs.successor_in_log(record.log or "", record.job_id or "")
+    return None
 
 
 def find(name: str) -> Run:
@@ -102,10 +109,9 @@ def look_at(record: RunRecord) -> Run:
     if lives or (lives is None and time.time() - seen < _SILENT_SECONDS):
         return Run(record, "running")
     may_return = record.job_id and (record.ended is None or record.stopped)
-    if record.stopped and record.scheduler == "pbs" and not record.job_ended:
-        next_job = pbs.successor_in_log(record.log or "", record.job_id or "")
-        record = replace(record, job_id=next_job or record.job_id)
     job = _job_state(record) if may_return or lives is None else None
+    if next_job := _next_job(record):  # After the poll, as a job names the next before it ends.
+        return look_at(replace(record, job_id=next_job))
     if may_return and job and (state := _in_job(record, job, is_silent=lives is None)):
         note = f"job {record.job_id} is {job}"
         return Run(replace(record, ended=None, status=None, report=note), state)
@@ -199,6 +205,9 @@ def stop(run: Run) -> None:
         cancel(
             JobRecord(name="", scheduler=record.scheduler, job_id=record.job_id, cwd="", argv=[])
         )
+        later = look_at(run_records.read(record.id) or record)
+        if later.may_live and later.record.job_id != record.job_id:  # It had just been requeued.
+            stop(later)
         return
     try:
         _stop_through_hub(run)

@@ -28,14 +28,17 @@ def launch_request(
     cwd, name = os.getcwd(), _job_name(launch.command)
     requeue = options.get("requeue") is not False and not options.get("no-requeue")
     env = {name: value for name, value in os.environ.items() if name != "TORCHCREW_REQUEUE"}
+    # Not in the environment, which -o export=NONE would drop.
+    prefix = ["env", "TORCHCREW_REQUEUE=1"] if requeue else []
+    words = launch.without("dry_run").argv()
     named_log = any(key.lstrip("-") in ("o", "output") for key in options)
     ids = "%A_%a" if "array" in options else "%j"
     return BatchRequest(
         name=name,
-        command=[sys.executable, "-m", "torchcrew", "launch", *launch.without("dry_run").argv()],
+        command=[*prefix, sys.executable, "-m", "torchcrew", "launch", *words],
         cwd=cwd,
         log_path=None,
-        env={**env, "TORCHCREW_REQUEUE": "1"} if requeue else env,
+        env=env,
         nodes=launch.with_variables(os.environ).node_count,
         options=options if named_log else {"output": f"{name}-{ids}.log", **options},
         # The launch takes the environment as the lines leave it, and needs no record of changes.
@@ -126,9 +129,9 @@ class SubmittedJob:
 def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
     """Queue the job."""
     log = Path(batch.SCHEDULERS[scheduler].log_path(request, "%j"))
-    _prepare_folder(log)
+    _prepare_folder(log, request.cwd or "")
     earlier = log.stat().st_size if log.is_file() else 0
-    if request.status_path and (field := re.search(r"%\d*N", str(log))):
+    if request.status_path and (field := re.search(r"%\d*N", log.name)):
         raise UsageError(f"--wait cannot follow a log with {field[0]} in its name; drop one")
     with ExitStack() as unless_queued:
         if request.status_path:
@@ -143,10 +146,10 @@ def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
     return SubmittedJob(scheduler, request, job_id, log, state, earlier)
 
 
-def _prepare_folder(log: Path) -> None:
+def _prepare_folder(log: Path, cwd: str) -> None:
     """A job that cannot open its log fails without a word, after its wait in the queue."""
     remedy = "choose another with -o output=FILE"
-    if re.search(r"%\d*[jJAaN]", str(log.parent)) or log.is_dir():
+    if re.search(r"%\d*[jJAaN]", str(log.parent).removeprefix(cwd)) or log.is_dir():
         raise UsageError(f"the log {log} must be a file, with %j only in its name; {remedy}")
     try:
         log.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,7 @@ _TORCHRUN_ONLY = (
     *("logs_specs", "event_log_handler", "numa_binding"),
     *("duplicate_stdout_filters", "duplicate_stderr_filters"),
 )
+_CANNOT_COUNT = "--direct cannot look at the hosts first; give --nproc-per-node a number"
 _NEED_A_HUB = (
     *("prefix", "preload", "stall_after", "stall_timeout", "post_mortem", "max_restarts"),
     *("log_dir", "redirects", "tee", "local_ranks_filter", "shutdown_timeout"),
@@ -53,6 +54,8 @@ def check_direct(options: LaunchOptions) -> None:
         flags.append(f"--nnodes {options.nnodes}")
     if options.direct and flags:
         raise UsageError(f"{flags[0]} needs the hub that --direct does without; drop one of them")
+    if options.direct and options.nproc_per_node in ("cpu", "xpu"):
+        raise UsageError(_CANNOT_COUNT)
 
 
 def direct_command(
@@ -71,7 +74,7 @@ def direct_command(
     # Without scontrol, nothing tells how Slurm has split --gpus=N between the hosts.
     is_unknown = "SLURM_GPUS" in env and not (spec.layout.per_host or spec.layout.total)
     if (is_unknown or isinstance(spec.layout.per_host, str)) and not any(gpus.values()):
-        raise UsageError("--direct cannot look at the hosts first; give --nproc-per-node a number")
+        raise UsageError(_CANNOT_COUNT)
     offers = [
         HostResources(host.name, host.slots, "cuda", gpus.get(short_name(host.name), 0))
         for host in config.hosts

@@ -230,6 +230,7 @@ class RunState:
     def _ask_to_prepare(self, nodes: list[Node]) -> Request:
         membership = self._job.membership
         others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
+        others.has_gpus = any(held.gpus for held in self._job.config.holdings)
         first = replace(others, first=not self.warm_only)
         return membership.ask(nodes, lambda node: first if node is nodes[0] else others)
 
