@@ -10,7 +10,7 @@ import pytest
 from torchcrew.diagnosis.overview import Overview, RankFigures
 from torchcrew.diagnosis.stragglers import KEPT_PERIODS, find_straggler, moving_part
 from torchcrew.rank.device_waits import DeviceWaits
-from torchcrew.rank.pace import RATE, Pace
+from torchcrew.rank.pace import CLOSE_RATE, RATE, Pace
 from torchcrew.rank.sampler import instant
 from torchcrew.torch_private import recorder
 
@@ -19,10 +19,10 @@ LOAD, FORWARD = ("/t/train.py", 18, "load"), ("/t/train.py", 30, "forward")
 NO_DEVICE = SimpleNamespace(name="", uuid="", is_timed=False, can_be_asked=False, find=lambda: None)
 
 
-def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None):
+def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None, close=()):
     """Each rank's pulses. `delay(rank, step, time)` is added to its loading.
 
-    Meanwhile it awaits `batch(step)` of a loader's workers.
+    Meanwhile it awaits `batch(step)` of a loader's workers. It looks closer in `close` seconds.
     """
     chance, now, number = random.Random(seed), 0.0, 0
     began, doing, ends = [[] for _ in range(ranks)], [[] for _ in range(ranks)], []
@@ -34,21 +34,23 @@ def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None):
             began[rank] += [now, loaded, arrivals[-1]]
             doing[rank] += [LOAD, FORWARD, None]
         ends.append(now := max(arrivals) + 0.1 * step)
-    return [_pulses(*own, ends, seconds, seed, batch) for own in zip(began, doing, strict=True)]
+    rates = [CLOSE_RATE if second in close else RATE for second in range(seconds)]
+    return [_pulses(*own, ends, rates, seed, batch) for own in zip(began, doing, strict=True)]
 
 
-def _pulses(began, doing, ends, seconds, seed, batch):
+def _pulses(began, doing, ends, rates, seed, batch):
     start = START + 1000 * seed
     pace, pulses, ended = Pace(0, "/t", NO_DEVICE, start), [], 0
-    for slot in range(start * RATE, (start + seconds) * RATE):
-        now = instant(slot)
+    slots = [(at * rate + n, rate) for at, rate in enumerate(rates, start) for n in range(rate)]
+    for slot, rate in slots:
+        now, pace.rate = instant(slot, rate), rate
         while start + ends[ended] <= now:
             pace.updates.append((start + ends[ended], 1))
             ended += 1
         place = doing[bisect.bisect(began, now - start) - 1]
         awaited = batch(ended) if batch and place == LOAD else None
         pace.on_sample(range(slot, slot + 1), now, place, awaited)
-        if slot % RATE == 0:
+        if slot % rate == 0:
             pulses.append(pace.pulse(now))
             if pulses[-1].period:
                 pulses[-1].period.end = now
@@ -118,9 +120,9 @@ def test_a_second_slow_rank_is_named_although_it_is_less_slow():
     assert (found.rank, found.alike) == (1, (2,))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_noise_does_not_lift_a_small_cost_to_a_reported_one(seed):
-    pulses = simulate(late(1, by=0.0064), ranks=2, seconds=300, seed=seed)
+    pulses = simulate(late(1, by=0.0064), ranks=2, seconds=120, seed=seed, close=range(10, 40))
     assert first_verdict(pulses) == (None, None)
 
 

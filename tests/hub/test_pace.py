@@ -10,12 +10,12 @@ from torchcrew.system.resources import Gpu
 LOAD = Frame("train.py", 18, "load", "image = read(path)")
 
 
-def train(job, seconds, slow=None, relative=()):
+def train(job, seconds, slow=None, relative=(), cost=0.4):
     for _ in range(seconds):
         job.wait(1)
         for agent in job.agents:
-            extra = 0.4 * (agent.index == slow)
-            waited = 0.05 + 0.4 * (slow is not None) - extra
+            extra = cost * (agent.index == slow)
+            waited = 0.05 + cost * (slow is not None) - extra
             period = Period(1.0, 10, Tally(waited, [(LOAD, 0.1 + extra)]), Tally())
             gpu, is_relative = f"gpu{agent.index}", agent.index in relative
             agent.report(m.Pulse(agent.index, 1.0, waited, {}, period, gpu, is_relative))
@@ -70,6 +70,15 @@ def test_untimed_gpus_wait_for_as_long_as_they_are_busier_than_the_slowest_ranks
 def test_a_gpus_busy_time_is_not_compared_with_waits():
     job = Job(2).ready().start()
     train(job, 60, slow=1, relative={0})
+    assert job.client.notices() == []
+
+
+def test_only_a_cost_near_the_limit_makes_the_ranks_look_closer_and_seldom():
+    job = Job(2).ready().start()
+    train(job, 20)
+    assert not job.agents[0].take(m.LookCloser)
+    train(job, 100, slow=1, cost=0.07)
+    assert [len(agent.take(m.LookCloser)) for agent in job.agents] == [1, 1]
     assert job.client.notices() == []
 
 

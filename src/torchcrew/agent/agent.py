@@ -75,6 +75,7 @@ class Agent:
                 | m.Resize()
                 | m.StopWaiting()
                 | m.SaveLastCall()
+                | m.LookCloser()
             ):
                 if self._attempt:
                     self._attempt.control(message)

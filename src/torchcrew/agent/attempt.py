@@ -105,7 +105,7 @@ class LocalAttempt:
         if self._template.death:
             raise TorchcrewError(self._template.death)
 
-    def control(self, message: m.Control | m.StopWaiting | m.SaveLastCall) -> None:
+    def control(self, message: m.Control | m.ForAllRanks) -> None:
         match message:
             case m.Signal():
                 self._signal(message.number, stop=message.stop)
@@ -118,7 +118,7 @@ class LocalAttempt:
                 self._call.add(message)
             case m.DebugLine() | m.ResultTaken():
                 self._pass_to_rank(message)
-            case m.StopWaiting() | m.SaveLastCall():
+            case m.StopWaiting() | m.SaveLastCall() | m.LookCloser():
                 for each in self._ranks.values():
                     each.send_to_monitor(message)
             case m.Resize():

@@ -18,6 +18,7 @@ _SPANS = (18.0, 27.0, 54.0)  # In seconds. The longer ones show a small cost thr
 _FEWEST_PERIODS, _FEWEST_STEPS = 8, 12  # A delay that moves may stay for fewer by chance.
 _LEAST_COST = 0.08  # Below a tenth, so that noise does not hide a rank that costs a tenth.
 _CLEAR_COST = 0.1  # Noise can lift a small cost to this, so it is measured for longer.
+_DOUBTFUL_COSTS, _GLANCE_SECONDS = (0.06, 0.14), 7.0
 _PARTS = 4
 
 
@@ -88,6 +89,18 @@ def find_straggler(periods: Mapping[int, Sequence[Period]]) -> Straggler | None:
             if not _was_held_up(periods[found.rank], len(windows[found.rank]), found.share):
                 return found
     return None
+
+
+def is_in_doubt(periods: Mapping[int, Sequence[Period]]) -> bool:
+    """Whether some rank's latest cost is so near the limit that noise could decide."""
+    recent = [latest(own, _GLANCE_SECONDS) for own in periods.values()]
+    full = [own for own in recent if _seconds(own) >= _GLANCE_SECONDS]
+    if len(full) < 2:
+        return False
+    own, *others = sorted(full, key=lambda each: _waiting(each, True))
+    theirs, (least, most) = others[len(others) // 2], _DOUBTFUL_COSTS
+    cost = _cost(own, theirs, True)
+    return least <= cost <= most and not _is_starved(own, theirs, cost)
 
 
 def latest(periods: Sequence[Period], span: float, fewest: int = 1) -> list[Period]:

@@ -101,6 +101,10 @@ class StopWaiting(Message):
     """The run has failed or is deadlocked, so an exiting rank's device may never finish."""
 
 
+class LookCloser(Message):
+    """Some rank's cost is too near the limit to judge, so sample more often for a while."""
+
+
 class Input(Message):
     """A piece of rank 0's standard input. An empty one ends it."""
 
@@ -662,16 +666,17 @@ _Sync = FileChunk | Commit
 ClientToHub = RunRequest | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | _Call | Ended | Prompt | Resumed
-_ForAttempt = Prepare | Start | Control | GetSnapshots | StopWaiting | SaveLastCall | Finish
+ForAllRanks = StopWaiting | SaveLastCall | LookCloser
+_ForAttempt = Prepare | Start | Control | GetSnapshots | ForAllRanks | Finish
 HubToAgent = Configure | GetUsage | _ForAttempt | _Sync | Lease
 # A launcher's agent obeys these from the network as they are, so none may lead to running code.
-HarmlessOrder = Signal | GetUsage | GetSnapshots | StopWaiting | SaveLastCall | Finish
+HarmlessOrder = Signal | GetUsage | GetSnapshots | ForAllRanks | Finish
 HubToLauncher = Prepare | Start | DebugLine | Lease | HarmlessOrder | HubToClient
 Debugging = Attach | DebugLine | Quit  # From a launcher's client.
 AgentToHub = Join | _AgentAnswer | FromAttempt | Signal | Crashed | Debugging
 AgentToTemplate = Spawn | SpawnStore | Preload | CountDevices | KillAll
 TemplateToAgent = TemplateReady | TakenOver | Spawned | Exited | Devices | AllKilled
-AgentToRank = GetSnapshots | ForRank | StopWaiting | SaveLastCall
+AgentToRank = GetSnapshots | ForRank | ForAllRanks
 ImportNews = Imported | Changed
 _Signs = MonitorReady | Heartbeat | Polling
 RankToAgent = _Signs | GetPayload | Snapshots | ThreadFailed | ImportNews | Exiting | RankEvent

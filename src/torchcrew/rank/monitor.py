@@ -64,10 +64,11 @@ class Monitor:
             mark_warnings()
         self._print_thread_error = threading.excepthook
         threading.excepthook = self._on_thread_error
+        self._sampler = Sampler(self.spawn, self._working, self.send)
         # Not a threading.Thread, which a script that joins all threads would wait for.
         _thread.start_new_thread(self._listen, ())
         self.send(m.MonitorReady())
-        Sampler(self.spawn, self._working, self.send).start()
+        self._sampler.start()
 
     def on_group(self, name: str, ranks: Sequence[int], backend: str) -> None:
         """From the first process group on, let the agent see this rank's waits without the GIL.
@@ -130,6 +131,8 @@ class Monitor:
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.ResultTaken() | m.DebugLine():
                 self.inbox.put(message)
+            case m.LookCloser():
+                self._sampler.look_closer()
             case m.StopWaiting():
                 activity.cut_short = True
             case m.SaveLastCall():

@@ -13,7 +13,7 @@ from torchcrew.rank.device_waits import IN_USE_SECONDS, DeviceWaits
 from torchcrew.rank.doing import Place
 from torchcrew.torch_private import recorder
 
-RATE = 20  # Samples a second.
+RATE, CLOSE_RATE = 20, 80  # Samples a second: usually, and while the hub is in doubt.
 _DEVICE_SECONDS = 2  # Between readings of the device's waits.
 _MOST_LINES = 12
 _KEPT_STEPS = 4096  # More than the CPU can be ahead of its device.
@@ -39,6 +39,7 @@ class Pace:
 
     def __init__(self, rank: int, cwd: str, device: DeviceWaits, now: float) -> None:
         self._rank, self._cwd, self._device = rank, cwd, device
+        self.rate = RATE
         self.has_optimizer = False
         # Whether all the time in which its GPU is busy counts as waiting, for want of a timing.
         # GPUs compute equally long, so the differences between ranks are still those of the waits.
@@ -76,11 +77,11 @@ class Pace:
     def on_sample(
         self, slots: range, now: float, place: Place | None, batch: tuple[int, int] | None = None
     ) -> None:
-        self._samples.append((now, place, len(slots) / RATE))
+        self._samples.append((now, place, len(slots) / self.rate))
         if place is None:
-            self._waits.update(dict.fromkeys(slots, 1 / RATE))
+            self._waits.update({slot * CLOSE_RATE // self.rate: 1 / self.rate for slot in slots})
         elif batch and self._feeds_steps(*batch):
-            self._unfed += len(slots) / RATE
+            self._unfed += len(slots) / self.rate
 
     def _feeds_steps(self, loader: int, number: int) -> bool:
         """Whether that loader advances with the steps, as one for an evaluation does not."""

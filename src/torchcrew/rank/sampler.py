@@ -14,12 +14,13 @@ from time import sleep, time
 from torchcrew.protocol import messages as m
 from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.doing import MainThread
-from torchcrew.rank.pace import RATE, Pace
+from torchcrew.rank.pace import CLOSE_RATE, RATE, Pace
 from torchcrew.rank.waits import calls_made
 from torchcrew.system.processes import name_watcher_thread
 from torchcrew.torch_private import c10d_hooks
 
-_MOST_MISSED = 10 * RATE  # Beyond that, the clock was set or the rank was suspended.
+_MOST_MISSED = 10  # Beyond so many seconds, the clock was set or the rank was suspended.
+_CLOSE_SECONDS = 30
 
 
 class Sampler:
@@ -33,6 +34,10 @@ class Sampler:
         self._main = MainThread(self._device)
         self._pace = Pace(spawn.rank, spawn.cwd, self._device, time())
         self._is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        self._close_until = 0.0
+
+    def look_closer(self) -> None:
+        self._close_until = time() + _CLOSE_SECONDS
 
     def start(self) -> None:
         c10d_hooks.note_optimizer_steps(self._pace.updates)
@@ -41,19 +46,20 @@ class Sampler:
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         name_watcher_thread()
-        done = int(time() * RATE)
+        rate, done = RATE, int(time() * RATE)
         while True:
             # A lone rank waits for nobody, so it only needs its pulse.
-            sleep(1.0 if self._is_alone else min(max(instant(done + 1) - time(), 0.0), 1.0))
+            sleep(1.0 if self._is_alone else min(max(instant(done + 1, rate) - time(), 0.0), 1.0))
             now = time()
-            due = int(now * RATE)
-            due -= instant(due) > now
+            due = int(now * rate)
+            due -= instant(due, rate) > now
             with self._working:
-                if not self._is_alone and 0 < due - done <= _MOST_MISSED:
+                if not self._is_alone and 0 < due - done <= _MOST_MISSED * rate:
                     self._sample(range(done + 1, due + 1), now)
-                if due // RATE != done // RATE:
+                if due // rate != done // rate:
                     self._send(self._pulse(now))
-            done = due
+                    self._pace.rate = CLOSE_RATE if now < self._close_until else RATE
+            done, rate = (due + 1) * self._pace.rate // rate - 1, self._pace.rate
 
     def _pulse(self, now: float) -> m.Pulse:
         if self._device.name:
@@ -74,6 +80,6 @@ class Sampler:
             self._pace.on_calls(calls_made(), now)
 
 
-def instant(slot: int) -> float:
+def instant(slot: int, rate: int) -> float:
     """When the sample of this slot is due. A tuple of integers hashes alike in every process."""
-    return (slot + hash((slot, slot >> 3)) % 1009 / 1009) / RATE
+    return (slot + hash((slot, slot >> 3)) % 1009 / 1009) / rate
