@@ -9,6 +9,7 @@ from torchcrew.protocol.spec import Command
 
 SET = 'os.environ["TORCH_LOGS"] = "graph"'
 ABOVE, BELOW = {"TORCH_LOGS": ()}, {"TORCH_LOGS": ("torch",)}
+GEVENT = ("gevent", "gevent.monkey")
 
 
 @pytest.fixture
@@ -64,6 +65,15 @@ def test_a_constant_that_is_always_set_above_the_imports_is_given_to_the_templat
         ("sys.settrace(trace)\nimport torch", {"*": ()}),
         ("from contextlib import redirect_stdout as r\nwith r(log):\n import torch", {"*": ()}),
         ("import torch\nsys.stdout = Tee()", {}),
+        ("import torch as t\nt.load = load\nimport peft", {"*": ("torch",)}),
+        ("import torch\nsetattr(torch, name, load)\nimport peft", {"*": ("torch",)}),
+        ("import torch\ntorch.set_default_dtype(kind)\nimport peft", {"*": ("torch",)}),
+        ("import torch, json\njson.dumps = dumps\nimport peft", {"*": ("torch",)}),
+        ("from gevent import monkey\nmonkey.patch_all()\nimport torch", {"*": GEVENT}),
+        ("import torch\ntorch.load = load", {}),
+        ("import torch\nmodel.patch_embed(x)\nimport peft", {}),
+        ("import torch\ntorch.backends.cudnn.benchmark = True\nimport peft", {}),
+        ("import torch\ncode.size = args.size = 1\nimport peft", {}),
     ],
 )
 def test_what_may_change_is_known_with_the_imports_before_it(read, source, changing):

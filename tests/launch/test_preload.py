@@ -49,6 +49,20 @@ PACKAGES = {
     "copies_rank": "from ranked import VALUE",
     "sleeps": "import time; time.sleep(600)",
     "edited": "VALUE = 1",
+    "victim": "def name(): return 'plain'\nclass Model:\n    def name(self): return 'plain'",
+    "patcher": "import victim\nvictim.name = victim.Model.name = lambda *_: 'patched'",
+    "borrower": "from victim import name",
+    "exporter": "os.environ['SPEED'] = 'fast'",
+    "speed": "VALUE = os.environ.get('SPEED')",
+    "early_pace": "VALUE = os.environ.get('PACE')",
+    "late_exporter": "os.environ['PACE'] = 'fast'",
+    "guarded": "import atexit\nstate = {'pid': os.getpid()}\n"
+    "atexit.register(lambda: state['pid'] == os.getpid() and print('flushed'))",
+    "named": "class Log:\n    def __init__(self): self.file = f'log-{os.getpid()}'\nlog = Log()",
+    "rooted": "def where(folder=os.path.abspath('out')): return folder",
+    "c_seeded": "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.srand(os.getpid())",
+    "configured": "try:\n    with open('configured.txt') as file: VALUE = file.read()\n"
+    "except OSError:\n    VALUE = 'default'",
 }
 
 
@@ -171,6 +185,55 @@ def test_a_module_that_cannot_be_shared_runs_in_each_rank_and_its_imports_do_not
 
     served.write("other.py", "import json, torch; print(torch.get_default_dtype(), json.dumps(1))")
     assert served.run("run", "other.py").stdout == "torch.float32 1\n" * 2
+
+
+def test_a_patch_comes_with_the_package_that_makes_it(served):
+    served.write(
+        "optional.py",
+        """
+        import sys, victim
+        print(victim.name())
+        import patcher, borrower
+        print(victim.name(), victim.Model().name(), borrower.name())
+        """,
+    )
+    done, counts = served.count("run", "-n", 1, "optional.py")
+    assert done.stdout == "plain\npatched patched patched\n" and counts["patcher"] == 1
+    code = "import victim, borrower; print(victim.name(), victim.Model().name(), borrower.name())"
+    served.write("optional.py", code)
+    assert served.run("run", "-n", 1, "optional.py").stdout == "plain plain plain\n"
+
+
+def test_a_variable_that_a_package_sets_reaches_only_what_is_imported_after_it(served):
+    def printed(source):
+        return served.run("run", "-n", 1, served.write("variables.py", source)).stdout
+
+    assert printed("import exporter, speed, early_pace; print(speed.VALUE)") == "fast\n"
+    code = "import speed, late_exporter, early_pace; print(speed.VALUE, early_pace.VALUE)"
+    assert printed(code) == "None fast\n"
+
+
+def test_what_a_package_keeps_of_its_process_is_each_ranks_own(served):
+    served.write(
+        "keeps.py",
+        """
+        import os, guarded, named, rooted, c_seeded
+        assert named.log.file == f"log-{os.getpid()}"
+        assert rooted.where() == os.path.abspath("out")
+        first = c_seeded.libc.rand()
+        c_seeded.libc.srand(os.getpid())
+        assert first == c_seeded.libc.rand()
+        """,
+    )
+    assert served.run("run", "keeps.py").stdout == "flushed\n" * 2
+
+
+def test_a_package_finds_its_file_in_the_working_directory(served):
+    file = served.write("configured.txt", "mine")
+    served.write("reads.py", "import configured; print(configured.VALUE)")
+    printed = served.run("run", "-n", 1, "reads.py").stdout
+    file.unlink()
+    assert printed == "mine\n"
 
 
 def test_a_stale_record_costs_only_time(served):

@@ -1,8 +1,10 @@
 """Note what each of the template's imports reads and does, so that a rank can repeat it."""
 
 import atexit
+import builtins
 import dis
 import gc
+import io
 import logging
 import os
 import re
@@ -15,10 +17,12 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import FrameType
 from typing import Any
 
+from torchcrew.system.import_env import may_be_read
 from torchcrew.template import effects
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced, watched
-from torchcrew.template.notes import Notes, home, is_torch, namespace
+from torchcrew.template.notes import Notes, home, is_torch, namespace, package_of
+from torchcrew.template.patches import Patches
 from torchcrew.template.renewal import Renewal
 
 # Native libraries read these as they are loaded, where Python cannot watch.
@@ -51,6 +55,8 @@ class Journal:
         self._on_obstacle = on_obstacle
         self._notes = Notes()
         self._renewal = Renewal(self._notes, on_obstacle)
+        self._patches = Patches(self._notes)
+        self._exporters: dict[str, str] = {}  # The package that has changed each variable.
         self._lists = effects.Lists()
         self._target = ""
         self._stack: list[str] = []
@@ -79,6 +85,7 @@ class Journal:
         """Take the modules out of sys.modules. An import statement brings them back."""
         if not self.hidden:
             self._renewal.survey()
+            self._patches.survey()
             self.hidden = Hidden(self._notes)
             gc.freeze()  # The collector would otherwise touch, and so copy, every shared page.
 
@@ -104,6 +111,9 @@ class Journal:
             watched(environ, "__setitem__", self._on_write),
             watched(environ, "__delitem__", self._on_write),
             watched(os, "stat", self._on_stat),
+            watched(os, "mkdir", self._on_make),
+            watched(builtins, "open", self._on_open),
+            watched(io, "open", self._on_open),
             watched(atexit, "register", self._on_atexit),
             replaced(sys.stdout, "write", self._writer("stdout")),
             replaced(sys.stderr, "write", self._writer("stderr")),
@@ -166,7 +176,10 @@ class Journal:
             return
         self._steps[-1][name] = None
         notes.add(name, module, steps, spec.origin)
-        for effect in self._renewal.of_module(name, module):
+        self._patches.add(name, module)
+        done = (notes.effects[step] for step in steps if isinstance(step, int))
+        acts_at_exit = any(isinstance(each, effects.AtExit) for each in done)
+        for effect in self._renewal.of_module(name, module, acts_at_exit=acts_at_exit):
             steps[notes.index(effect)] = None
 
     def _note_new_names(self) -> None:
@@ -227,6 +240,9 @@ class Journal:
         for name, before in self.changing.items():
             if self._target not in before and (Notes.covers(key, name) or key == f"{name}*"):
                 self._on_obstacle(module, f"reads {name}")
+        for name, exporter in self._exporters.items():  # A script may import either one alone.
+            if Notes.covers(key, name) and exporter != package_of(module) and not is_torch(module):
+                self._on_obstacle(module, f"reads {name}, which {exporter} sets")
 
     def _settings(self, key: str) -> dict[str, str]:
         self._copying = True
@@ -237,14 +253,35 @@ class Journal:
 
     def _on_write(self, environ: object, name: object, value: str | None = None) -> None:
         if isinstance(name, str):
-            self._note(effects.Export(name, self._settings(name).get(name), value))
+            old = self._settings(name).get(name)
+            self._note(effects.Export(name, old, value))
             if not is_torch(self.module):
                 self._notes.exported[name] = value
+                if value != old and may_be_read(name):
+                    self._on_export(name, value)
+
+    def _on_export(self, name: str, value: str | None) -> None:
+        package = package_of(self.module)
+        if value is None and name in self._exporters:  # It was set only for a while.
+            del self._exporters[name]
+            return
+        self._exporters[name] = package
+        for reader, seen in self._notes.seen(name).items():
+            if seen != value and package_of(reader) not in (package, "torch"):
+                self._on_obstacle(self.module, f"sets {name}, which {reader} reads")
 
     def _on_stat(self, path: object = None, *, dir_fd: object = None, **_: object) -> None:
-        relative = isinstance(path, str | os.PathLike) and not os.path.isabs(path)
-        if relative and dir_fd is None and not is_torch(self.module):
+        if _is_relative(path) and dir_fd is None and not is_torch(self.module):
             self._notes.files.add(os.path.normpath(os.fsdecode(path)))  # type: ignore[arg-type]
+
+    def _on_open(self, file: object = None, mode: object = "r", *_: object, **__: object) -> None:
+        (self._on_stat if set(str(mode)) <= set("rbt") else self._on_make)(file)
+
+    def _on_make(
+        self, path: object = None, *_: object, dir_fd: object = None, **__: object
+    ) -> None:
+        if _is_relative(path) and dir_fd is None and not is_torch(self.module):
+            self._on_obstacle(self.module, "writes to the working directory")
 
     def _on_atexit(self, function: Any, /, *args: object, **options: object) -> None:
         # Another module's function may register once for all its callers, as weakref.finalize does.
@@ -269,6 +306,10 @@ class Journal:
             frame = frame.f_back
         importer_of = self.module if outside else ""
         self._note(effects.Warned(warning, frame.f_globals, importer_of))
+
+
+def _is_relative(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and not os.path.isabs(path)
 
 
 def _may_be_enabled(logger: logging.Logger, level: int) -> bool:

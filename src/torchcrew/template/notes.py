@@ -84,5 +84,9 @@ def home(value: object) -> str:
     return name if type(name) is str else ""
 
 
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
 def is_torch(module: str) -> bool:
-    return module.partition(".")[0] == "torch"
+    return package_of(module) == "torch"

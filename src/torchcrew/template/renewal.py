@@ -22,13 +22,14 @@ from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import PurePath
+from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchcrew.rank.shutdown import has_finalizer
 from torchcrew.template.effects import Effect
 from torchcrew.template.hooks import unwatch, watched
-from torchcrew.template.notes import Notes, is_torch, namespace
+from torchcrew.template.notes import Notes, is_torch, namespace, package_of
 
 _PLAIN = (str, bytes, int, float, uuid.UUID, PurePath, date)
 # The clocks are not watched, since packages keep them and call them often.
@@ -40,6 +41,7 @@ _CLOCKS = frozenset("time time_ns monotonic perf_counter strftime datetime date 
 _SOURCES = _CLOCKS | {"os", "getpid", "urandom", "secrets", "uuid", "uuid4"}
 _DEFAULT_TORCH_SEED, _LARGEST_CHOSEN_SEED = 67280421310721, 2**44
 _HOUR = 3600
+_STANDARD = sys.stdlib_module_names
 _DRAWS = [
     name
     for name in random.__all__
@@ -87,7 +89,9 @@ class Renewal:
 
     def __init__(self, notes: Notes, on_obstacle: Callable[[str, str], None]) -> None:
         self._notes, self._on_obstacle = notes, on_obstacle
-        self._lines: dict[str, dict[int, bool]] = {}  # By module: whether each took a random id.
+        # By module: what each line took, if that cannot be shared in any form.
+        self._lines: dict[str, dict[int, str]] = {}
+        self._pid_lines: dict[str, set[int]] = {}
         self._draws: dict[str, list[tuple[int, Drawn]]] = {}  # By module, with their lines.
         self._taken: set[object] = set()
         self._recomputed: dict[int, Recomputed] = {}  # By the identity of the template's value.
@@ -104,7 +108,9 @@ class Renewal:
                 stack.callback(shutil.rmtree, path, ignore_errors=True)
 
         hooks = (
-            *(watched(os, name, after=self._on_taken) for name in ("getpid", "getcwd", "urandom")),
+            watched(os, "getpid", after=self._on_pid),
+            watched(os, "getcwd", after=self._on_cwd),
+            watched(os, "urandom", after=self._on_taken),
             *(watched(uuid, name, after=self._on_taken) for name in ("uuid1", "uuid4")),
             watched(random, "_urandom", after=self._on_taken),
             *(
@@ -120,17 +126,27 @@ class Renewal:
                 stack.enter_context(hook)
             yield
 
-    def _on_taken(self, value: object) -> None:
+    def _on_taken(self, value: object, what: str = "") -> None:
         self._taken.add(value)
         if isinstance(value, bytes):
             self._taken.update((int.from_bytes(value, "big"), int.from_bytes(value, "little")))
         module, line = _statement()
         lines = self._lines.setdefault(module, {})
-        lines[line] = isinstance(value, uuid.UUID) or lines.get(line, False)
+        lines[line] = "a random id" if isinstance(value, uuid.UUID) else what or lines.get(line, "")
+
+    def _on_pid(self, pid: int) -> None:
+        self._on_taken(pid)
+        if package_of(sys._getframe(2).f_globals.get("__name__", "")) not in _STANDARD:
+            module, line = _statement()
+            self._pid_lines.setdefault(module, set()).add(line)
+
+    def _on_cwd(self, folder: str) -> None:
+        callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+        self._on_taken(folder, "" if "inspect" in callers else "the working directory")
 
     def _on_draw(self, draw: Callable[..., object], /, *args: object, **options: object) -> None:
         module, line = _statement()
-        self._lines.setdefault(module, {}).setdefault(line, False)
+        self._lines.setdefault(module, {}).setdefault(line, "")
         self._draws.setdefault(module, []).append((line, Drawn(partial(draw, *args, **options))))
 
     def _on_drawn(self, value: object) -> None:
@@ -156,10 +172,13 @@ class Renewal:
         generator = getattr(generator, "_bit_generator", generator)
         self._generators[id(generator)] = getattr(generator, "seed", generator.__init__)
 
-    def of_module(self, name: str, module: object) -> list[Effect]:
+    def of_module(self, name: str, module: object, *, acts_at_exit: bool) -> list[Effect]:
         """What a rank must do as it imports a module that has just been executed."""
         members, lines = namespace(module), self._lines.pop(name, {})
         draws = self._draws.pop(name, [])
+        for line in self._pid_lines.pop(name, ()):
+            if acts_at_exit:  # Such a handler often does nothing in a fork.
+                lines[line] = "its process id"
         unwatch(members)
         found: list[Effect] = []
         if not self._recomputed.keys().isdisjoint(map(id, members.values())):
@@ -174,7 +193,7 @@ class Renewal:
             with suppress(OSError), open(str(file), "rb") as text:
                 source = b"\n" + text.read()
                 for clock in _READS_A_CLOCK.finditer(source):
-                    lines.setdefault(source.count(b"\n", 0, clock.start() + 1), False)
+                    lines.setdefault(source.count(b"\n", 0, clock.start() + 1), "")
                 if lines:
                     found += self._recompute(name, members, ast.parse(source[1:]), lines)
         again = {line for each in found if isinstance(each, Recomputed) for line in each.lines}
@@ -183,12 +202,12 @@ class Renewal:
         return [effect for _, effect in sorted(steps, key=lambda step: step[0])]
 
     def _recompute(
-        self, module: str, members: dict[str, Any], tree: ast.Module, lines: dict[int, bool]
+        self, module: str, members: dict[str, Any], tree: ast.Module, lines: dict[int, str]
     ) -> Iterator[Recomputed]:
-        renewed: dict[str, bool] = {}  # Whether each holds a random id.
+        renewed: dict[str, str] = {}  # With what each holds, as in `lines`.
         for node in _statements(tree.body):
             span = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-            took = [is_id for line, is_id in lines.items() if line in span]
+            took = [what for line, what in lines.items() if line in span]
             if renewed:
                 took += [renewed[name] for name in _names_read(node) if name in renewed]
             match node:
@@ -200,21 +219,29 @@ class Renewal:
                     value = None
             if not took:
                 continue
+            kept = max(took)
             if isinstance(value, _generator_types()):
                 if _names_read(node) & {*renewed, *_SOURCES}:  # NumPy takes entropy for any seed.
                     self._renew(value)
             elif issubclass(type(value), _PLAIN) and type(value) is not bool:
                 code = compile(ast.Expression(expression), members["__file__"], "eval")
                 if all(each in members for each in _names_read(node) - set(vars(builtins))):
-                    renewed[name] = any(took)
+                    renewed[name] = kept
                     effect = Recomputed(members, name, code, span)
                     if len(str(value)) > 3:  # Shorter ones are shared by the whole interpreter.
                         self._recomputed[id(value)] = effect
                     yield effect
-                elif any(took):
-                    self._on_obstacle(module, "keeps a random id")
-            elif any(took):
-                self._on_obstacle(module, "keeps a random id")
+                elif kept:
+                    self._on_obstacle(module, f"keeps {kept}")
+            elif kept or self._holds_own_name(value):
+                self._on_obstacle(module, f"keeps {kept or 'a name that is made for its process'}")
+
+    def _holds_own_name(self, value: object) -> bool:
+        """Whether an object has a text that was made of the pid or of random bytes."""
+        marks = [each.hex() for each in self._taken if isinstance(each, bytes) and len(each) > 3]
+        mark = re.compile("|".join([rf"(?<!\d){os.getpid()}(?!\d)", *marks]))
+        parts = (value if type(value) is dict else namespace(value)).values()
+        return any(issubclass(type(p), str | PurePath) and mark.search(str(p)) for p in parts)
 
     def _find_torch_generators(self, members: dict[str, Any]) -> None:
         """The collector does not track them, so they are sought in globals and their attributes."""

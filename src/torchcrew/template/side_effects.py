@@ -29,6 +29,7 @@ _MUCH_USED = re.compile(
     r"|torch\.(nn|optim|utils\.data)(\.[a-z]\w*)*"
 )
 _libc = ctypes.CDLL(None)
+_libc.initstate.restype = ctypes.c_void_p
 
 
 class ProcessState:
@@ -67,6 +68,7 @@ class ProcessState:
             "starts a thread": _thread._count(),
             "prints": os.fstat(1).st_size,
             "seeds Python's random generator": random.getstate()[1][:4],
+            "uses C's random generator": _c_random_state(),
             "uses NumPy's random generator": numpy and _numpy_position(numpy(legacy=False)),
             "uses torch's random generator": torch.get_rng_state()[:64].tolist(),
             "changes a setting of torch": _torch_settings(torch),
@@ -80,6 +82,15 @@ class ProcessState:
                 multiprocessing.get_start_method(allow_none=True),
             ),
         }
+
+
+def _c_random_state() -> bytes:
+    """That of rand(), which shows only when it is exchanged for another."""
+    other = ctypes.create_string_buffer(128)
+    state = ctypes.c_void_p(_libc.initstate(1, other, len(other)))
+    words = ctypes.string_at(state, 128)
+    _libc.setstate(state)
+    return words
 
 
 def _numpy_position(state: dict[str, Any]) -> object:

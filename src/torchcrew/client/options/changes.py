@@ -27,7 +27,11 @@ _CHANGES_IMPORTS = re.compile(
     r"sys\.(std(out|err|in)|modules\[.*|meta_path.*|path_hooks.*|set(trace|profile)|addaudithook)"
     r"|contextlib\.redirect_std(out|err)|os\.(chdir|dup2)|tracemalloc\.start|exec"
     r"|coverage\.[Cc]overage|(cProfile|profile)\.Profile|trace\.Trace|.*\.install_import_hook"
+    r"|torch\.set_default_(dtype|device|tensor_type)"
 )
+_PATCHES = re.compile(r".*\.(monkey_?)?patch(_\w+|\.object)?")  # As gevent's patch_all.
+# No import depends on these attributes, or a rank's import repeats what does.
+_SETTINGS = re.compile(r"(sys|warnings|torch\.backends|torch\..*\.config)\..*|.*\[.*")
 _ENV_FILE_NAME = re.compile(r"^\s*(?:export\s+)?'?([^=#\s']+)'?\s*=", re.MULTILINE)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -111,7 +115,8 @@ class _Reader:
         match node:
             case ast.Import(names):
                 for each in names:
-                    source.aliases.update({each.asname: each.name} if each.asname else {})
+                    root = each.name.partition(".")[0]
+                    source.aliases[each.asname or root] = each.name if each.asname else root
                     self._import(each.name, surely)
             case ast.ImportFrom(module, names, level):
                 parts = source.package.split(".")
@@ -195,8 +200,19 @@ class _Reader:
                 self._may_set(ANYTHING)
             case _ if name.startswith("sys.path") and name != "sys.path_hooks":
                 self._add_folders(value, source)
-            case _ if _CHANGES_IMPORTS.fullmatch(name) and self._before_change is None:
-                self._before_change = self._surely_imported()
+            case _ if _CHANGES_IMPORTS.fullmatch(name) or self._is_patch(name, source):
+                self._change_imports()
+
+    def _is_patch(self, name: str, source: _Source) -> bool:
+        """Whether it is an attribute of an installed module, which a later import may take."""
+        root = name.partition(".")[0]
+        is_module = root in self._imported or root in sys.stdlib_module_names
+        is_bound = any(full.partition(".")[0] == root for full in source.aliases.values())
+        return is_module and is_bound and not _SETTINGS.fullmatch(name)
+
+    def _change_imports(self) -> None:
+        if self._before_change is None:
+            self._before_change = self._surely_imported()
 
     def _call(self, call: ast.Call, source: _Source, surely: bool) -> None:
         name, args = _name(call.func, source), call.args
@@ -219,8 +235,12 @@ class _Reader:
                 first, source
             ):
                 self._update(rest, call.keywords, source, False)
-            case _ if _CHANGES_IMPORTS.fullmatch(name) and self._before_change is None:
-                self._before_change = self._surely_imported()
+            case "setattr", [owner, *_] if self._is_patch(f"{_name(owner, source)}.", source):
+                self._change_imports()
+            case _ if _PATCHES.fullmatch(name) and self._is_patch(name, source):
+                self._change_imports()
+            case _ if _CHANGES_IMPORTS.fullmatch(name):
+                self._change_imports()
         if name.startswith(tuple(f"{each}." for each in self._followed)) or "." not in name:
             self._enter(name.rpartition(".")[2], surely)
         self._visit(call.func, source, False)
