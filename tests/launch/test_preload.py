@@ -49,6 +49,8 @@ PACKAGES = {
     "copies_rank": "from ranked import VALUE",
     "sleeps": "import time; time.sleep(600)",
     "edited": "VALUE = 1",
+    "logs": "import logging\nlog = logging.getLogger('logs')",
+    "locates": "import __main__\nSCRIPT = getattr(__main__, '__file__', None)",
     "victim": "def name(): return 'plain'\nclass Model:\n    def name(self): return 'plain'",
     "patcher": "import victim\nvictim.name = victim.Model.name = lambda *_: 'patched'",
     "borrower": "from victim import name",
@@ -234,6 +236,31 @@ def test_a_package_finds_its_file_in_the_working_directory(served):
     printed = served.run("run", "-n", 1, "reads.py").stdout
     file.unlink()
     assert printed == "mine\n"
+
+
+def test_a_package_knows_the_script_as_main(served):
+    served.write(
+        "pickles.py",
+        """
+        import dill, locates
+        class Row: pass
+        print(type(dill.loads(dill.dumps(Row()))) is Row, locates.SCRIPT == __file__)
+        """,
+    )
+    assert served.run("run", "-n", 1, "pickles.py").stdout == "True True\n"
+
+
+def test_a_configuration_of_logging_disables_no_logger_of_a_later_import(served):
+    served.write(
+        "configures.py",
+        """
+        import logging.config
+        logging.config.dictConfig({"version": 1})
+        import logs
+        logs.log.warning("shown")
+        """,
+    )
+    assert served.run("run", "-n", 1, "configures.py").stderr == "shown\n"
 
 
 def test_a_stale_record_costs_only_time(served):

@@ -120,6 +120,10 @@ class Hidden:
                     members.setdefault(key, value)
             for each in self._added.keys() & names:
                 self._withhold(each, namespace(self.modules[each]))
+            if "logging.config" in sys.modules:  # It disables the loggers that exist already.
+                for each in self.notes.loggers.keys() & names:
+                    for logger in self.notes.loggers[each]:
+                        logger.disabled = False
             sys.modules.update({each: self.modules[each] for each in names})
         self._due += [(step, name) for step in plan if isinstance(step, int)]
         if self._judge:

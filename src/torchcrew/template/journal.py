@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torchcrew.system.import_env import may_be_read
 from torchcrew.template import effects
@@ -114,6 +114,8 @@ class Journal:
             watched(os, "mkdir", self._on_make),
             watched(builtins, "open", self._on_open),
             watched(io, "open", self._on_open),
+            replaced(sys.modules["__main__"], "__getattr__", self._on_main),
+            watched(logging.Logger, "__init__", self._on_logger),
             watched(atexit, "register", self._on_atexit),
             replaced(sys.stdout, "write", self._writer("stdout")),
             replaced(sys.stderr, "write", self._writer("stderr")),
@@ -282,6 +284,15 @@ class Journal:
     ) -> None:
         if _is_relative(path) and dir_fd is None and not is_torch(self.module):
             self._on_obstacle(self.module, "writes to the working directory")
+
+    def _on_main(self, name: str) -> NoReturn:
+        asker = sys._getframe(1).f_globals.get("__name__")
+        if name == "__file__" and asker == self.module and not is_torch(asker):
+            self._on_obstacle(self.module, "asks for the script's file")
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+    def _on_logger(self, logger: logging.Logger, /, *_: object, **__: object) -> None:
+        self._notes.loggers.setdefault(self.module, []).append(logger)
 
     def _on_atexit(self, function: Any, /, *args: object, **options: object) -> None:
         # Another module's function may register once for all its callers, as weakref.finalize does.

@@ -1,6 +1,7 @@
 """What the template knows of the modules that it has imported."""
 
 from collections.abc import Callable
+from logging import Logger
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ class Notes:
         self.exported: dict[str, str | None] = {}  # By other packages than torch.
         self.seekers: dict[str, set[str]] = {}  # Who has looked for each missing module.
         self.files: set[str] = set()  # What has been looked for in the working directory.
+        self.loggers: dict[str, list[Logger]] = {}  # By the module that has made them.
         self.reseeders: list[Callable[[], object]] = []
         self.finalizable: list[tuple[str, Callable[[], object]]] = []  # Weak, with their modules.
 

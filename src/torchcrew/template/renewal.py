@@ -75,6 +75,17 @@ class Copied(Effect):
 
 
 @dataclass
+class MainImported(Effect):
+    """A module's import of __main__, by which dill tells the script's classes and globals."""
+
+    members: dict[str, Any]
+    name: str
+
+    def repeat(self, imported: str, importer: FrameType) -> None:
+        self.members[self.name] = sys.modules["__main__"]
+
+
+@dataclass
 class Drawn(Effect):
     """A draw from Python's global generator, which moves it on after a script has seeded it."""
 
@@ -180,7 +191,8 @@ class Renewal:
             if acts_at_exit:  # Such a handler often does nothing in a fork.
                 lines[line] = "its process id"
         unwatch(members)
-        found: list[Effect] = []
+        main = sys.modules["__main__"]
+        found: list[Effect] = [MainImported(members, k) for k, v in members.items() if v is main]
         if not self._recomputed.keys().isdisjoint(map(id, members.values())):
             sources = {key: self._recomputed.get(id(value)) for key, value in members.items()}
             found += [Copied(members, key, source) for key, source in sources.items() if source]
