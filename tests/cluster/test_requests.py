@@ -147,6 +147,17 @@ def test_one_line_says_what_is_idle(login, inside, options, said):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [("", "all of job"), ("srun -N1 -n1", "1 of the job's 2 hosts and 3 of the job's 4 GPUs")],
+)
+def test_a_launch_that_torchrun_takes_over_says_what_is_idle(login, step, said):
+    inside = f"salloc -Q -N2 --gpus-per-node=2 {step}".split()
+    done = login.run("launch", "--torchrun", "--dry-run", *PROBE, inside=inside)
+    assert said in idle_lines(done.stderr)[0]
+
+
+@pytest.mark.long
 def test_a_pbs_job_is_told_of_idle_gpus_too(login):
     status, log = login.qsub("2:ncpus=2:ngpus=4", "launch", "--nproc-per-node=1", *PROBE)
     assert status == 0 and "6 of the job's 8 GPUs idle" in idle_lines(log)[0], log

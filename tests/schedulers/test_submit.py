@@ -1,3 +1,4 @@
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from torchcrew.cli.main import main
+from torchcrew.system import run_records
 
 
 def test_a_dry_run_shows_the_job_and_passes_launch_its_own_words(stub, capsys):
@@ -136,3 +138,20 @@ def test_a_job_that_a_plugin_has_put_over_a_limit_is_cancelled_before_it_has_a_r
     Path("train.py").touch()
     assert main(["submit", "-o", "time=11", "train.py"]) == 1
     assert "time limit of 00:10:00" in capsys.readouterr().err and Path("cancelled").exists()
+
+
+@pytest.mark.parametrize(("state", "is_kept"), [("Q", True), ("F", False)])
+def test_an_old_snapshot_is_kept_for_the_next_job_of_its_run(stub, monkeypatch, state, is_kept):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path.cwd() / ".state"))
+    stub("qsub", "echo 7.head")
+    stub("qstat", f'[ $2 = 9.head ] && s={state}; echo "Job Id: $2\n    job_state = ${{s:-F}}"')
+    Path("train.py").touch()
+    assert main(["submit", "--snapshot", "train.py"]) == 0
+    [snapshot], [record] = Path().glob(".torchcrew/submitted/*"), run_records.read_all()
+    record.stopped = True
+    run_records.write(record)
+    Path(record.log).write_text("torchcrew: after 7.head, the run goes on as job 9.head\n")
+    os.utime(snapshot, (0, 0))
+    stub("qsub", "echo 10.head")
+    assert main(["submit", "train.py"]) == 0
+    assert snapshot.exists() == is_kept

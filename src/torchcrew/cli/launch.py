@@ -58,6 +58,8 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
         say(f"{reason}, so torchrun runs this launch")
         if in_batch_job(env):  # The scheduler's warning would kill torchrun.
             ignore_quietly(FORWARDED)
+            if idle := handover.idle_under_torchrun(options, env):
+                say(idle)
         _record_handover(submitted, plan.base_spec(program, cwd, env), options.dry_run)
         return _hand_over(command, env, options.dry_run)
     meeting = plan_meeting(options, env)

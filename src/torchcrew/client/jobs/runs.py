@@ -14,13 +14,14 @@ from msgspec.structs import replace
 from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.client.jobs.routes import DialError, connect
+from torchcrew.client.jobs.submit import next_job
 from torchcrew.client.jobs.submitted import recover_outputs
 from torchcrew.client.recorder import CALL, SIGN_OF_LIFE_SECONDS
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.errors import HubLost, HubSilent, VersionMismatch
-from torchcrew.schedulers import batch, pbs
+from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchState
 from torchcrew.system import run_records
 from torchcrew.system.folders import checked_root, socket_path
@@ -66,15 +67,8 @@ def recorded(name: str) -> Run | None:
 
 def _job_names(record: RunRecord) -> set[str]:
     """With and without the server's name, which PBS adds."""
-    ids = set(filter(None, (record.job_id, record.first_job_id, _next_job(record))))
+    ids = set(filter(None, (record.job_id, record.first_job_id, next_job(record))))
     return ids | {each.partition(".")[0] for each in ids}
-
-
-def _next_job(record: RunRecord) -> str | None:
-    """Under PBS a stopped run goes on as a new job, which is not in its record until it starts."""
-    if record.stopped and record.scheduler == "pbs" and not record.job_ended:
-        return pbs.successor_in_log(record.log or "", record.job_id or "")
-    return None
 
 
 def find(name: str) -> Run:
@@ -110,8 +104,8 @@ def look_at(record: RunRecord) -> Run:
         return Run(record, "running")
     may_return = record.job_id and (record.ended is None or record.stopped)
     job = _job_state(record) if may_return or lives is None else None
-    if next_job := _next_job(record):  # After the poll, as a job names the next before it ends.
-        return look_at(replace(record, job_id=next_job))
+    if later := next_job(record):  # After the poll, as a job names the next before it ends.
+        return look_at(replace(record, job_id=later))
     if may_return and job and (state := _in_job(record, job, is_silent=lives is None)):
         note = f"job {record.job_id} is {job}"
         return Run(replace(record, ended=None, status=None, report=note), state)

@@ -14,8 +14,9 @@ from typing import BinaryIO
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.cluster.environment import SETUP_FD
 from torchcrew.errors import UsageError
-from torchcrew.schedulers import batch
+from torchcrew.schedulers import batch, pbs
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
+from torchcrew.system.run_records import RunRecord
 
 _READ_EVERY = 0.2
 _STATUS_TIMEOUT = 5.0  # A network file system may show the job's last writes late.
@@ -71,8 +72,8 @@ class SubmittedJob:
         """Copy the log to `output` until the job ends, across requeues. Returns its status."""
         try:
             status = self._follow_one(output, say)
-            while next_job := batch.SCHEDULERS[self.scheduler].successor(self.request, self.id):
-                self.id, self.state = next_job, batch.SCHEDULERS[self.scheduler].poll(next_job)
+            while later := batch.SCHEDULERS[self.scheduler].successor(self.request, self.id):
+                self.id, self.state = later, batch.SCHEDULERS[self.scheduler].poll(later)
                 status = self._follow_one(output, say)
         finally:
             with suppress(OSError):
@@ -144,6 +145,13 @@ def submit(scheduler: str, request: BatchRequest) -> SubmittedJob:
         unless_queued.pop_all()
     log = Path(batch.SCHEDULERS[scheduler].log_path(request, job_id))
     return SubmittedJob(scheduler, request, job_id, log, state, earlier)
+
+
+def next_job(record: RunRecord) -> str | None:
+    """Under PBS a stopped run goes on as a new job, which is not in its record until it starts."""
+    if record.stopped and record.scheduler == "pbs" and not record.job_ended:
+        return pbs.successor_in_log(record.log or "", record.job_id or "")
+    return None
 
 
 def _prepare_folder(log: Path, cwd: str) -> None:

@@ -21,10 +21,11 @@ import msgspec
 
 from torchcrew.client.jobs import project
 from torchcrew.client.jobs.job_file import make_ignored_folder
-from torchcrew.client.jobs.submit import SubmittedJob, submit
+from torchcrew.client.jobs.submit import SubmittedJob, next_job, submit
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest
+from torchcrew.system import run_records
 from torchcrew.system.text_files import read_json
 from torchcrew.system.working_copy import WorkingCopy
 from torchcrew.text import counted, say, some
@@ -229,6 +230,10 @@ def _tidy(parent: Path, scheduler: str, command: int) -> None:
 def _tidy_snapshot(job: Submitted, scheduler: str) -> None:
     def has_ended(note: Path) -> bool:
         kind, _, job_id = note.read_text().partition(" ")
+        if note.name == "job":  # It names the first job, and under PBS others may have followed.
+            for record in run_records.read_all():
+                if (record.scheduler, record.first_job_id) == (kind, job_id):
+                    job_id = next_job(record) or record.job_id or job_id
         return kind == scheduler and batch.SCHEDULERS[kind].poll(job_id).phase == "ended"
 
     (job.folder / "record.json").touch()  # The others are asked about first next time.

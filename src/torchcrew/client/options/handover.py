@@ -2,12 +2,15 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 
 from torchcrew.client.options.launch import OUR_OPTIONS, LaunchOptions
 from torchcrew.client.options.rendezvous import read_conf
 from torchcrew.cluster.holdings import idle_sentence, short_name
-from torchcrew.cluster.hosts import Host
-from torchcrew.cluster.layout import HostResources, rank_counts
+from torchcrew.cluster.hosts import Host, is_this_host
+from torchcrew.cluster.launchers import launched
+from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec, unpack
 from torchcrew.system.network import using_interface
@@ -46,6 +49,25 @@ def torchrun_command(options: LaunchOptions, command: Command, reason: str) -> l
     # After --, torchrun leaves alone the script's flags that look like the start of its own.
     program = ["--no-python", "--", *command.words()]
     return [sys.executable, "-m", "torch.distributed.run", *options.flags(), *program]
+
+
+def idle_under_torchrun(options: LaunchOptions, env: Mapping[str, str]) -> str:
+    """What a torchrun of one host leaves unused of the job around it."""
+    from torchcrew.schedulers.allocation import current_allocation
+    from torchcrew.schedulers.batch import SCHEDULERS
+
+    job = None
+    with suppress(UsageError):  # torchrun needs no node file.
+        job = current_allocation(env)
+    if not job or launched(env) or (options.node_count or 1) > 1:
+        return ""
+    held = SCHEDULERS[job.scheduler].holdings(job, env)
+    if not (own := next((each for each in held if is_this_host(each.name, env)), None)):
+        return f"this run leaves all of job {job.job_id} idle, because torchrun stays on this host"
+    asked = options.nproc_per_node or 1
+    ranks = asked if isinstance(asked, int) else own.gpus or 1
+    here = HostResources(own.name, accelerators=None)
+    return idle_sentence(held, Layout(per_host=ranks), [here], [ranks])
 
 
 def check_direct(options: LaunchOptions) -> None:
