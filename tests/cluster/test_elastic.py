@@ -48,10 +48,11 @@ def test_an_agent_dials_again_and_loses_no_output(login, cluster, way):
     login.assert_nothing_is_left()
 
 
-def test_over_ssh_a_spare_takes_over_and_the_lost_host_becomes_the_spare(login):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_over_ssh_a_spare_takes_over_and_the_lost_host_becomes_the_spare(login, number):
     launch = login.start("launch", "--hosts=node1,node2,login", "--nnodes=2:2", "sh", "-c", WAITING)
     launch.expect("node2 of 2")
-    signal_all(login, "node2", signal.SIGKILL)
+    signal_all(login, "node2", number)
     launch.expect("login of 2")
     launch.expect("waiting as a spare: node2")
     login.write("finish", "")

@@ -19,13 +19,15 @@ ECC = Raised("RuntimeError", "CUDA error: uncorrectable ECC error encountered")
 class Host(Peer):
     """A launcher, or with an `index` an agent that the hub has started. It has one rank."""
 
-    def __init__(self, job, name, *, index=None, rank=None, version=__version__, is_warm=True):
+    def __init__(
+        self, job, name, *, index=None, rank=None, version=__version__, is_warm=True, command=""
+    ):
         super().__init__(job, m.HubToAgent | m.HubToClient)
         self.name, self.is_warm, self.silence = name, is_warm, 0
         self.start = self.attempt = None
         job.hosts.append(self)
-        launcher = m.Launcher(name, rank, "", {}, Layout(per_host=1)) if index is None else None
-        self.send(m.Join(index or 0, version, launcher=launcher))
+        launcher = m.Launcher(name, rank, "", {}, Layout(per_host=1), command)
+        self.send(m.Join(index or 0, version, launcher=launcher if index is None else None))
 
     def send(self, message):
         self.job.step(events.FromAgent(self.connection, message))
@@ -240,7 +242,7 @@ def test_below_its_least_a_run_waits_for_a_replacement_and_then_ends():
     run.live(100)
     assert not run.training and "missing: b" in run.said()
     [c] = run.join("c")
-    assert run.training == "ac"
+    assert run.training == "ac" and "spare" not in run.said()
     c.disconnect()
     run.live(302)
     assert "missing: c" in str(run.client.error())
@@ -254,6 +256,76 @@ def test_a_signal_to_one_launcher_stops_a_fixed_run_and_only_leaves_an_elastic_o
         run.live()
         assert b.one(m.Ended).status == 143 and run.training == training
         assert not run.client.take(m.Failed)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_host_whose_ranks_have_the_signal_before_its_launcher_only_leaves(saves):
+    run = Run(1, 2)
+    a, b = run.join("ab")
+    b.exit(0 if saves else -signal.SIGTERM, stop_signal=signal.SIGTERM * saves)
+    b.send(m.Signal(signal.SIGTERM, stop=True))
+    if saves:
+        a.exit(0, stop_signal=signal.SIGTERM)
+    run.live(2)
+    assert run.training == "a" and b.one(m.Ended) == m.Ended(143, left=True)
+
+
+@pytest.mark.parametrize("starter", ["srun", "ssh"])
+def test_a_signal_to_an_agent_stops_an_elastic_job_only_if_too_few_can_be_had(starter):
+    run = Run(2, 3, started=3, starter=starter)
+    _, b, c = (Host(run, name, index=index) for index, name in enumerate("abc"))
+    run.live()
+    b.send(m.Signal(signal.SIGTERM, stop=True))
+    run.live()
+    assert run.training == "ac" and not b.connected and not run.client.take(m.Failed)
+    c.send(m.Signal(signal.SIGTERM, stop=True))
+    run.live()
+    if starter == "ssh":
+        Host(run, "b", index=1)
+        run.live()
+        assert run.training == "ab"
+    else:
+        assert run.client.one(m.Ended).status == 143
+
+
+def test_a_run_of_fixed_size_in_an_elastic_job_takes_hosts_that_are_left():
+    run = Run(1, 3, started=3)
+    a, b, c = (Host(run, name, index=index) for index, name in enumerate("abc"))
+    run.live()
+    a.disconnect()
+    run.live()
+    b.exit()
+    c.exit()
+    run.live()
+    run.client.launch(layout=Layout(2, 1))
+    run.live()
+    assert run.training == "bc"
+
+
+@pytest.mark.parametrize(("second", "is_refused"), [("lr=1", True), ("lr=2", False)])
+def test_a_second_job_on_the_port_is_turned_away_unless_the_hosts_commands_differ(
+    second, is_refused
+):
+    run = Run(None, 2)
+    Host(run, "a", command="lr=1")
+    Host(run, "b", command=second)
+    run.live()
+    spare, other = Host(run, "c", command="lr=1"), Host(run, "d", command="lr=3")
+    run.live()
+    assert run.training == "ab" and spare.connected and other.connected != is_refused
+    assert ("has another command" in run.said()) == is_refused
+
+
+def test_a_misfit_does_not_displace_a_silent_host():
+    run = Run(None, 2)
+    _, b = Host(run, "a", rank=0), Host(run, "b", rank=1)
+    run.live()
+    b.cut()
+    run.live(3)
+    Host(run, "c", rank=1, version="0.0.7")
+    b.mend()
+    run.live()
+    assert run.training == "ab" and not run.client.take(m.Failed)
 
 
 def test_hosts_that_we_start_need_not_all_come_and_may_come_late():

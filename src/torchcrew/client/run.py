@@ -99,6 +99,8 @@ class RunClient:
                 self._poll()
             if self.ended.preempted:
                 self._say(stopped_early(self.ended.status - 128, self._go_on))
+            elif self.ended.left:
+                self._say(self._ending(self.ended).reason)
             elif self._stopped_by in self._stopping and self._as_command:
                 self._say(f"the run was stopped by {signal_name(self._stopped_by)}")
             ending = self._ending(self.ended)
@@ -120,6 +122,9 @@ class RunClient:
         if self._display.status and ended.status in _FOR_OUTPUT:
             reason = f"its output could not be written: {self._display.failure}"
             return Ending(self._display.status, reason)
+        if ended.left:
+            reason = f"this host has left the run, after {signal_name(ended.status - 128)}"
+            return Ending(ended.status, reason, stopped=True)
         if ended.status > 128 and not (self._report and self._report.status == ended.status):
             reason = f"the run was stopped by {signal_name(ended.status - 128)}"
             return Ending(ended.status, reason, stopped=True)

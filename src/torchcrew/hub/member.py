@@ -6,6 +6,7 @@ host. All that comes from the network passes `_from_hub`, which decides what is 
 """
 
 import asyncio
+import hashlib
 import os
 import re
 import signal
@@ -139,8 +140,15 @@ class Member:
 
     def _introduction(self, address: str) -> m.Join:
         rendezvous, spec = self._rendezvous, self._spec
+        words = (os.path.basename(spec.command.target), *spec.command.args)
+        digest = hashlib.sha256(ascii(words).encode()).hexdigest()
         launcher = m.Launcher(
-            self._host, rendezvous.node_rank, rendezvous.job_id, shared_settings(spec), spec.layout
+            self._host,
+            rendezvous.node_rank,
+            rendezvous.job_id,
+            shared_settings(spec),
+            spec.layout,
+            digest if rendezvous.node_rank is None else "",
         )
         return m.Join(0, __version__, address, LOOPBACK, launcher=launcher)
 

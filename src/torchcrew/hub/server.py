@@ -206,7 +206,11 @@ class Server:
                 for connection in effect.connections:
                     self._send(connection, frames)
             case events.Close():
+                join = self._joins.get(effect.connection)
+                was_in = join and self._by_index.get(join.index) == effect.connection
                 self._hang_up(effect.connection, again=effect.again)
+                if join and was_in:
+                    self.on_out_of_reach(join.index)
             case events.RevokeToken():
                 self.on_all_joined()
             case events.Log():

@@ -50,6 +50,7 @@ def _certified(key: Any, digest: Any) -> Keys:
 def tls_context(keys: Keys, *, server: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.set_ecdh_curve("prime256v1")  # In OpenSSL 3.0, the default makes a handshake slow.
     context.check_hostname = False  # The certificate is the identity, on whichever host.
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=keys.certificate)

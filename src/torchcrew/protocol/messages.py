@@ -231,6 +231,7 @@ class Ended(Message):
 
     status: int
     preempted: bool = False  # The script has ended itself early on a signal, and can go on.
+    left: bool = False  # It is over for this launcher alone, whose host has left it.
 
 
 class Wanted(Message):
@@ -264,6 +265,7 @@ class Launcher(Struct, frozen=True):
     job_id: str
     settings: dict[str, str]  # Those that all must share.
     layout: Layout
+    command: str = ""  # A digest of what it runs, if no node rank says that it belongs.
 
 
 class Join(Message):

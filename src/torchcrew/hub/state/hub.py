@@ -12,6 +12,7 @@ import signal
 from torchcrew.diagnosis.overview import Overview
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state import events
+from torchcrew.hub.state.departures import Departures
 from torchcrew.hub.state.events import Connection, Context, Steps
 from torchcrew.hub.state.launchers import Launchers
 from torchcrew.hub.state.membership import Membership, Node, NodeState
@@ -45,7 +46,8 @@ class HubState:
         self._startup = Startup(context, config, setup, membership, subscribers)
         self._parts = JobParts(context, membership, subscribers, self._startup, config)
         self._outages = Outages(membership, subscribers)
-        self._launchers = Launchers(context, membership, subscribers, self._drop)
+        self._launchers = Launchers(context, membership, subscribers)
+        self._departures = Departures(config, membership, self._dismiss)
         self._sync = Sync(membership)
         self._queued: dict[Connection, m.RunRequest] = {}
         self._replies: list[Steps[None]] = []  # To clients, once the agents have answered.
@@ -93,7 +95,7 @@ class HubState:
     def _advance(self) -> None:
         self._startup.advance()
         self._advance_run()
-        if self.run and self._launchers.let_go(self.run):
+        if self._ending is None and self._departures.let_go(self.run):
             self._advance_run()
         self._subscribers.advance()
         self._replies = [reply for reply in self._replies if not events.advance(reply)]
@@ -132,10 +134,10 @@ class HubState:
                     self.run.on_agent(message.event)
             case m.Configured() | m.Prepared() | m.Snapshots() | m.Usage() | m.Done() | m.Refusal():
                 self._membership.on_answer(node, message)
-            case m.Signal(stop=True) if node.launcher and self.run:
-                self._launchers.on_stopped(self.run, node, message)
+            case m.Signal(stop=True):
+                self._on_stopped(node, message)
             case m.Signal():
-                self._on_signal(message.number, stop=message.stop)
+                self._on_signal(message.number, stop=False)
             case m.Attach() | m.DebugLine() | m.Quit():
                 self._on_client(connection, message)
             case m.Crashed():
@@ -144,17 +146,41 @@ class HubState:
                 pass  # It has joined already.
 
     def _on_join(self, connection: Connection, join: m.Join) -> None:
+        is_late = bool(self.run and self.run.roster.has_begun)
+        if self._launchers.turns_away(connection, join, is_late=is_late):
+            return
         holder = self._membership.place_of(join)
         if holder and holder.state is NodeState.ACTIVE and holder.silence:
             self._drop(holder, "its connection closed")
         if self._config.rendezvous and join.launcher and self._ending is None:
-            self._launchers.on_join(connection, join)
+            self._launchers.admit(connection, join)
         elif self._config.rendezvous or join.launcher:
             self._context.effects.append(events.Close(connection))
         elif self._startup.is_waiting():
             self._startup.on_join(connection, join)
         else:
             self._startup.on_late_join(connection, join)
+
+    def _on_stopped(self, node: Node, stop: m.Signal) -> None:
+        run = self.run
+        if self._startup.is_over and not self._departures.is_needed(node, run):
+            if stop.at_once:
+                self._dismiss(node, stop.number)
+            else:
+                self._departures.add(node, stop.number, run)
+        elif run and node.launcher:
+            if not run.is_stopping:
+                self._launchers.tell_of_stop(node, stop.number)
+            run.stop(stop.number, at_once=stop.at_once)
+        else:
+            self._on_signal(stop.number, stop=True)
+
+    def _dismiss(self, node: Node, number: int) -> None:
+        if node.launcher:
+            self._context.send(node.connection, m.Ended(128 + number, left=True))
+        self._drop(
+            node, f"its {'launcher' if node.launcher else 'agent'} received {signal_name(number)}"
+        )
 
     def _on_silent(self, connection: Connection, seconds: int) -> None:
         node = self._membership.node_on(connection)
@@ -219,6 +245,7 @@ class HubState:
         match message:
             case m.Signal(stop=True) if client in self._queued:
                 del self._queued[client]
+                subscribers.forget(client)
                 self._context.send(client, m.Ended(128 + message.number))
             case m.Signal() | m.Written() | m.Input() | m.Resize() | m.Payload() | m.ResultTaken():
                 if run and client == subscribers.client:

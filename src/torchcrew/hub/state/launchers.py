@@ -1,12 +1,9 @@
-"""Hosts that have their own launchers: which are let in, and how one leaves."""
-
-from collections.abc import Callable
+"""Hosts that have their own launchers: which are let in."""
 
 from torchcrew import __version__
 from torchcrew.errors import UsageError
 from torchcrew.hub.state.events import Close, Connection, Context
-from torchcrew.hub.state.membership import Membership, Node, NodeState
-from torchcrew.hub.state.run import RunState
+from torchcrew.hub.state.membership import Membership, Node
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
@@ -15,59 +12,46 @@ from torchcrew.text import signal_name
 
 
 class Launchers:
-    """The first to join runs the hub. One that is turned away or leaves does not end the run."""
+    """The first to join runs the hub. One that is turned away does not end the run."""
 
-    def __init__(
-        self,
-        context: Context,
-        membership: Membership,
-        subscribers: Subscribers,
-        drop: Callable[[Node, str], None],
-    ) -> None:
+    def __init__(self, context: Context, membership: Membership, subscribers: Subscribers) -> None:
         self._context, self._membership, self._subscribers = context, membership, subscribers
-        self._drop = drop
-        self._first: Node | None = None
-        self._leaving: dict[Node, int] = {}  # With the signal that each has received.
+        self._first: m.Launcher | None = None
+        self._has_one_command = True  # Of all that have joined.
+        self._joined = 0
 
-    def on_join(self, connection: Connection, join: m.Join) -> None:
-        ours = self._first.launcher if self._first else None
-        if ours and (reason := _objection(join, ours, self._membership.place_of(join))):
+    def turns_away(self, connection: Connection, join: m.Join, *, is_late: bool) -> bool:
+        """It `is_late` if ranks have started."""
+        ours, theirs, holder = self._first, join.launcher, self._membership.place_of(join)
+        if not (ours and theirs):
+            return False
+        reason = _objection(join, ours, holder if holder and not holder.silence else None)
+        # Hosts may have their own arguments. Where they do not, those tell two jobs apart.
+        is_telling = is_late and self._joined > 1 and self._has_one_command and not ours.job_id
+        if not reason and is_telling and theirs.command != ours.command:
+            reason = (
+                f"the launcher on {theirs.host} has another command than the run that has begun on "
+                f"{ours.host}; give each run a port of its own, or one run's launchers an --rdzv-id"
+            )
+        if reason:
             self._context.send(connection, m.Refusal(UsageError(reason)))
             self._context.effects.append(Close(connection))
             self._subscribers.tell_once(m.Notice(NoticeCode.TURNED_AWAY, {"reason": reason}))
-        else:
-            node = self._membership.admit(connection, join)
-            self._first = self._first or node
-            self._subscribers.launchers.add(connection)
+        return bool(reason)
 
-    def on_stopped(self, run: RunState, node: Node, stop: m.Signal) -> None:
-        """That stops the run if it has the hub, or ranks that no other host may take over."""
-        is_needed = node is self._first or (run.uses(node) and not run.roster.is_elastic)
-        if is_needed and not run.is_stopping:
-            name = signal_name(stop.number)
-            notice = m.Notice(NoticeCode.LAUNCHER_SIGNALLED, {"host": node.name, "signal": name})
-            others = [each for each in self._subscribers.launchers if each != node.connection]
-            self._context.broadcast(others, notice)
-        if is_needed or run.is_stopping:
-            run.stop(stop.number, at_once=stop.at_once)
-        elif stop.at_once:
-            self._dismiss(node, stop.number)
-        else:
-            self._leaving.setdefault(node, stop.number)
-            if run.uses(node):
-                run.regroup()
+    def admit(self, connection: Connection, join: m.Join) -> None:
+        assert join.launcher
+        self._membership.admit(connection, join)
+        self._subscribers.launchers.add(connection)
+        self._first = self._first or join.launcher
+        self._has_one_command &= join.launcher.command == self._first.command
+        self._joined += 1
 
-    def let_go(self, run: RunState) -> bool:
-        """Those that are leaving, once they have no ranks. Returns whether there were any."""
-        free = [] if run.is_stopping else [node for node in self._leaving if not run.uses(node)]
-        for node in free:
-            self._dismiss(node, self._leaving.pop(node))
-        return bool(free)
-
-    def _dismiss(self, node: Node, number: int) -> None:
-        if node.state is NodeState.ACTIVE:
-            self._context.send(node.connection, m.Ended(128 + number))
-            self._drop(node, f"its launcher received {signal_name(number)}")
+    def tell_of_stop(self, node: Node, number: int) -> None:
+        name = signal_name(number)
+        notice = m.Notice(NoticeCode.LAUNCHER_SIGNALLED, {"host": node.name, "signal": name})
+        others = [each for each in self._subscribers.launchers if each != node.connection]
+        self._context.broadcast(others, notice)
 
 
 def shared_settings(spec: RunSpec) -> dict[str, str]:

@@ -26,7 +26,7 @@ class Roster:
         spec: RunSpec,
     ) -> None:
         self.is_elastic = spec.min_hosts is not None
-        self.is_flexible = self.is_elastic or config.rendezvous is not None
+        self.is_flexible = self.is_elastic or config.is_open
         limits = filter(None, (spec.layout.hosts, spec.layout.total))
         self._most = min(limits, default=len(membership.nodes))
         self._least = min(spec.min_hosts or self._most, self._most)
@@ -41,6 +41,10 @@ class Roster:
         self._ready_at = math.inf  # Since when there has been one.
         self._unfit: set[Node] = set()  # Used only if the run cannot go on otherwise.
         membership.arrivals = membership.active_nodes()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._members)
 
     def advance(self, attempt: m.AttemptId) -> None:
         """Warm the newcomers' templates, and keep the agents' lease up to date."""
@@ -75,7 +79,7 @@ class Roster:
         if self._members and node not in self._members:
             self._ready.add(node)
             self._ready_at = min(self._ready_at, self._context.now)
-            if len(self._members) >= self._most:
+            if sum(each.state is NodeState.ACTIVE for each in self._members) >= self._most:
                 self._tell(NoticeCode.SPARES, hosts=node.name)
 
     def set_aside(self, reasons: Mapping[Node, str]) -> bool:

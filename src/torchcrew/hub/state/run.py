@@ -90,6 +90,12 @@ class RunState:
             self._is_regrouping = True
             self.attempt.stop(signal.SIGTERM)
 
+    def on_leaving(self) -> None:
+        """A host of the attempt is to go. At a shutdown, its ranks may get the signal first."""
+        if self.attempt:
+            self.attempt.has_lost_host |= not self.attempt.is_undisturbed
+            self.regroup()
+
     def on_lost(self, node: Node) -> None:
         self.roster.on_lost(node)
         if self.attempt:
@@ -178,7 +184,8 @@ class RunState:
         """A change of hosts is no restart, in an elastic run."""
         roster, was_regrouping, self._is_regrouping = self.roster, self._is_regrouping, False
         if was_regrouping or not report:
-            return was_regrouping
+            has_saved_to_leave = attempt.has_lost_host and attempt.agreed_signal
+            return was_regrouping or bool(roster.is_elastic and has_saved_to_leave)
         if self._job.membership.lost and not roster.can_recover():
             return False
         is_free = roster.is_elastic and (
@@ -210,7 +217,8 @@ class RunState:
         """Each node's template, devices and port. It is empty if no rank is to start."""
         membership, startup, roster = self._job.membership, self._job.startup, self.roster
         yield from self._context.until(lambda: startup.is_over or self._stop_signal)
-        wanted = None if roster.is_flexible else self.spec.layout.hosts
+        is_bounded = not (roster.is_elastic or self._job.config.rendezvous)
+        wanted = self.spec.layout.hosts if is_bounded else None
         if self._has_to_end(startup.error or _too_few(wanted, len(membership.nodes))):
             return {}
         while True:
