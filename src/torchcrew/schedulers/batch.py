@@ -37,8 +37,8 @@ class Scheduler(Protocol):
     def host_counts(self, request: BatchRequest) -> range | None:
         """The numbers of hosts that the job may get, if the request tells."""
 
-    def obstacle(self, request: BatchRequest) -> str:
-        """Why SUBMIT would queue a job that can never start. It is empty if nothing is known."""
+    def obstacle(self, request: BatchRequest, job_id: str | None) -> str | None:
+        """Why the job can never start, or else "". None if only the queued job can tell."""
 
     def log_path(self, request: BatchRequest, job_id: str) -> str:
         """Where the job's output goes. The `output` option may move it, with %j for the id."""
@@ -88,7 +88,7 @@ def describe(scheduler: str, request: BatchRequest) -> str:
 def submit(scheduler: str, request: BatchRequest) -> str:
     """Queue the job and return its id."""
     submission = SCHEDULERS[scheduler].submission(request)
-    if obstacle := SCHEDULERS[scheduler].obstacle(request):
+    if obstacle := SCHEDULERS[scheduler].obstacle(request, None):
         raise JobRefused(f"the job cannot start as it is, since {obstacle}; {_ASK_OTHERWISE}")
     env = {"PATH": os.environ.get("PATH", os.defpath), **submission.env}
     answer = run_tool(submission.argv, stdin=submission.script, env=env)
@@ -97,10 +97,12 @@ def submit(scheduler: str, request: BatchRequest) -> str:
         reason = ". ".join([answer.error, *advice])
         raise JobRefused(f"{answer.program} did not accept the job: {reason}")
     output = answer.or_raise("accept the job")
-    for line in reversed(output.splitlines()):  # A site's wrapper may print more.
-        if SCHEDULERS[scheduler].JOB_ID.fullmatch(line.strip()):
-            return line.strip()
-    raise TorchcrewError(f"{submission.argv[0]} printed no job id, but {output!r}")
+    lines = map(str.strip, reversed(output.splitlines()))  # A site's wrapper may print more.
+    if not (job_id := next(filter(SCHEDULERS[scheduler].JOB_ID.fullmatch, lines), None)):
+        raise TorchcrewError(f"{submission.argv[0]} printed no job id, but {output!r}")
+    if obstacle is None and (obstacle := SCHEDULERS[scheduler].obstacle(request, job_id)):
+        refuse_if_hopeless(scheduler, job_id, BatchState("waiting", "queued", obstacle, None, True))
+    return job_id
 
 
 def cancel(scheduler: str, job_id: str) -> None:

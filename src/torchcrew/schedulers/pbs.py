@@ -174,7 +174,7 @@ def host_counts(request: BatchRequest) -> range | None:
     return range(chunks if "scatter" in str(options["place"]).split(":") else 1, chunks + 1)
 
 
-def obstacle(request: BatchRequest) -> str:
+def obstacle(request: BatchRequest, job_id: str | None) -> str | None:
     return ""  # qsub itself refuses a job that breaks its queue's limits.
 
 

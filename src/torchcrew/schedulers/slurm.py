@@ -164,28 +164,42 @@ def poll(job_id: str) -> BatchState:
         return BatchState("ended", "ENDED", "Slurm no longer knows the job")
     # An array or a heterogeneous job has several lines, and lives while any of them does.
     state = min(states, key=lambda state: ("running", "waiting", "ended").index(state.phase))
-    # A new job has no reason until Slurm has first tried to place it.
-    if state.state == "PENDING" and state.reason in ("", _NODE_LIMIT):
-        job = fields(_show(job_id, "job", "{}"))
-        least_time = job.get("TimeLimit" if job.get("TimeMin", "N/A") == "N/A" else "TimeMin", "")
-        asked = job.get("Partition", ""), job.get("NumNodes", ""), least_time
-        broken = partitions.broken_limits(*asked, lambda name: _show(job_id, "partition", name))
-        if broken and (state.reason or not partitions.limits_may_be_lifted()):
-            return replace(state, reason=state.reason or broken, hopeless=True)
+    if state.reason == _NODE_LIMIT:
+        return replace(state, hopeless=bool(_limits_broken_by(job_id)))
     return state
 
 
-def obstacle(request: BatchRequest) -> str:
+def _limits_broken_by(job_id: str) -> str:
+    job = fields(_show(job_id, "job", "{}"))
+    least_time = job.get("TimeLimit" if job.get("TimeMin", "N/A") == "N/A" else "TimeMin", "")
+    asked = job.get("Partition", ""), job.get("NumNodes", ""), least_time
+    return partitions.broken_limits(*asked, lambda name: _show(job_id, "partition", name))
+
+
+def obstacle(request: BatchRequest, job_id: str | None) -> str | None:
+    """Slurm itself gives a reason only once it has tried to place the job."""
     options, env = _options(request), request.env
+    time = options.get("time-min") or options.get("time") or env.get("SBATCH_TIMELIMIT")
+    if not (time or "nodes" in options):
+        return ""
+    if job_id:
+        broken = _limits_broken_by(job_id)
+    elif names := _partitions_of(options, env):
+        asked = names, str(options.get("nodes")), str(time)
+        broken = partitions.broken_limits(*asked, partitions.show_partition)
+    else:
+        return None
+    return "" if not broken or partitions.limits_may_be_lifted() else broken
+
+
+def _partitions_of(options: Mapping[str, object], env: Mapping[str, str]) -> str:
+    """Empty unless they are known before the job is queued, and are this cluster's."""
     if options.keys() & {"clusters", "cluster", "M"} or "SBATCH_CLUSTERS" in env:
         return ""
-    names = options.get("partition") or env.get("SBATCH_PARTITION")
-    if not names and ("reservation" in options or "SBATCH_RESERVATION" in env):
-        return ""  # It may have a partition of its own.
-    time = options.get("time-min") or options.get("time") or env.get("SBATCH_TIMELIMIT")
-    asked = as_text(names or partitions.default_partition()), str(options.get("nodes")), str(time)
-    broken = partitions.broken_limits(*asked, partitions.show_partition)
-    return "" if not broken or partitions.limits_may_be_lifted() else broken
+    if names := options.get("partition") or env.get("SBATCH_PARTITION"):
+        return as_text(names)
+    is_reserved = "reservation" in options or "SBATCH_RESERVATION" in env
+    return "" if is_reserved else partitions.default_partition()
 
 
 def _show(job_id: str, *words: str) -> str:
