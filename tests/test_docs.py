@@ -55,6 +55,7 @@ def test_shell_blocks_use_real_commands_and_flags(page):
         for line in re.findall(r"\btorchcrew (\w.*)", re.sub(r"#.*|\\\n", "", code)):
             command, *words = shlex.split(line)
             ours = re.split(r"\S+\.py", " ".join(word for word in words if " " not in word))[0]
+            ours = re.sub(r"(?<=--starter-option) \S+", "", ours)  # Its value is another's flag.
             assert command in COMMANDS, line
             assert set(re.findall(r"(?<!\S)--[\w-]+", ours)) <= set(flags_of(command)), line
 

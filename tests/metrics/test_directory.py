@@ -59,7 +59,8 @@ def test_what_is_written_has_the_fields_of_version_1(tmp_path):
         parts += [manifest, attempt, attempt["environment"]]
         return {key for part in parts for key in part}, {row["version"] for row in rows}
 
-    assert fields(tmp_path) == fields(FIXTURE)
+    released, versions = fields(FIXTURE)
+    assert fields(tmp_path) == (released | {"dirty"}, versions)  # Which a reader may pass over.
 
 
 def test_a_line_torn_anywhere_still_loads(tmp_path, capsys):
