@@ -7,6 +7,7 @@ import pytest
 
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Job, Peer
 from torchcrew import __version__
+from torchcrew.cluster.holdings import Holding
 from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import Raised, RankExit, SafeStep
 from torchcrew.hub.state import events
@@ -78,7 +79,8 @@ class Run(Job):
         self.hosts = []
         meeting = Rendezvous(host="a", port=1, expected=expected)
         config = {"starter": starter, "min_hosts": least} if started else {"rendezvous": meeting}
-        super().__init__(started, **config)
+        held = tuple(Holding(f"node{index}") for index in range(started))
+        super().__init__(started, holdings=held, **config)
         self.client.launch(layout=Layout(most, 1), min_hosts=least, **options)
 
     def join(self, names):
@@ -344,6 +346,7 @@ def test_a_host_that_srun_cannot_start_again_is_not_waited_for():
     run = Run(2, 2, started=3)
     _, b, c = (Host(run, name, index=index) for index, name in enumerate("abc"))
     run.live()
+    assert run.said() == "waiting as a spare: node2"  # And so it is not called idle.
     b.disconnect()
     run.live()
     assert run.training == "ac"

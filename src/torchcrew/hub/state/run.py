@@ -269,7 +269,11 @@ class RunState:
         except UsageError as contradiction:
             self._error = contradiction
             return None
-        idle = idle_sentence(self._job.config.holdings, self.spec.layout, hosts, counts)
+        held = self._job.config.holdings
+        if self.roster.is_elastic:  # Its other hosts are spares, or are lost.
+            used = {short_name(host.name) for host in hosts}
+            held = tuple(each for each in held if short_name(each.name) in used)
+        idle = idle_sentence(held, self.spec.layout, hosts, counts)
         if idle and idle not in self._job.said:
             self._job.said.add(idle)
             self._subscribers.tell(m.Notice(NoticeCode.IDLE, {"idle": idle}))
