@@ -29,6 +29,8 @@ UNSHARED = {
     ),
     "gpu": ("import torch; torch.cuda.is_initialized = lambda: True", "starts the accelerator"),
     "opens": ("FILE = open(__file__)", "keeps a file"),
+    "maps": ("import mmap; MEMORY = mmap.mmap(-1, 8)", "shared memory"),
+    "locks": ("import multiprocessing; LOCK = multiprocessing.Lock()", "shared memory"),
     "prints": ("os.write(1, b'hello\\n')", "prints"),
     "arguments": ("VALUE = sys.argv[1:]", "reads sys.argv"),
     "seeds": ("import torch; torch.manual_seed(7)", "random generator"),
@@ -165,7 +167,7 @@ def test_a_module_that_cannot_be_shared_runs_in_each_rank_and_its_imports_do_not
         except ImportError as error:
             said = str(error)
         import crashes, ranked, copies_rank, threaded, gpu, opens, prints, arguments, seeds
-        import doubles, patches, plugin, walks, copies
+        import doubles, patches, plugin, walks, copies, maps, locks
         assert walks.VALUE == copies.ENV["RANK"] == os.environ["RANK"]
         assert copies_rank.VALUE == ranked.VALUE == os.environ["RANK"]
         assert opens.FILE.read(6) == "import"

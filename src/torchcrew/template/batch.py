@@ -25,7 +25,7 @@ from torchcrew.template.hooks import replaced
 from torchcrew.template.late_variables import foreseen_obstacle
 from torchcrew.template.notes import namespace
 from torchcrew.template.preload import CUDA_CHECK, EXTRAS, Loaded, last_line
-from torchcrew.template.side_effects import Functions, ProcessState
+from torchcrew.template.side_effects import Functions, ProcessState, shared_memory
 from torchcrew.template.spare import Spare
 from torchcrew.torch_private.forking import COMPILER
 
@@ -175,6 +175,7 @@ class Trial:
         self._importers: dict[str, list[str]] = {}  # The stack above each of those.
         self._setters: dict[str, str] = {}  # The module that set each variable.
         self._raised: dict[str, BaseException] = {}
+        self._mapped = shared_memory()
 
     def run(self, target: str, changing: list[str]) -> None:
         loaded, journal = self._loaded, self._loaded.journal
@@ -197,6 +198,10 @@ class Trial:
             self._check()
         if self._executed[target] and self._is_strict:
             loaded.has_guessed = True
+            # Too slow to read for each module. Those of a target that is left are tried one by one.
+            before, self._mapped = self._mapped, shared_memory()
+            if self._mapped - before:
+                self._leave(f"{target} maps shared memory")
 
     def check_functions(self, *, blame: bool) -> None:
         """Look for a function that has been replaced. With `blame`, the last target has done it.

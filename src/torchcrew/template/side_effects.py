@@ -23,6 +23,7 @@ _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 _HARMLESS_FILES = ("/dev/", "/proc/", "anon_inode:")
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # PyArrow's allocator, which has handlers for a fork.
 _NEVER_SHARED = ("starts the accelerator", "starts a thread", "prints")
+_SHARED_MAPPING = re.compile(rb" rw.s \S+ (\S+ \d+) +(?! |/dev/(?!zero|shm/))")  # Not a driver's.
 _SIGNALS = range(1, 32)
 _MUCH_USED = re.compile(
     r"numpy(\.(random|linalg))?|torch(\.(amp|autograd|cuda|distributed|serialization))?"
@@ -117,6 +118,12 @@ def has_started_accelerator() -> bool:
 
 def holds_driver() -> bool:
     return any(path.startswith(_DRIVER_FILES) for _, path in _open_files())
+
+
+def shared_memory() -> set[bytes]:
+    """The writable mappings that all forks would have in common, such as a semaphore's."""
+    with open("/proc/self/maps", "rb") as maps:
+        return set(_SHARED_MAPPING.findall(maps.read()))
 
 
 def _open_files() -> set[tuple[str, str]]:
