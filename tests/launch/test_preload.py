@@ -30,7 +30,7 @@ UNSHARED = {
     "gpu": ("import torch; torch.cuda.is_initialized = lambda: True", "starts the accelerator"),
     "opens": ("FILE = open(__file__)", "keeps a file"),
     "maps": ("import mmap; MEMORY = mmap.mmap(-1, 8)", "shared memory"),
-    "locks": ("import multiprocessing; LOCK = multiprocessing.Lock()", "shared memory"),
+    "locks": ("import multiprocessing; LOCK = multiprocessing.Lock()", "locks"),
     "prints": ("os.write(1, b'hello\\n')", "prints"),
     "arguments": ("VALUE = sys.argv[1:]", "reads sys.argv"),
     "seeds": ("import torch; torch.manual_seed(7)", "random generator"),
