@@ -12,6 +12,7 @@ from torch import nn
 import torchcrew as tc
 from tests.support.models import assert_same, error_of, make_loader, make_net, train_step
 from tests.support.ranks import on_ranks
+from torchcrew.runtime import step_values
 from torchcrew.torch_private.features import Feature, available, lacking
 
 Stock = nn.parallel.DistributedDataParallel
@@ -50,6 +51,7 @@ def without(feature, need):
             patch.setattr(feature, "needs", (f"{home.partition(':')[0]}:{name}_as_it_was",))
             lacking.cache_clear()
         assert not available(feature)
+        patch.setattr(step_values, "_channels", {})  # They were opened while torch had the name.
         yield
 
 

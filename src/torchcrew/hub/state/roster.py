@@ -40,6 +40,7 @@ class Roster:
         self._ready: set[Node] = set()  # Warm, and not in use.
         self._ready_at = math.inf  # Since when there has been one.
         self._unfit: set[Node] = set()  # Used only if the run cannot go on otherwise.
+        self._once_lost: set[str] = set()  # By name, since a host returns as a new node.
         membership.arrivals = membership.active_nodes()
 
     @property
@@ -65,6 +66,7 @@ class Roster:
             self._warming.update(dict.fromkeys(request.awaited, request))
 
     def on_lost(self, node: Node) -> None:
+        self._once_lost.add(node.name)
         self._warming.pop(node, None)
         for each in (self._warm, self._ready, self._unfit):
             each.discard(node)
@@ -146,8 +148,11 @@ class Roster:
             is_cold = bool(self._members) and node not in self._warm
             return node in self._unfit, bool(node.silence), is_cold
 
-        nodes = self._membership.active_nodes()
-        nodes.sort(key=lambda node: (drawbacks(node), node not in self._members, node.index))
+        def order(node: Node) -> tuple[object, ...]:
+            is_new = node not in self._members
+            return drawbacks(node), is_new, is_new and node.name in self._once_lost, node.index
+
+        nodes = sorted(self._membership.active_nodes(), key=order)
         count = min(self._most, max(self._least, sum(not any(drawbacks(each)) for each in nodes)))
         return sorted(nodes[:count], key=lambda node: node.index)
 
@@ -162,7 +167,10 @@ class Roster:
         if not before and self._ready:
             self._tell(NoticeCode.SPARES, hosts=_names(self._ready))
         elif before and before != self._members:
-            changes = (("with", self._members - before), ("without", before - self._members))
+            added = self._members - before
+            returned = {node.name for node in added}
+            gone = {node for node in before - self._members if node.name not in returned}
+            changes = (("with", added), ("without", gone))
             self._tell(
                 NoticeCode.HOSTS_CHANGED,
                 change=" and ".join(f"{word} {_names(each)}" for word, each in changes if each),
