@@ -21,6 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from itertools import compress
 from pathlib import PurePath
 from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -37,6 +38,7 @@ _READS_A_CLOCK = re.compile(
     rb"\n\w+(?::[^=\n]+)? = [^#\n]*\b"
     rb"(?:(?:time|monotonic|perf_counter)(?:_ns)?|strftime|now|utcnow|today)\("
 )
+_IMPORT = re.compile(rb"(?:import|from) [^;]*$")
 _CLOCKS = frozenset("time time_ns monotonic perf_counter strftime datetime date dt".split())
 _SOURCES = _CLOCKS | {"os", "getpid", "urandom", "secrets", "uuid", "uuid4"}
 _DEFAULT_TORCH_SEED, _LARGEST_CHOSEN_SEED = 67280421310721, 2**44
@@ -206,7 +208,9 @@ class Renewal:
                 source = b"\n" + text.read()
                 for clock in _READS_A_CLOCK.finditer(source):
                     lines.setdefault(source.count(b"\n", 0, clock.start() + 1), "")
-                if lines:
+                rows = enumerate(source.splitlines() if lines else ())
+                # Parsing is slow, and an import statement assigns nothing to compute again.
+                if any(at in lines and (lines[at] or not _IMPORT.match(row)) for at, row in rows):
                     found += self._recompute(name, members, ast.parse(source[1:]), lines)
         again = {line for each in found if isinstance(each, Recomputed) for line in each.lines}
         steps = [(each.lines[0] if isinstance(each, Recomputed) else 0, each) for each in found]
@@ -271,12 +275,9 @@ class Renewal:
         """Find NumPy's generators, and the objects with finalizers, among those not yet frozen."""
         objects = gc.get_objects()
         bits = namespace(sys.modules.get("numpy.random")).get("BitGenerator", ())
-        kinds = {
-            kind
-            for kind in set(map(type, objects))
-            if issubclass(kind, bits) or has_finalizer(kind)
-        }
-        for each in [each for each in objects if type(each) in kinds]:
+        types = list(map(type, objects))
+        kinds = {kind for kind in set(types) if issubclass(kind, bits) or has_finalizer(kind)}
+        for each in compress(objects, map(kinds.__contains__, types)):
             if not isinstance(each, bits):
                 with suppress(TypeError):
                     self._notes.finalizable.append((type(each).__module__, weakref.ref(each)))
