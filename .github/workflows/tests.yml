@@ -31,6 +31,7 @@ jobs:
       options: --privileged
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
       - run: make test-cluster
 
   cuda:
