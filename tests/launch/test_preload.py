@@ -240,6 +240,25 @@ def test_a_package_finds_its_file_in_the_working_directory(served):
     assert printed == "mine\n"
 
 
+def test_an_extension_that_another_has_imported_comes_with_all_its_parts(work):
+    work.write(
+        "parts.py",
+        """
+        from torchcrew.template.journal import Journal
+        journal = Journal({}, lambda *_: None)
+        with journal.recording("xml.etree.ElementTree"):
+            import xml.etree.ElementTree  # _elementtree imports pyexpat as it initialises.
+        journal.hide()
+        journal.hidden.enter_rank(lambda *_: True, lambda: None)
+        from pyexpat import *
+        print(errors.__name__, model.__name__)
+        """,
+    )
+    done = work.execute([sys.executable, "parts.py"])
+    assert (done.stdout, done.stderr) == ("pyexpat.errors pyexpat.model\n", "")
+
+
+@pytest.mark.integration  # It needs dill.
 def test_a_package_knows_the_script_as_main(served):
     served.write(
         "pickles.py",

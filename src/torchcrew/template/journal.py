@@ -186,16 +186,16 @@ class Journal:
 
     def _note_new_names(self) -> None:
         """Those that a module has put in sys.modules itself, as extensions do with their parts."""
-        if len(sys.modules) > len(self._known):
-            for name in reversed(sys.modules):
-                if name not in self._known:
-                    self._known.add(name)
-                    # The others belong to no package: __mp_main__, and Cython's common types.
-                    if "." in name or namespace(sys.modules[name]).get("__spec__"):
-                        self._notes.steps[name] = {self.module: None}
-                        self._steps[-1][name] = None
-                    if len(sys.modules) == len(self._known):
-                        break
+        # An extension enters sys.modules only after its own imports.
+        coming = set(self._stack).difference(filter(sys.modules.__contains__, self._stack))
+        if len(sys.modules) + len(coming) == len(self._known):
+            return
+        for name in [name for name in sys.modules if name not in self._known]:
+            # The others belong to no package: __mp_main__, and Cython's common types.
+            if "." in name or namespace(sys.modules[name]).get("__spec__"):
+                self._notes.steps[name] = {self.module: None}
+                self._steps[-1][name] = None
+        self._known = {*sys.modules, *coming}
 
     def _note(self, effect: effects.Effect) -> None:
         if self._steps:
