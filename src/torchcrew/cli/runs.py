@@ -15,6 +15,7 @@ from torchcrew.client.jobs.logs import show_log_file, show_recent_output
 from torchcrew.client.jobs.runs import Run
 from torchcrew.client.options.launch import Parser
 from torchcrew.errors import TorchcrewError, UsageError
+from torchcrew.metrics.text import visible
 from torchcrew.system.run_records import Attempt
 from torchcrew.text import counted, rank_list, say, some
 
@@ -184,4 +185,4 @@ def _clipped(text: str, most: int) -> str:
 
 def _visible(text: str) -> str:
     """An argument or an exception's message must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join(map(visible, text.split("\n")))
