@@ -3,7 +3,7 @@
 Names resolve on first use, so importing the package loads no torch.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Importing it from typing would triple the import time.
 if TYPE_CHECKING:
