@@ -12,7 +12,8 @@ from tests.test_interface import flags_of
 from torchcrew.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+DOCS = ROOT / "docs"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("examples/*.md")])
 
 
 def blocks(page, language):
@@ -72,9 +73,10 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_reference_names_every_public_name_page_and_flag():
-    api, readme = (ROOT / "docs/api.md").read_text(), (ROOT / "README.md").read_text()
+    api, index = (DOCS / "reference/api.md").read_text(), (DOCS / "README.md").read_text()
     assert [name for name in tc.__all__ if not re.search(rf"`@?{name}\b", api)] == []
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+    pages = {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")} - {"README.md"}
+    assert pages <= set(re.findall(r"\]\((.*?)\)", index))
     manual = "".join(page.read_text() for page in PAGES)
     flags = {flag for command in COMMANDS for flag in flags_of(command) if "_" not in flag}
     assert sorted(flag for flag in flags if flag not in manual) == []

@@ -16,7 +16,7 @@ import torchcrew as tc
 from torchcrew.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
-MANUAL = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+MANUAL = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
 WORDS = set(re.findall(r"\w+", MANUAL))
 FLAGS = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", MANUAL))
 COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "monarch")
