@@ -38,7 +38,7 @@ EVERY_CALL = """
         with expected_wait():  # NCCL may first have to connect.
             call(group)
             torch.cuda.synchronize()
-        recorded = WaitWatch(0).current_calls(None)
+        recorded = WaitWatch(0).current_calls([])
         assert recorded and all(each.waited is None for each in recorded), recorded
     for _ in range(60):
         time.sleep(0.1)

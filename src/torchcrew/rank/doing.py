@@ -2,7 +2,6 @@
 
 import _thread
 import functools
-import gc
 import os
 import re
 import sys
@@ -12,14 +11,12 @@ from enum import Enum, auto
 from types import FrameType
 
 from torchcrew.diagnosis.sources import is_installed
+from torchcrew.rank import frames
 from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.waits import calls_wait
-from torchcrew.torch_private.batches import awaited_batch
+from torchcrew.torch_private.batches import awaited_batch, awaits_batch
 
 Place = tuple[str, int, str]  # A file, a line and a function.
-
-# There, a collection inside sys._current_frames() can deadlock.
-_COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 
 
 class _Code(Enum):
@@ -40,6 +37,10 @@ _FILES = {
     r"/torch/(distributed/|nn/parallel/|futures/|_ops\.py$)": _Code.PARALLEL,
     r"/torchcrew/(models|runtime|torch_private)/": _Code.PARALLEL,
 }
+
+
+def _code_of(frame: FrameType) -> _Code:
+    return _code_in(frame.f_code.co_filename)
 
 
 @functools.cache
@@ -76,21 +77,21 @@ class MainThread:
 
     def doing(self) -> Place | None:
         """The user's innermost line, or the innermost of all. None while it waits."""
-        frames = _current_frames()
-        del frames[_thread.get_ident()]  # A cycle through it would keep the script's tensors alive.
-        frame = main = frames.pop(self._ident)
-        self.batch = awaited_batch(main)
-        if self._device.name and _code_in(main.f_code.co_filename) is _Code.BACKWARD:
-            frame = next(filter(_is_hook, frames.values()), main)
-        place = _user_line(frame) or _user_line(main) or _line(frame)
-        return None if self._waits(frame) else place
+        threads = frames.innermost()
+        del threads[_thread.get_ident()]  # A cycle through it would keep tensors alive.
+        stack = main = frames.stack(threads.pop(self._ident))
+        loader = next(filter(awaits_batch, main), None)
+        self.batch = loader and awaited_batch(frames.variables(loader))
+        if self._device.name and _code_of(main[0]) is _Code.BACKWARD:
+            stack = next(filter(_is_hook, map(frames.stack, threads.values())), main)
+        frame = next((each for each in stack + main if _code_of(each) is _Code.USER), stack[0])
+        place = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+        return None if self._waits(stack) else place
 
-    def _waits(self, frame: FrameType) -> bool:
-        innermost = frame
-        while (code := _code_in(frame.f_code.co_filename)) is _Code.STANDARD and frame.f_back:
-            frame = frame.f_back
-        if code in (_Code.USER, _Code.LIBRARY, _Code.STANDARD):
-            if not (frame is innermost and calls_wait(frame)):  # As for an asynchronous collective.
+    def _waits(self, stack: frames.Frames) -> bool:
+        frame = next((each for each in stack if _code_of(each) is not _Code.STANDARD), stack[-1])
+        if (code := _code_of(frame)) in (_Code.USER, _Code.LIBRARY, _Code.STANDARD):
+            if not (frame is stack[0] and calls_wait(frame)):  # As for an asynchronous collective.
                 return False
         elif self._device.is_timed and code is not _Code.COLLECTIVES:
             return False  # It only queues work, and the device's own waits are measured.
@@ -110,28 +111,6 @@ class MainThread:
         return b""
 
 
-def _current_frames() -> dict[int, FrameType]:
-    if not (_COLLECTS_UNDER_LOCK and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
-
-
-def _is_hook(frame: FrameType) -> bool:
+def _is_hook(stack: frames.Frames) -> bool:
     """For a device, torch runs backward on a thread that neither the script nor we have started."""
-    while frame.f_back:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") not in ("threading", "torchcrew.rank.monitor")
-
-
-def _user_line(frame: FrameType | None) -> Place | None:
-    while frame and _code_in(frame.f_code.co_filename) is not _Code.USER:
-        frame = frame.f_back
-    return frame and _line(frame)
-
-
-def _line(frame: FrameType) -> Place:
-    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+    return frames.module(stack[-1]) not in ("threading", "torchcrew.rank.monitor")

@@ -6,11 +6,9 @@ import os
 import queue
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from types import FrameType
 
 from torchcrew.diagnosis.observations import Snapshot
 from torchcrew.diagnosis.sources import printable
@@ -18,7 +16,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
 from torchcrew.protocol.warning_marks import mark_warnings
-from torchcrew.rank import stacks
+from torchcrew.rank import frames, stacks
 from torchcrew.rank.imported import ImportedModules
 from torchcrew.rank.sampler import Sampler
 from torchcrew.rank.waits import (
@@ -144,10 +142,11 @@ class Monitor:
         self._watch.report_after = self._report_after()
         self._beat({})
         self._report_imports()
-        if self._polling != awaits_workers(self._frame()):
+        stack = self._stack()
+        if self._polling != awaits_workers(stack):
             self._polling = not self._polling
             self.send(m.Polling(self._polling))
-        waited = self._watch.tick(self._frame())
+        waited = self._watch.tick(stack)
         if waited:
             self.send(m.Waiting(self.spawn.rank, waited, activity.lifted_timeout))
         elif waited is not None:
@@ -157,18 +156,18 @@ class Monitor:
         if modules := self._imported.take():
             self.send(m.Imported(modules))
 
-    def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._main)
+    def _stack(self) -> frames.Frames:
+        return frames.stack(frames.innermost().get(self._main))
 
     def _snapshot(self) -> Snapshot:
-        handled = sys._current_exceptions().get(self._main)
+        handled = frames.handled_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
-        frame = self._frame()
+        stack = self._stack()
         return Snapshot(
             rank=self.spawn.rank,
             state="paused" if self.paused else "running",
-            stack=stacks.of_frame(frame, self.spawn.cwd),
-            calls=self._watch.current_calls(frame),
+            stack=stacks.of_frames(stack, self.spawn.cwd),
+            calls=self._watch.current_calls(stack),
             excused=activity.expected_waits > 0,
             handling=stacks.one_line(error) if error else "",
         )

@@ -10,6 +10,7 @@ from torchcrew.diagnosis.observations import Category, Raised, Stack
 from torchcrew.diagnosis.sources import is_installed, place, printable, to_stack
 from torchcrew.diagnosis.torch_output import categorize
 from torchcrew.errors import PeerLost
+from torchcrew.rank.frames import Frames
 
 _MOST_TEXT = 32_000
 _MOST_CAUSES = 8
@@ -17,9 +18,8 @@ _MOST_CAUSES = 8
 _TORCH_RAISERS = ("torch.distributed.", "torch.utils.data.")
 
 
-def of_frame(frame: FrameType | None, cwd: str) -> Stack:
-    places = [_place(*each) for each in traceback.walk_stack(frame)] if frame else []
-    return to_stack(places[::-1], cwd)
+def of_frames(frames: Frames, cwd: str) -> Stack:
+    return to_stack([_place(frame, frame.f_lineno) for frame in reversed(frames)], cwd)
 
 
 def of_traceback(error: BaseException, cwd: str) -> Stack:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.torch_output import longest_first, recorded_calls
+from torchcrew.rank.frames import Frames, module, variables
 from torchcrew.runtime import activity
 from torchcrew.torch_private import recorder
 
@@ -41,7 +42,7 @@ class WaitWatch:
         self._frames = 0
         self._ticked = self._awoke = time.monotonic()
 
-    def current_calls(self, frame: FrameType | None) -> tuple[Call, ...]:
+    def current_calls(self, stack: Frames) -> tuple[Call, ...]:
         """Pending calls, oldest first, and then each group's latest."""
         unmoved_for = self._age(self._spot)  # At one instruction of one call.
         calls = recorded_calls(recorder.entries(), group_members(), time.time())
@@ -49,15 +50,15 @@ class WaitWatch:
             call = Call(each.name, each.operation, each.started, unless_world(each.ranks))
             waited = unmoved_for if each.started > each.finished else None
             calls.append(replace(call, waited=waited, age=self._age(_mark(each))))
-        if frame is not None and all(call.waited is None for call in calls):
-            calls += _calls_on_stack(frame, unmoved_for)
+        if stack and all(call.waited is None for call in calls):
+            calls += _calls_on_stack(stack, unmoved_for)
         return tuple(longest_first(calls))
 
     def _age(self, mark: Hashable) -> float:
         now = time.monotonic()
         return now - self._since.get(mark, now)
 
-    def tick(self, frame: FrameType | None) -> float | None:
+    def tick(self, stack: Frames) -> float | None:
         """Seconds waited if the rank has begun to stall, 0 if it moves again, else None."""
         now = time.monotonic()
         if now - self._ticked > _SUSPENDED:
@@ -65,7 +66,7 @@ class WaitWatch:
         self._ticked = now
         marks = recorder.progress_marks()
         marks += map(_mark, _exchanges())
-        self._spot = frame and self._locate(frame, tuple(marks))
+        self._spot = self._locate(stack, tuple(marks)) if stack else None
         self._since = {mark: self._since.get(mark, now) for mark in (self._spot, *marks)}
         if not self.report_after or activity.expected_waits:
             return None
@@ -73,17 +74,17 @@ class WaitWatch:
         unchanged, self._looked = still == self._looked, still
         if unchanged or not (still or self._waiting):
             return None
-        longest = self.current_calls(frame)[:1]
+        longest = self.current_calls(stack)[:1]
         waited = min(longest[0].waited or 0, now - self._awoke) if longest else 0
         was_waiting, self._waiting = self._waiting, waited >= self.report_after
         if self._waiting:
             return waited
         return 0.0 if was_waiting else None
 
-    def _locate(self, frame: FrameType, progress: Hashable) -> Hashable:
+    def _locate(self, stack: Frames, progress: Hashable) -> Hashable:
         """A value that stays the same for as long as the main thread stays in one call."""
-        frame = _joining(frame) or frame  # setup() polls, so its inner frames come and go.
-        if frame.f_globals.get("__name__") != recorder.C10D and not calls_wait(frame):
+        frame = _joining(stack) or stack[0]  # setup() polls, so its inner frames come and go.
+        if module(frame) != recorder.C10D and not calls_wait(frame):
             return progress, id(frame), frame.f_lasti
         # No counter sees Gloo's send and recv. A frame's id is reused by the next call, and keeping
         # the frame would keep its tensors. So it is marked, with a flag that only debuggers heed.
@@ -97,14 +98,11 @@ def _mark(exchange: activity.Exchange) -> Hashable:
     return exchange.name, exchange.started, exchange.finished
 
 
-def awaits_workers(frame: FrameType | None) -> bool:
+def awaits_workers(stack: Frames) -> bool:
     """Whether a DataLoader waits there, in the standard library, for its workers' next batch."""
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in sys.stdlib_module_names:
-            return module == "torch.utils.data.dataloader"
-        frame = frame.f_back
-    return False
+    standard = sys.stdlib_module_names
+    others = (name for name in map(module, stack) if name.partition(".")[0] not in standard)
+    return next(others, None) == "torch.utils.data.dataloader"
 
 
 def calls_made() -> int:
@@ -126,28 +124,25 @@ def _exchanges() -> list[activity.Exchange]:
             return list(activity.exchanges)
 
 
-def _joining(frame: FrameType | None) -> FrameType | None:
-    """The outermost of this frame and its callers that is starting the default group."""
-    found = None
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _JOINING:
-            found = frame
-        frame = frame.f_back
-    return found
+def _joining(stack: Frames) -> FrameType | None:
+    """The outermost frame that is starting the default group."""
+    joining = (each for each in reversed(stack) if (module(each), each.f_code.co_name) in _JOINING)
+    return next(joining, None)
 
 
-def _calls_on_stack(frame: FrameType, waited: float) -> list[Call]:
+def _calls_on_stack(stack: Frames, waited: float) -> list[Call]:
     """The waits that the recorder lacks: joining, Gloo's send and recv, and older versions'."""
-    if _joining(frame):
+    frame, *callers = stack
+    if _joining(stack):
         return [Call("", "init_process_group", waited=waited)]
     if frame.f_code.co_name == recorder.DDP_START:
-        members = _members(frame.f_locals.get("process_group"))
+        members = _members(variables(frame).get("process_group"))
         return [Call("", "DistributedDataParallel()", members=members, waited=waited)]
-    if frame.f_globals.get("__name__") != recorder.C10D:
+    if module(frame) != recorder.C10D:
         return [Call("", "wait()", waited=waited, kind="unknown")] if _awaits_work(frame) else []
-    while frame.f_back and frame.f_back.f_code.co_name.lstrip("_").startswith("new_group"):
-        frame = frame.f_back
-    name, arguments = frame.f_code.co_name, frame.f_locals
+    while callers and callers[0].f_code.co_name.lstrip("_").startswith("new_group"):
+        frame = callers.pop(0)
+    name, arguments = frame.f_code.co_name, variables(frame)
     if name in ("send", "recv"):
         return [_transfer("send" if name == "send" else "recv", arguments, waited)]
     if _COLLECTIVE.fullmatch(name):
@@ -180,7 +175,7 @@ def _awaits_work(frame: FrameType) -> bool:
     """Whether the frame stands at `work.wait()`, as after irecv or batch_isend_irecv."""
     if not calls_wait(frame):
         return False
-    values = list(frame.f_locals.values())
+    values = list(variables(frame).values())
     values += [value[0] for value in values if type(value) in (list, tuple) and value]
     unnamed = not {"isend", "irecv", "batch_isend_irecv"}.isdisjoint(frame.f_code.co_names)
     return unnamed or any(type(value).__name__ == "Work" for value in values)
