@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from torchcrew.client.options.changes import script_changes
+from torchcrew.client.script.changes import script_changes
 from torchcrew.protocol.spec import Command
 
 SET = 'os.environ["TORCH_LOGS"] = "graph"'

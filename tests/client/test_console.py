@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchcrew.client.display import Console
+from torchcrew.client.terminal.console import Console
 
 LINES = st.lists(st.binary(max_size=12).map(lambda x: x.replace(b"\n", b"").replace(b"\r", b"")))
 

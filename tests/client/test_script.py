@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from torchcrew.client.options.script import device_masks, importable_names
+from torchcrew.client.script.source import device_masks, importable_names
 
 
 @pytest.mark.parametrize(

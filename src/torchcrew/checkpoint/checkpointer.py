@@ -11,7 +11,7 @@ from torchcrew.checkpoint.autosave import Schedule
 from torchcrew.checkpoint.capture import models_in, optimizers_in
 from torchcrew.checkpoint.changes import outline_of
 from torchcrew.checkpoint.choosing import LATEST, restorable_steps
-from torchcrew.checkpoint.crash_save import CrashSaver
+from torchcrew.checkpoint.crash.save import CrashSaver
 from torchcrew.checkpoint.export import export_weights
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, say_on_main, some
 from torchcrew.checkpoint.run_folder import RunFolder

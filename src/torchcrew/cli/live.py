@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from msgspec.structs import replace
 
 from torchcrew.cli.job import add_job_option
-from torchcrew.client.debugger import HELP, Debugger
 from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs import runs as known_runs
 from torchcrew.client.jobs.job import connection, load
 from torchcrew.client.options.launch import Parser
 from torchcrew.client.run import read_stdin
+from torchcrew.client.terminal.debugger import HELP, Debugger
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.diagnosis.report import describe
 from torchcrew.errors import TorchcrewError, UsageError

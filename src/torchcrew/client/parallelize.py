@@ -19,9 +19,9 @@ from msgspec.structs import replace
 
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.options import plan
-from torchcrew.client.options.imports import call_imports
-from torchcrew.client.options.script import importable_names, read_source
 from torchcrew.client.run import RunClient
+from torchcrew.client.script.imports import call_imports
+from torchcrew.client.script.source import importable_names, read_source
 from torchcrew.client.write_back import apply_changes
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.launchers import launched

@@ -4,18 +4,18 @@ import errno
 import math
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchcrew.client.debugger import Debugger
-from torchcrew.client.display import Display, describe_streams
 from torchcrew.client.hub import new_name
+from torchcrew.client.terminal.debugger import Debugger
+from torchcrew.client.terminal.display import Display, describe_streams
+from torchcrew.client.terminal.signals import SignalPipe
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
@@ -280,45 +280,6 @@ class RunClient:
 
     def _say(self, text: str) -> None:
         self._display.show(f"torchcrew: {text}\n")
-
-
-class SignalPipe:
-    """A descriptor that turns readable when a signal has come, or another thread has news."""
-
-    def __init__(self, numbers: Iterable[int]) -> None:
-        self.reader, self._writer = os.pipe()
-        os.set_blocking(self.reader, False)
-        os.set_blocking(self._writer, False)
-        self._caught: list[int] = []
-        self._before: dict[int, Any] = {}
-        self._closing = threading.Lock()
-        if threading.current_thread() is threading.main_thread():
-            for number in numbers:
-                # What the caller handles or ignores, as nohup does SIGHUP, stays that way.
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    self._before[number] = signal.signal(number, self._catch)
-
-    def _catch(self, number: int, _: object) -> None:
-        self._caught.append(number)
-        self.wake()
-
-    def wake(self) -> None:
-        if self._closing.acquire(blocking=False):
-            with suppress(OSError):
-                os.write(self._writer, b".")
-            self._closing.release()
-
-    def take(self) -> list[int]:
-        with suppress(BlockingIOError):
-            os.read(self.reader, 4096)
-        return [self._caught.pop(0) for _ in range(len(self._caught))]
-
-    def close(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-        self._closing.acquire()  # For good: a late wake must not write to a reused descriptor.
-        os.close(self.reader)
-        os.close(self._writer)
 
 
 def _is_foreground() -> bool:

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from torchcrew.client.display import Display
+from torchcrew.client.terminal.display import Display
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel

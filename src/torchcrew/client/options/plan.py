@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
-from torchcrew.client.options.changes import script_changes
-from torchcrew.client.options.imports import script_imports
 from torchcrew.client.options.launch import LaunchOptions, starter_words
 from torchcrew.client.options.rendezvous import endpoint
-from torchcrew.client.options.script import device_masks, read_source
+from torchcrew.client.script.changes import script_changes
+from torchcrew.client.script.imports import script_imports
+from torchcrew.client.script.source import device_masks, read_source
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.cluster.environment import END_FILE
 from torchcrew.cluster.hosts import Host, is_this_host, parse_hosts, read_hostfile

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from torchcrew.checkpoint.call_record import CallRecord
-from torchcrew.checkpoint.crash_plan import Offer, Piece
+from torchcrew.checkpoint.crash.call_record import CallRecord
+from torchcrew.checkpoint.crash.fingerprints import Note
+from torchcrew.checkpoint.crash.plan import Offer, Piece
 from torchcrew.checkpoint.failures import CheckpointError, describe
-from torchcrew.checkpoint.fingerprints import Note
 from torchcrew.models.wrapped import is_dtensor
 
 _DEVICE_SECONDS = 5.0

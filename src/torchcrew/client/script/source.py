@@ -1,4 +1,4 @@
-"""What can be learnt from a script's text, before any rank has been started."""
+"""Parse a script, and read its top level: the device masks that it sets, and what it defines."""
 
 import ast
 import os

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from torchcrew.client.options.script import is_main_test
+from torchcrew.client.script.source import is_main_test
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import ANYTHING, Command
 from torchcrew.system.import_env import matters_in_script, may_be_read

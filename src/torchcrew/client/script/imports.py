@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, FunctionType, ModuleType
 
-from torchcrew.client.options.script import is_main_test
+from torchcrew.client.script.source import is_main_test
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import Command, Imports
 

@@ -15,7 +15,6 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchcrew.checkpoint.bucket_order import seen_orders
-from torchcrew.checkpoint.call_order import TELLING_CALL, warn_of_late_schedulers
 from torchcrew.checkpoint.capture import (
     Capture,
     Names,
@@ -27,8 +26,9 @@ from torchcrew.checkpoint.capture import (
     state_of,
 )
 from torchcrew.checkpoint.changes import Outline, changes_since
+from torchcrew.checkpoint.crash.call_order import TELLING_CALL, warn_of_late_schedulers
+from torchcrew.checkpoint.crash.fingerprints import SMALL_BYTES, DeviceCopies, Guard, Note, Notes
 from torchcrew.checkpoint.failures import CheckpointError, describe
-from torchcrew.checkpoint.fingerprints import SMALL_BYTES, DeviceCopies, Guard, Note, Notes
 from torchcrew.checkpoint.gradients import has_unreduced
 from torchcrew.checkpoint.values import PLAIN, encode, is_dense
 from torchcrew.models.wrapped import is_dtensor, is_sharded, modules_with_companions

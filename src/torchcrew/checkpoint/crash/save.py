@@ -31,13 +31,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import saving, tensors
-from torchcrew.checkpoint.call_record import CallRecord, Recorder
 from torchcrew.checkpoint.capture import State, all_parameters, optimizers_in
 from torchcrew.checkpoint.changes import Outline
-from torchcrew.checkpoint.crash_parts import Holdings, write_item
-from torchcrew.checkpoint.crash_plan import Offer, Order, plan
+from torchcrew.checkpoint.crash.call_record import CallRecord, Recorder
+from torchcrew.checkpoint.crash.fingerprints import note_step
+from torchcrew.checkpoint.crash.parts import Holdings, write_item
+from torchcrew.checkpoint.crash.plan import Offer, Order, plan
 from torchcrew.checkpoint.failures import CheckpointError, describe
-from torchcrew.checkpoint.fingerprints import note_step
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.diagnosis.report import safe_line

@@ -1,0 +1,1 @@
+"""Saving the last call of `autosave` when the run fails, and no collective works."""

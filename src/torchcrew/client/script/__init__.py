@@ -1,0 +1,1 @@
+"""What a script's text shows, before any rank has been started."""
