@@ -80,7 +80,7 @@ SCRIPT = """
 import hashlib, os, shutil, sys, time
 import torch
 import torchcrew as tc
-from torchcrew.checkpoint import crash_save
+from torchcrew.checkpoint.crash import save as crash_save
 
 def main(directory, fault):
     tc.setup(seed=0)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from torchcrew.agent import rank_env
 from torchcrew.agent.attempt import LocalAttempt, wants_fork
 from torchcrew.agent.mirror import Mirror
+from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
 from torchcrew.agent.template_wait import wait_for_template
@@ -19,7 +20,6 @@ from torchcrew.agent.usage import usage
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.preload_plan import PreloadPlan
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from torchcrew.agent.movement import MovementWatch
+from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.rank import RankProcess
 from torchcrew.agent.rank_env import shared_by_ranks, torchrun_variables
 from torchcrew.agent.streams import InputPipe, OutputCredit, Send, Stream, open_streams
@@ -19,7 +20,6 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.pieces import Pieces
-from torchcrew.protocol.preload_plan import PreloadPlan
 from torchcrew.protocol.spec import ANYTHING, RunSpec, pack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder

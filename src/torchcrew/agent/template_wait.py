@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import suppress
 
+from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.preload_plan import PreloadPlan
 
 _TICK = 0.5
 _BUSY_WEIGHT = 0.1  # Work on the CPU mostly ends, so it is given ten times as long.

@@ -1,37 +1,26 @@
 """torchcrew stacks and debug: the commands that look into a live run from another terminal."""
 
-import os
 import sys
 from argparse import RawDescriptionHelpFormatter
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import suppress
 
-from msgspec.structs import replace
-
-from torchcrew.cli.job import add_job_option
-from torchcrew.client.hub import dial_socket, request
-from torchcrew.client.jobs import runs as known_runs
-from torchcrew.client.jobs.job import connection, load
+from torchcrew.cli.run_choice import add_run_choice, chosen_run
+from torchcrew.client.hub import request
 from torchcrew.client.options.launch import Parser
 from torchcrew.client.run import read_stdin
 from torchcrew.client.terminal.debugger import HELP, Debugger
-from torchcrew.cluster.hosts import is_this_host
 from torchcrew.diagnosis.report import describe
-from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel, readable
-from torchcrew.protocol.errors import HubLost, VersionMismatch
-from torchcrew.system.folders import checked_root, socket_path
-from torchcrew.text import counted, some
-
-_Live = tuple[m.HubStatus, HubChannel]
+from torchcrew.protocol.errors import HubLost
+from torchcrew.text import counted
 
 
 def stacks(argv: list[str]) -> int:
     parser = Parser("stacks", "Show each rank's Python stack, with identical ones grouped.")
-    _add_run_choice(parser)
+    add_run_choice(parser)
     args = parser.parse_args(argv)
-    with _chosen_run(args.run, args.job) as (status, channel):
+    with chosen_run(args.run, args.job) as (status, channel):
         snapshots = request(channel, m.GetSnapshots(), m.Snapshots).snapshots
     print(f"{status.command}: {counted(status.world_size, 'rank')} on {', '.join(status.hosts)}")
     print("\n".join(describe(snapshots)) or "The run has just ended.")
@@ -43,9 +32,9 @@ def debug(argv: list[str]) -> int:
         "debug", "Attach to ranks that are paused at breakpoint(), or by --post-mortem."
     )
     parser.epilog, parser.formatter_class = f"at its prompt:\n{HELP}", RawDescriptionHelpFormatter
-    _add_run_choice(parser)
+    add_run_choice(parser)
     args = parser.parse_args(argv)
-    with _chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(HubLost):
+    with chosen_run(args.run, args.job, paused_first=True) as (_, channel), suppress(HubLost):
         if _debug_session(channel):
             return 0
     _write("\nThe run has ended.\n")
@@ -76,77 +65,3 @@ def _debug_session(channel: HubChannel) -> bool:
         if not debugger.finished and 0 in readable([channel.fileno(), *typing], 0.1):
             debugger.on_input(read_stdin())
     return True
-
-
-def _add_run_choice(parser: Parser) -> None:
-    parser.add_argument("run", nargs="?", metavar="ID", help="a run's id, if several are live")
-    add_job_option(parser)
-
-
-@contextmanager
-def _chosen_run(
-    name: str | None, job_path: str | None, *, paused_first: bool = False
-) -> Iterator[_Live]:
-    if name and not job_path and (run := known_runs.recorded(name)):
-        with known_runs.connection(run) as live:
-            yield live
-        return
-    with ExitStack() as stack:
-        found: dict[str, _Live] = {}
-        for channel in _channels(stack, job_path):
-            with suppress(HubLost, VersionMismatch):
-                status = request(channel, m.GetStatus(), m.HubStatus, timeout=5)
-                if status.state == "running":
-                    found.setdefault(status.name, (status, channel))
-        runs = list(found.values())
-        if not (runs or name or job_path):
-            runs = _on_other_hosts(stack)
-        if paused_first and not name:
-            runs = [run for run in runs if run[0].paused] or runs
-        yield _choose(runs, name)
-
-
-def _on_other_hosts(stack: ExitStack) -> list[_Live]:
-    """Such as those of batch jobs, whose records a shared home folder shows."""
-    found = []
-    for run in known_runs.all_runs():
-        if run.state == "running" and run.record.hub and not is_this_host(run.record.hub.host):
-            with suppress(TorchcrewError):
-                status, channel = stack.enter_context(known_runs.connection(run))
-                found.append((replace(status, name=run.record.id), channel))
-    return found
-
-
-def _channels(stack: ExitStack, job_path: str | None) -> Iterator[HubChannel]:
-    if job_path:
-        yield stack.enter_context(connection(load(job_path)))
-        return
-    for name in sorted(os.listdir(checked_root())):
-        if channel := dial_socket(socket_path(name)):
-            yield stack.enter_context(closing(channel))
-    with suppress(TorchcrewError):  # This folder's job, whose hub may be on another host.
-        yield stack.enter_context(connection(load(None)))
-
-
-def _choose(runs: list[_Live], name: str | None) -> _Live:
-    if not runs:
-        raise TorchcrewError(
-            f"no run of yours is live on {os.uname().nodename}. Run this where the launch runs, "
-            "or in the folder of a served job, or give an id from torchcrew runs"
-        )
-    matching = [run for run in runs if run[0].name.startswith(name or "")]
-    if len(matching) == 1:
-        return matching[0]
-    rows = [
-        f"{each.name}  {counted(each.world_size, 'rank')} on {some(each.hosts, 2)}  {each.command}"
-        for each, _ in runs
-    ]
-    if name or not (sys.stdin.isatty() and sys.stderr.isatty()):
-        problem = f"{name} does not name one live run" if name else "several runs are live"
-        raise UsageError("\n  ".join([f"{problem}; add one of these names to the command:", *rows]))
-    menu = "".join(f"{number}) {row}\n" for number, row in enumerate(rows, 1))
-    print(f"{menu}Which run? ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline().strip()
-    if answer.isdecimal() and 1 <= int(answer) <= len(runs):
-        return runs[int(answer) - 1]
-    return _choose(runs, answer or "nothing")

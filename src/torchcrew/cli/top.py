@@ -9,7 +9,7 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from torchcrew.cli.live import _add_run_choice, _chosen_run
+from torchcrew.cli.run_choice import add_run_choice, chosen_run
 from torchcrew.client.hub import request
 from torchcrew.client.options.launch import Parser
 from torchcrew.diagnosis.overview import Overview
@@ -25,11 +25,11 @@ _HEIGHT_OF_ONCE = 40
 
 def top(argv: list[str]) -> int:
     parser = Parser("top", "Show each rank's speed, waiting and memory, and name a straggler.")
-    _add_run_choice(parser)
+    add_run_choice(parser)
     parser.add_argument("--once", action="store_true", help="print the table once, and exit")
     parser.add_argument("--json", action="store_true", help="print one JSON object, and exit")
     args = parser.parse_args(argv)
-    with _chosen_run(args.run, args.job) as (status, channel):
+    with chosen_run(args.run, args.job) as (status, channel):
         if sys.stdout.isatty() and not (args.once or args.json):
             _follow(status.command, channel)
         elif (overview := _ask(channel)) is None:

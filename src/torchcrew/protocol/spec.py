@@ -193,3 +193,13 @@ def pack(env: Mapping[str, str]) -> dict[str, bytes]:
 
 def unpack(env: Mapping[str, bytes]) -> dict[str, str]:
     return {name: os.fsdecode(value) for name, value in env.items()}
+
+
+def with_instead(
+    imports: Mapping[str, tuple[str, ...]], instead: Mapping[str, list[str]]
+) -> dict[str, tuple[str, ...]]:
+    """Add to each list of imports what is shared in place of those that are left to the ranks."""
+    return {
+        name: (*targets, *(module for target in targets for module in instead.get(target, ())))
+        for name, targets in imports.items()
+    }

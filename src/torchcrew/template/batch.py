@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.preload_plan import with_instead
-from torchcrew.protocol.spec import ANYTHING, Command
+from torchcrew.protocol.spec import ANYTHING, Command, with_instead
 from torchcrew.system.import_env import matters_at_import
 from torchcrew.system.import_record import why_left
 from torchcrew.template.hooks import replaced

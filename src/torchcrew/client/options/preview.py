@@ -12,7 +12,7 @@ def describe_run(spec: RunSpec) -> list[str]:
 
 def describe_preload(spec: RunSpec) -> list[str]:
     from torchcrew.agent.attempt import why_no_fork
-    from torchcrew.protocol.preload_plan import PreloadPlan
+    from torchcrew.agent.preload_plan import PreloadPlan
 
     plan = PreloadPlan(spec, unpack(spec.env))
     cause = why_no_fork(plan.spec)

@@ -14,8 +14,9 @@ from torchcrew.diagnosis.stalls import is_deadlock
 from torchcrew.diagnosis.torch_output import category_of
 from torchcrew.hub.state.crash_saves import CrashSaves
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Node, Placement
+from torchcrew.hub.state.membership import Node
 from torchcrew.hub.state.pace import PaceWatch
+from torchcrew.hub.state.placement import Placement
 from torchcrew.hub.state.stall_watch import StallWatch
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Placement
+from torchcrew.hub.state.placement import Placement
 from torchcrew.protocol import messages as m
 
 MARGIN_SECONDS = 2.0  # So that the ranks, which know more, give up first.

@@ -17,7 +17,8 @@ from torchcrew.diagnosis.stragglers import (
     moving_part,
 )
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Membership, Placement
+from torchcrew.hub.state.membership import Membership
+from torchcrew.hub.state.placement import Placement
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode

@@ -14,7 +14,8 @@ from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state.attempt import AttemptState
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Membership, Node, NodeState, Placement, Request
+from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
+from torchcrew.hub.state.placement import Placement
 from torchcrew.hub.state.roster import Roster
 from torchcrew.hub.state.setbacks import Setbacks, evidence_against_host
 from torchcrew.hub.state.startup import Startup

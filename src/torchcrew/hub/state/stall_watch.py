@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from torchcrew.diagnosis.report import Report
 from torchcrew.diagnosis.stalls import Stall, diagnose, seconds_since_work
 from torchcrew.hub.state.events import Context, Steps
-from torchcrew.hub.state.membership import Placement
+from torchcrew.hub.state.placement import Placement
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.spec import ANYTHING, Imports, RunSpec
+from torchcrew.protocol.spec import ANYTHING, Imports, RunSpec, with_instead
 from torchcrew.system import import_record
 from torchcrew.system.import_record import why_left
 from torchcrew.text import some
@@ -190,13 +190,3 @@ def _modules_in(folder: str) -> list[str]:
             or (entry.is_dir() and os.path.exists(os.path.join(entry, "__init__.py")))
         ]
     return []
-
-
-def with_instead(
-    imports: Mapping[str, tuple[str, ...]], instead: Mapping[str, list[str]]
-) -> dict[str, tuple[str, ...]]:
-    """Add to each list of imports what is shared in place of those that are left to the ranks."""
-    return {
-        name: (*targets, *(module for target in targets for module in instead.get(target, ())))
-        for name, targets in imports.items()
-    }
