@@ -34,7 +34,7 @@ KEY = "a key for the benchmark"
 
 class SimulatedLauncher:
     def __init__(self, index, settings, on_start):
-        launcher = m.Launcher(f"node{index:04}", None, "", settings, Layout(per_host=RANKS))
+        launcher = m.LauncherInfo(f"node{index:04}", None, "", settings, Layout(per_host=RANKS))
         join = m.Join(0, __version__, "127.0.0.1", launcher=launcher)
         self.uplink = Uplink(join, m.HubToLauncher, None)
         self.uplink.on_message = self._on_message
@@ -60,7 +60,7 @@ class SimulatedLauncher:
 async def _simulate(count, port, key):
     """The seconds to join and to form again."""
     endpoint = Endpoint(Rendezvous(host="127.0.0.1", port=port, is_host=False, key=key))
-    (await endpoint.meet(print)).close()
+    (await endpoint.find_hub(print)).close()
     spec = RunSpec(
         command=Command("program"),
         cwd="",
@@ -73,7 +73,7 @@ async def _simulate(count, port, key):
 
     async def join(index):
         launcher = SimulatedLauncher(index, shared_settings(spec), lambda: starts.put_nowait(None))
-        launcher.uplink.attach(await endpoint.meet(print))
+        launcher.uplink.attach(await endpoint.find_hub(print))
         return launcher
 
     async def started(others, since):

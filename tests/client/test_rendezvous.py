@@ -8,7 +8,7 @@ import pytest
 from torchcrew.cli.main import main
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
-from torchcrew.client.options.rendezvous import plan_meeting
+from torchcrew.client.options.rendezvous import plan_rendezvous
 from torchcrew.errors import UsageError
 from torchcrew.schedulers.starters import agent_starts
 
@@ -27,7 +27,7 @@ def parsed(flags):
 
 def meeting(flags, variables=""):
     env = dict(pair.split("=", 1) for pair in variables.split())
-    return plan_meeting(parsed(flags).with_variables(env), env)
+    return plan_rendezvous(parsed(flags).with_variables(env), env)
 
 
 @pytest.mark.parametrize(

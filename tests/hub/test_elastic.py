@@ -7,7 +7,7 @@ import pytest
 
 from tests.hub.simulation import BAD_BATCH, PEER_LOST, Job, Peer
 from torchcrew import __version__
-from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.host_shares import HostShare
 from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import Raised, RankExit, SafeStep
 from torchcrew.hub.state import events
@@ -27,7 +27,7 @@ class Host(Peer):
         self.name, self.is_warm, self.silence = name, is_warm, 0
         self.start = self.attempt = None
         job.hosts.append(self)
-        launcher = m.Launcher(name, rank, "", {}, Layout(per_host=1), command)
+        launcher = m.LauncherInfo(name, rank, "", {}, Layout(per_host=1), command)
         self.send(m.Join(index or 0, version, launcher=launcher if index is None else None))
 
     def send(self, message):
@@ -79,8 +79,8 @@ class Run(Job):
         self.hosts = []
         meeting = Rendezvous(host="a", port=1, expected=expected)
         config = {"starter": starter, "min_hosts": least} if started else {"rendezvous": meeting}
-        held = tuple(Holding(f"node{index}") for index in range(started))
-        super().__init__(started, holdings=held, **config)
+        held = tuple(HostShare(f"node{index}") for index in range(started))
+        super().__init__(started, host_shares=held, **config)
         self.client.launch(layout=Layout(most, 1), min_hosts=least, **options)
 
     def join(self, names):

@@ -16,7 +16,7 @@ from torchcrew.protocol.link import Link
 from torchcrew.system.event_loop import background
 from torchcrew.system.import_env import import_settings
 from torchcrew.system.processes import Descendants, detached, our_python, remove_openmp_file
-from torchcrew.system.progress import Progress
+from torchcrew.system.progress import ImportProgress
 from torchcrew.text import how_it_ended
 
 _MOST_OUTPUT = 1 << 14
@@ -49,7 +49,7 @@ class TemplateProcess:
         self._descriptor_socket, their_descriptor_socket = socket.socketpair()
         self._output, their_output = os.pipe()
         self._progress_file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.progress = Progress(self._progress_file.fileno())
+        self.progress = ImportProgress(self._progress_file.fileno())
         descriptors = (theirs.fileno(), their_descriptor_socket.fileno(), self.progress.descriptor)
         self._process = subprocess.Popen(
             our_python("template.main", *map(str, descriptors), folder, *packages, flags=["-u"]),

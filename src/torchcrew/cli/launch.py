@@ -12,7 +12,7 @@ from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
 from torchcrew.client.options.preview import describe_run
-from torchcrew.client.options.rendezvous import plan_meeting
+from torchcrew.client.options.rendezvous import plan_rendezvous
 from torchcrew.cluster.environment import END_FILE
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.protocol.spec import HubConfig, Rendezvous, RunSpec, Streams
@@ -62,11 +62,11 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
                 say(idle)
         _record_handover(submitted, plan.base_spec(program, cwd, env), options.dry_run)
         return _hand_over(command, env, options.dry_run)
-    meeting = plan_meeting(options, env)
-    options, unused = meeting.options, meeting.unused
+    joining = plan_rendezvous(options, env)
+    options, unused = joining.options, joining.unused
     spec = plan.run_spec(options, program, cwd, env)
-    if meeting.rendezvous:
-        config = HubConfig(name=new_name(), rendezvous=meeting.rendezvous)
+    if joining.rendezvous:
+        config = HubConfig(name=new_name(), rendezvous=joining.rendezvous)
     else:
         config = plan.placement(options, env)
     if len(config.hosts) <= 1 and spec.master_addr not in (None, LOOPBACK, "localhost"):
@@ -123,10 +123,10 @@ def _slurm_signals(
 
 def _record_handover(submitted: str, spec: RunSpec, dry_run: bool | None) -> None:
     """The other launcher takes this process's place, so the record can tell whether it lives."""
-    from torchcrew.client.recorder import Recorder
+    from torchcrew.client.recorder import RunRecorder
 
     if not dry_run:
-        Recorder(submitted or new_name(), spec, None).close()
+        RunRecorder(submitted or new_name(), spec, None).close()
 
 
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:
@@ -153,7 +153,7 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
         ranks = f"one for each {', else '.join(ways)}, else host"
     lines = [f"hosts:  {', '.join(hosts) or socket.gethostname()}", f"ranks:  {ranks}"]
     if config.rendezvous:
-        lines[0] = _describe_meeting(config.rendezvous, spec)
+        lines[0] = _describe_rendezvous(config.rendezvous, spec)
     if config.starter:
         names = [host.name for host in config.hosts]
         agent = our_python("agent.main", "...")
@@ -163,10 +163,12 @@ def _describe(config: HubConfig, spec: RunSpec, env: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _describe_meeting(meeting: Rendezvous, spec: RunSpec) -> str:
+def _describe_rendezvous(rendezvous: Rendezvous, spec: RunSpec) -> str:
     count = " to ".join(map(str, dict.fromkeys(filter(None, (spec.min_hosts, spec.layout.hosts)))))
-    place = "" if meeting.node_rank is None else f"; this is node {meeting.node_rank}"
-    return f"hosts:  {count}, whose launchers meet at {meeting.host}, port {meeting.port}{place}"
+    place = "" if rendezvous.node_rank is None else f"; this is node {rendezvous.node_rank}"
+    return (
+        f"hosts:  {count}, whose launchers meet at {rendezvous.host}, port {rendezvous.port}{place}"
+    )
 
 
 def _requeue(env: dict[str, str], number: int) -> None:

@@ -16,7 +16,7 @@ from torchcrew.client.options import handover, plan
 from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch, seconds
-from torchcrew.client.options.rendezvous import MEETING
+from torchcrew.client.options.rendezvous import RENDEZVOUS_OPTIONS
 from torchcrew.client.recorder import record_submission
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError
@@ -87,7 +87,9 @@ def submit(argv: list[str]) -> int:
     )
     args = parse_launch(parser, argv)
     typed = job_options(args)
-    for name in MEETING:  # The job inherits the environment, and would wait for other launchers.
+    for name in (
+        RENDEZVOUS_OPTIONS
+    ):  # The job inherits the environment, and would wait for other launchers.
         os.environ.pop(f"PET_{name.upper()}", None)
     launch = typed.with_variables(os.environ)
     if not launch.command:

@@ -12,11 +12,11 @@ import msgspec
 
 from torchcrew.client.jobs import runs as known_runs
 from torchcrew.client.jobs.logs import show_log_file, show_recent_output
-from torchcrew.client.jobs.runs import Run
+from torchcrew.client.jobs.runs import KnownRun
 from torchcrew.client.options.launch import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics.text import visible
-from torchcrew.system.run_records import Attempt
+from torchcrew.system.run_records import AttemptRecord
 from torchcrew.text import counted, rank_list, say, some
 
 _MOST_LISTED = 20
@@ -96,7 +96,7 @@ def _stop(args: Namespace) -> int:
 COMMANDS = {"status": _status, "logs": _logs, "stop": _stop}
 
 
-def as_json(run: Run) -> dict[str, Any]:
+def as_json(run: KnownRun) -> dict[str, Any]:
     record, last = run.record, _last_attempt(run)
     names = "command cwd started ended status report commit dirty scheduler job_id log"
     return {
@@ -110,7 +110,7 @@ def as_json(run: Run) -> dict[str, Any]:
     }
 
 
-def table(found: Sequence[Run]) -> str:
+def table(found: Sequence[KnownRun]) -> str:
     """A row for each, and under one that did not finish, the first line of the reason."""
     rows = [("id", "started", "time", "state", "ranks", "commit", "command")]
     for run in found:
@@ -128,7 +128,7 @@ def table(found: Sequence[Run]) -> str:
     return _visible("\n".join(lines))
 
 
-def details(run: Run, paused: Sequence[int] = ()) -> str:
+def details(run: KnownRun, paused: Sequence[int] = ()) -> str:
     record = run.record
     tree = {True: ", with uncommitted changes", False: ", clean", None: ""}[record.dirty]
     rows = {
@@ -151,18 +151,18 @@ def details(run: Run, paused: Sequence[int] = ()) -> str:
     return _visible("\n".join([*lines, *(["", record.report] if record.report else [])]))
 
 
-def _last_attempt(run: Run) -> Attempt:
-    return run.record.attempts[-1] if run.record.attempts else Attempt(0, [], 0)
+def _last_attempt(run: KnownRun) -> AttemptRecord:
+    return run.record.attempts[-1] if run.record.attempts else AttemptRecord(0, [], 0)
 
 
-def _state(run: Run) -> str:
+def _state(run: KnownRun) -> str:
     record = run.record
     count = len(record.attempts) + record.earlier_attempts
     state = f"{run.state} ({record.status})" if record.status else run.state
     return f"{state}, {count} attempts" if count > 1 else state
 
 
-def _ranks(attempt: Attempt, most_hosts: int) -> str:
+def _ranks(attempt: AttemptRecord, most_hosts: int) -> str:
     return f"{attempt.world_size} on {some(attempt.hosts, most_hosts)}" if attempt.hosts else ""
 
 
@@ -170,7 +170,7 @@ def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
-def _duration(run: Run) -> str:
+def _duration(run: KnownRun) -> str:
     """Of a job, with its time in the queue."""
     if run.state in ("unknown", "ended"):
         return ""

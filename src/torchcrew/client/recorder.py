@@ -12,7 +12,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import Command, RunSpec, unpack
 from torchcrew.system import git, run_records
-from torchcrew.system.run_records import Attempt, Ending, HubAddress, Process, RunRecord
+from torchcrew.system.run_records import AttemptRecord, HubAddress, Process, RunOutcome, RunRecord
 
 SIGN_OF_LIFE_SECONDS = 30.0
 CALL = "@parallelize"
@@ -30,7 +30,7 @@ _STOP_REASONS = (
 )
 
 
-_Event = m.Started | m.Stalled | m.Failed | m.Notice | git.Revision | Ending
+_Event = m.Started | m.Stalled | m.Failed | m.Notice | git.Revision | RunOutcome
 
 
 def command_words(command: Command) -> list[str]:
@@ -75,7 +75,7 @@ def _hubs_launcher_records_here(record: RunRecord, hub: str) -> bool:
     return is_elsewhere and hub.isalnum() and run_records.read(hub) is not None
 
 
-class Recorder:
+class RunRecorder:
     """Writes one run's record, or goes on with the one that submit has begun under `run_id`."""
 
     def __init__(self, run_id: str, spec: RunSpec, hub: HubAddress | None) -> None:
@@ -135,7 +135,7 @@ class Recorder:
             case m.Started():
                 self._is_duplicate = _hubs_launcher_records_here(record, event.hub)
                 size, run_id = sum(event.counts), self._clean(event.spec.run_id)
-                record.attempts.append(Attempt(now, event.hosts, size, run_id, event.attempt))
+                record.attempts.append(AttemptRecord(now, event.hosts, size, run_id, event.attempt))
                 record.earlier_attempts += len(record.attempts[:-_MOST_ATTEMPTS])
                 del record.attempts[:-_MOST_ATTEMPTS]
                 record.report = None
@@ -150,7 +150,7 @@ class Recorder:
                 if event.code in _STOP_REASONS:
                     self._stop_reason = event.text
                 return False
-            case Ending():
+            case RunOutcome():
                 self._is_duplicate &= event.stopped or not event.reason  # Else the hub was lost.
                 reasons = self._clean(event.reason), record.report, self._stop_reason
                 record.report = "\n".join(filter(None, reasons)) if event.status else None

@@ -22,11 +22,11 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HUB_SILENCE, HubChannel, readable
 from torchcrew.protocol.spec import STDERR, RunSpec
 from torchcrew.system.processes import FORWARDED, STOPPING
-from torchcrew.system.run_records import Ending
+from torchcrew.system.run_records import RunOutcome
 from torchcrew.text import GO_ON, signal_name, stopped_early
 
 if TYPE_CHECKING:
-    from torchcrew.client.recorder import Recorder
+    from torchcrew.client.recorder import RunRecorder
 
 _HINT_SECONDS = 2.5
 _LAST_ANSWER_SECONDS = 4.0
@@ -71,7 +71,7 @@ class RunClient:
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
         self._on_notice, self._go_on = on_notice, go_on
         self._record_id = None if warm_only or record_id is None else record_id or new_name()
-        self._recorder: Recorder | None = None
+        self._recorder: RunRecorder | None = None
         self._started: m.Started | None = None
         self._report: Report | None = None
         self._stacks_shown: str | None = None
@@ -88,13 +88,13 @@ class RunClient:
         self._signals = SignalPipe({*self._stopping, *FORWARDED, signal.SIGWINCH})
         template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         self._display = Display(self._signals.wake, template)
-        ending = Ending(1, "its launcher failed")
+        ending = RunOutcome(1, "its launcher failed")
         try:
             self._launch()
             if self._record_id is not None:  # After the request, so that the start is no slower.
-                from torchcrew.client.recorder import Recorder
+                from torchcrew.client.recorder import RunRecorder
 
-                self._recorder = Recorder(self._record_id, self._spec, self._channel.address)
+                self._recorder = RunRecorder(self._record_id, self._spec, self._channel.address)
             while self.ended is None:
                 self._poll()
             if self.ended.preempted:
@@ -106,7 +106,9 @@ class RunClient:
             ending = self._ending(self.ended)
         except TorchcrewError as error:
             status = 2 if isinstance(error, UsageError) else 1
-            ending = Ending(error.exit_code if isinstance(error, RunFailed) else status, str(error))
+            ending = RunOutcome(
+                error.exit_code if isinstance(error, RunFailed) else status, str(error)
+            )
             raise
         finally:
             self._note(ending)  # Now, since a reader may never take the rest of the output.
@@ -118,19 +120,19 @@ class RunClient:
             self._signals.close()
         return self._ending(self.ended).status
 
-    def _ending(self, ended: m.Ended) -> Ending:
+    def _ending(self, ended: m.Ended) -> RunOutcome:
         if self._display.status and ended.status in _FOR_OUTPUT:
             reason = f"its output could not be written: {self._display.failure}"
-            return Ending(self._display.status, reason)
+            return RunOutcome(self._display.status, reason)
         if ended.left:
             reason = f"this host has left the run, after {signal_name(ended.status - 128)}"
-            return Ending(ended.status, reason, stopped=True)
+            return RunOutcome(ended.status, reason, stopped=True)
         if ended.status > 128 and not (self._report and self._report.status == ended.status):
             reason = f"the run was stopped by {signal_name(ended.status - 128)}"
-            return Ending(ended.status, reason, stopped=True)
-        return Ending(ended.status)
+            return RunOutcome(ended.status, reason, stopped=True)
+        return RunOutcome(ended.status)
 
-    def _note(self, event: m.Started | m.Stalled | m.Failed | m.Notice | Ending) -> None:
+    def _note(self, event: m.Started | m.Stalled | m.Failed | m.Notice | RunOutcome) -> None:
         if self._recorder:
             self._recorder.note(event)
 
@@ -240,7 +242,7 @@ class RunClient:
             again = bool(self._stopped_by) and number == signal.SIGINT
             self._channel.send(m.Signal(number, stop=True, at_once=again))
             if again:
-                self._channel.patience = _LAST_ANSWER_SECONDS
+                self._channel.timeout = _LAST_ANSWER_SECONDS
             if not self._stopped_by:
                 self._stopped_by, self._hint_at = number, time.monotonic() + _HINT_SECONDS
 
@@ -266,7 +268,7 @@ class RunClient:
         if self._hub_is_late and not was_late:
             self._say(
                 "the hub is silent, as in an outage or when a file system hangs; waiting up to "
-                f"{self._channel.patience:.0f} s for it"
+                f"{self._channel.timeout:.0f} s for it"
             )
         if self._debugger:
             self._debugger.on_time()

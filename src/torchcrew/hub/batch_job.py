@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchcrew.cluster.environment import describes_job
-from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.host_shares import HostShare
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.cluster.launchers import launched
 from torchcrew.errors import UsageError
@@ -26,7 +26,7 @@ def make_server(config: HubConfig, setup: SetupChanges) -> Server:
     if job is None:
         return Server(config, setup)
     setup = setup if config.rendezvous else _variables() | setup  # Each launcher has its own.
-    server = Server(replace(config, holdings=_holdings(job, config)), setup)
+    server = Server(replace(config, host_shares=_host_shares(job, config)), setup)
     _leave_end_to_scheduler(server, job)
     return server
 
@@ -49,13 +49,13 @@ def _leave_end_to_scheduler(server: Server, job: Allocation) -> None:
     server.on_terminated = on_signal
 
 
-def _holdings(job: Allocation, config: HubConfig) -> tuple[Holding, ...]:
+def _host_shares(job: Allocation, config: HubConfig) -> tuple[HostShare, ...]:
     from torchcrew.schedulers import srun
     from torchcrew.schedulers.batch import SCHEDULERS
 
     if launched(os.environ) and not config.rendezvous:  # Other tasks have runs of their own.
         return ()
-    found = SCHEDULERS[job.scheduler].holdings(job, os.environ)
+    found = SCHEDULERS[job.scheduler].host_shares(job, os.environ)
     if config.starter or config.rendezvous:
         return tuple(found)
     name, withheld = config.hosts[0].name, srun.cpus_withheld(os.environ)

@@ -43,7 +43,7 @@ class Endpoint:
 
             self._keys = derive_keys(rendezvous.key)
 
-    async def meet(self, on_waiting: Callable[[str], None]) -> socket.socket | Link:
+    async def find_hub(self, on_waiting: Callable[[str], None]) -> socket.socket | Link:
         """The socket to listen on if this launcher is to run the hub, or else a link to the hub."""
         loop, timeout = asyncio.get_running_loop(), self._rendezvous.dial_timeout
         timeout = self._rendezvous.join_timeout if timeout is None else timeout
@@ -82,7 +82,7 @@ class Endpoint:
         return await loop.create_server(Greeter, sock=listener, backlog=4096)
 
     async def redial(self, incoming: UnionType = m.HubToLauncher) -> Link:
-        """Another link to the hub that `meet` has found."""
+        """Another link to the hub that `find_hub` has found."""
         try:
             with suppress(asyncio.TimeoutError):
                 return await self._dial(self._address, incoming)

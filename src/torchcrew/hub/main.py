@@ -46,9 +46,9 @@ def main() -> None:
 async def _serve(config: HubConfig, creator: list[int]) -> str:
     """Returns why the job has ended."""
     if config.rendezvous:
-        from torchcrew.hub.member import Member
+        from torchcrew.hub.peer_launcher import PeerLauncher
 
-        await Member(config).live(socket.socket(fileno=creator[0]))
+        await PeerLauncher(config).run(socket.socket(fileno=creator[0]))
         return "its launch has ended"
     config = _in_allocation(config) if config.batch else config
     config = replace(config, hosts=config.hosts or (Host(socket.gethostname()),))

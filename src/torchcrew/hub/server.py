@@ -188,7 +188,7 @@ class Server:
         """Give the clients a moment to take what has been sent to them."""
         await self._wait_while(lambda: any(each.backlog for each in self._clients.values()))
 
-    async def see_off(self) -> None:
+    async def await_launchers(self) -> None:
         """Launchers hang up once they have the run's outcome."""
         await self._wait_while(lambda: bool(self.agents))
         self.close_agents()

@@ -257,7 +257,7 @@ class Greeting(Message):
     keyed: bool
 
 
-class Launcher(Struct, frozen=True):
+class LauncherInfo(Struct, frozen=True):
     """What a host that has its own launcher says of itself."""
 
     host: str
@@ -277,7 +277,7 @@ class Join(Message):
     hub_address: str = ""
     agent: str = ""  # Random, so that the hub knows it again, and nobody else can pose as it.
     resumes: bool = False  # It goes on with its session.
-    launcher: Launcher | None = None
+    launcher: LauncherInfo | None = None
 
 
 class Ack(Message):

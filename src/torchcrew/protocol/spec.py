@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.host_shares import HostShare
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
 from torchcrew.cluster.wrapping import Wrapping
@@ -157,7 +157,9 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     setup: tuple[str, ...] = ()
     served: bool = False
     batch: bool = False
-    holdings: tuple[Holding, ...] = ()  # Of the batch job around the hub, which finds them itself.
+    host_shares: tuple[
+        HostShare, ...
+    ] = ()  # Of the batch job around the hub, which finds them itself.
     idle_timeout: float | None = None
     keys: Keys | None = None
     project: Project | None = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.host_shares import HostShare
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import pbs, shell, slurm
 from torchcrew.schedulers.allocation import Allocation
@@ -57,7 +57,7 @@ class Scheduler(Protocol):
     def requeue(self, job_id: str) -> None:
         """From inside the job: have it run again, once the caller has exited or been ended."""
 
-    def holdings(self, allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+    def host_shares(self, allocation: Allocation, env: Mapping[str, str]) -> list[HostShare]:
         """From inside the job: its share of each host."""
 
     def is_ending(self, job_id: str) -> bool:

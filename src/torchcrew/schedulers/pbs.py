@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchcrew.cluster.environment import portable
-from torchcrew.cluster.holdings import Holding, short_name
+from torchcrew.cluster.host_shares import HostShare, short_name
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import shell
 from torchcrew.schedulers.allocation import Allocation
@@ -286,7 +286,7 @@ def is_ending(job_id: str) -> bool:
     return True  # qstat may show a job as running between PBS's SIGTERM and its SIGKILL.
 
 
-def holdings(allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+def host_shares(allocation: Allocation, env: Mapping[str, str]) -> list[HostShare]:
     """By qstat, which some sites do not have on their compute hosts."""
     fields = _attributes(run_tool(["qstat", "-f", allocation.job_id], timeout=10).output)
     hosts = [short_name(each.partition("/")[0]) for each in fields.get("exec_host", "").split("+")]
@@ -297,10 +297,12 @@ def holdings(allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
     def held(host: str, resource: str) -> int:
         return sum(map(int, re.findall(rf":{resource}=(\d+)", chunks.get(short_name(host), ""))))
 
-    return [Holding(h.name, held(h.name, "ngpus"), held(h.name, "ncpus")) for h in allocation.hosts]
+    return [
+        HostShare(h.name, held(h.name, "ngpus"), held(h.name, "ncpus")) for h in allocation.hosts
+    ]
 
 
-def _last_words(request: BatchRequest, job_id: str) -> list[str]:
+def _status_fields(request: BatchRequest, job_id: str) -> list[str]:
     """What the job last wrote to the status file: its status, and the id of a job that follows."""
     try:
         lines = [line.split() for line in Path(request.status_path or "").read_text().splitlines()]
@@ -312,12 +314,12 @@ def _last_words(request: BatchRequest, job_id: str) -> list[str]:
 
 
 def exit_status(request: BatchRequest, job_id: str) -> int | None:
-    status = "".join(_last_words(request, job_id)[:1])
+    status = "".join(_status_fields(request, job_id)[:1])
     return int(status) if status.isdecimal() else None
 
 
 def successor(request: BatchRequest, job_id: str) -> str | None:
-    return next(filter(JOB_ID.fullmatch, _last_words(request, job_id)[1:]), None)
+    return next(filter(JOB_ID.fullmatch, _status_fields(request, job_id)[1:]), None)
 
 
 def successor_in_log(log: str, job_id: str) -> str | None:

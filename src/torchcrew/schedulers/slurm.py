@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchcrew.cluster.environment import END_FILE, host_specific, portable
-from torchcrew.cluster.holdings import Holding
+from torchcrew.cluster.host_shares import HostShare
 from torchcrew.cluster.hosts import expand_counts, expand_hostlist
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import partitions, shell
@@ -269,11 +269,11 @@ def by_host(env: Mapping[str, str], variable: str) -> dict[str, int]:
     return dict(zip(expand_hostlist(names), expand_counts(counts), strict=False))
 
 
-def holdings(allocation: Allocation, env: Mapping[str, str]) -> list[Holding]:
+def host_shares(allocation: Allocation, env: Mapping[str, str]) -> list[HostShare]:
     gpus, cpus = job_gpus(env).by_host, by_host(env, "SLURM_JOB_CPUS_PER_NODE")
     ours = dict.fromkeys((host.name for host in allocation.hosts), 0)
     return [
-        Holding(name, count, cpus.get(name, 0), reachable=name in ours)
+        HostShare(name, count, cpus.get(name, 0), reachable=name in ours)
         for name, count in (ours | gpus).items()
     ]
 

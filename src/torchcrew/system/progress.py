@@ -5,7 +5,7 @@ import os
 _SIZE = 512
 
 
-class Progress:
+class ImportProgress:
     """The import that a template is busy with: its target, and the module that is executing."""
 
     def __init__(self, descriptor: int) -> None:

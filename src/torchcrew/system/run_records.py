@@ -22,18 +22,20 @@ class Process(Struct, frozen=True):
 
     host: str
     pid: int
-    birth: str
+    start_time: str = msgspec.field(name="birth")
 
     @classmethod
     def this(cls) -> "Process":
-        return cls(socket.gethostname(), os.getpid(), _birth(os.getpid()))
+        return cls(socket.gethostname(), os.getpid(), _start_time(os.getpid()))
 
     def is_alive(self) -> bool | None:
         """None if it is on another host."""
-        return _birth(self.pid) == self.birth if self.host == socket.gethostname() else None
+        return (
+            _start_time(self.pid) == self.start_time if self.host == socket.gethostname() else None
+        )
 
 
-def _birth(pid: int) -> str:
+def _start_time(pid: int) -> str:
     """Empty if there is no such process. On Linux no change of the clock affects it."""
     if os.path.exists("/proc/self/stat"):
         with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
@@ -59,7 +61,7 @@ class HubAddress(Struct, frozen=True):
     job_id: str = ""
 
 
-class Attempt(Struct):
+class AttemptRecord(Struct):
     """One start of a run's ranks. A restart or a requeue makes another."""
 
     started: float
@@ -72,7 +74,7 @@ class Attempt(Struct):
     report: str | None = None
 
 
-class Ending(Struct, frozen=True):
+class RunOutcome(Struct, frozen=True):
     """A run's exit status, with the reason if no report has it."""
 
     status: int
@@ -97,7 +99,7 @@ class RunRecord(Struct, kw_only=True):
     log: str | None = None  # where this is otherwise the folder of the ranks' logs.
     first_job_id: str | None = None  # Under PBS, a requeue is another job.
     job_ended: bool = False  # The scheduler has said so, and need not be asked again.
-    attempts: list[Attempt] = []  # The latest ones.
+    attempts: list[AttemptRecord] = []  # The latest ones.
     earlier_attempts: int = 0
     ended: float | None = None
     status: int | None = None

@@ -26,7 +26,7 @@ from torchcrew.system.processes import (
     remove_openmp_file,
     stays_in_session,
 )
-from torchcrew.system.progress import Progress
+from torchcrew.system.progress import ImportProgress
 from torchcrew.template import after_fork, batch, preload
 
 STORE = -1
@@ -45,7 +45,7 @@ class Template:
         self.descriptor_socket = socket.socket(fileno=descriptors)
         self.descendants = Descendants()
         self.ranks: dict[int, int] = {}  # By pid.
-        self.loaded = preload.Loaded(Progress(progress))
+        self.loaded = preload.Loaded(ImportProgress(progress))
         self.folder = folder
         self.detach = os.setpgrp if stays_in_session() else os.setsid
         self.wakeup, self.alarm = os.pipe()

@@ -15,7 +15,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
 from torchcrew.rank.imported import note_preloaded
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
-from torchcrew.system.progress import Progress
+from torchcrew.system.progress import ImportProgress
 from torchcrew.template import side_effects
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced
 from torchcrew.template.journal import Journal
@@ -39,7 +39,7 @@ _Around = Callable[[ModuleSpec], AbstractContextManager[None]]
 class Loaded:
     """What the template has imported, and what its imports did."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: ImportProgress) -> None:
         self.progress = progress
         self.on_obstacle: Callable[[str, str], None] = lambda module, reason: None
         self.journal = Journal({}, lambda module, reason: self.on_obstacle(module, reason))

@@ -11,7 +11,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 
 if TYPE_CHECKING:
-    from torchcrew.client.jobs.runs import Run
+    from torchcrew.client.jobs.runs import KnownRun
 
 _READ_EVERY = 0.2
 
@@ -31,7 +31,7 @@ def show_recent_output(channel: HubChannel, *, follow: bool) -> int:
     return display.status
 
 
-def show_log_file(run: "Run", *, follow: bool) -> None:
+def show_log_file(run: "KnownRun", *, follow: bool) -> None:
     """A submitted job's log. It is opened afresh each time, which makes NFS look again."""
     from torchcrew.client.jobs.runs import find
     from torchcrew.schedulers.batch import pauses

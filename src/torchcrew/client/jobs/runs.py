@@ -36,7 +36,7 @@ _RECORD_SECONDS = 5.0
 _MOST_POLLS_AT_ONCE = 8
 
 
-class Run(NamedTuple):
+class KnownRun(NamedTuple):
     """A record, and the state that its run is in now."""
 
     record: RunRecord
@@ -47,7 +47,7 @@ class Run(NamedTuple):
         return self.state in ("queued", "running", "unknown")
 
 
-def all_runs() -> list[Run]:
+def all_runs() -> list[KnownRun]:
     """Newest first. Live runs on this host are among them even if they could store no record."""
     with ThreadPoolExecutor(_MOST_POLLS_AT_ONCE) as pool:
         runs = list(pool.map(look_at, run_records.read_all()))
@@ -55,7 +55,7 @@ def all_runs() -> list[Run]:
     return [*_on_local_hubs(lambda name: name not in known), *runs]
 
 
-def recorded(name: str) -> Run | None:
+def recorded(name: str) -> KnownRun | None:
     """The run whose id starts with `name`, or the latest that was submitted as that job."""
     records = run_records.read_all()
     jobs = [each for each in records if name in _job_names(each)]
@@ -71,7 +71,7 @@ def _job_names(record: RunRecord) -> set[str]:
     return ids | {each.partition(".")[0] for each in ids}
 
 
-def find(name: str) -> Run:
+def find(name: str) -> KnownRun:
     if name and (run := recorded(name)):
         return run
     if name and len(live := list(_on_local_hubs(lambda each: each.startswith(name)))) == 1:
@@ -79,7 +79,7 @@ def find(name: str) -> Run:
     raise UsageError(f"no run has the id {name!r}; torchcrew runs lists them")
 
 
-def _on_local_hubs(wanted: Callable[[str], bool]) -> Iterator[Run]:
+def _on_local_hubs(wanted: Callable[[str], bool]) -> Iterator[KnownRun]:
     root, host = checked_root(), socket.gethostname()
     for name in filter(wanted, sorted(os.listdir(root))):
         if channel := dial_socket(socket_path(name)):
@@ -91,31 +91,31 @@ def _on_local_hubs(wanted: Callable[[str], bool]) -> Iterator[Run]:
                     record = RunRecord(id=name, command=words, cwd="", started=started)
                     record.hub = HubAddress(name, host, root)
                     record.attempts = [
-                        run_records.Attempt(started, status.hosts, status.world_size)
+                        run_records.AttemptRecord(started, status.hosts, status.world_size)
                     ]
-                    yield Run(record, "running")
+                    yield KnownRun(record, "running")
 
 
-def look_at(record: RunRecord) -> Run:
+def look_at(record: RunRecord) -> KnownRun:
     """A launcher that was killed could not say so, and a job may be in the queue again."""
     lives = record.launcher.is_alive() if record.launcher and record.ended is None else False
     seen = run_records.last_written(record.id)
     if lives or (lives is None and time.time() - seen < _SILENT_SECONDS):
-        return Run(record, "running")
+        return KnownRun(record, "running")
     may_return = record.job_id and (record.ended is None or record.stopped)
     job = _job_state(record) if may_return or lives is None else None
     if later := next_job(record):  # After the poll, as a job names the next before it ends.
         return look_at(replace(record, job_id=later))
     if may_return and job and (state := _in_job(record, job, is_silent=lives is None)):
         note = f"job {record.job_id} is {job}"
-        return Run(replace(record, ended=None, status=None, report=note), state)
+        return KnownRun(replace(record, ended=None, status=None, report=note), state)
     if record.ended is None:
         record = run_records.read(record.id) or record  # It may have ended a moment ago.
     has_ended = record.job_ended or bool(job and job.phase == "ended")
     if record.ended is None and lives is None and not has_ended:
         since = time.strftime("%Y-%m-%d %H:%M", time.localtime(seen))
         note = f"its launcher on another host has shown no sign of life since {since}"
-        return Run(replace(record, report=note), "unknown")
+        return KnownRun(replace(record, report=note), "unknown")
     if record.ended is None:
         record = replace(record, ended=seen, report=_without_ending(record, job))
         if job and job.phase == "ended" and (owner := record if record.job_id else record.hub):
@@ -123,8 +123,10 @@ def look_at(record: RunRecord) -> Run:
     if job and job.phase == "ended" and time.time() - seen > _SILENT_SECONDS:
         run_records.write(replace(record, job_ended=True))
     if record.status is None:
-        return Run(record, "lost" if record.hub else "ended")
-    return Run(record, "stopped" if record.stopped else "failed" if record.status else "finished")
+        return KnownRun(record, "lost" if record.hub else "ended")
+    return KnownRun(
+        record, "stopped" if record.stopped else "failed" if record.status else "finished"
+    )
 
 
 def _in_job(record: RunRecord, job: BatchState, *, is_silent: bool) -> State | None:
@@ -169,7 +171,7 @@ def _as_job(record: RunRecord) -> JobRecord:
 
 
 @contextmanager
-def connection(run: Run) -> Iterator[tuple[m.HubStatus, HubChannel]]:
+def connection(run: KnownRun) -> Iterator[tuple[m.HubStatus, HubChannel]]:
     """To the hub of a live run, on this host or through ssh or srun."""
     record = run.record
     if run.state not in ("running", "unknown"):
@@ -190,7 +192,7 @@ def connection(run: Run) -> Iterator[tuple[m.HubStatus, HubChannel]]:
         yield status, channel
 
 
-def stop(run: Run) -> None:
+def stop(run: KnownRun) -> None:
     """End a run as SIGTERM does, and a submitted one's job. A served job stays."""
     from torchcrew.client.jobs.stop import cancel
 
@@ -220,7 +222,7 @@ def stop(run: Run) -> None:
     _await_end(record, _RECORD_SECONDS)
 
 
-def _stop_through_hub(run: Run) -> None:
+def _stop_through_hub(run: KnownRun) -> None:
     with connection(run) as (status, channel):
         try:
             channel.send(m.Shutdown(run_only=True))

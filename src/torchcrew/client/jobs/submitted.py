@@ -40,7 +40,7 @@ _KEEP_SECONDS = 14 * 86400
 _MOST_POLLS = 3  # At each submission, so that a sweep does not flood the scheduler.
 
 
-class Record(msgspec.Struct, kw_only=True):
+class ProjectRecord(msgspec.Struct, kw_only=True):
     """The content of record.json."""
 
     version: int = VERSION
@@ -56,7 +56,7 @@ class Submitted:
         self.folder, self.root, self.snapshot = folder, folder.parents[2], folder / "files"
         try:
             with (folder / "record.json").open("rb") as file:
-                self.record = msgspec.json.decode(read_json(file, 64), type=Record)
+                self.record = msgspec.json.decode(read_json(file, 64), type=ProjectRecord)
         except (OSError, msgspec.DecodeError) as error:
             raise UsageError(f"cannot read {folder} ({error})", "submit the job again") from None
         if self.record.version > VERSION:
@@ -81,7 +81,7 @@ def submit_project(
     _tidy(folder.parent, scheduler, command)
     names = _choose(root, words, snapshot)
     try:
-        _write(folder, names, Record(command=command, files=[]))
+        _write(folder, names, ProjectRecord(command=command, files=[]))
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         if snapshot:
@@ -159,7 +159,7 @@ def _named_files(root: Path, words: Sequence[str], snapshot: bool) -> set[str]:
     return found
 
 
-def _write(folder: Path, names: Sequence[str], record: Record) -> None:
+def _write(folder: Path, names: Sequence[str], record: ProjectRecord) -> None:
     root, snapshot = folder.parents[2], folder / "files"
     make_ignored_folder(str(folder.parents[1]))
     folder.mkdir(parents=True)

@@ -19,7 +19,7 @@ from torchcrew.client.options.launch import (
     launch_parser,
     parse_launch,
 )
-from torchcrew.client.options.rendezvous import MEETING
+from torchcrew.client.options.rendezvous import RENDEZVOUS_OPTIONS
 from torchcrew.cluster.layout import REPLICA_ID
 from torchcrew.errors import UsageError
 from torchcrew.text import say
@@ -107,7 +107,7 @@ def _with_role(role: Any, options: LaunchOptions) -> LaunchOptions:
 def job_options(args: argparse.Namespace) -> LaunchOptions:
     """The options of a job that starts its own hosts. It raises for what could only hang there."""
     # Their values often hold a $VARIABLE that no shell has expanded.
-    unneeded = [name for name in MEETING if getattr(args, name) is not None]
+    unneeded = [name for name in RENDEZVOUS_OPTIONS if getattr(args, name) is not None]
     if "$" in (args.master_port or ""):
         unneeded.append("master_port")
     if unneeded:
@@ -133,7 +133,7 @@ def served_options(args: argparse.Namespace) -> LaunchOptions:
 
 def with_variables(options: LaunchOptions) -> LaunchOptions:
     """The options, with the PET_ variables that apply to a job that starts its own hosts."""
-    return options.with_variables(os.environ).without(*MEETING)
+    return options.with_variables(os.environ).without(*RENDEZVOUS_OPTIONS)
 
 
 def run_options(argv: Sequence[str], own: LaunchOptions) -> LaunchOptions:

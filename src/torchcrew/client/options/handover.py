@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from torchcrew.client.options.launch import OUR_OPTIONS, LaunchOptions
 from torchcrew.client.options.rendezvous import read_conf
-from torchcrew.cluster.holdings import idle_sentence, short_name
+from torchcrew.cluster.host_shares import idle_sentence, short_name
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.cluster.launchers import launched
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
@@ -61,7 +61,7 @@ def idle_under_torchrun(options: LaunchOptions, env: Mapping[str, str]) -> str:
         job = current_allocation(env)
     if not job or launched(env) or (options.node_count or 1) > 1:
         return ""
-    held = SCHEDULERS[job.scheduler].holdings(job, env)
+    held = SCHEDULERS[job.scheduler].host_shares(job, env)
     if not (own := next((each for each in held if is_this_host(each.name, env)), None)):
         return f"this run leaves all of job {job.job_id} idle, because torchrun stays on this host"
     asked = options.nproc_per_node or 1
@@ -91,7 +91,7 @@ def direct_command(
     check_direct(options)
     env = unpack(spec.env)
     job = current_allocation(env)
-    held = SCHEDULERS[job.scheduler].holdings(job, env) if job else []
+    held = SCHEDULERS[job.scheduler].host_shares(job, env) if job else []
     gpus = {short_name(each.name): each.gpus for each in held}
     # Without scontrol, nothing tells how Slurm has split --gpus=N between the hosts.
     is_unknown = "SLURM_GPUS" in env and not (spec.layout.per_host or spec.layout.total)

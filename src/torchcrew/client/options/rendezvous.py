@@ -14,7 +14,7 @@ from torchcrew.schedulers.allocation import current_allocation, in_slurm_step
 from torchcrew.system.network import LOOPBACK, ports_for
 
 # What only a launcher on each host needs.
-MEETING = ("rdzv_endpoint", "rdzv_backend", "rdzv_conf", "node_rank", "master_addr")
+RENDEZVOUS_OPTIONS = ("rdzv_endpoint", "rdzv_backend", "rdzv_conf", "node_rank", "master_addr")
 _STARTING = ("hosts", "hostfile", "starter", "direct", "agent_prefix", "starter_option")
 _STATIC_PORT, _C10D_PORT, _STATIC_TIMEOUT = 29500, 29400, 900.0  # torchrun's defaults.
 _KEEP_ALIVE = {"keep_alive_interval": 5.0, "keep_alive_max_attempt": 3.0}
@@ -23,7 +23,7 @@ _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousPlan:
     """The options less those that the rendezvous has used, and the flags that had no effect."""
 
     options: LaunchOptions
@@ -31,7 +31,7 @@ class Meeting:
     unused: tuple[str, ...] = ()
 
 
-def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
+def plan_rendezvous(options: LaunchOptions, env: Mapping[str, str]) -> RendezvousPlan:
     """Tell a launch that joins others from one that starts its hosts itself, or has only one."""
     task = _task(options, env)
     host, port = _address(options)
@@ -49,10 +49,10 @@ def plan_meeting(options: LaunchOptions, env: Mapping[str, str]) -> Meeting:
         return _alone(options)
     elif options.node_rank is None:
         if _is_the_jobs_script(options, env):
-            unused = options.given(MEETING)
-            return Meeting(options.without(*MEETING), unused=tuple(unused))
+            unused = options.given(RENDEZVOUS_OPTIONS)
+            return RendezvousPlan(options.without(*RENDEZVOUS_OPTIONS), unused=tuple(unused))
         if not (host or port or options.rdzv_backend == "c10d"):
-            return Meeting(options)
+            return RendezvousPlan(options)
     return _joining(options, env, task)
 
 
@@ -60,16 +60,18 @@ def _least(options: LaunchOptions) -> int:
     return options.min_nodes or options.node_count or 1
 
 
-def _alone(options: LaunchOptions) -> Meeting:
+def _alone(options: LaunchOptions) -> RendezvousPlan:
     if options.node_rank and options.rdzv_backend != "c10d":
         raise UsageError(
             f"--node-rank {options.node_rank} needs --nnodes above 1 and a launcher on each host, "
             "and so none of --standalone, --hosts and --starter"
         )
-    return Meeting(options)
+    return RendezvousPlan(options)
 
 
-def _joining(options: LaunchOptions, env: Mapping[str, str], task: Identity | None) -> Meeting:
+def _joining(
+    options: LaunchOptions, env: Mapping[str, str], task: Identity | None
+) -> RendezvousPlan:
     host, port = _address(options)
     conf, c10d = read_conf(options.rdzv_conf), options.rdzv_backend == "c10d"
     step, expected = _step(task, env), _expected(task, env)
@@ -119,8 +121,8 @@ def _joining(options: LaunchOptions, env: Mapping[str, str], task: Identity | No
     unused += options.given(["node_rank"] * c10d)
     if options.rdzv_endpoint:
         unused += options.given(["master_addr"] + ["master_port"] * (port != options.master_port))
-    rest = options.without(*MEETING, "master_port", "local_addr")
-    return Meeting(rest, rendezvous, tuple(unused))
+    rest = options.without(*RENDEZVOUS_OPTIONS, "master_port", "local_addr")
+    return RendezvousPlan(rest, rendezvous, tuple(unused))
 
 
 def endpoint(text: str) -> tuple[str, int | None]:

@@ -19,7 +19,7 @@ class Departures:
     def is_needed(self, node: Node, run: RunState | None) -> bool:
         """Whether this host's signal must stop the run, and the job."""
         config, membership = self._config, self._membership
-        if run and run.uses(node) and not run.roster.is_elastic:
+        if run and run.uses(node) and not run.selection.is_elastic:
             return True
         if node.launcher:  # The first one runs the hub.
             return node is membership.nodes[0] or not run or run.is_stopping

@@ -146,7 +146,7 @@ class HubState:
                 pass  # It has joined already.
 
     def _on_join(self, connection: Connection, join: m.Join) -> None:
-        is_late = bool(self.run and self.run.roster.has_begun)
+        is_late = bool(self.run and self.run.selection.has_begun)
         if self._launchers.turns_away(connection, join, is_late=is_late):
             return
         holder = self._membership.place_of(join)

@@ -16,7 +16,7 @@ class Launchers:
 
     def __init__(self, context: Context, membership: Membership, subscribers: Subscribers) -> None:
         self._context, self._membership, self._subscribers = context, membership, subscribers
-        self._first: m.Launcher | None = None
+        self._first: m.LauncherInfo | None = None
         self._has_one_command = True  # Of all that have joined.
         self._joined = 0
 
@@ -25,7 +25,7 @@ class Launchers:
         ours, theirs, holder = self._first, join.launcher, self._membership.place_of(join)
         if not (ours and theirs):
             return False
-        reason = _objection(join, ours, holder if holder and not holder.silence else None)
+        reason = _why_refused(join, ours, holder if holder and not holder.silence else None)
         # Hosts may have their own arguments. Where they do not, those tell two jobs apart.
         is_telling = is_late and self._joined > 1 and self._has_one_command and not ours.job_id
         if not reason and is_telling and theirs.command != ours.command:
@@ -72,36 +72,36 @@ def shared_settings(spec: RunSpec) -> dict[str, str]:
     }
 
 
-def _objection(join: m.Join, ours: m.Launcher, holder: Node | None) -> str:
+def _why_refused(join: m.Join, ours: m.LauncherInfo, holder: Node | None) -> str:
     """Why it cannot join, or else "". `ours` runs the hub, and `holder` has its node rank."""
     theirs = join.launcher
     assert theirs
-    guest, hub = f"the launcher on {theirs.host}", f"the one on {ours.host}"
+    newcomer, hub = f"the launcher on {theirs.host}", f"the one on {ours.host}"
     if join.version != __version__:
         return (
-            f"{guest} has torchcrew {join.version}, and {hub} has {__version__}; "
+            f"{newcomer} has torchcrew {join.version}, and {hub} has {__version__}; "
             "install the same version on all hosts"
         )
     if theirs.job_id != ours.job_id:
         return (
-            f"{guest} has the job id {theirs.job_id or '(none)'}, and {hub} has "
+            f"{newcomer} has the job id {theirs.job_id or '(none)'}, and {hub} has "
             f"{ours.job_id or '(none)'}; give one run's launchers the same --rdzv-id, and each run "
             "a port of its own"
         )
     for flag in {**ours.settings, **theirs.settings}:
         if theirs.settings.get(flag) != ours.settings.get(flag):
             return (
-                f"{guest} has {_setting(theirs, flag)}, and {hub} has {_setting(ours, flag)}; "
+                f"{newcomer} has {_setting(theirs, flag)}, and {hub} has {_setting(ours, flag)}; "
                 "give every launcher the same"
             )
     if holder:
         return (
-            f"{guest} has node rank {theirs.node_rank}, as the one on {holder.name} has; "
+            f"{newcomer} has node rank {theirs.node_rank}, as the one on {holder.name} has; "
             "give each its own --node-rank"
         )
     return ""
 
 
-def _setting(launcher: m.Launcher, flag: str) -> str:
+def _setting(launcher: m.LauncherInfo, flag: str) -> str:
     value = launcher.settings.get(flag)
     return f"no {flag}" if value is None else f"{flag} {value}".rstrip()

@@ -29,7 +29,7 @@ class NodeState(Enum):
 class Node:
     """One stay of a host in the job. Its ranks belong to an attempt. `index` orders the nodes."""
 
-    def __init__(self, index: int, host: Host, launcher: m.Launcher | None = None) -> None:
+    def __init__(self, index: int, host: Host, launcher: m.LauncherInfo | None = None) -> None:
         self.index, self.host, self.launcher = index, host, launcher
         self.name = host.name.rpartition("@")[2]
         self.state = NodeState.JOINING

@@ -8,16 +8,16 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchcrew.cluster.holdings import idle_sentence, short_name
+from torchcrew.cluster.host_shares import idle_sentence, short_name
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.diagnosis.report import Report
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.state.attempt import AttemptState
 from torchcrew.hub.state.events import Context, Steps
+from torchcrew.hub.state.failures import RepeatedFailures, evidence_against_host
 from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
 from torchcrew.hub.state.placement import Placement
-from torchcrew.hub.state.roster import Roster
-from torchcrew.hub.state.setbacks import Setbacks, evidence_against_host
+from torchcrew.hub.state.selection import HostSelection
 from torchcrew.hub.state.startup import Startup
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
@@ -51,8 +51,10 @@ class RunState:
         self.attempt: AttemptState | None = None
         self._job = job
         self._context, self._subscribers = job.context, job.subscribers
-        self.roster = Roster(job.context, job.membership, job.subscribers, job.config, self.spec)
-        self._setbacks = Setbacks()
+        self.selection = HostSelection(
+            job.context, job.membership, job.subscribers, job.config, self.spec
+        )
+        self._failures = RepeatedFailures()
         self._restarts = 0  # Those that count against --max-restarts.
         self._is_regrouping = False  # The attempt has been stopped, for one on other hosts.
         self._error: TorchcrewError | None = None
@@ -79,8 +81,8 @@ class RunState:
         """Warm those that have come, and make room for them once they are."""
         if not self._job.startup.is_over or self._job.startup.error:
             return
-        self.roster.advance(self.id)
-        if self.attempt and self.attempt.is_undisturbed and (nodes := self.roster.newcomers()):
+        self.selection.advance(self.id)
+        if self.attempt and self.attempt.is_undisturbed and (nodes := self.selection.newcomers()):
             hosts = some(node.name for node in nodes)
             self._subscribers.tell(m.Notice(NoticeCode.GROWING, {"hosts": hosts}))
             self.regroup()
@@ -98,7 +100,7 @@ class RunState:
             self.regroup()
 
     def on_lost(self, node: Node) -> None:
-        self.roster.on_lost(node)
+        self.selection.on_lost(node)
         if self.attempt:
             self.attempt.on_lost(node)
 
@@ -183,21 +185,23 @@ class RunState:
 
     def _goes_on(self, attempt: AttemptState, report: Report | None, seconds: float) -> bool:
         """A change of hosts is no restart, in an elastic run."""
-        roster, was_regrouping, self._is_regrouping = self.roster, self._is_regrouping, False
+        selection, was_regrouping, self._is_regrouping = self.selection, self._is_regrouping, False
         if was_regrouping or not report:
             has_saved_to_leave = attempt.has_lost_host and attempt.agreed_signal
-            return was_regrouping or bool(roster.is_elastic and has_saved_to_leave)
-        if self._job.membership.lost and not roster.can_recover():
+            return was_regrouping or bool(selection.is_elastic and has_saved_to_leave)
+        if self._job.membership.lost and not selection.can_recover():
             return False
-        is_free = roster.is_elastic and (
+        is_free = selection.is_elastic and (
             attempt.has_lost_host or self._replace_host(attempt, report)
         )
         if not is_free and self._restarts >= self.spec.max_restarts:
             return False
-        setbacks = self._setbacks
-        is_futile = roster.is_elastic and setbacks.is_futile(report, seconds, hosts_fault=is_free)
+        failures = self._failures
+        is_futile = selection.is_elastic and failures.is_futile(
+            report, seconds, hosts_fault=is_free
+        )
         if is_futile:
-            self._subscribers.tell(m.Notice(NoticeCode.NO_PROGRESS, {"count": setbacks.count}))
+            self._subscribers.tell(m.Notice(NoticeCode.NO_PROGRESS, {"count": failures.count}))
         elif not is_free:
             self._restarts += 1
             limit = self.spec.max_restarts
@@ -212,21 +216,21 @@ class RunState:
             return False
         placement = attempt.placement
         node = next(node for node in placement.nodes if report.rank in placement.ranks_of(node))
-        return self.roster.set_aside({node: evidence})
+        return self.selection.set_aside({node: evidence})
 
     def _prepare(self) -> Steps[dict[Node, m.Prepared]]:
         """Each node's template, devices and port. It is empty if no rank is to start."""
-        membership, startup, roster = self._job.membership, self._job.startup, self.roster
+        membership, startup, selection = self._job.membership, self._job.startup, self.selection
         yield from self._context.until(lambda: startup.is_over or self._stop_signal)
-        is_bounded = not (roster.is_elastic or self._job.config.rendezvous)
+        is_bounded = not (selection.is_elastic or self._job.config.rendezvous)
         wanted = self.spec.layout.hosts if is_bounded else None
         if self._has_to_end(startup.error or _too_few(wanted, len(membership.nodes))):
             return {}
         while True:
             self.follow_hosts()
-            if self._has_to_end((yield from roster.gather(unless=lambda: self._stop_signal))):
+            if self._has_to_end((yield from selection.gather(unless=lambda: self._stop_signal))):
                 return {}
-            nodes = roster.choose()
+            nodes = selection.choose()
             request = self._ask_to_prepare(nodes)
             yield from request.wait(unless=lambda: bool(self._stop_signal))
             if self._stop_signal or self.warm_only or not self._has_to_choose_again(request):
@@ -239,20 +243,20 @@ class RunState:
     def _ask_to_prepare(self, nodes: list[Node]) -> Request:
         membership = self._job.membership
         others = m.Prepare(self.id, self.spec, len(nodes) == 1, first=False, run=not self.warm_only)
-        others.has_gpus = any(held.gpus for held in self._job.config.holdings)
+        others.has_gpus = any(held.gpus for held in self._job.config.host_shares)
         first = replace(others, first=not self.warm_only)
         return membership.ask(nodes, lambda node: first if node is nodes[0] else others)
 
     def _has_to_choose_again(self, request: Request) -> bool:
         """Hosts may have come, gone or refused in the meantime."""
-        if not self.roster.is_flexible:
+        if not self.selection.is_flexible:
             return False
         answers = request.answers.items()
         refusals = {node: str(each.error) for node, each in answers if isinstance(each, m.Refusal)}
         if refusals:
-            return self.roster.set_aside(refusals)
+            return self.selection.set_aside(refusals)
         is_whole = all(node.state is NodeState.ACTIVE for node in request.nodes)
-        return not is_whole or len(self.roster.choose()) > len(request.nodes)
+        return not is_whole or len(self.selection.choose()) > len(request.nodes)
 
     def _has_to_end(self, error: TorchcrewError | None) -> bool:
         """Whether the run has been stopped, or else fails with this error."""
@@ -270,8 +274,8 @@ class RunState:
         except UsageError as contradiction:
             self._error = contradiction
             return None
-        held = self._job.config.holdings
-        if self.roster.is_elastic:  # Its other hosts are spares, or are lost.
+        held = self._job.config.host_shares
+        if self.selection.is_elastic:  # Its other hosts are spares, or are lost.
             used = {short_name(host.name) for host in hosts}
             held = tuple(each for each in held if short_name(each.name) in used)
         idle = idle_sentence(held, self.spec.layout, hosts, counts)
@@ -279,7 +283,7 @@ class RunState:
             self._job.said.add(idle)
             self._subscribers.tell(m.Notice(NoticeCode.IDLE, {"idle": idle}))
         nodes, names = list(prepared), [host.name for host in hosts]
-        self.roster.begin(nodes, sum(counts))
+        self.selection.begin(nodes, sum(counts))
         self._subscribers.tell(
             m.Started(
                 replace(self.spec, env={}), counts, names, self.id.attempt, self._job.config.name
@@ -300,7 +304,7 @@ class RunState:
     def _start_ranks(self, attempt: AttemptState, first: m.Prepared) -> None:
         placement = attempt.placement
         address = _master_address(self.spec, placement.nodes, first)
-        cpus = {short_name(held.name): held.cpus for held in self._job.config.holdings}
+        cpus = {short_name(held.name): held.cpus for held in self._job.config.host_shares}
         for node_rank, node in enumerate(placement.nodes):
             ranks = placement.ranks_of(node)
             start = m.Start(

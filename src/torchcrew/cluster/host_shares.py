@@ -8,7 +8,7 @@ from torchcrew.cluster.layout import HostResources, Layout
 from torchcrew.text import counted, some
 
 
-class Holding(Struct, frozen=True):
+class HostShare(Struct, frozen=True):
     """A job's share of one host. A count is 0 where the scheduler does not tell it."""
 
     name: str
@@ -24,7 +24,7 @@ def short_name(name: str) -> str:
 
 
 def idle_sentence(
-    job: Sequence[Holding], layout: Layout, hosts: Sequence[HostResources], counts: Sequence[int]
+    job: Sequence[HostShare], layout: Layout, hosts: Sequence[HostResources], counts: Sequence[int]
 ) -> str:
     """What `counts` ranks on `hosts` leave unused, and why. It is empty if they use it all."""
     placed = {short_name(h.name): (h, n) for h, n in zip(hosts, counts, strict=True) if n}
@@ -55,7 +55,7 @@ def idle_sentence(
     return f"this run leaves {' and '.join(parts)} idle, because {why}" if parts else ""
 
 
-def _why_no_rank(held: Holding, layout: Layout, hosts: Sequence[HostResources]) -> str:
+def _why_no_rank(held: HostShare, layout: Layout, hosts: Sequence[HostResources]) -> str:
     if not held.reachable:
         return "only the first component of a heterogeneous job is used"
     if layout.hosts == len(hosts):

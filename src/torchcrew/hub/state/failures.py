@@ -18,7 +18,7 @@ def evidence_against_host(report: Report) -> str:
     return ""
 
 
-class Setbacks:
+class RepeatedFailures:
     """Counts how often the same failure has come in a row, with no progress in between."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from torchcrew.agent.rank_env import torchrun_variables
-from torchcrew.cluster.holdings import Holding, idle_sentence
+from torchcrew.cluster.host_shares import HostShare, idle_sentence
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.protocol.messages import Start
@@ -51,7 +51,7 @@ def test_pbs_chunks_on_one_host_add_up(stub):
     vnodes = "(a[0]:ncpus=4:ngpus=1+a[1]:ncpus=4)+(a[1]:ncpus=2:ngpus=2)+(b:ncpus=1)"
     stub("qstat", f"echo 'Job Id: 1\n    exec_host = a/0*8+a/1*2+b/0\n    exec_vnode = {vnodes}'")
     job = Allocation("pbs", "1", [Host("a.x"), Host("b.x")])
-    assert pbs.holdings(job, os.environ) == [Holding("a.x", 3, 10), Holding("b.x", 0, 1)]
+    assert pbs.host_shares(job, os.environ) == [HostShare("a.x", 3, 10), HostShare("b.x", 0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_pbs_chunks_on_one_host_add_up(stub):
 def test_the_sentence_says_what_is_idle_and_why(layout, seen, idle, cause):
     hosts = [HostResources(name, None, "cuda", seen) for name in ("A.x", "b.x")]
     hosts = hosts[: layout.hosts][: layout.total]
-    job = [Holding("a", 4, 8), Holding("b", 4, 8)]
+    job = [HostShare("a", 4, 8), HostShare("b", 4, 8)]
     sentence = idle_sentence(job, layout, hosts, rank_counts(layout, hosts))
     assert sentence.partition(", because ")[0] == (idle and f"this run leaves {idle} idle")
     assert sentence.count(cause) == 1

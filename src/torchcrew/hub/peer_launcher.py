@@ -51,7 +51,7 @@ class _AgentEnd:
         self.on_message: Callable[[Any], None] = lambda message: None
 
 
-class Member:
+class PeerLauncher:
     """Lives as long as its client. At the endpoint, it runs the hub as well."""
 
     def __init__(self, config: HubConfig) -> None:
@@ -75,7 +75,7 @@ class Member:
         client.on_message = self._from_client
         client.on_close = lambda reason: self._client_gone.set()
 
-    async def live(self, creator: socket.socket) -> None:
+    async def run(self, creator: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         on_unexpected(self._on_bug)
         for number in (*STOPPING, *FORWARDED):
@@ -85,7 +85,7 @@ class Member:
             stack.callback(Agent(self._agent, remote=False, setup={}).close)
             self._agent.on_message(m.Configure(self._host, self._config.name, _WINDOW))
             make_folder(self._config.name)
-            await loop.create_unix_server(self._accept_visitor, socket_path(self._config.name))
+            await loop.create_unix_server(self._accept_viewer, socket_path(self._config.name))
             await self._client.attach(creator)
             self._client.keep_alive()
             await self._client_gone.wait()
@@ -95,7 +95,7 @@ class Member:
             self._uplink.close()
         if self._server:
             self._server.post(events.Disconnected(CREATOR, "it has ended", 0.0))
-            await self._server.see_off()
+            await self._server.await_launchers()
 
     def _end(self, outcome: m.Ended | m.Refusal) -> None:
         if not self._has_outcome:
@@ -119,11 +119,11 @@ class Member:
             self._say(NoticeCode.ENDPOINT_AWAITED, endpoint=self._endpoint.name, problem=problem)
 
         try:
-            found = await self._endpoint.meet(on_waiting)
+            found = await self._endpoint.find_hub(on_waiting)
             link = found if isinstance(found, Link) else await self._host_hub()
             own = link.transport.get_extra_info("sockname")
             address = own[0] if isinstance(found, Link) else LOOPBACK
-            uplink = self._uplink = Uplink(self._introduction(address), m.HubToLauncher, self._dial)
+            uplink = self._uplink = Uplink(self._join_message(address), m.HubToLauncher, self._dial)
             uplink.on_message, uplink.on_tick = self._from_hub, self._on_tick
             uplink.on_cut_off = lambda: self._say(NoticeCode.CUT_OFF)
             uplink.attach(link)
@@ -138,11 +138,11 @@ class Member:
         except TorchcrewError as error:
             self._end(m.Refusal(error))
 
-    def _introduction(self, address: str) -> m.Join:
+    def _join_message(self, address: str) -> m.Join:
         rendezvous, spec = self._rendezvous, self._spec
         words = (os.path.basename(spec.command.target), *spec.command.args)
         digest = hashlib.sha256(ascii(words).encode()).hexdigest()
-        launcher = m.Launcher(
+        launcher = m.LauncherInfo(
             self._host,
             rendezvous.node_rank,
             rendezvous.job_id,
@@ -292,41 +292,41 @@ class Member:
 
     # stacks, top and the like, from another terminal of this host.
 
-    def _accept_visitor(self) -> Link:
-        visitor = Link(m.ClientToHub)
+    def _accept_viewer(self) -> Link:
+        viewer = Link(m.ClientToHub)
         waiting: list[m.ClientToHub] = []
 
         def on_message(message: m.ClientToHub) -> None:
             if not waiting:
-                background(self._relay(visitor, waiting))
+                background(self._relay(viewer, waiting))
             waiting.append(message)
 
-        visitor.on_message = on_message
-        return visitor
+        viewer.on_message = on_message
+        return viewer
 
-    async def _relay(self, visitor: Link, waiting: list[m.ClientToHub]) -> None:
+    async def _relay(self, viewer: Link, waiting: list[m.ClientToHub]) -> None:
         try:
             if not self._uplink:
                 raise HubLost("it has yet to be found")
             hub = await self._dial(m.HubToClient)
         except (OSError, asyncio.TimeoutError, HubLost):
-            return visitor.abort(CloseReason("hung_up"))
+            return viewer.abort(CloseReason("hung_up"))
 
-        def from_visitor(message: m.ClientToHub) -> None:
+        def from_viewer(message: m.ClientToHub) -> None:
             if isinstance(message, m.DebugLine):
-                self._on_debug_line(message, visitor, hub.send)
+                self._on_debug_line(message, viewer, hub.send)
             elif isinstance(message, m.GetLogs):
-                self._log.send_to(visitor, follow=message.follow and not self._has_outcome)
+                self._log.send_to(viewer, follow=message.follow and not self._has_outcome)
             elif isinstance(message, m.Shutdown):
                 self._on_signal(m.Signal(signal.SIGTERM, stop=True))
             else:
                 hub.send(message)
 
-        hub.on_message = lambda message: self._pass_to(visitor, message)
-        hub.on_close = lambda reason: visitor.close()
-        visitor.keep_alive()
-        visitor.on_message, visitor.on_close = from_visitor, lambda reason: hub.close()
+        hub.on_message = lambda message: self._pass_to(viewer, message)
+        hub.on_close = lambda reason: viewer.close()
+        viewer.keep_alive()
+        viewer.on_message, viewer.on_close = from_viewer, lambda reason: hub.close()
         for message in waiting:
-            from_visitor(message)
-        if visitor.closed:
+            from_viewer(message)
+        if viewer.closed:
             hub.close()

@@ -14,7 +14,7 @@ from torchcrew.protocol.spec import HubConfig, RunSpec
 from torchcrew.text import counted, numbered, some
 
 
-class Roster:
+class HostSelection:
     """One run's choice among the job's nodes. Unless it `is_flexible`, that is the first ones."""
 
     def __init__(
