@@ -213,7 +213,7 @@ def _second_run(directory, variables):
 
 def second_run(ranks, directory, variables):
     """As from another terminal, whereas the ranks of a call belong to their caller's run."""
-    with mock.patch.object(saving, "lend_directories", contextlib.nullcontext):
+    with mock.patch.object(saving, "released_directories", contextlib.nullcontext):
         return on_ranks(ranks, _second_run, directory, variables)
 
 

@@ -20,7 +20,7 @@ NO_DEVICE = SimpleNamespace(name="", uuid="", is_timed=False, can_be_asked=False
 
 
 def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None, close=()):
-    """Each rank's pulses. `delay(rank, step, time)` is added to its loading.
+    """Each rank's timings. `delay(rank, step, time)` is added to its loading.
 
     Meanwhile it awaits `batch(step)` of a loader's workers. It looks closer in `close` seconds.
     """
@@ -35,12 +35,12 @@ def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None, close=
             doing[rank] += [LOAD, FORWARD, None]
         ends.append(now := max(arrivals) + 0.1 * step)
     rates = [CLOSE_RATE if second in close else RATE for second in range(seconds)]
-    return [_pulses(*own, ends, rates, seed, batch) for own in zip(began, doing, strict=True)]
+    return [_timings(*own, ends, rates, seed, batch) for own in zip(began, doing, strict=True)]
 
 
-def _pulses(began, doing, ends, rates, seed, batch):
+def _timings(began, doing, ends, rates, seed, batch):
     start = START + 1000 * seed
-    pace, pulses, ended = Pace(0, "/t", NO_DEVICE, start), [], 0
+    pace, timings, ended = Pace(0, "/t", NO_DEVICE, start), [], 0
     slots = [(at * rate + n, rate) for at, rate in enumerate(rates, start) for n in range(rate)]
     for slot, rate in slots:
         now, pace.rate = instant(slot, rate), rate
@@ -51,18 +51,18 @@ def _pulses(began, doing, ends, rates, seed, batch):
         awaited = batch(ended) if batch and place == LOAD else None
         pace.on_sample(range(slot, slot + 1), now, place, awaited)
         if slot % rate == 0:
-            pulses.append(pace.pulse(now))
-            if pulses[-1].period:
-                pulses[-1].period.end = now
-    return pulses
+            timings.append(pace.timing(now))
+            if timings[-1].period:
+                timings[-1].period.end = now
+    return timings
 
 
-def first_verdict(pulses):
+def first_verdict(timings):
     """The second at which a straggler is first found, and the straggler."""
-    periods = {rank: [] for rank in range(len(pulses))}
-    for second, latest in enumerate(zip(*pulses, strict=True)):
-        for rank, pulse in enumerate(latest):
-            periods[rank] = [*periods[rank], *filter(None, [pulse.period])][-KEPT_PERIODS:]
+    periods = {rank: [] for rank in range(len(timings))}
+    for second, latest in enumerate(zip(*timings, strict=True)):
+        for rank, timing in enumerate(latest):
+            periods[rank] = [*periods[rank], *filter(None, [timing.period])][-KEPT_PERIODS:]
         if found := find_straggler(periods):
             return second, found
     return None, None
@@ -84,8 +84,8 @@ def test_a_lasting_straggler_is_named_in_time_with_its_cost_and_line(step, cost,
 
 
 def test_a_rank_that_slows_down_later_is_named_within_30_s_of_that():
-    pulses = simulate(lambda rank, step, time: 0.03 * (rank == 1 and time > 70), seconds=100)
-    second, found = first_verdict(pulses)
+    timings = simulate(lambda rank, step, time: 0.03 * (rank == 1 and time > 70), seconds=100)
+    second, found = first_verdict(timings)
     assert 80 < second < 100 and found.rank == 1
 
 
@@ -110,8 +110,8 @@ def test_a_loader_whose_workers_fall_behind_at_every_eighth_step_is_a_straggler(
     ],
 )
 def test_rank_0_is_a_straggler_if_it_awaits_the_workers_of_its_training(batch, is_reported):
-    pulses = simulate(lambda rank, step, _: 0.4 * (rank == 0 and step % 8 == 0), batch=batch)
-    second, found = first_verdict(pulses)
+    timings = simulate(lambda rank, step, _: 0.4 * (rank == 0 and step % 8 == 0), batch=batch)
+    second, found = first_verdict(timings)
     assert (found and (found.rank, second < 30)) == ((0, True) if is_reported else None)
 
 
@@ -122,8 +122,8 @@ def test_a_second_slow_rank_is_named_although_it_is_less_slow():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_noise_does_not_lift_a_small_cost_to_a_reported_one(seed):
-    pulses = simulate(late(1, by=0.0064), ranks=2, seconds=120, seed=seed, close=range(10, 40))
-    assert first_verdict(pulses) == (None, None)
+    timings = simulate(late(1, by=0.0064), ranks=2, seconds=120, seed=seed, close=range(10, 40))
+    assert first_verdict(timings) == (None, None)
 
 
 @pytest.mark.parametrize(("updates", "steps"), [("GD", 1), ("GDDD", 3), ("DDDG", 3)])
@@ -131,17 +131,17 @@ def test_only_the_busiest_optimizer_counts_however_slow_the_steps(updates, steps
     pace, periods = Pace(0, "/t", NO_DEVICE, START), []
     for second, optimizer in enumerate(updates * 12):
         pace.updates.append((START + second, ord(optimizer)))
-        periods.append(pace.pulse(START + second + 0.5).period)
+        periods.append(pace.timing(START + second + 0.5).period)
     last = filter(None, periods[-10 * len(updates) :])
     assert sum(period.steps for period in last) == 10 * steps
 
 
 @pytest.mark.parametrize("has_own_cpus", [False, True])
 def test_a_rank_that_waits_for_a_cpu_is_to_blame_only_if_the_others_use_other_cpus(has_own_cpus):
-    pulses = simulate(late(1), seconds=30)
-    for period in filter(None, (pulse.period for pulse in pulses[1])):
+    timings = simulate(late(1), seconds=30)
+    for period in filter(None, (timing.period for timing in timings[1])):
         period.queued, period.cpus = 0.05 * period.steps, has_own_cpus
-    assert (first_verdict(pulses)[1] is not None) == has_own_cpus
+    assert (first_verdict(timings)[1] is not None) == has_own_cpus
 
 
 def test_evaluations_on_rank_0_do_not_hide_a_straggler():
@@ -178,13 +178,13 @@ def test_an_innocent_run_has_no_straggler(delay):
     ("ranks", "every", "seconds", "seed"), [(16, 1, 120, 0), (2, 5, 600, 3), (4, 10, 600, 1)]
 )
 def test_delays_of_random_ranks_blame_no_one(ranks, every, seconds, seed):
-    pulses = simulate(moving(ranks, every, seed), ranks=ranks, seconds=seconds, seed=seed)
-    assert first_verdict(pulses) == (None, None)
+    timings = simulate(moving(ranks, every, seed), ranks=ranks, seconds=seconds, seed=seed)
+    assert first_verdict(timings) == (None, None)
 
 
 def _moving_part(delay):
-    pulses = simulate(delay, seconds=30)
-    return moving_part([{k: v for each in own for k, v in each.waits.items()} for own in pulses])
+    timings = simulate(delay, seconds=30)
+    return moving_part([{k: v for each in own for k, v in each.waits.items()} for own in timings])
 
 
 def test_moving_delays_are_told_from_the_transfer_and_from_a_straggler():

@@ -1,4 +1,4 @@
-"""What the hub makes of the ranks' pulses."""
+"""What the hub makes of the ranks' timings."""
 
 from tests.hub.simulation import Client, Job
 from tests.hub.test_runs import fail
@@ -18,7 +18,7 @@ def train(job, seconds, slow=None, relative=(), cost=0.4):
             waited = 0.05 + cost * (slow is not None) - extra
             period = Period(1.0, 10, Tally(waited, [(LOAD, 0.1 + extra)]), Tally())
             gpu, is_relative = f"gpu{agent.index}", agent.index in relative
-            agent.report(m.Pulse(agent.index, 1.0, waited, {}, period, gpu, is_relative))
+            agent.report(m.Timing(agent.index, 1.0, waited, {}, period, gpu, is_relative))
 
 
 def overview(job, answering=()):

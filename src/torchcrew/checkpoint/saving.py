@@ -257,7 +257,7 @@ def wait_for_background(directory: Path) -> None:
 
 
 @contextlib.contextmanager
-def lend_directories() -> Iterator[None]:
+def released_directories() -> Iterator[None]:
     """Let ranks that this process waits for go on from its last saves, as part of its own run."""
     for thread in list(_running.values()):
         thread.join()

@@ -29,8 +29,8 @@ from torchcrew.cluster.layout import Layout
 from torchcrew.errors import RunFailed, UsageError
 from torchcrew.protocol import generators
 from torchcrew.protocol.calls import (
+    CallerState,
     CallPickler,
-    Loan,
     Preamble,
     ResultUnpickler,
     refuse_while_importing,
@@ -119,7 +119,7 @@ def parallelize(
             _check_arguments(function, args, kwargs)
             call = _PackedCall(function, args, kwargs, Preamble(backend, all_results))
             saving = sys.modules.get("torchcrew.checkpoint.saving")
-            with saving.lend_directories() if saving else nullcontext():
+            with saving.released_directories() if saving else nullcontext():
                 values = _call_on_job(call, size, job) if job else _call_on_own_hub(call, size)
             return values if all_results else values[0]
 
@@ -199,10 +199,12 @@ class _PackedCall:
             raise UsageError(_why_not(function, args, kwargs, pickler, error)) from None
         self.all_results = preamble.all_results
         self.sent = list(pickler.by_value)
-        self.lent = list(pickler.with_state)
-        self.imports = call_imports(function, (*self.sent, *self.lent))
-        loan = Loan(self.lent, _script_states(pickler.by_name), *generators.lend())
-        pickler.dump((self.sent, loan))
+        self.with_state = list(pickler.with_state)
+        self.imports = call_imports(function, (*self.sent, *self.with_state))
+        caller_state = CallerState(
+            self.with_state, _script_states(pickler.by_name), *generators.for_ranks()
+        )
+        pickler.dump((self.sent, caller_state))
         # A script that only calls a library's function is not imported again, and needs no guard.
         imports_main = is_script and bool(pickler.by_name or function.__module__ == "__main__")
         spec = getattr(main, "__spec__", None)
@@ -314,7 +316,7 @@ def _run(channel: HubChannel, call: _PackedCall, spec: RunSpec) -> list[Any]:
     if silent:
         raise RunFailed(f"Rank {silent[0]} exited before the function returned.", silent[0])
     try:
-        own = call.sent + call.lent
+        own = call.sent + call.with_state
         results = [ResultUnpickler(run.results[rank], own).load() for rank in sorted(run.results)]
     except Exception as error:  # A result's own classes may raise anything.
         raise UsageError(

@@ -242,7 +242,7 @@ class RunClient:
             again = bool(self._stopped_by) and number == signal.SIGINT
             self._channel.send(m.Signal(number, stop=True, at_once=again))
             if again:
-                self._channel.timeout = _LAST_ANSWER_SECONDS
+                self._channel.silence_limit = _LAST_ANSWER_SECONDS
             if not self._stopped_by:
                 self._stopped_by, self._hint_at = number, time.monotonic() + _HINT_SECONDS
 
@@ -268,7 +268,7 @@ class RunClient:
         if self._hub_is_late and not was_late:
             self._say(
                 "the hub is silent, as in an outage or when a file system hangs; waiting up to "
-                f"{self._channel.timeout:.0f} s for it"
+                f"{self._channel.silence_limit:.0f} s for it"
             )
         if self._debugger:
             self._debugger.on_time()

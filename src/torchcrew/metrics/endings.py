@@ -30,7 +30,7 @@ class Kind(IntEnum):
     CUT_OFF = 2  # From another rank.
 
 
-class Ending(msgspec.Struct):
+class EndingLine(msgspec.Struct):
     """One line of endings.jsonl."""
 
     attempt: float  # Its `started` in run.json.
@@ -55,7 +55,7 @@ def settle(directory: Path, error: BaseException | None = None) -> None:
     """Record the ending now, if there is a reason for it."""
     owner, rank, attempt = _watched.pop(directory, (0, 0, 0.0))
     if owner == os.getpid() and (reason := _reason(rank, error)):
-        ending = Ending(attempt, reason[0], time.time(), redact(reason[1]))
+        ending = EndingLine(attempt, reason[0], time.time(), redact(reason[1]))
         # Its host may not have the directory, and the script's own error matters more.
         with suppress(OSError), (directory / formats.ENDINGS).open("ab") as file:
             file.write(msgspec.json.encode(ending) + b"\n")
@@ -67,7 +67,7 @@ def read(directory: Path, attempt: formats.AttemptInfo) -> str:
     with suppress(OSError):
         for line in formats.read_lines(directory / formats.ENDINGS):
             with suppress(*formats.NOT_JSON):
-                found.append(msgspec.json.decode(line, type=Ending))
+                found.append(msgspec.json.decode(line, type=EndingLine))
     own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt.started]
     kind, _, text = min(own, default=(Kind.CUT_OFF, 0, ""))
     return (kind is Kind.CUT_OFF and _as_its_launcher_saw_it(attempt)) or text

@@ -47,8 +47,8 @@ class Preamble(Struct):
 
 
 @dataclass
-class Loan:
-    """What the ranks borrow from the caller. Rank 0's changes to it come back."""
+class CallerState:
+    """The state that a call takes to the ranks. Rank 0's changes to it come back."""
 
     objects: list[Any]  # Those in the call that have a state: models, parameters, optimizers.
     script_states: dict[str, Any]  # The state dicts of such globals that a rank builds anew.

@@ -94,14 +94,14 @@ class HubChannel(Channel[m.HubToClient]):
         super().__init__(sock, m.HubToClient)
         self.address: HubAddress | None = None  # For the record of a run.
         self.silence = 0.0
-        self.timeout = HELD_UP_SECONDS if pid else HUB_SILENCE
+        self.silence_limit = HELD_UP_SECONDS if pid else HUB_SILENCE
         self._pid, self._looked = pid, time.monotonic()
         sock.settimeout(HUB_SILENCE)
 
     def wait_out(self, seconds: float) -> None:
         """From now on, a hub on another host may be silent for this long, as in an outage."""
         if not self._pid:
-            self.timeout = seconds
+            self.silence_limit = seconds
 
     def receive(self, timeout: float | None = None) -> m.HubToClient | None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -112,7 +112,7 @@ class HubChannel(Channel[m.HubToClient]):
             step, self._looked = min(now - self._looked, 2 * _LOOK_SECONDS), now
             self.silence = 0.0 if message else self.silence + step
             is_stopped = self._pid and self.silence > HUB_SILENCE and not is_running(self._pid)
-            if self.silence > self.timeout or is_stopped:
+            if self.silence > self.silence_limit or is_stopped:
                 raise HubSilent(f"it has been silent for {math.floor(self.silence)} s")
             if message or now >= deadline:
                 return message

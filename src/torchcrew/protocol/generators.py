@@ -11,7 +11,7 @@ from typing import Any
 _LARGEST_CHOSEN_SEED = 2**44
 
 
-def lend() -> tuple[dict[str, Any], set[str]]:
+def for_ranks() -> tuple[dict[str, Any], set[str]]:
     """The generators' states, and which of them have been seeded.
 
     The others move on by one number, so that no two calls start from the same state.

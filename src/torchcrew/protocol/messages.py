@@ -500,7 +500,7 @@ class Heartbeat(Message):
     timeout: float | None  # As in Waiting.
 
 
-class Pulse(Message):
+class Timing(Message):
     """How a rank has spent the last second or so."""
 
     rank: int
@@ -655,7 +655,7 @@ class AllKilled(Message):
 
 ForRank = Payload | ResultTaken | DebugLine  # For one rank's script.
 Control = Signal | Written | Input | Resize | ForRank  # For the ranks of a live attempt.
-RankNews = Pulse | Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved
+RankNews = Timing | Waiting | Moving | Still | Prompt | Resumed | Autosaving | Saved
 RankEvent = Notice | Result | RankNews  # An agent passes these on.
 AttemptEvent = RankEvent | GetPayload | Output | InputTaken | RankExited | Refusal
 _Query = GetStatus | GetOverview | GetSnapshots | GetLogs | Attach

@@ -36,16 +36,16 @@ def run(spawn: m.Spawn, monitor: Monitor) -> None:
     _import_main(spawn.command.target, preamble.main_module)
     if preamble.home:  # Before the group starts, as in a script. Its breakpoints then count too.
         importlib.import_module(preamble.home)
-    from torchcrew.rank.borrowed import BorrowedGenerators, BorrowedObjects
+    from torchcrew.rank.caller_state import CallerGenerators, CallerObjects
     from torchcrew.runtime import lifecycle
 
     lifecycle.setup(backend=preamble.backend)  # First, so that tensors can land on the device.
     unpickler = pickle.Unpickler(payload)
     function, args, kwargs = unpickler.load()
-    received, loan = unpickler.load()
+    received, caller_state = unpickler.load()
     _make_picklable(received)
-    objects = BorrowedObjects(loan)
-    random = BorrowedGenerators(loan.generators, loan.seeded)
+    objects = CallerObjects(caller_state)
+    random = CallerGenerators(caller_state.generators, caller_state.seeded)
     try:
         result = function(*args, **kwargs)
     except NameError as error:
@@ -59,7 +59,7 @@ def run(spawn: m.Spawn, monitor: Monitor) -> None:
     with objects.changes() as changes:
         if spawn.rank == 0:
             answer = result, changes, random.changes()
-            data = _pickled(answer, received + loan.objects, objects.stand_in)
+            data = _pickled(answer, received + caller_state.objects, objects.stand_in)
         elif preamble.all_results:
             data = _pickled((result, [], {}), received, lambda value: value)
     _return(data, monitor)

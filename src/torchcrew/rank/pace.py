@@ -59,7 +59,7 @@ class Pace:
         self._waits: dict[int, float] = {}  # By slot.
         self._lengths, self._device_lengths = _Lengths(), _Lengths()
         self._frames: dict[Place, Sequence[Frame]] = {}
-        self._pulsed = self._read_at = now
+        self._timingd = self._read_at = now
         self._step_began = self._period_began = 0.0  # Until the first step has ended.
         # The step that has not ended, and the ones that have ended in this period.
         self._open: _Seconds = {}
@@ -92,9 +92,9 @@ class Pace:
         self._batch = loader, number, step
         return loader == self._feeder
 
-    def pulse(self, now: float) -> m.Pulse:
-        device, seconds = self._device, max(now - self._pulsed, 0.0)
-        waits, self._waits, self._pulsed = self._waits, {}, now
+    def timing(self, now: float) -> m.Timing:
+        device, seconds = self._device, max(now - self._timingd, 0.0)
+        waits, self._waits, self._timingd = self._waits, {}, now
         waited = sum(waits.values())
         self._close_steps(self._new_steps())
         device.find()
@@ -111,7 +111,7 @@ class Pace:
         self.is_relative = device.can_be_asked and meets_others and not recorder.is_timed()
         if was_relative:  # A GPU's short rests between kernels would pass for moving delays.
             waits = {}
-        return m.Pulse(self._rank, seconds, waited, waits, period, device.uuid, was_relative)
+        return m.Timing(self._rank, seconds, waited, waits, period, device.uuid, was_relative)
 
     def _new_steps(self) -> list[tuple[float, int]]:
         """When steps have ended, and how many at each time."""

@@ -27,7 +27,7 @@ class Sampler:
     """Samples the thread that makes it. It does nothing while another thread holds `working`."""
 
     def __init__(
-        self, spawn: m.Spawn, working: threading.Lock, send: Callable[[m.Pulse], None]
+        self, spawn: m.Spawn, working: threading.Lock, send: Callable[[m.Timing], None]
     ) -> None:
         self._working, self._send = working, send
         self._device = DeviceWaits(spawn.recorder)
@@ -48,7 +48,7 @@ class Sampler:
         name_watcher_thread()
         rate, done = RATE, int(time() * RATE)
         while True:
-            # A lone rank waits for nobody, so it only needs its pulse.
+            # A lone rank waits for nobody, so it only needs its timing.
             sleep(1.0 if self._is_alone else min(max(instant(done + 1, rate) - time(), 0.0), 1.0))
             now = time()
             due = int(now * rate)
@@ -57,18 +57,18 @@ class Sampler:
                 if not self._is_alone and 0 < due - done <= _MOST_MISSED * rate:
                     self._sample(range(done + 1, due + 1), now)
                 if due // rate != done // rate:
-                    self._send(self._pulse(now))
+                    self._send(self._timing(now))
                     self._pace.rate = CLOSE_RATE if now < self._close_until else RATE
             done, rate = (due + 1) * self._pace.rate // rate - 1, self._pace.rate
 
-    def _pulse(self, now: float) -> m.Pulse:
+    def _timing(self, now: float) -> m.Timing:
         if self._device.name:
             self._pace.on_calls(calls_made(), now)
-        pulse = self._pace.pulse(now)
-        if pulse.period:
-            queued = min(self._main.newly_queued(), pulse.period.seconds)
-            pulse.period.queued, pulse.period.cpus = queued, self._main.cpus()
-        return pulse
+        timing = self._pace.timing(now)
+        if timing.period:
+            queued = min(self._main.newly_queued(), timing.period.seconds)
+            timing.period.queued, timing.period.cpus = queued, self._main.cpus()
+        return timing
 
     def _sample(self, slots: range, now: float) -> None:
         """There are several if the script has held the GIL, most likely at the line it is at."""

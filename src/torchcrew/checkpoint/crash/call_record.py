@@ -27,7 +27,13 @@ from torchcrew.checkpoint.capture import (
 )
 from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.crash.call_order import TELLING_CALL, warn_of_late_schedulers
-from torchcrew.checkpoint.crash.fingerprints import SMALL_BYTES, DeviceCopies, Guard, Note, Notes
+from torchcrew.checkpoint.crash.fingerprints import (
+    SMALL_BYTES,
+    DeviceCopies,
+    Guard,
+    Note,
+    TensorNotes,
+)
 from torchcrew.checkpoint.failures import CheckpointError, describe
 from torchcrew.checkpoint.gradients import has_unreduced
 from torchcrew.checkpoint.values import PLAIN, encode, is_dense
@@ -45,7 +51,7 @@ _COPIED_BYTES = 64 << 20
 _MOST_READ = 1 << 19
 
 
-class Layout:
+class StateLayout:
     """What is slow to find out about the objects, and seldom changes."""
 
     def __init__(self, state: State, start: Outline) -> None:
@@ -59,7 +65,10 @@ class Layout:
         self.sharded = list(filter(is_sharded, modules))
         on_cpu = sum(p.numel() for p in self.parameters.values() if p.is_cpu and not is_lazy(p))
         self.needs_guard = on_cpu > _MOST_READ and available(Feature.TENSOR_VERSION)
-        self.last_notes = Notes(), Notes()  # Of the parameters, and of the optimizers' state.
+        self.last_notes = (
+            TensorNotes(),
+            TensorNotes(),
+        )  # Of the parameters, and of the optimizers' state.
         # What is needed to tell whether one rank's state can stand for that of a dead one.
         self.has_parts = any(local_optimizer(each) is not each for each in self.optimizers)
         self.unshared = self._unshared(modules)
@@ -83,13 +92,13 @@ class Layout:
 class CallRecord:
     """The state at one call, unless `obstacle` says why it could not be noted."""
 
-    layout: Layout
+    layout: StateLayout
 
     def __init__(self, number: int, step: int) -> None:
         self.number, self.step = number, step  # Calls are numbered alike on all ranks.
         self.obstacle = ""
         self.copies = DeviceCopies()
-        self.gradients = Notes()
+        self.gradients = TensorNotes()
         self._gradients: dict[str, Note] = {}
         self._states: dict[str, Any] = {}
         self._rest: dict[str, Any] = {}
@@ -97,12 +106,16 @@ class CallRecord:
         self._room = _COPIED_BYTES
         self._dense: set[type] = set()  # The types of the dense tensors so far, for speed.
 
-    def take(self, states: dict[str, Any], layout: Layout, state: State, orders: Any) -> None:
+    def take(self, states: dict[str, Any], layout: StateLayout, state: State, orders: Any) -> None:
         self.layout = layout
         if has_unreduced(layout.sharded):
             raise CheckpointError("FSDP was accumulating gradients under no_sync")
         guard = Guard(layout.optimizers) if layout.needs_guard else None
-        parameters, moments, others = Notes(guard), Notes(guard, weakly=True), Notes()
+        parameters, moments, others = (
+            TensorNotes(guard),
+            TensorNotes(guard, weakly=True),
+            TensorNotes(),
+        )
 
         def note_of_model(tensor: Tensor) -> Note:
             if type(tensor) is nn.Parameter:
@@ -195,12 +208,12 @@ class CallRecord:
         return copy.deepcopy(value) if mapped is None else mapped
 
 
-class Recorder:
+class CallRecorder:
     """Takes the records of one Checkpointer's state."""
 
     def __init__(self, state: State) -> None:
         self._state, self._number = state, 0
-        self._layout: Layout | None = None
+        self._layout: StateLayout | None = None
         self._signature: list[Any] = []
         self._orders: dict[str, list[str]] | None = None
 
@@ -216,7 +229,7 @@ class Recorder:
             with torch.no_grad():
                 states = {name: _state_now(value) for name, value in self._state.items()}
                 if self._layout is None or self._signature_of(states) != self._signature:
-                    self._layout = Layout(self._state, start)
+                    self._layout = StateLayout(self._state, start)
                     self._signature = self._signature_of(states)
                 if self._orders is None:
                     self._orders = seen_orders(self._state)

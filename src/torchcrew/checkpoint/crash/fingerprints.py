@@ -48,7 +48,7 @@ class DeviceFlag:
         return bool(self._flag)
 
 
-class _Lane:
+class _FlatBuffer:
     """Flat tensors of one device and type, which are copied together."""
 
     def __init__(self) -> None:
@@ -57,30 +57,30 @@ class _Lane:
         self.joined: Tensor
 
 
-_Span = tuple[_Lane, int, int]
+_Span = tuple[_FlatBuffer, int, int]
 
 
 class DeviceCopies:
     """What the notes of one moment need from devices. Add without gradients, and then `close`."""
 
     def __init__(self) -> None:
-        self._lanes: dict[tuple[torch.device, torch.dtype], _Lane] = {}
+        self._buffers: dict[tuple[torch.device, torch.dtype], _FlatBuffer] = {}
         self._flags: list[DeviceFlag] = []
         self.devices: set[torch.device] = set()  # Those with queued work.
 
     def add(self, *flats: Tensor) -> _Span:
         key = flats[0].device, flats[0].dtype
-        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
-        lane.parts += flats
-        start = lane.length
-        lane.length += sum(map(Tensor.numel, flats))
-        return lane, start, lane.length
+        buffer = self._buffers.get(key) or self._buffers.setdefault(key, _FlatBuffer())
+        buffer.parts += flats
+        start = buffer.length
+        buffer.length += sum(map(Tensor.numel, flats))
+        return buffer, start, buffer.length
 
     def close(self) -> None:
-        for (device, _), lane in self._lanes.items():
-            lane.joined, lane.parts = torch.cat(lane.parts), []
+        for (device, _), buffer in self._buffers.items():
+            buffer.joined, buffer.parts = torch.cat(buffer.parts), []
             if device.type in _QUEUED:
-                lane.joined = lane.joined.to("cpu", non_blocking=True)
+                buffer.joined = buffer.joined.to("cpu", non_blocking=True)
                 self.devices.add(device)
         self._flags = [DeviceFlag(device) for device in self.devices]
 
@@ -181,7 +181,7 @@ def _storage_of(tensor: Any) -> int:
         return 0
 
 
-class Notes:
+class TensorNotes:
     """Of tensors that are noted alike. They are read at `close`, together, which is much faster.
 
     With `weakly` it keeps no memory from being freed, as when a script offloads the tensors.
@@ -199,7 +199,7 @@ class Notes:
         self.tensors.append(tensor)
         return Note(self, len(self.tensors) - 1)
 
-    def close(self, copies: DeviceCopies, last: "Notes | None" = None) -> None:
+    def close(self, copies: DeviceCopies, last: "TensorNotes | None" = None) -> None:
         """`last` are those of the call before. Where memory is as it was, so are the forms."""
         tensors, is_guarded = self.tensors, bool(self.guard)
         shards = [each if type(each) in _PLAIN else each.to_local() for each in tensors]
@@ -232,7 +232,7 @@ class Note:
 
     __slots__ = ("_index", "notes")
 
-    def __init__(self, notes: Notes, index: int) -> None:
+    def __init__(self, notes: TensorNotes, index: int) -> None:
         self.notes, self._index = notes, index
 
     @property
@@ -292,8 +292,8 @@ class Note:
     def _noted(self) -> bytes:
         if isinstance(content := self.notes.contents[self._index], bytes):
             return content
-        lane, start, stop = content
-        part = lane.joined[start:stop].cpu()
+        buffer, start, stop = content
+        part = buffer.joined[start:stop].cpu()
         return ctypes.string_at(part.data_ptr(), part.nbytes)
 
     def _digest(self, content: bytes) -> str:

@@ -21,7 +21,7 @@ from torchcrew.models.wrapped import is_dtensor
 _DEVICE_SECONDS = 5.0
 
 
-class Holdings:
+class HeldState:
     """Reads what one rank has noted, beside the script's own work on its devices."""
 
     def __init__(self, rank: int) -> None:

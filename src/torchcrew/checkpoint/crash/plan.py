@@ -40,7 +40,7 @@ class Offer(Struct, frozen=True):
     cause: str = ""  # Why it no longer holds some pieces, if that is known.
 
 
-class Order(Struct):
+class WriteOrder(Struct):
     """What one rank is to write."""
 
     number: int  # The call's.
@@ -52,14 +52,14 @@ class Order(Struct):
 
 def plan(
     offers: Mapping[int, Offer], lost: Sequence[int], number: int, folder: str
-) -> dict[int, Order]:
+) -> dict[int, WriteOrder]:
     """Each live rank's order. Raises CheckpointError with the reason if the state is torn."""
     for rank, offer in offers.items():
         if offer.obstacle:
             raise CheckpointError(offer.obstacle + (f" on rank {rank}" if len(offers) > 1 else ""))
     if len({offer.step for offer in offers.values()}) > 1:
         raise CheckpointError("the ranks gave autosave different steps")
-    orders = {rank: Order(number, folder) for rank in offers}
+    orders = {rank: WriteOrder(number, folder) for rank in offers}
     if lost:
         _require_replicas(offers, lost)
         orders[min(offers)].stands_for = list(lost)

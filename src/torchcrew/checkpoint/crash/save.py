@@ -33,10 +33,10 @@ from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import saving, tensors
 from torchcrew.checkpoint.capture import State, all_parameters, optimizers_in
 from torchcrew.checkpoint.changes import Outline
-from torchcrew.checkpoint.crash.call_record import CallRecord, Recorder
+from torchcrew.checkpoint.crash.call_record import CallRecord, CallRecorder
 from torchcrew.checkpoint.crash.fingerprints import note_step
-from torchcrew.checkpoint.crash.parts import Holdings, write_item
-from torchcrew.checkpoint.crash.plan import Offer, Order, plan
+from torchcrew.checkpoint.crash.parts import HeldState, write_item
+from torchcrew.checkpoint.crash.plan import Offer, WriteOrder, plan
 from torchcrew.checkpoint.failures import CheckpointError, describe
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
@@ -64,7 +64,7 @@ class CrashSaver:
 
     def __init__(self, run: RunFolder, state: State) -> None:
         self.directory, self.seconds = run.directory, LEAST_SECONDS
-        self._run, self._state, self._recorder = run, state, Recorder(state)
+        self._run, self._state, self._recorder = run, state, CallRecorder(state)
         self._optimizers = list(optimizers_in(state).values())
         self._token = ""
         self._records: list[CallRecord] = []
@@ -201,21 +201,21 @@ class CrashSaver:
                 shutil.rmtree(self._folder.rename(folders.unfinished_folder(self.directory)))
 
     def _save(self, *, leads: bool) -> SafeStep | None:
-        present = self._meet()
+        present = self._await_ranks()
         records = [record for record in self._records if record.is_ready()]
-        holdings = Holdings(self._rank)
-        holdings.open(records)
+        held = HeldState(self._rank)
+        held.open(records)
         has_stepped = self._steps() != self._steps_at_call
         offers = {
-            each.number: holdings.offer(each, has_stepped or each.number != self._call())
+            each.number: held.offer(each, has_stepped or each.number != self._call())
             for each in records
         }
         self._post(self._rank, "offer", offers)
         if leads:
-            return self._lead(present, lambda order: self._write(order, records, holdings))
+            return self._lead(present, lambda order: self._write(order, records, held))
         self._until(lambda: not self._awaited("order", [self._rank]))
         try:
-            self._write(self._read(self._rank, "order", Order), records, holdings)
+            self._write(self._read(self._rank, "order", WriteOrder), records, held)
         except Exception as error:  # noqa: BLE001 - The leader tells it.
             self._post(self._rank, "written", f"{describe(error)} on rank {self._rank}")
         else:
@@ -223,7 +223,7 @@ class CrashSaver:
         self._until(lambda: False)
         return None
 
-    def _meet(self) -> list[int]:
+    def _await_ranks(self) -> list[int]:
         """Wait for the other ranks, and for this one to reach their call. Returns who has come."""
         self._post(self._rank, "here", (self._reach(), self._has_ended))
         came: dict[int, tuple[int, bool]] = {}
@@ -251,7 +251,7 @@ class CrashSaver:
             writing.join(self.seconds / 3 if is_whole else 1)
         return sorted(came)
 
-    def _lead(self, present: list[int], write: Callable[[Order], None]) -> SafeStep:
+    def _lead(self, present: list[int], write: Callable[[WriteOrder], None]) -> SafeStep:
         self._until(lambda: not self._awaited("offer", present))
         live = [rank for rank in present if rank not in self._gone]
         offers = {rank: self._read(rank, "offer", dict[int, Offer]) for rank in live}
@@ -278,7 +278,11 @@ class CrashSaver:
         return self._newest([*reasons, "some rank had not reached the last call of autosave"][0])
 
     def _publish(
-        self, step: int, orders: dict[int, Order], folder: Path, write: Callable[[Order], None]
+        self,
+        step: int,
+        orders: dict[int, WriteOrder],
+        folder: Path,
+        write: Callable[[WriteOrder], None],
     ) -> None:
         manifest = self._run.begin_save_at_failure(step)
         manifest.world_size, manifest.lost = self._size, orders[min(orders)].stands_for
@@ -298,13 +302,13 @@ class CrashSaver:
         saving.complete(folder, manifest, index)
         self._run.prune(manifest)
 
-    def _write(self, order: Order, records: list[CallRecord], holdings: Holdings) -> None:
+    def _write(self, order: WriteOrder, records: list[CallRecord], held: HeldState) -> None:
         (record,) = (each for each in records if each.number == order.number)
         folder, notes = self.directory / order.folder, record.describe({})[1]
         description, pieces = record.describe(order.renamed)[0], dict(order.writes)
 
         def content(name: str) -> Any:
-            return holdings.content(record, notes[pieces[name].key], pieces[name])
+            return held.content(record, notes[pieces[name].key], pieces[name])
 
         folders.require_visible(folder, self.directory)
         items = [write_item(*each) for each in order.writes]

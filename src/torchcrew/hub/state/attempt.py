@@ -102,8 +102,8 @@ class AttemptState:
                 self._record(event.exit, gone=event.gone)
             case m.Waiting() | m.Moving():
                 self._watch.on_rank(event)
-            case m.Pulse():
-                self.pace.on_pulse(event)
+            case m.Timing():
+                self.pace.on_timing(event)
             case m.Prompt():
                 self._subscribers.on_prompt(event)
             case m.Resumed():

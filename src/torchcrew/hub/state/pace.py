@@ -31,30 +31,32 @@ _BETWEEN_CLOSE_LOOKS = 600  # In seconds, so that they add little to the cost of
 
 
 class PaceWatch:
-    """Keeps the ranks' recent pulses, and reports each straggler once."""
+    """Keeps the ranks' recent timings, and reports each straggler once."""
 
     def __init__(self, context: Context, placement: Placement, subscribers: Subscribers) -> None:
         self._context, self._placement, self._subscribers = context, placement, subscribers
         self._hosts = {r: node.name for node in placement.nodes for r in placement.ranks_of(node)}
-        self._pulses: dict[int, deque[m.Pulse]] = defaultdict(lambda: deque(maxlen=RECENT_SECONDS))
+        self._timings: dict[int, deque[m.Timing]] = defaultdict(
+            lambda: deque(maxlen=RECENT_SECONDS)
+        )
         self._periods: dict[int, deque[Period]] = defaultdict(lambda: deque(maxlen=KEPT_PERIODS))
         self._places: dict[Frame, Frame] = {}  # One copy of each, for all periods of all ranks.
         self._straggler: Straggler | None = None
         self._judged_at = self._seen_at = self._looked_at = -math.inf
 
-    def on_pulse(self, pulse: m.Pulse) -> None:
-        self._pulses[pulse.rank].append(pulse)
-        if period := pulse.period:
+    def on_timing(self, timing: m.Timing) -> None:
+        self._timings[timing.rank].append(timing)
+        if period := timing.period:
             period.end = self._context.now
             for tally in (period.usual, period.rare):
                 tally.lines = [(self._places.setdefault(at, at), each) for at, each in tally.lines]
-            self._periods[pulse.rank].append(period)
+            self._periods[timing.rank].append(period)
             pause = max(0.5, len(self._hosts) / _RANKS_JUDGED_A_SECOND)
             if period.end >= self._judged_at + pause:
                 self._judge()
 
     def overview(self, membership: Membership) -> Steps[Overview]:
-        has_gpus = any(own[-1].gpu for own in self._pulses.values())
+        has_gpus = any(own[-1].gpu for own in self._timings.values())
         question = m.GetUsage(has_gpus)
         request = membership.ask(self._placement.nodes, lambda _: question, USAGE_SECONDS)
         yield from request.wait()
@@ -65,21 +67,21 @@ class PaceWatch:
         if any(self._kinds()):
             ranks = self._beside_the_slowest(ranks)
         waits = [
-            {at: seconds for pulse in own for at, seconds in pulse.waits.items()}
-            for own in self._pulses.values()
+            {at: seconds for timing in own for at, seconds in timing.waits.items()}
+            for own in self._timings.values()
         ]
         moving = moving_part(waits) * sum(each.waiting for each in ranks) / len(ranks)
         is_recent = self._judged_at - self._seen_at < RECENT_SECONDS  # So that it does not flicker.
         straggler = self._straggler if is_recent else None
-        return Overview(ranks, straggler, round(max(moving, 0.0), 3), bool(self._pulses))
+        return Overview(ranks, straggler, round(max(moving, 0.0), 3), bool(self._timings))
 
     def _kinds(self) -> set[bool]:
         """Waits that include the GPU's work cannot be compared with those that do not."""
-        return {own[-1].is_relative for own in self._pulses.values()}
+        return {own[-1].is_relative for own in self._timings.values()}
 
     def _beside_the_slowest(self, ranks: list[RankFigures]) -> list[RankFigures]:
         """The GPUs keep the pace of the slowest rank, and wait for as long as they are busier."""
-        relative = {rank for rank, own in self._pulses.items() if own[-1].is_relative}
+        relative = {rank for rank, own in self._timings.items() if own[-1].is_relative}
         rate = min(each.steps_per_second for each in ranks if each.rank in relative)
         busy = min(each.waiting for each in ranks if each.rank in relative)
         return [
@@ -103,10 +105,10 @@ class PaceWatch:
                 self._subscribers.tell(m.Notice(NoticeCode.STRAGGLER, {"report": report}))
 
     def _figures(self, rank: int, memory: int | None, gpus: dict[str, Gpu]) -> RankFigures:
-        pulses = self._pulses.get(rank, deque())
-        seconds = sum(each.seconds for each in pulses)
-        waiting = min(sum(each.waited for each in pulses) / seconds, 1.0) if seconds else 0.0
-        gpu = gpus.get(pulses[-1].gpu, Gpu()) if pulses else Gpu()
+        timings = self._timings.get(rank, deque())
+        seconds = sum(each.seconds for each in timings)
+        waiting = min(sum(each.waited for each in timings) / seconds, 1.0) if seconds else 0.0
+        gpu = gpus.get(timings[-1].gpu, Gpu()) if timings else Gpu()
         return RankFigures(
             rank=rank,
             host=self._hosts[rank],

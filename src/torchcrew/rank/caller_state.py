@@ -1,4 +1,4 @@
-"""What a rank has borrowed from the caller of @parallelize, and the changes that go back.
+"""The state that a rank has from the caller of @parallelize, and the changes that go back.
 
 In one process a call trains the caller's own model, and draws from the caller's own generators.
 """
@@ -26,7 +26,7 @@ from torchcrew.data.randomness import derive
 from torchcrew.errors import UsageError
 from torchcrew.models.wrapped import is_dtensor, is_sharded, reshard, unwrap, whole_of
 from torchcrew.protocol import generators
-from torchcrew.protocol.calls import Change, Loan, has_state
+from torchcrew.protocol.calls import CallerState, Change, has_state
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.groups import has_group
@@ -51,7 +51,7 @@ _DATA = (
 _Members = dict[str, tuple[str, Any]]  # By name: the kind of member, and its value.
 
 
-class BorrowedGenerators:
+class CallerGenerators:
     """The caller's random state. Ranks go on alike from a seeded generator, and apart otherwise."""
 
     def __init__(self, states: dict[str, Any], seeded: set[str]) -> None:
@@ -89,14 +89,14 @@ def _seed_accelerator() -> None:
     torch.set_rng_state(state)
 
 
-class BorrowedObjects:
+class CallerObjects:
     """The copies of the caller's models, optimizers and other objects with a state.
 
     Each is compared with what it was at the start, member by member.
     """
 
-    def __init__(self, loan: Loan) -> None:
-        self._objects = loan.objects
+    def __init__(self, caller_state: CallerState) -> None:
+        self._objects = caller_state.objects
         self._numbers = {id(each): number for number, each in enumerate(self._objects)}
         self._layers = [each for each in self._objects if isinstance(each, nn.Module)]
         self._originals = [dict(each.named_parameters(recurse=False)) for each in self._layers]
@@ -107,7 +107,7 @@ class BorrowedObjects:
                 "ignore", r"Seems like `optimizer.step\(\)` has been overridden"
             )
         self._globals: dict[str, tuple[Any, int | None]] = {}
-        for name, state in loan.script_states.items():
+        for name, state in caller_state.script_states.items():
             value: Any = getattr(sys.modules["__main__"], name, None)
             if has_state(value):
                 value.load_state_dict(state)
