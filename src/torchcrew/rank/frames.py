@@ -46,6 +46,6 @@ def _without_collection(read: Callable[[], _T]) -> _T:
     """`read` is native, like each step here. So the script never runs, or forks, in between."""
     was_on: list[bool] = []
     note = partial(was_on.extend, map(_call, [gc.isenabled]))
-    restore = partial(list, map(_call, compress([gc.enable], was_on)))
+    restore: Callable[[], object] = partial(list, map(_call, compress([gc.enable], was_on)))
     results: list[Any] = list(map(_call, (note, gc.disable, read, restore)))
     return results[2]  # type: ignore[no-any-return]
