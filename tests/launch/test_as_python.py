@@ -332,7 +332,7 @@ def test_the_compilers_variable_takes_effect_below_import_torch(work):
         import os, torch
         print("once")
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
-        print(torch._dynamo.config.disable)
+        print(bool(torch._dynamo.config.disable))
         """,
     )
     assert work.run("launch", "below.py").stdout == "once\nTrue\n"

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 _python = ctypes.pythonapi
 _SCRIPT = {"__main__", "__mp_main__"}
+_WRITERS = (io.TextIOWrapper, io.BufferedWriter)
 
 
 class Inherited(NamedTuple):
@@ -132,6 +133,7 @@ class _LastStep:
         flush_c, pid = ctypes.CDLL(None).fflush, os.getpid()
         close, waitpid, write, kill, leave = os.close, os.waitpid, os.write, os.kill, os._exit
         sleep, no_hang = time.sleep, os.WNOHANG
+        collect, get_objects, writers = gc.collect, gc.get_objects, _WRITERS
         if status < 0:
             signal.signal(-status, signal.SIG_DFL)
 
@@ -145,6 +147,11 @@ class _LastStep:
             for flush in flushes:
                 attempt(flush)
             flush_c(None)
+            if pipes:  # Python has one more collection to come, which may free their files.
+                for each in get_objects():
+                    if type(each) in writers and attempt(each.fileno) in pipes:
+                        attempt(each.flush)
+                collect()
             for pipe in pipes:
                 attempt(close, pipe)
             left = wait

@@ -20,6 +20,7 @@ from torchcrew.template.effects import Export
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP
 from torchcrew.template.notes import is_torch
+from torchcrew.torch_private.forking import GENERATED_MODULE
 
 _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 
@@ -120,7 +121,7 @@ class LateChanges:
     def _is_elsewhere(self, name: str) -> bool:
         """Whether an import would now find another module of that name, or of its package's."""
         root = name.partition(".")[0]
-        if root not in self._notes.origins:
+        if root not in self._notes.origins or root == GENERATED_MODULE:
             return False
         spec = BOOTSTRAP._find_spec(root, None)
         return spec is not None and spec.origin != self._notes.origins[root]

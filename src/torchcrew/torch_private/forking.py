@@ -8,6 +8,8 @@ from typing import Any
 
 COMPILER = "torch._dynamo"  # The first optimizer imports it, which takes as long as torch itself.
 LAZY_MODULES = ("torch.profiler._cupti_monitor",)  # The first optimizer step imports these.
+# Older releases write it to a temporary folder on sys.path, with the same text in every process.
+GENERATED_MODULE = "_remote_module_non_scriptable"
 
 
 def keep_operators_at_exit() -> None:
