@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import ANYTHING, Imports, RunSpec, with_instead
 from torchcrew.system import import_record
+from torchcrew.system.files import modules_in
 from torchcrew.system.import_record import why_left
 from torchcrew.text import some
 from torchcrew.torch_private.forking import COMPILER
@@ -75,7 +75,7 @@ class PreloadPlan:
         if spec.virtual_local_rank:
             guarded["CUDA_VISIBLE_DEVICES"] = _ALWAYS
         folders = _folders(spec)
-        own = [*(name for folder in folders for name in _modules_in(folder)), *record.shadowed]
+        own = [*modules_in(folders), *record.shadowed]
         own = [name for name in own if name not in map(_package, spec.preload)]
         return m.Preload(
             targets=targets,
@@ -179,14 +179,3 @@ def _folders(spec: RunSpec) -> tuple[str, ...]:
     if spec.command.kind in ("script", "call") and spec.command.target:
         folder = os.path.dirname(os.path.realpath(os.path.join(folder, spec.command.target)))
     return folder, *(os.path.join(spec.cwd, each) for each in spec.import_folders)
-
-
-def _modules_in(folder: str) -> list[str]:
-    with suppress(OSError, ValueError):
-        return [
-            entry.name.removesuffix(".py")
-            for entry in os.scandir(folder)
-            if entry.name.endswith(".py")
-            or (entry.is_dir() and os.path.exists(os.path.join(entry, "__init__.py")))
-        ]
-    return []

@@ -1,7 +1,6 @@
 """The checkpoints in a directory. One appears, and one goes, by a single rename."""
 
 import contextlib
-import errno
 import itertools
 import os
 import re
@@ -16,6 +15,7 @@ from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint, say_on_main
 from torchcrew.checkpoint.manifest import Manifest
 from torchcrew.runtime.identity import get_rank
+from torchcrew.system.files import sync
 
 _FINISHED = re.compile(r"step-(\d{8,})(\.\d+)?")
 _UNFINISHED = re.compile(r"\.torchcrew-unfinished-[0-9a-f]{16}")
@@ -164,15 +164,3 @@ def remove(folder: Path, manifest: Manifest) -> None:
         say_on_main(
             f"the new checkpoint is safe, but the old {folder} could not be removed: {error}"
         )
-
-
-def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, for a folder.
-            raise
-    finally:
-        os.close(descriptor)

@@ -1,7 +1,6 @@
 """Exporting a model's weights as one plain file."""
 
 import copy
-import secrets
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ import torch
 from torch import nn
 
 from torchcrew.checkpoint.capture import State, models_in
-from torchcrew.checkpoint.directory import sync
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, some
 from torchcrew.errors import UsageError
 from torchcrew.models.wrapped import bare_name, gather_state, unit_of, unwrap
 from torchcrew.runtime.identity import is_main
+from torchcrew.system.files import replacing, sync
 
 
 def export_weights(state: State, path: Path, name: str | None = None) -> None:
@@ -71,18 +70,14 @@ def _on_cpu(model: nn.Module, weights: dict[str, Any]) -> Any:
 
 def _write(weights: dict[str, Any], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
+    with replacing(path) as draft:
         if path.suffix == ".safetensors":
             _write_safetensors(weights, draft)
         else:
             with draft.open("wb") as file:
                 torch.save(weights, file)
         sync(draft)
-        draft.replace(path)
-        sync(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+    sync(path.parent)
 
 
 def _write_safetensors(weights: dict[str, Any], path: Path) -> None:

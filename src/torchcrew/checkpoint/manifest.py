@@ -1,13 +1,13 @@
 """manifest.json, which says what a checkpoint is and what its other files must hold."""
 
 import os
-import zlib
 from pathlib import Path
 
 import msgspec
 
 from torchcrew.checkpoint.failures import CheckpointError, DamagedCheckpoint
 from torchcrew.errors import UsageError
+from torchcrew.system.files import size_and_crc32
 from torchcrew.system.text_files import read_json
 
 NAME = "manifest.json"
@@ -107,11 +107,7 @@ def verify(folder: Path, files: dict[str, FileSum]) -> None:
 
 
 def sum_of(path: Path) -> FileSum:
-    size = crc32 = 0
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            size, crc32 = size + len(block), zlib.crc32(block, crc32)
-    return FileSum(size, crc32)
+    return FileSum(*size_and_crc32(path))
 
 
 def write_durably(path: Path, content: bytes) -> None:

@@ -41,6 +41,7 @@ from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
 from torchcrew.runtime.seeds import get_random_state
+from torchcrew.system.files import write_whole
 from torchcrew.text import say
 from torchcrew.torch_private.checkpoint_index import file_name
 
@@ -108,9 +109,7 @@ def write_part(folder: Path, rank: int, description: object, results: list[Any])
     names = {name, *(file_name(result.storage_data) for result in results)}
     sums = [(name, manifests.sum_of(folder / name)) for name in names]
     receipt = [(name, found.size, found.crc32) for name, found in sums], results
-    draft = (folder / _receipt(rank)).with_suffix(".draft")
-    manifests.write_durably(draft, pickle.dumps(receipt))
-    draft.rename(folder / _receipt(rank))
+    write_whole(folder / _receipt(rank), pickle.dumps(receipt), durable=True)
 
 
 def complete(folder: Path, manifest: Manifest, index: Any) -> None:

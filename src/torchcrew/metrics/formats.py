@@ -4,11 +4,9 @@ Each line of metrics.jsonl is one JSON object, for one step of one flush.
 """
 
 import math
-import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +14,7 @@ import msgspec
 
 from torchcrew.errors import UsageError
 from torchcrew.system import text_files
+from torchcrew.system.files import write_whole
 
 VERSION = 1
 
@@ -164,16 +163,4 @@ def read_run_info(directory: Path) -> RunInfo:
 
 
 def write_run_info(directory: Path, info: RunInfo) -> None:
-    with replacing(directory / RUN_INFO) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(info)) + b"\n")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write, which then replaces `path` in one step: no reader sees half a file."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(directory / RUN_INFO, msgspec.json.format(msgspec.json.encode(info)) + b"\n")

@@ -14,6 +14,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.formats import AttemptInfo, RunInfo, read_lines
 from torchcrew.metrics.run import LoggedRun, parse
+from torchcrew.system.files import replacing
 from torchcrew.system.working_copy import write_through
 from torchcrew.text import say, say_once
 
@@ -167,7 +168,7 @@ class Directory:
         self._inode = (self.path / formats.ROWS).stat().st_ino
 
     def _start_from(self, source: Path | None) -> None:
-        with formats.replacing(self.path / formats.ROWS) as draft:
+        with replacing(self.path / formats.ROWS) as draft:
             with draft.open("wb") as file:
                 file.writelines(read_lines(source / formats.ROWS, self.mark.size) if source else [])
             self._set_aside(resuming=source == self.path)

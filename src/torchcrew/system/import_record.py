@@ -3,12 +3,12 @@
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
 
+from torchcrew.system.files import write_whole
 from torchcrew.system.folders import state_folder
 
 _VERSION = 1
@@ -55,10 +55,7 @@ def write_record(path: str, record: ImportRecord) -> None:
     with suppress(OSError):
         folder = os.path.dirname(path)
         is_new = not os.path.exists(path)
-        descriptor, temporary = tempfile.mkstemp(dir=folder)
-        with open(descriptor, "wb") as file:
-            file.write(msgspec.json.encode(record))
-        os.replace(temporary, path)
+        write_whole(path, msgspec.json.encode(record), mode=0o600)
         if is_new:
             by_age = sorted(os.scandir(folder), key=lambda entry: entry.stat().st_mtime)
             for entry in by_age[:-_MOST_RECORDS]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from torchcrew.system.files import write_whole
 from torchcrew.system.folders import state_folder
 
 VERSION = 1
@@ -114,15 +115,7 @@ def _path(run_id: str) -> str:
 def write(record: RunRecord) -> None:
     """If it cannot be stored, as on a full disk, the earlier version stands."""
     with suppress(OSError):
-        path = _path(record.id)
-        draft = f"{path}.{os.urandom(4).hex()}.draft"
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(record) + b"\n")
-            os.replace(draft, path)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+        write_whole(_path(record.id), msgspec.json.encode(record) + b"\n", mode=0o600)
 
 
 def last_written(run_id: str) -> float:

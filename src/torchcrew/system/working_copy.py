@@ -10,11 +10,12 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchcrew.system.files import scan
 from torchcrew.text import say
 
 COPY, ORIGINAL = "TORCHCREW_SNAPSHOT_COPY", "TORCHCREW_SNAPSHOT_ORIGINAL"
@@ -50,7 +51,7 @@ def act_on_originals() -> None:
             original = (link := _place(arguments[0])).readlink()
             if original != base / link.relative_to(copy) or original.is_symlink():
                 return
-            if event == "os.rmdir" and any(_entries(original)):
+            if event == "os.rmdir" and any(scan(original)):
                 return  # It fails, and other jobs may be using the folder.
             # A file that only gets a new name stays in the project until the hand-back.
             moves = event == "os.rename" and _place(arguments[1]).parent != link.parent
@@ -125,7 +126,7 @@ class WorkingCopy:
     def _link_the_rest(self, folder: Path) -> None:
         inside = folder.is_relative_to(self.root)
         original = self._original(folder)
-        for entry in itertools.islice(_entries(original), None if inside else _MOST_LINKS_ABOVE):
+        for entry in itertools.islice(scan(original), None if inside else _MOST_LINKS_ABOVE):
             path = folder / entry.name
             is_later_code = inside and path.suffix == ".py" and path not in self._times
             if not (path in self._folders or entry.name in _NOT_OURS_TO_MOVE or is_later_code):
@@ -135,7 +136,7 @@ class WorkingCopy:
 
     def _follow_renames(self, folder: Path) -> None:
         """A job that renamed one of our links meant the file, as when last.pt becomes prev.pt."""
-        for path in [] if folder.is_symlink() else [Path(entry) for entry in _entries(folder)]:
+        for path in [] if folder.is_symlink() else [Path(entry) for entry in scan(folder)]:
             if path.is_symlink() and path.lstat().st_mtime_ns == 0:
                 with suppress(OSError, ValueError):
                     was = self.place_of(target := path.readlink())
@@ -216,8 +217,3 @@ class WorkingCopy:
 def _free_name(path: Path) -> Path:
     names = (Path(f"{path}.{number}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
-
-
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        yield from entries

@@ -8,13 +8,13 @@ so for them the rank stops. Either way the next launch knows.
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NoReturn
 
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import ANYTHING
+from torchcrew.system.files import modules_in
 from torchcrew.system.import_env import may_be_read
 from torchcrew.template.effects import Export
 from torchcrew.template.hidden import Hidden
@@ -28,7 +28,7 @@ _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
 def foreseen_obstacle(spawn: m.Spawn, hidden: Hidden, folders: Iterable[str]) -> str:
     """Why this rank cannot be a fork. `folders` may come first on the script's sys.path."""
     notes = hidden.notes
-    for name in _modules_in(folders):
+    for name in modules_in(folders):
         is_loaded = name in notes.origins or name in sys.modules
         if (is_loaded or name in notes.seekers) and name not in _UNSHADOWED:
             return f"the script has its own module {name}"
@@ -49,16 +49,6 @@ def foreseen_obstacle(spawn: m.Spawn, hidden: Hidden, folders: Iterable[str]) ->
         if any(is_torch(reader) and seen != value for reader, seen in notes.seen(name).items()):
             return f"a preloaded package sets {name}"
     return ""
-
-
-def _modules_in(folders: Iterable[str]) -> Iterator[str]:
-    for folder in folders:
-        with suppress(OSError, TypeError, ValueError):
-            for entry in os.scandir(folder or "."):
-                if entry.name.endswith((".py", ".so")):
-                    yield entry.name.partition(".")[0]
-                elif entry.is_dir() and os.path.exists(os.path.join(entry.path, "__init__.py")):
-                    yield entry.name
 
 
 class LateChanges:
@@ -114,7 +104,7 @@ class LateChanges:
     def _check_path(self) -> None:
         added = [folder for folder in sys.path if folder not in self._folders]
         self._folders.update(added)
-        for name in _modules_in(added):
+        for name in modules_in(added):
             users = [name] if self._is_elsewhere(name) else self._notes.seekers.get(name, ())
             self._rule_out(users, f"sys.path has gained {name}", m.Changed(modules=[name]))
 

@@ -45,6 +45,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.runtime import activity, groups, updates
 from torchcrew.runtime.collectives import broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
+from torchcrew.system.files import write_whole
 from torchcrew.text import say
 from torchcrew.torch_private.autograd import store_of, untraced
 
@@ -333,9 +334,7 @@ class CrashSaver:
             say(safe_line(safe))
 
     def _post(self, rank: int, kind: str, content: object) -> None:
-        draft = self._folder / f"draft-{rank}.{kind}"
-        draft.write_bytes(msgspec.msgpack.encode(content))
-        draft.rename(self._folder / f"{rank}.{kind}")
+        write_whole(self._folder / f"{rank}.{kind}", msgspec.msgpack.encode(content))
 
     def _read(self, rank: int, kind: str, shape: type[T]) -> T:
         return msgspec.msgpack.decode((self._folder / f"{rank}.{kind}").read_bytes(), type=shape)

@@ -8,7 +8,7 @@ from functools import partial
 
 from torchcrew.client.hub import request
 from torchcrew.client.jobs import job_file
-from torchcrew.client.jobs.job_file import JobRecord, StrPath
+from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app, plan
 from torchcrew.client.options.command import parse_command
@@ -20,6 +20,7 @@ from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.errors import HubLost
 from torchcrew.protocol.spec import Command, RunSpec
+from torchcrew.system.files import StrPath
 from torchcrew.text import say
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.spec import JobEnd, Keys, Project
+from torchcrew.system.files import StrPath, write_whole
 from torchcrew.system.folders import checked_root
 from torchcrew.system.text_files import read_text
 
@@ -19,8 +20,6 @@ _LIMIT_MB = 4
 DEFAULT_PATH = os.path.join(".torchcrew", "job.json")
 _OUR_FOLDERS = (".torchcrew", ".monarch")
 _START_ANOTHER = "start one with torchcrew serve"
-
-StrPath = str | os.PathLike[str]
 
 
 class JobRecord(msgspec.Struct, kw_only=True):
@@ -82,16 +81,10 @@ def read(path: str) -> JobRecord:
 
 
 def write(path: str, record: JobRecord) -> None:
-    draft = f"{path}.{os.getpid()}.draft"
+    text = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+        write_whole(path, text, mode=0o600, durable=True)
     except OSError as error:
-        with suppress(OSError):
-            os.unlink(draft)
         raise TorchcrewError(f"cannot write the job file {path}: {error.strerror}") from None
 
 

@@ -1,6 +1,5 @@
 """Show a run's output from another terminal: what its hub has kept, or its job's log."""
 
-import os
 import sys
 import time
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from torchcrew.client.terminal.display import Display
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
+from torchcrew.system.files import copy_from
 
 if TYPE_CHECKING:
     from torchcrew.client.jobs.runs import KnownRun
@@ -32,7 +32,7 @@ def show_recent_output(channel: HubChannel, *, follow: bool) -> int:
 
 
 def show_log_file(run: "KnownRun", *, follow: bool) -> None:
-    """A submitted job's log. It is opened afresh each time, which makes NFS look again."""
+    """A submitted job's log."""
     from torchcrew.client.jobs.runs import find
     from torchcrew.schedulers.batch import pauses
 
@@ -40,18 +40,13 @@ def show_log_file(run: "KnownRun", *, follow: bool) -> None:
     next_look = time.monotonic()
     while True:
         try:
-            with open(path, "rb") as log:
-                log.seek(read if read <= os.fstat(log.fileno()).st_size else 0)
-                while data := log.read(1 << 20):
-                    sys.stdout.buffer.write(data)
-                read = log.tell()
+            read = copy_from(path, read, sys.stdout.buffer)
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             if not (follow and run.may_live):
                 raise TorchcrewError(
                     f"run {run.record.id} is {run.state}, and its log {path} cannot be read: "
                     f"{error.strerror}"
                 ) from None
-        sys.stdout.buffer.flush()
         if not (follow and run.state in ("queued", "running")):
             return
         time.sleep(_READ_EVERY)

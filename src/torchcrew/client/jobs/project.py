@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 from torchcrew.errors import TorchcrewError
+from torchcrew.system.files import scan
 
 CODE = tuple(".py .sh .bash .yaml .yml .toml .gin .cfg .ini .jsonnet .c .cpp .cu .cuh .h".split())
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
@@ -115,18 +116,13 @@ def _is_code(name: str) -> bool:
 
 def _entries(root: str, folder: str, kept: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Of very many files, which are data, only the code and those in `kept`."""
-    entries = list(_scan(os.path.join(root, folder)))
+    entries = list(scan(os.path.join(root, folder)))
     few = sum(not _LOG.search(entry.name) for entry in entries) <= _MANY_FILES
     for entry in entries:
         name = os.path.join(folder, entry.name)
         counts = few or name in kept or _is_code(name) or entry.is_dir(follow_symlinks=False)
         if counts and entry.name not in (".git", ".torchcrew", "__pycache__"):
             yield name, entry
-
-
-def _scan(path: str) -> Iterator[os.DirEntry[str]]:
-    with suppress(OSError), os.scandir(path) as entries:
-        yield from entries
 
 
 def _size(entry: os.DirEntry[str]) -> int:
@@ -150,7 +146,7 @@ def _holds_source(path: str, is_hidden: bool) -> bool:
         return os.path.exists(os.path.join(path, "__init__.py"))
     waiting, left, size = deque([path]), _MANY_FILES, 0
     while waiting and left > 0:
-        entries = list(itertools.islice(_scan(folder := waiting.popleft()), left))
+        entries = list(itertools.islice(scan(folder := waiting.popleft()), left))
         if any(_NOT_SOURCE.fullmatch(entry.name) for entry in entries):
             size += _LARGE_FOLDER
             if folder == path:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torchcrew.client.hub import OwnHub, new_name
 from torchcrew.client.jobs import job_file, sync
 from torchcrew.client.jobs.job import Job, connection, environment, load, without_hub
-from torchcrew.client.jobs.job_file import JobRecord, StrPath
+from torchcrew.client.jobs.job_file import JobRecord
 from torchcrew.client.jobs.project import project_root
 from torchcrew.client.jobs.routes import DialError, DialFailure, connect
 from torchcrew.client.options import app as apps
@@ -28,6 +28,7 @@ from torchcrew.cluster.hosts import Host
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.spec import Command, HubConfig, Project, RunSpec
+from torchcrew.system.files import StrPath
 from torchcrew.system.processes import our_python
 from torchcrew.text import say
 

@@ -16,6 +16,7 @@ from torchcrew.cluster.environment import SETUP_FD
 from torchcrew.errors import UsageError
 from torchcrew.schedulers import batch, pbs
 from torchcrew.schedulers.request import BatchRequest, BatchState, safe_name
+from torchcrew.system.files import copy_from
 from torchcrew.system.run_records import RunRecord
 
 _READ_EVERY = 0.2
@@ -110,16 +111,8 @@ class SubmittedJob:
         return 0
 
     def _copy_log(self, output: BinaryIO) -> None:
-        try:
-            log = self.log.open("rb")  # Each time afresh, which makes NFS look again.
-        except FileNotFoundError:
-            return
-        with log:
-            log.seek(self._read if self._read <= os.fstat(log.fileno()).st_size else 0)
-            while data := log.read(1 << 20):
-                output.write(data)
-            self._read = log.tell()
-        output.flush()
+        with suppress(FileNotFoundError):
+            self._read = copy_from(self.log, self._read, output)
 
     def _bad_ending(self, state: BatchState, status: int | None) -> str:
         ending = "left no status" if status is None else f"ended with status {status}"

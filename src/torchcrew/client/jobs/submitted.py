@@ -26,6 +26,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest
 from torchcrew.system import run_records
+from torchcrew.system.files import size_and_crc32
 from torchcrew.system.text_files import read_json
 from torchcrew.system.working_copy import WorkingCopy
 from torchcrew.text import counted, say, some
@@ -201,11 +202,7 @@ def _checksum(path: Path) -> int:
     try:
         if path.is_symlink():
             return zlib.crc32(os.fsencode(path.readlink()))
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-        return checksum
+        return size_and_crc32(path)[1]
     except OSError:
         return -1
 

@@ -20,6 +20,7 @@ from torchcrew.metrics.report.summary import Table
 from torchcrew.metrics.run import LoggedRun, Series
 from torchcrew.metrics.text import visible
 from torchcrew.redaction import redact_command
+from torchcrew.system.files import replacing, write_whole
 
 _BLOCK = 10_000  # Rows that are turned into Python numbers at a time.
 
@@ -29,21 +30,19 @@ def write_all(run: LoggedRun, directory: Path) -> None:
     images = write_page([run], directory / formats.PAGE)
     (directory / formats.PLOTS).mkdir(exist_ok=True)
     for name, file_name in file_names(images).items():
-        with formats.replacing(directory / formats.PLOTS / file_name) as draft:
-            draft.write_bytes(images[name])
+        write_whole(directory / formats.PLOTS / file_name, images[name])
 
 
 def write_page(runs: Sequence[LoggedRun], path: Path) -> dict[str, bytes]:
     """Returns the plots that it drew, by metric."""
     images = {name: plots.plot_metric(runs, name) for name in summary.names(runs)}
-    with formats.replacing(path) as draft:
-        draft.write_text(_page(runs, images), encoding="utf-8")
+    write_whole(path, _page(runs, images).encode())
     return images
 
 
 def write_csv(run: LoggedRun, path: Path) -> None:
     columns = [field.name for field in fields(Series)]
-    with formats.replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["metric", *columns])
         for name, series in run.metrics.items():
