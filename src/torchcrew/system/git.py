@@ -1,4 +1,4 @@
-"""Which commit a folder's code is, and whether it has been edited since."""
+"""Run git, and tell which commit a folder's code is and whether it has been edited since."""
 
 import os
 import subprocess
@@ -6,6 +6,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from torchcrew.errors import TorchcrewError
+from torchcrew.system.files import scan
+
+# A hook of git sets these, and they would lead every command to its own repository and index.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 _SECONDS = 5.0
 _MOST_LOOKED_AT = 1000  # Of the files in an untracked folder, which may hold a data set.
 
@@ -17,19 +22,32 @@ class Revision(NamedTuple):
     dirty: bool | None = None
 
 
-def _git(folder: str, *words: str) -> str | None:
+def git(cwd: str, *words: str, stdin: str = "", timeout: float = 120) -> str | None:
+    """Its output, or None if it fails or is not installed."""
+    env = {k: v for k, v in os.environ.items() if k not in _REPOSITORY_VARIABLES}
     try:
         # Without the lock, so that the user's own git command never fails because of ours.
         done = subprocess.run(
             ["git", "--no-optional-locks", *words],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
+            cwd=cwd,
+            env=env,
+            input=os.fsencode(stdin),
             capture_output=True,
-            timeout=_SECONDS,
+            timeout=timeout,
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError:
         return None
+    except subprocess.TimeoutExpired:
+        raise TorchcrewError(
+            f"git did not answer in {timeout:g} s in {cwd}; check that git status works there"
+        ) from None
     return None if done.returncode else os.fsdecode(done.stdout)
+
+
+def _ask_quickly(folder: str, *words: str) -> str | None:
+    with suppress(TorchcrewError):
+        return git(folder, *words, timeout=_SECONDS)
+    return None
 
 
 def revision(script: str, cwd: str) -> Revision:
@@ -40,9 +58,13 @@ def revision(script: str, cwd: str) -> Revision:
     path = os.path.realpath(os.path.join(cwd, script))
     own = os.path.isfile(path) and "-packages/" not in path
     for folder in dict.fromkeys([os.path.dirname(path)] * own + [cwd]):
-        if found := _git(folder, "rev-parse", "--show-toplevel", "--verify", "--quiet", "HEAD"):
+        if found := _ask_quickly(
+            folder, "rev-parse", "--show-toplevel", "--verify", "--quiet", "HEAD"
+        ):
             top, _, commit = found.rstrip("\n").rpartition("\n")
-            changes = _git(folder, "status", "--porcelain", "-z", "--untracked-files=normal")
+            changes = _ask_quickly(
+                folder, "status", "--porcelain", "-z", "--untracked-files=normal"
+            )
             if changes is None:
                 return Revision(commit)
             return Revision(
@@ -58,6 +80,4 @@ def _counts(change: str, top: str, script: str) -> bool:
 
 
 def _holds_python(folder: str) -> bool:
-    with suppress(OSError), os.scandir(folder) as entries:
-        return any(each.name.endswith(".py") for each in islice(entries, _MOST_LOOKED_AT))
-    return False
+    return any(each.name.endswith(".py") for each in islice(scan(folder), _MOST_LOOKED_AT))

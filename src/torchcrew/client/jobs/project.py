@@ -3,19 +3,16 @@
 import itertools
 import os
 import re
-import subprocess
 import tempfile
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
-from torchcrew.errors import TorchcrewError
 from torchcrew.system.files import scan
+from torchcrew.system.git import git
 
 CODE = tuple(".py .sh .bash .yaml .yml .toml .gin .cfg .ini .jsonnet .c .cpp .cu .cuh .h".split())
-_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-_GIT_SECONDS = 120
 _LARGE_FILE = 1 << 20
 _LARGE_FOLDER = 20 << 20
 _MANY_FILES = 1000
@@ -23,28 +20,6 @@ _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|tfevents\..*)$")
 _LOG = re.compile(r"\.(log|out|err|pbs|status|[oe]\d+)$")
 # A folder that holds one of these is a Python environment, or a run's output.
 _NOT_SOURCE = re.compile(r"pyvenv\.cfg|conda-meta|\.history\.lock|\.torchcrew-lock|step-\d{8,}")
-
-
-def git(cwd: str, *words: str, stdin: str = "") -> str | None:
-    """Its output, or None if it fails or is not installed."""
-    # A hook of git sets these, and they would lead every command to the user's own index.
-    env = {k: v for k, v in os.environ.items() if k not in _REPOSITORY_VARIABLES}
-    try:
-        done = subprocess.run(
-            ["git", *words],
-            cwd=cwd,
-            env=env,
-            input=os.fsencode(stdin),
-            capture_output=True,
-            timeout=_GIT_SECONDS,
-        )
-    except OSError:
-        return None
-    except subprocess.TimeoutExpired:
-        raise TorchcrewError(
-            f"git did not answer in {_GIT_SECONDS} s in {cwd}; check that git status works there"
-        ) from None
-    return None if done.returncode else os.fsdecode(done.stdout)
 
 
 def project_root(cwd: str) -> str:

@@ -27,6 +27,7 @@ from torchcrew.schedulers import batch
 from torchcrew.schedulers.request import BatchRequest
 from torchcrew.system import run_records
 from torchcrew.system.files import size_and_crc32
+from torchcrew.system.git import git
 from torchcrew.system.text_files import read_json
 from torchcrew.system.working_copy import WorkingCopy
 from torchcrew.text import counted, say, some
@@ -188,13 +189,13 @@ def _copy(root: Path, snapshot: Path, name: str) -> int:
 
 def _copy_revision(root: Path, snapshot: Path, names: Sequence[str]) -> None:
     """Have git tell the job, and so its records, the commit that was submitted."""
-    git = partial(project.git, str(snapshot))
+    in_copy = partial(git, str(snapshot))
     clone = "clone", "--quiet", "--shared", "--no-checkout", "--template=", str(root), "."
-    if project.is_repository(str(root)) and git(*clone) is not None:
-        git("read-tree", "HEAD")
-        linked = set((git("ls-files", "-z") or "").split("\0")[:-1]).difference(names)
+    if project.is_repository(str(root)) and in_copy(*clone) is not None:
+        in_copy("read-tree", "HEAD")
+        linked = set((in_copy("ls-files", "-z") or "").split("\0")[:-1]).difference(names)
         present = "\0".join(name for name in linked if os.path.lexists(root / name))
-        git("update-index", "--assume-unchanged", "-z", "--stdin", stdin=present)
+        in_copy("update-index", "--assume-unchanged", "-z", "--stdin", stdin=present)
 
 
 def _checksum(path: Path) -> int:
