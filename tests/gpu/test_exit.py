@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.gpu.scripts import script
+from tests.support import native
 
 LAST_STEP = """
     device.keep_busy(1 + rank)
@@ -165,3 +166,11 @@ def test_a_rank_that_fails_the_run_with_a_status_closes_its_files(warm):
         """
     warm.run("run", script(warm, body), status=3)
     assert (warm.folder / "log").read_text() == "whole"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("time.sleep(600 * rank); 1 / 0", 1)])
+def test_a_native_library_writes_what_it_holds(warm, ending, status):
+    native.build(warm.folder)
+    body = f"{native.USE}\ndist.all_reduce(x)\nx.tolist()\n{ending}"
+    warm.run("run", script(warm, body), status=status)
+    assert (warm.folder / "written0").read_text() == native.WHOLE

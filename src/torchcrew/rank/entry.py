@@ -170,10 +170,8 @@ def _end_process(status: int, monitor: Monitor, inherited: _GetInherited | None)
     # The interpreter's exit could wait for the device, and only a failed rank is killed in the end.
     if stuck and (forked or status <= 0):
         shutdown.exit_without_freeing(status, forked)
-    # A fork keeps its process groups to the end, and their threads must not see the driver unload.
-    native_handlers = not (forked and used_devices())
     wait = monitor.spawn.exit_timeout if monitor.is_ours() else 0
-    shutdown.exit_interpreter(status, forked, wait=wait, native_handlers=native_handlers)
+    shutdown.exit_interpreter(status, forked, wait=wait)
 
 
 def _finish_device_work(monitor: Monitor) -> bool:

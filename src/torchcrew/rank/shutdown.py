@@ -4,9 +4,11 @@ The modules that came from the template are left standing. Everything else is fr
 """
 
 import ctypes
+import faulthandler
 import gc
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -16,8 +18,14 @@ from contextlib import suppress
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
+from torchcrew.system.libraries import destructors
+
 _python = ctypes.pythonapi
 _SCRIPT = {"__main__", "__mp_main__"}
+_TORCHS_LIBRARY = re.compile(rb"/lib(torch|c10)(_\w+)?\.so$")
+_HANDLER_SECONDS = 3.0  # Less than a rank has after a failure.
+
+_exits_quickly = False
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter)
 
 
@@ -29,20 +37,31 @@ class Inherited(NamedTuple):
 
 
 def skip_earlier_exit_handlers() -> None:
-    """In the template: spare its forks the native destructors of the libraries loaded so far.
+    """In the template: spare its forks the exit handlers of torch's native libraries.
 
-    torch's unregister each operator, which copies much of the shared memory. A library that is
-    loaded later keeps its handlers, and with LD_PRELOAD, which profilers use, all do.
+    Those unregister each operator, which copies much of the shared memory. So exit() runs the
+    handlers that are added from now on, and then turns into quick_exit(), which runs the other
+    libraries' destructors. With LD_PRELOAD, which profilers use, nothing is skipped.
     """
+    global _exits_quickly
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit") and not os.environ.get("LD_PRELOAD"):
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
+        _exits_quickly = True
+        libc.on_exit(libc.quick_exit, None)
+        libc["__cxa_at_quick_exit"](libc.fflush, None)
+        with suppress(AttributeError, OSError):  # std::cout waits for torch's handlers to flush it.
+            cxx = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)
+            libc["__cxa_atexit"](cxx["_ZNSo5flushEv"], cxx["_ZSt4cout"], None)
 
 
-def exit_interpreter(
-    status: int, inherited: Inherited | None, *, wait: float, native_handlers: bool
-) -> NoReturn:
+def _queue_destructors() -> None:
+    if _exits_quickly:
+        register = ctypes.CDLL(None)["__cxa_at_quick_exit"]
+        for address in reversed(destructors(lambda path: not _TORCHS_LIBRARY.search(path))):
+            register(ctypes.c_void_p(address), None)
+
+
+def exit_interpreter(status: int, inherited: Inherited | None, *, wait: float) -> NoReturn:
     """Exit with `status`, or die of the signal that a negative one names.
 
     Children that read from the rank have `wait` seconds to finish.
@@ -50,7 +69,8 @@ def exit_interpreter(
     # Python drops the first of these just before it frees the modules, and the second just after.
     if inherited:
         vars(sys)["__interactivehook__"] = _Teardown(inherited)
-    vars(sys)["_torchcrew_exit"] = _LastStep(status, wait, native_handlers)
+    vars(sys)["_torchcrew_exit"] = _LastStep(status, wait)
+    _queue_destructors()
     sys.exit(max(status, 0))
 
 
@@ -58,8 +78,24 @@ def exit_without_freeing(status: int, inherited: Inherited | None) -> NoReturn:
     """For a rank whose device is stuck, where freeing an object could wait for it."""
     threading.excepthook = lambda _: None  # A daemon thread may find its file closed.
     _finalize(gc.get_objects(), inherited.finalizable if inherited else ())
-    _LastStep(status, 0, native_handlers=False).run()
+    _LastStep(status, 0).run()
+    _run_exit_handlers_in_child()
     os._exit(status % 256)
+
+
+def _run_exit_handlers_in_child() -> None:
+    """Let native libraries write what they hold. A child has no device that it could wait for."""
+    _queue_destructors()
+    faulthandler.disable()  # If the child crashes, the rank has not.
+    libc = ctypes.PyDLL(None)
+    if (child := libc.fork()) == 0:
+        libc.exit(0)
+    deadline = time.monotonic() + _HANDLER_SECONDS
+    with suppress(ChildProcessError):
+        while child > 0 and os.waitpid(child, os.WNOHANG) == (0, 0):
+            if time.monotonic() > deadline:
+                return os.kill(child, signal.SIGKILL)
+            time.sleep(0.01)
 
 
 class _Teardown:
@@ -127,11 +163,11 @@ def _is_standard_stream(candidate: Any) -> bool:
 class _LastStep:
     """What follows the freeing of the modules. It binds what it needs, as globals may be gone."""
 
-    def __init__(self, status: int, wait: float, native_handlers: bool) -> None:
+    def __init__(self, status: int, wait: float) -> None:
         readers, pipes = _piped_children() if wait else ([], [])
         flushes = [stream.flush for stream in (sys.__stdout__, sys.__stderr__) if stream]
         flush_c, pid = ctypes.CDLL(None).fflush, os.getpid()
-        close, waitpid, write, kill, leave = os.close, os.waitpid, os.write, os.kill, os._exit
+        close, waitpid, write, kill = os.close, os.waitpid, os.write, os.kill
         sleep, no_hang = time.sleep, os.WNOHANG
         collect, get_objects, writers = gc.collect, gc.get_objects, _WRITERS
         if status < 0:
@@ -164,8 +200,6 @@ class _LastStep:
                 attempt(write, 2, f"{line}; a larger --shutdown-timeout waits longer\n".encode())
             if status < 0:
                 kill(pid, -status)
-            if not native_handlers:
-                leave(status % 256)
 
         self.run = run
 
