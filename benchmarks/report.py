@@ -37,35 +37,19 @@ def cells(section, row):
     return re.search(rf"^\| {re.escape(row)} \| (.*) \|$", section, re.MULTILINE)[1].split(" | ")
 
 
-def fine_tune_rows(section):
+def headline(sections):
+    """The README's table, from the page's figures for the Hugging Face fine-tune."""
     labels = {
-        "first launch": "a five-step Hugging Face fine-tune: its first launch",
-        "second launch": "its later launches",
-        "served": "its runs on a served job",
-        "memory": "its memory",
+        "first launch": "the first launch",
+        "served": "each run on a [served job](docs/serving.md)",
+        "memory": "memory",
     }
+    section, table = sections["real_scripts"], "| | torchcrew | torchrun | |\n|---|---|---|---|\n"
     for row, label in labels.items():
         ours, ratio = cells(section, row)[0].removesuffix(")").split(" (")
         theirs = cells(section, "torchrun's memory" if row == "memory" else "torchrun")[0]
-        yield label, ours, theirs, ratio
-
-
-def headline(sections):
-    """The README's table, from the page's."""
-    ours, theirs, speed, _, memory, their_memory = cells(sections["launch"], "4")
-    memory, share = memory.removesuffix(")").split(" (")
-    warm = cells(sections["warm"], "a warm `run_spmd()`")
-    restart = cells(sections["failures"], "a restart")
-    seconds = [each.partition(" (")[0] for each in (ours, theirs)]
-    rows = [
-        *(fine_tune_rows(sections["real_scripts"]) if "real_scripts" in sections else ()),
-        ("a cold launch of a five-step script", *seconds, f"{float(speed):.1f} times as fast"),
-        ("its memory", memory, their_memory, share),
-        ("a re-run on a served job", *warm[:2], f"{float(warm[2]):.0f} times as fast"),
-        ("a restart after a failure", *restart[:2], f"{restart[2]} times as fast"),
-    ]
-    lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    return f"| | torchcrew | torchrun | |\n|---|---|---|---|\n{lines}"
+        table += f"| {label} | {ours} | {theirs} | {ratio} |\n"
+    return table
 
 
 def write(name, section):
