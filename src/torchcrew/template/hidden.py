@@ -97,14 +97,14 @@ class Hidden:
                 pending.pop()
 
     @as_importlib
-    def _import(self, name: str, import_: Callable[[str], Any]) -> Any:
+    def _import(self, name: str, import_: Callable[[str], Any], **options: object) -> Any:
         if name in self.steps and name not in self.shown and name not in self.dropped:
             parent = name.rpartition(".")[0]
             if parent and parent not in sys.modules:
                 BOOTSTRAP._call_with_frames_removed(import_, parent)
             if name in sys.modules or self._show(name):
                 return sys.modules[name]
-        return _find_and_load(name, import_)
+        return _find_and_load(name, import_, **options)
 
     def _show(self, name: str) -> bool:
         plan: dict[str | int, None] = {}
