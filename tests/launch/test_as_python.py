@@ -159,6 +159,16 @@ def test_a_native_librarys_exit_handler_runs(warm):
 
 
 @pytest.mark.linux
+def test_only_the_exit_functions_of_a_ranks_own_extensions_run(work):
+    register = "import ctypes; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).{})"
+    work.write("site-packages/checks_leaks.py", register.format("abort"))
+    work.write("own.py", "import torch, checks_leaks\n" + register.format("malloc_stats"))
+    words = "launch", "--preload", "checks_leaks", "own.py"
+    done = work.run(*words, env={"PYTHONPATH": work.folder / "site-packages"})
+    assert "in use bytes" in done.stderr
+
+
+@pytest.mark.linux
 @BOTH_WAYS
 def test_a_child_that_reads_from_a_rank_may_finish(warm, way):
     warm.write(

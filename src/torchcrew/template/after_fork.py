@@ -19,6 +19,7 @@ from torchcrew.rank import entry, script
 from torchcrew.rank.monitor import Monitor
 from torchcrew.rank.shutdown import Inherited
 from torchcrew.system import processes
+from torchcrew.template import exit_functions
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.late_variables import LateChanges, foreseen_obstacle
 from torchcrew.template.preload import Loaded
@@ -71,6 +72,7 @@ def _refresh_interpreter() -> None:
     stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
     tempfile.tempdir = None
+    exit_functions.skip_since_mark()
     # The template itself uses these two, so they are not renewed with the hidden modules.
     if process := sys.modules.get("multiprocessing.process"):
         vars(process)["ORIGINAL_DIR"] = os.getcwd()

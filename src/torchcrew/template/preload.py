@@ -16,7 +16,7 @@ from torchcrew.protocol.spec import unpack
 from torchcrew.rank.imported import note_preloaded
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
 from torchcrew.system.progress import ImportProgress
-from torchcrew.template import side_effects
+from torchcrew.template import exit_functions, side_effects
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced
 from torchcrew.template.journal import Journal
 from torchcrew.template.notes import namespace
@@ -133,6 +133,7 @@ def load(loaded: Loaded, packages: list[str]) -> m.TemplateReady:
     if not packages:
         return m.TemplateReady()
     os.environ.setdefault(CUDA_CHECK, "1")
+    exit_functions.mark()
     try:
         with loaded.importing("torch"):
             importlib.import_module("torch")

@@ -120,7 +120,9 @@ class Feature(Enum):
         "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.__init__[_fsdp_param_group]"
         " | torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.__init__[_fsdp_param_groups]",
         "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_accumulated_grad_if_needed"
-        "[_unsharded_param, unsharded_accumulated_grad]",
+        "[_unsharded_param, unsharded_accumulated_grad]"
+        " | torch.distributed.fsdp._fully_shard._fsdp_param_group:"
+        "FSDPParamGroup._get_unsharded_grad_to_reduce[unsharded_param, grad]",
     )
     LOSS_GRAPH = (
         "ranks are weighed by their samples alone, also in a mean over tokens",
