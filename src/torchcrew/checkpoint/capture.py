@@ -1,7 +1,7 @@
 """Taking the state of the user's objects apart, into tensors and a description."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.checkpoint.values import KeyPath, dotted, encode
 from torchcrew.models.wrapped import bare_name, reshard, unit_of
+from torchcrew.runtime import updates
 from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp
 
 State = Mapping[str, Any]  # The user's objects, by name.
@@ -21,12 +22,21 @@ def kind_of(value: object) -> str:
     return "optimizer" if isinstance(value, Optimizer) else "object"
 
 
+def is_history(value: object) -> bool:
+    """Also of a subclass. The metrics are a layer above this one, and may not be loaded."""
+    return isinstance(value, getattr(sys.modules.get("torchcrew.metrics.history"), "History", ()))
+
+
 def models_in(state: State) -> dict[str, nn.Module]:
     return {name: value for name, value in state.items() if isinstance(value, nn.Module)}
 
 
 def optimizers_in(state: State) -> dict[str, Optimizer]:
     return {name: value for name, value in state.items() if isinstance(value, Optimizer)}
+
+
+def update_count(optimizers: Iterable[Optimizer]) -> int:
+    return max((updates.counts.get(each, 0) for each in optimizers), default=0)
 
 
 def model_parameters(state: State) -> dict[str, Tensor]:

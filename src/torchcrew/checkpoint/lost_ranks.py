@@ -6,10 +6,10 @@ such as generators that are seeded by rank.
 
 from typing import Any
 
-from torchcrew.checkpoint.capture import State, kind_of
+from torchcrew.checkpoint.capture import State, is_history, kind_of
 from torchcrew.checkpoint.failures import say_on_main
-from torchcrew.checkpoint.resizing import Description, no_tensor
-from torchcrew.checkpoint.values import decode, encode
+from torchcrew.checkpoint.resizing import Description
+from torchcrew.checkpoint.values import decode_plain, encode
 from torchcrew.data.randomness import derive
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.identity import get_rank
@@ -36,9 +36,7 @@ def adapt_copy(own: Description, state: State, lost: list[int]) -> None:
     built = {("", key): _encoded(present[key]) for key in _GENERATORS}
     for name, value in state.items():
         # A History tells by itself that a state is another rank's.
-        if kind_of(value) == "object" and not type(value).__module__.startswith(
-            "torchcrew.metrics"
-        ):
+        if kind_of(value) == "object" and not is_history(value):
             items = value.state_dict()
             for key, item in items.items() if isinstance(items, dict) else ():
                 built[name, key] = _encoded(item)
@@ -51,7 +49,7 @@ def adapt_copy(own: Description, state: State, lost: list[int]) -> None:
         for pair in entry["state"].get("dict", ()) if isinstance(entry["state"], dict) else ():
             if isinstance(pair[0], str):
                 pair[1] = apart.get((name, pair[0]), [pair[1]])[0]
-    random = decode(own["random"], (), no_tensor)
+    random = decode_plain(own["random"])
     seed_everything(derive(own["random"], get_rank()))
     fresh = get_random_state()
     random |= {key: fresh[key] for key in _GENERATORS if ("", key) in apart}

@@ -11,7 +11,7 @@ from torchcrew.checkpoint.capture import State, kind_of
 from torchcrew.checkpoint.counts import counts_in, counts_of_a_rank
 from torchcrew.checkpoint.failures import CheckpointError, some
 from torchcrew.checkpoint.tensors import TensorReader
-from torchcrew.checkpoint.values import KeyPath, decode, dotted, encode
+from torchcrew.checkpoint.values import KeyPath, decode, decode_plain, dotted, encode, encode_plain
 from torchcrew.data.loader import ShardedLoader
 from torchcrew.data.randomness import derive
 from torchcrew.models.wrapped import unwrap
@@ -21,6 +21,9 @@ from torchcrew.runtime.seeds import get_random_state, seed_everything, set_rando
 from torchcrew.runtime.shares import get_data_split
 
 Description = dict[str, Any]  # The content of one rank's file.
+
+# They count nothing for a single rank.
+_COUNT_STEPS = torch.optim.lr_scheduler.LRScheduler, torch.GradScaler
 
 
 class _SavedStates(Sequence[Any]):
@@ -59,7 +62,7 @@ def merge_entries(
             nodes = join_parts(nodes)
             entries[name] = {**entry, "state": nodes[0]}
         problem = _differences(name, nodes, entry.get("from_first", ()))
-        if not problem and entry["kind"] == "object" and not _is_known(value):
+        if not problem and entry["kind"] == "object" and not isinstance(value, _COUNT_STEPS):
             steps = max(step, saved[0].get("updates", 0))
             counts = _counts(name, value, nodes[0], reader, steps)
             is_of_run = len(saved) == 1 and isinstance(value, DictState)
@@ -132,12 +135,6 @@ def _differences(name: str, nodes: list[Any], from_first: Sequence[str]) -> str:
     return f"the ranks differed in {some(map(dotted, found))}" if found else ""
 
 
-def _is_known(value: object) -> bool:
-    """Schedulers, scalers and our own objects count nothing for a single rank."""
-    is_ours = type(value).__module__.startswith("torchcrew.") and not isinstance(value, DictState)
-    return is_ours or isinstance(value, torch.optim.lr_scheduler.LRScheduler | torch.GradScaler)
-
-
 def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) -> dict[str, int]:
     def fetch(path: KeyPath, key: str) -> Any:
         return reader.into(key) if reader.shape(key).numel() == 1 else None
@@ -164,7 +161,7 @@ def carry_random_state(saved: list[Any], step: int) -> None:
     A single saved rank does not tell, so then it goes by how the ranks are seeded now.
     """
     saved = [_by_generator(node) for node in saved]
-    present = _by_generator(encode(get_random_state(), (), lambda path, tensor: ""))
+    present = _by_generator(encode_plain(get_random_state()))
     everyone = all_gather({key: derive(node) for key, node in present.items()})
     chosen = {}
     for key, first in saved[0].items():
@@ -179,10 +176,10 @@ def carry_random_state(saved: list[Any], step: int) -> None:
             chosen[key] = first
         else:
             seed_everything(derive(first, step, stream))
-            chosen[key] = _by_generator(encode(get_random_state(), (), lambda p, t: ""))[key]
+            chosen[key] = _by_generator(encode_plain(get_random_state()))[key]
     state: dict[str, Any] = {"torch": {}}
     for (*outer, last), node in (present | chosen).items():
-        (state["torch"] if outer else state)[last] = decode(node, (), no_tensor)
+        (state["torch"] if outer else state)[last] = decode_plain(node)
     set_random_state(state)
 
 
@@ -190,7 +187,3 @@ def _by_generator(node: Any) -> dict[KeyPath, Any]:
     state = _items(node)
     found: dict[KeyPath, Any] = {("torch", kind): x for kind, x in _items(state["torch"]).items()}
     return found | {(key,): state[key] for key in ("python", "numpy")}
-
-
-def no_tensor(path: object, key: str) -> Any:
-    raise CheckpointError(f"its random state refers to a tensor, {key}")

@@ -28,12 +28,11 @@ from torchcrew.checkpoint.resizing import (
     carry_random_state,
     join_parts,
     merge_entries,
-    no_tensor,
 )
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
-from torchcrew.checkpoint.values import decode
+from torchcrew.checkpoint.values import decode_plain
 from torchcrew.data.loader import note_schedulers
 from torchcrew.models.consistency.saved import find_nan, frozen_with_nan
 from torchcrew.runtime import updates
@@ -184,7 +183,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
             if own.get("updates", manifest.step):
                 mark_stepped(optimizer)
     if same_size:
-        run_on_all_ranks(context, lambda: set_random_state(decode(own["random"], (), no_tensor)))
+        run_on_all_ranks(context, lambda: set_random_state(decode_plain(own["random"])))
         return changes
     carry_random_state([each["random"] for each in saved], manifest.step)
     say_on_main(

@@ -48,6 +48,11 @@ class RunFolder:
         """The folders that a restore has found damaged."""
         return self._lineage.damaged if self._lineage else set()
 
+    def newest_sound(self, entries: Iterable[folders.FolderEntry]) -> Manifest | None:
+        """Of a scan of the directory: the one that a restore would load."""
+        usable = (each.manifest for each in entries if each.name not in self.damaged)
+        return next((manifest for manifest in usable if manifest and not manifest.nan), None)
+
     def note_restore(
         self, restored: Manifest, passed_over: Iterable[Manifest], damaged: Iterable[str]
     ) -> None:
@@ -113,12 +118,14 @@ class RunFolder:
         return self._lineage
 
     def _new_manifest(self, step: int, lineage: _Lineage) -> Manifest:
-        found = {e.name: e.manifest for e in folders.scan(self.directory) if e.manifest}
-        sound = (m for name, m in found.items() if name not in lineage.damaged and not m.nan)
-        if (newest := next(sound, None)) and (warning := _going_back(step, newest, lineage)):
+        entries = folders.scan(self.directory)
+        found = [entry.manifest for entry in entries if entry.manifest]
+        if (newest := self.newest_sound(entries)) and (
+            warning := _going_back(step, newest, lineage)
+        ):
             say_on_main(f"saving step {step} in {self.directory}, {warning}")
-        sequence = 1 + max((manifest.sequence for manifest in found.values()), default=0)
-        writers = {manifest.writer for manifest in found.values()}
+        sequence = 1 + max((manifest.sequence for manifest in found), default=0)
+        writers = {manifest.writer for manifest in found}
         history = {writer: last for writer, last in lineage.history.items() if writer in writers}
         history[lineage.writer] = sequence
         size = get_world_size()

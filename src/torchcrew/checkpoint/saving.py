@@ -25,18 +25,18 @@ from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint import tensors
 from torchcrew.checkpoint.bucket_order import bucket_orders
-from torchcrew.checkpoint.capture import Capture, State, optimizers_in, take_entries
+from torchcrew.checkpoint.capture import Capture, State, optimizers_in, take_entries, update_count
 from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.failures import CheckpointError, describe, run_on_all_ranks
 from torchcrew.checkpoint.gradients import waiting_gradients
 from torchcrew.checkpoint.lock import released_locks
 from torchcrew.checkpoint.manifest import FileSum, Manifest
 from torchcrew.checkpoint.run_folder import RunFolder
-from torchcrew.checkpoint.values import encode
+from torchcrew.checkpoint.values import encode_plain
 from torchcrew.diagnosis.observations import SafeStep
 from torchcrew.models.wrapped import is_dtensor
 from torchcrew.protocol import messages as m
-from torchcrew.runtime import activity, groups, updates
+from torchcrew.runtime import activity, groups
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
@@ -152,11 +152,9 @@ def plan_save(
         "entries": capture.entries,
         "changes": msgspec.to_builtins(changes),
         "gradients": capture.gradients,
-        "updates": max(
-            (updates.counts.get(o, 0) for o in optimizers_in(state).values()), default=0
-        ),
+        "updates": update_count(optimizers_in(state).values()),
         "buckets": run_on_all_ranks(context, lambda: bucket_orders(state)),
-        "random": encode(get_random_state(), (), lambda path, tensor: ""),
+        "random": encode_plain(get_random_state()),
     }
     writer = tensors.plan_writer(capture.tensors, folder, context)
     return PendingSave(run, folder, manifest, get_rank(), description, writer)

@@ -12,9 +12,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchcrew.checkpoint.capture import State, optimizers_in
+from torchcrew.checkpoint.capture import State, is_history, optimizers_in
 from torchcrew.checkpoint.failures import say_on_main, some
 from torchcrew.checkpoint.values import KeyPath, dotted
+from torchcrew.data.loader import ShardedLoader
 from torchcrew.runtime import updates
 
 Settings = dict[str, str]  # Values as text, by dotted name.
@@ -66,8 +67,8 @@ def report_replaced(before: Settings, first: Settings, state: State) -> None:
 
 
 def _keeps_progress(value: object) -> bool:
-    """Our own objects, such as a loader, hold no setting that a restore replaces."""
-    return type(value).__module__.startswith(("torchcrew.data", "torchcrew.metrics"))
+    """These hold no setting that a restore replaces."""
+    return isinstance(value, ShardedLoader) or is_history(value)
 
 
 def _of_optimizer(name: str, optimizer: Optimizer) -> Settings:

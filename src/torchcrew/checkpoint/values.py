@@ -63,6 +63,18 @@ def encode(value: Any, path: KeyPath, store: Callable[[KeyPath, torch.Tensor], s
     return _encode_leaf(value, path)
 
 
+def encode_plain(value: Any) -> Any:
+    """For a value that holds no tensor, such as the random state."""
+    return encode(value, (), lambda path, tensor: "")
+
+
+def decode_plain(node: Any) -> Any:
+    def refuse(path: KeyPath, key: str) -> torch.Tensor:
+        raise CheckpointError(f"its random state refers to a tensor, {key}")
+
+    return decode(node, (), refuse)
+
+
 def _encode_leaf(value: Any, path: KeyPath) -> dict[str, str]:
     if isinstance(value, Path):
         return {"path": str(value)}

@@ -24,6 +24,7 @@ from torchcrew.checkpoint.capture import (
     models_in,
     optimizers_in,
     state_of,
+    update_count,
 )
 from torchcrew.checkpoint.changes import Outline, changes_since
 from torchcrew.checkpoint.crash.call_order import TELLING_CALL, warn_of_late_schedulers
@@ -36,7 +37,7 @@ from torchcrew.checkpoint.crash.fingerprints import (
 )
 from torchcrew.checkpoint.failures import CheckpointError, describe
 from torchcrew.checkpoint.gradients import has_unreduced
-from torchcrew.checkpoint.values import PLAIN, encode, is_dense
+from torchcrew.checkpoint.values import PLAIN, encode_plain, is_dense
 from torchcrew.models.wrapped import is_dtensor, is_sharded, modules_with_companions
 from torchcrew.runtime import updates
 from torchcrew.runtime.identity import get_world_size
@@ -133,7 +134,7 @@ class CallRecord:
             if (gradient := parameter.grad) is not None and updates.is_waiting(gradient):
                 self._gradients[name] = self.gradients.add(gradient.to_dense())
         self._rest = {
-            "updates": max((updates.counts.get(o, 0) for o in layout.optimizers), default=0),
+            "updates": update_count(layout.optimizers),
             "buckets": orders,
             "random": get_random_state(),
         }
@@ -170,7 +171,7 @@ class CallRecord:
             "changes": self.layout.changes,
             "gradients": capture.gradients,
             **self._rest,
-            "random": encode(self._rest["random"], (), lambda path, tensor: ""),
+            "random": encode_plain(self._rest["random"]),
         }
         if strays := [key for key, tensor in capture.tensors.items() if not tensor.is_meta]:
             raise CheckpointError(f"{strays[0]} is a tensor in a set, or the key of a dict")

@@ -319,13 +319,9 @@ class CrashSaver:
             saving.write_part(folder, rank, {**description, "copy_of": self._rank}, [])
 
     def _newest(self, obstacle: str = "") -> SafeStep:
-        """What a restore would load."""
-        sound = (
-            entry.step
-            for entry in (folders.scan(self.directory) if self.directory.is_dir() else ())
-            if entry.manifest and not entry.manifest.nan and entry.name not in self._run.damaged
-        )
-        return SafeStep(str(self.directory), next(sound, None), obstacle=obstacle)
+        entries = folders.scan(self.directory) if self.directory.is_dir() else ()
+        newest = self._run.newest_sound(entries)
+        return SafeStep(str(self.directory), newest.step if newest else None, obstacle=obstacle)
 
     def _tell(self, safe: SafeStep) -> None:
         if activity.launch:
