@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -255,3 +256,17 @@ def test_a_script_that_makes_no_more_calls_can_still_be_interrupted(tmp_path, ho
             return outlived
 
     assert in_processes([{}], interrupt) == [0 if how == "prompt" else 1]
+
+
+def test_a_script_that_builds_a_checkpointer_for_each_step_keeps_few_of_them(tmp_path):
+    def train():
+        first, saved, others = autosave.Schedule(tmp_path), [], weakref.WeakSet()
+        for step in range(1, 1001):
+            others.add(schedule := autosave.Schedule(tmp_path))
+            schedule.follow(step, 10_000, None)
+            if step % 250 == 0:
+                first.follow(step, 500, lambda step, blocking: saved.append(step))
+        return saved, len(others)
+
+    ((saved, kept),) = in_processes([{}], train)
+    assert saved == [500, 1000] and kept < 100

@@ -19,9 +19,13 @@ FIRST_SECONDS = 20.0  # Early, so that a folder that cannot be written to shows 
 LEAST_SECONDS, MOST_SECONDS = 60.0, 30 * 60.0
 _TIMES_ITS_COST = 150  # Under 1% of the run, even if the next save takes half as long again.
 _AGREEING_SECONDS, _AGREEING_STEPS = 5.0, 2  # From proposing a save until its call, at most.
+_MOST_RECENT = 64  # A script may build a new Checkpointer for each step.
 
 _calls = itertools.count(1)
-_schedules: "list[Schedule]" = []  # In the order of their first calls, which all ranks share.
+_numbers = itertools.count()  # For schedules, in the order of their first calls on any rank.
+_due: set[int] = set()  # Those whose save the ranks have agreed on.
+# Those that were called last, by number. Weak references would end at another call on each rank.
+_recent: "dict[int, Schedule]" = {}
 
 
 def interval(cost: float, step: float, pause: float) -> float:
@@ -39,7 +43,7 @@ class Schedule:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._number: int | None = None  # Its index in `_schedules`.
+        self._number: int | None = None
         self._call = 0  # The latest, among those of all schedules.
         self._step: int | None = None
         self._since = time.monotonic()  # The start of the latest save.
@@ -48,7 +52,7 @@ class Schedule:
         self._returned: float | None = None  # From the latest call.
         self._gaps = deque([0.0], maxlen=2)  # Before the latest calls. One may be an evaluation.
         self._longest_gap = 0.0
-        self._proposed = self._due = False
+        self._proposed = False
         self._stopped_at: int | None = None  # The step that it has saved since the signal.
         preemption.protect_loader_workers()  # The first epoch's start before the first call.
 
@@ -56,19 +60,21 @@ class Schedule:
         """Do what this call is to do: nothing, `save(step, blocking=...)`, or that and exit."""
         preemption.listen(interrupting=True)
         if self._number is None:
-            self._number = len(_schedules)
-            _schedules.append(self)
+            self._number = next(_numbers)
+        _recent[self._number] = _recent.pop(self._number, self)
+        if len(_recent) > _MOST_RECENT:
+            del _recent[next(iter(_recent))]
         self._measure()
         before, self._call = self._call, next(_calls)
         previous, self._step = step - 1 if self._step is None else self._step, step
         agreed = self._agree(self._number, by_clock=every is None)
-        for number in agreed.due:
-            _schedules[number]._due = True
+        _due.update(agreed.due)
         activity.stop_signal = activity.stop_signal or agreed.signal
         if activity.stop_signal:
             self._stop(step, save, before)
-        elif self._due or (every and step // every != previous // every):
-            self._proposed = self._due = False
+        elif self._number in _due or (every and step // every != previous // every):
+            self._proposed = False
+            _due.discard(self._number)
             self._since = time.monotonic()
             save(step, blocking=False)
             self._cost = time.monotonic() - self._since
@@ -91,7 +97,7 @@ class Schedule:
             return Bid(signal=preemption.received(), due=frozenset([number] if wanted else []))
         agreement = current_agreement()
         agreed = agreement.arrive()
-        if wanted and number not in agreed.due and not self._due:
+        if wanted and number not in agreed.due and number not in _due:
             self._proposed = True
             agreement.propose(number)
         return agreed
@@ -108,7 +114,7 @@ class Schedule:
         """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step."""
         save(step, blocking=True)
         is_first, self._stopped_at = self._stopped_at is None, step
-        in_loop = (e for e in _schedules if (e._call > before if before else e._step == step))
+        in_loop = (e for e in _recent.values() if (e._call > before if before else e._step == step))
         waiting = is_first and any(each._stopped_at != step for each in in_loop)
         name = signal_name(activity.stop_signal)
         with suppress(OSError):  # The terminal may have been closed.
