@@ -175,7 +175,6 @@ def _package(name: str) -> str:
 
 def _folders(spec: RunSpec) -> tuple[str, ...]:
     """Those that may come before site-packages on a rank's sys.path."""
-    folder = spec.cwd
-    if spec.command.kind in ("script", "call") and spec.command.target:
-        folder = os.path.dirname(os.path.realpath(os.path.join(folder, spec.command.target)))
-    return folder, *(os.path.join(spec.cwd, each) for each in spec.import_folders)
+    return spec.command.folder(spec.cwd), *(
+        os.path.join(spec.cwd, each) for each in spec.import_folders
+    )

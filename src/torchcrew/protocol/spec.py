@@ -31,6 +31,12 @@ class Command(Struct, frozen=True):
             return [self.target, *self.args]
         return [sys.executable, "-u", *self.python_flags, *self.switch(), self.target, *self.args]
 
+    def folder(self, cwd: str) -> str:
+        """The one that Python puts first on sys.path."""
+        if self.kind in ("script", "call") and self.target:
+            return os.path.dirname(os.path.realpath(os.path.join(cwd, self.target)))
+        return cwd
+
     def switch(self) -> list[str]:
         """What tells Python that the target is no script."""
         return {"module": ["-m"], "code": ["-c"]}.get(self.kind, [])

@@ -11,11 +11,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from torchcrew.client.script.source import is_main_test
-from torchcrew.diagnosis.sources import is_installed
+from torchcrew.client.script.finder import ModuleFinder
+from torchcrew.client.script.source import Function, is_main_test, origin_of
 from torchcrew.protocol.spec import ANYTHING, Command
 from torchcrew.system.import_env import matters_in_script, may_be_read
 
@@ -33,7 +32,6 @@ _PATCHES = re.compile(r".*\.(monkey_?)?patch(_\w+|\.object)?")  # As gevent's pa
 # No import depends on these attributes, or a rank's import repeats what does.
 _SETTINGS = re.compile(r"(sys|warnings|torch\.backends|torch\..*\.config)\..*|.*\[.*")
 _ENV_FILE_NAME = re.compile(r"^\s*(?:export\s+)?'?([^=#\s']+)'?\s*=", re.MULTILINE)
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
@@ -72,15 +70,10 @@ class _Reader:
     def __init__(self, command: Command, cwd: str, env: Mapping[str, str]) -> None:
         self.changes = Changes()
         self._command, self._cwd, self._env = command, cwd, env
-        self._folder = cwd
-        if command.kind in ("script", "call"):
-            self._folder = os.path.dirname(os.path.realpath(os.path.join(cwd, command.target)))
-        extra = (os.path.join(cwd, each) for each in env.get("PYTHONPATH", "").split(":") if each)
-        self._path = [self._folder, *extra, *sys.path]
+        self._finder = ModuleFinder.for_command(command, cwd, env.get("PYTHONPATH", ""))
         self._imported: dict[str, bool] = {}  # The installed modules so far, and whether surely.
-        self._specs: dict[str, ModuleSpec | None] = {}
         self._followed: set[str] = set()
-        self._functions: dict[str, list[tuple[_Function, _Source]]] = {}
+        self._functions: dict[str, list[tuple[Function, _Source]]] = {}
         self._called_elsewhere: list[str] = []  # Methods and decorated functions.
         self._before_change: tuple[str, ...] | None = None  # It counts if an import follows.
         self._own_root = command.target.partition(".")[0] if command.kind == "module" else ""
@@ -89,18 +82,17 @@ class _Reader:
     def read(self, tree: ast.Module | None) -> None:
         command, package = self._command, ""
         if command.kind == "module":
-            spec = self._find(command.target)
-            is_package = spec is not None and spec.submodule_search_locations is not None
-            package = command.target if is_package else command.target.rpartition(".")[0]
+            package = self._finder.package_of(command.target)
             runs_code = any(word.endswith(".py") or word == "-m" for word in command.args)
-            if runs_code and not (spec and spec.origin and not is_installed(spec.origin)):
+            if runs_code and not self._finder.is_own(command.target):
                 self._may_set(ANYTHING)  # Such as coverage, pdb or cProfile.
                 return
             if self._own_root in ("torch", "torchcrew"):
                 return
             self._import(package, True)
         if tree:
-            self._block(tree.body, _Source(self._folder, package, command.kind != "call"), True)
+            source = _Source(command.folder(self._cwd), package, command.kind != "call")
+            self._block(tree.body, source, True)
         while self._called_elsewhere:
             self._before_change = None
             self._enter(self._called_elsewhere.pop(), False)
@@ -108,7 +100,7 @@ class _Reader:
     def _block(self, body: Iterable[ast.AST], source: _Source, surely: bool) -> None:
         for node in body:
             self._visit(node, source, surely)
-            if surely and not isinstance(node, _Function | ast.ClassDef):
+            if surely and not isinstance(node, Function | ast.ClassDef):
                 surely = not any(isinstance(each, ast.Return) for each in ast.walk(node))
 
     def _visit(self, node: ast.AST, source: _Source, surely: bool) -> None:
@@ -118,10 +110,8 @@ class _Reader:
                     root = each.name.partition(".")[0]
                     source.aliases[each.asname or root] = each.name if each.asname else root
                     self._import(each.name, surely)
-            case ast.ImportFrom(module, names, level):
-                parts = source.package.split(".")
-                base = parts[: len(parts) + 1 - level] if level else []
-                origin = ".".join(filter(None, (*base, module)))
+            case ast.ImportFrom(names=names):
+                origin = origin_of(node, source.package)
                 for each in names:
                     source.aliases[each.asname or each.name] = f"{origin}.{each.name}"
                     self._import(f"{origin}.{each.name}".removesuffix(".*"), surely)
@@ -130,7 +120,7 @@ class _Reader:
                 self._called_elsewhere += [node.name] if node.decorator_list else []
             case ast.ClassDef():
                 self._block(node.body, source, False)
-                for method in (each for each in node.body if isinstance(each, _Function)):
+                for method in (each for each in node.body if isinstance(each, Function)):
                     self._called_elsewhere.append(method.name)
                     if method.name == "__init__":
                         self._functions.setdefault(node.name, []).append((method, source))
@@ -316,8 +306,7 @@ class _Reader:
         places = self._places(words, source) if words else [*Path(source.folder, "_").parents][:3]
         folders = [str(place) for place in places if place.is_dir()]
         self.changes.import_folders += tuple(folders)
-        self._path[1:1] = folders
-        self._specs = {name: spec for name, spec in self._specs.items() if spec}
+        self._finder.add_folders(folders)
 
     def _places(self, words: list[str], source: _Source) -> Iterator[Path]:
         """Where these parts of a path lead, from here, from the file and from the folders above."""
@@ -333,9 +322,7 @@ class _Reader:
         parts = name.split(".")
         if not parts[0] or parts[0] in sys.stdlib_module_names:
             return
-        spec = self._find(parts[0])
-        places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else ()
-        is_own = parts[0] == self._own_root or not all(map(is_installed, places))
+        is_own = parts[0] == self._own_root or self._finder.is_own(parts[0])
         for module in (".".join(parts[: end + 1]) for end in range(len(parts))):
             if is_own and parts[0] != "torchcrew":
                 self._follow(module, surely)
@@ -345,7 +332,7 @@ class _Reader:
                     self.changes.changing.setdefault(ANYTHING, self._before_change)
 
     def _follow(self, module: str, surely: bool) -> None:
-        if module in self._followed or not (spec := self._find(module)):
+        if module in self._followed or not (spec := self._finder.find(module)):
             return
         self._followed.add(module)
         with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
@@ -353,19 +340,9 @@ class _Reader:
             text = Path(str(spec.origin)).read_bytes()
             self._budget -= len(text)
             if self._budget > 0 or re.search(rb"environ\b|dotenv", text):
-                is_package = spec.submodule_search_locations is not None
-                package = module if is_package else module.rpartition(".")[0]
+                package = self._finder.package_of(module)
                 source = _Source(os.path.dirname(str(spec.origin)), package, False)
                 self._block(ast.parse(text).body, source, surely)
-
-    def _find(self, name: str) -> ModuleSpec | None:
-        """Found without importing anything."""
-        if name not in self._specs:
-            parent, _, last = name.rpartition(".")
-            outer = self._find(parent) if parent else None
-            folders = list(outer.submodule_search_locations or ()) if outer else []
-            self._specs[name] = PathFinder.find_spec(last, folders if parent else self._path)
-        return self._specs[name]
 
 
 def _is_early(name: str, imported: tuple[str, ...]) -> bool:

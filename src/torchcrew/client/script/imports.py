@@ -1,21 +1,19 @@
 """The installed modules that a script will import, read from its text and its own modules'."""
 
 import ast
-import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 
-from torchcrew.client.script.source import is_main_test
-from torchcrew.diagnosis.sources import is_installed
+from torchcrew.client.script.finder import ModuleFinder
+from torchcrew.client.script.source import Function, is_guard, is_main_test, origin_of
 from torchcrew.protocol.spec import Command, Imports
 
 _MOST_BYTES = 400_000  # Of a large project. What the rest imports is learnt from its first run.
 _NOT_PRELOADED = ("torchcrew", "__main__", "__mp_main__", "")
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def script_imports(
@@ -23,21 +21,15 @@ def script_imports(
 ) -> Imports:
     if tree is None:
         return Imports()
-    folder, package = cwd, ""
-    if command.kind in ("script", "call"):
-        folder = os.path.dirname(os.path.realpath(os.path.join(cwd, command.target)))
-    extra = [os.path.join(cwd, entry) for entry in python_path.split(":") if python_path]
-    reader = ImportReader([folder, *extra, *sys.path])
-    if command.kind == "module":
-        is_package = reader.is_package(command.target)  # Then the script is its __main__.
-        package = command.target if is_package else command.target.rpartition(".")[0]
-        reader.add(package)
+    finder = ModuleFinder.for_command(command, cwd, python_path)
+    reader = ImportReader(finder)
+    reader.add(package := finder.package_of(command.target) if command.kind == "module" else "")
     return reader.read(tree, package)
 
 
 def call_imports(function: object, sent: Iterable[object]) -> Imports:
     """Those of a function of @parallelize, and of the code and the objects that travel with it."""
-    reader = ImportReader(sys.path)
+    reader = ImportReader(ModuleFinder(sys.path))
     for each in (function, *sent):
         names = [_home(part) for part in (each.__mro__ if isinstance(each, type) else [each])]
         if isinstance(each, FunctionType):
@@ -76,12 +68,11 @@ class ImportReader:
     they name. An import under a condition is left out, since it may be heavy and never be needed.
     """
 
-    def __init__(self, path: Sequence[str]) -> None:
-        self._path = list(path)
+    def __init__(self, finder: ModuleFinder) -> None:
+        self._finder = finder
         self._targets: dict[str, bool] = {}
         self._own: dict[str, None] = {}
-        self._specs: dict[str, ModuleSpec | None] = {}
-        self._functions: dict[str, list[tuple[_Function, str]]] = {}  # With their packages.
+        self._functions: dict[str, list[tuple[Function, str]]] = {}  # With their packages.
         self._named: set[str] = set()
         self._aliases: dict[str, str] = {}  # The modules that `import` has bound, by name.
         self._at_top = True
@@ -102,36 +93,14 @@ class ImportReader:
         parts = name.split(".")
         if parts[0] in sys.stdlib_module_names or parts[0] in _NOT_PRELOADED:
             return
-        spec = self._find(parts[0])
-        if not (spec and _is_own(spec)):  # One that is missing here may be on the other hosts.
+        if not self._finder.is_own(parts[0]):
             self._targets.setdefault(name, self._at_top)
             return
         for length in range(1, len(parts) + 1):
             module = ".".join(parts[:length])
-            if module not in self._own and (spec := self._find(module)):
+            if module not in self._own and (spec := self._finder.find(module)):
                 self._own[module] = None
                 self._read_file(module, spec)
-
-    def is_package(self, name: str) -> bool:
-        spec = self._find(name)
-        return spec is not None and spec.submodule_search_locations is not None
-
-    def _find(self, name: str) -> ModuleSpec | None:
-        """Found without importing anything."""
-        if name not in self._specs:
-            parent, _, last = name.rpartition(".")
-            spec = None
-            with suppress(ImportError, ValueError, OSError):
-                if not parent:
-                    # An editable install may have a finder of its own.
-                    others = (f.find_spec(name, None) for f in sys.meta_path if f is not PathFinder)
-                    spec = PathFinder.find_spec(name, self._path) or next(
-                        filter(None, others), None
-                    )
-                elif (outer := self._find(parent)) and outer.submodule_search_locations:
-                    spec = PathFinder.find_spec(last, _folders(outer))
-            self._specs[name] = spec
-        return self._specs[name]
 
     def _read_file(self, name: str, spec: ModuleSpec) -> None:
         if not (spec.origin and spec.origin.endswith(".py")) or self._budget < 0:
@@ -144,8 +113,8 @@ class ImportReader:
                 tree = ast.parse(source)
         except (OSError, SyntaxError, ValueError):  # The ranks will report it.
             return
-        body = [node for node in tree.body if not _is_guard(node)]
-        self._visit(body, name if self.is_package(name) else name.rpartition(".")[0])
+        body = [node for node in tree.body if not is_guard(node)]
+        self._visit(body, self._finder.package_of(name))
 
     def _visit(self, body: Iterable[ast.stmt], package: str) -> None:
         for node in body:
@@ -155,9 +124,8 @@ class ImportReader:
                         self.add(each.name)
                         bound = each.name if each.asname else each.name.partition(".")[0]
                         self._aliases[each.asname or bound] = bound
-                case ast.ImportFrom(module, names, level):
-                    base = package.split(".")[: package.count(".") + 2 - level] if level else []
-                    self.add(origin := ".".join(filter(None, (*base, module))))
+                case ast.ImportFrom(names=names):
+                    self.add(origin := origin_of(node, package))
                     for each in names:
                         if each.name != "*":
                             self.add(f"{origin}.{each.name}")
@@ -170,7 +138,7 @@ class ImportReader:
                         if isinstance(member, ast.FunctionDef) and member.name == "__init__":
                             self._functions.setdefault(node.name, []).append((member, package))
                 case ast.If():
-                    self._visit(node.body if _is_guard(node) else (), package)
+                    self._visit(node.body if is_main_test(node.test) else (), package)
                 case ast.Try():
                     self._visit((*node.body, *node.orelse, *node.finalbody), package)
                 case ast.With() | ast.For() | ast.While():
@@ -192,16 +160,3 @@ class ImportReader:
 
 def _expressions(node: ast.AST) -> Iterator[ast.AST]:
     return (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt))
-
-
-def _is_guard(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and is_main_test(node.test)
-
-
-def _folders(spec: ModuleSpec) -> list[str]:
-    return list(spec.submodule_search_locations or ())
-
-
-def _is_own(spec: ModuleSpec) -> bool:
-    places = [spec.origin] if spec.has_location and spec.origin else _folders(spec)
-    return not all(map(is_installed, places))

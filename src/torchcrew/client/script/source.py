@@ -11,6 +11,8 @@ from torchcrew.cluster.device_choice import MASKS
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command
 
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -102,7 +104,7 @@ def importable_names(tree: ast.Module) -> set[str]:
     imported = {
         node.name for node in _statements(tree, guarded=False) if isinstance(node, _DEFINITIONS)
     }
-    guarded = [node for guard in tree.body if _is_guard(guard) for node in _statements(guard)]
+    guarded = [node for guard in tree.body if is_guard(guard) for node in _statements(guard)]
     assigned = (each for node in guarded if isinstance(node, ast.Assign) for each in node.targets)
     return imported - {
         *(node.name for node in guarded if isinstance(node, _DEFINITIONS)),
@@ -114,7 +116,7 @@ def is_main_test(test: ast.expr) -> bool:
     return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 
-def _is_guard(node: ast.AST) -> bool:
+def is_guard(node: ast.AST) -> bool:
     """Whether it is an `if` whose body an import of the script skips."""
     match node:
         case ast.If(ast.BoolOp(ast.And(), tests)):
@@ -127,6 +129,13 @@ def _statements(parent: ast.AST, *, guarded: bool = True) -> Iterator[ast.AST]:
     if isinstance(parent, _DEFINITIONS):
         return
     for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.stmt | ast.ExceptHandler) and (guarded or not _is_guard(node)):
+        if isinstance(node, ast.stmt | ast.ExceptHandler) and (guarded or not is_guard(node)):
             yield node
             yield from _statements(node, guarded=guarded)
+
+
+def origin_of(node: ast.ImportFrom, package: str) -> str:
+    """The full name of the module that a statement in `package` imports from."""
+    parts = package.split(".")
+    base = parts[: len(parts) + 1 - node.level] if node.level else []
+    return ".".join(filter(None, (*base, node.module)))
