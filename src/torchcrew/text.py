@@ -78,6 +78,21 @@ def shortened(lines: Sequence[str], most: int) -> list[str]:
     return [*lines[:head], f"  ... {len(lines) - head - tail} more lines", *lines[-tail:]]
 
 
+def printable(text: str) -> str:
+    """Undecodable file names and arguments leave surrogates, which cannot be sent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def visible(name: str) -> str:
+    """The name with control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def as_text(value: object) -> str:
+    """An option's value, where a list has commas."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def say(text: str) -> None:
     """Print one of torchcrew's own lines. It goes to stderr, so that stdout is the ranks' alone."""
     # One write, so that the lines of several ranks do not tear each other.

@@ -22,11 +22,10 @@ from torchcrew.checks import facts
 from torchcrew.checks.facts import HostFacts, HostQuery, Interface, TorchFacts
 from torchcrew.cluster.device_choice import BACKENDS
 from torchcrew.cluster.environment import DEVICE_MASKS
-from torchcrew.diagnosis.sources import printable
 from torchcrew.system.network import interface_towards, resolve
 from torchcrew.system.processes import our_python
 from torchcrew.system.resources import affinity, usable_cpus
-from torchcrew.text import how_it_ended
+from torchcrew.text import how_it_ended, printable
 from torchcrew.torch_private import features
 
 TRACKERS = ("wandb", "tensorboard", "mlflow")

@@ -6,10 +6,9 @@ from difflib import get_close_matches
 from torchcrew.checks.check import Verdict, fail, ok, warn
 from torchcrew.checks.facts import HostFacts
 from torchcrew.cluster.device_choice import read_request
-from torchcrew.diagnosis.sources import printable
 from torchcrew.errors import UsageError
 from torchcrew.system.network import is_loopback
-from torchcrew.text import some
+from torchcrew.text import printable, some
 
 _CHOICES = {
     "NCCL_DEBUG": ("VERSION", "WARN", "INFO", "ABORT", "TRACE", "NONE"),

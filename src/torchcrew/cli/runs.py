@@ -15,9 +15,8 @@ from torchcrew.client.jobs.logs import show_log_file, show_recent_output
 from torchcrew.client.jobs.runs import KnownRun
 from torchcrew.client.options.launch import Parser
 from torchcrew.errors import TorchcrewError, UsageError
-from torchcrew.metrics.text import visible
 from torchcrew.system.run_records import AttemptRecord
-from torchcrew.text import counted, rank_list, say, some
+from torchcrew.text import counted, rank_list, say, some, visible
 
 _MOST_LISTED = 20
 _MOST_COMMAND, _MOST_REASON = 60, 110

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import Command, RunSpec, unpack
 from torchcrew.system import git, run_records
 from torchcrew.system.run_records import AttemptRecord, HubAddress, Process, RunOutcome, RunRecord
+from torchcrew.text import printable
 
 SIGN_OF_LIFE_SECONDS = 30.0
 CALL = "@parallelize"

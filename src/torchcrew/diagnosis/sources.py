@@ -6,6 +6,7 @@ import re
 
 from torchcrew.diagnosis.observations import Category, Frame, Raised, Stack
 from torchcrew.diagnosis.torch_output import categorize
+from torchcrew.text import printable
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LAUNCHER = tuple(
@@ -39,11 +40,6 @@ def to_stack(places: list[tuple[str, int, str]], cwd: str) -> Stack:
             code = linecache.getline(file, line).strip()[:200] if user else ""
             frames.append(Frame(printable(short), line, function, printable(code), user))
     return tuple(frames[-200:])
-
-
-def printable(text: str) -> str:
-    """Undecodable file names and arguments leave surrogates, which cannot be sent."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _places(text: str) -> list[tuple[str, int, str]]:

@@ -3,12 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from torchcrew.text import rank_list
-
-
-def visible(name: str) -> str:
-    """The name with control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+from torchcrew.text import rank_list, visible
 
 
 def number(value: float) -> str:

@@ -17,10 +17,9 @@ from typing import Any, Literal, Protocol
 from torchcrew.errors import UsageError
 from torchcrew.metrics import formats
 from torchcrew.metrics.provenance import flatten
-from torchcrew.metrics.text import visible
 from torchcrew.redaction import redact, redact_command
 from torchcrew.runtime import activity
-from torchcrew.text import say
+from torchcrew.text import say, visible
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
 CLOSE_SECONDS = 30.0  # Seconds that the end of a run waits for the trackers.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from traceback import format_exception
 
 from torchcrew.errors import RunFailed, TorchcrewError, UsageError
-from torchcrew.text import some
+from torchcrew.text import printable, some
 
 
 class ProtocolError(TorchcrewError):
@@ -101,4 +101,4 @@ def bug_in(where: str, traceback: str) -> TorchcrewError:
 
 def traceback_of(exception: BaseException) -> str:
     """As text that a frame can hold, whatever file names are in it."""
-    return "".join(format_exception(exception)).encode(errors="backslashreplace").decode()
+    return printable("".join(format_exception(exception)))

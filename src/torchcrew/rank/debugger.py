@@ -8,10 +8,11 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from torchcrew.diagnosis.sources import is_installed, printable
+from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.rank import stacks
 from torchcrew.rank.monitor import Monitor
+from torchcrew.text import printable
 
 _MOST_OUTPUT = 1 << 20
 _CALLERS = ("torchcrew.rank.entry", "torchcrew.rank.script", "torchcrew.rank.call")

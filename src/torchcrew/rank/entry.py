@@ -16,7 +16,6 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import RankExit
-from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.rank import imported, script, shutdown, stacks
@@ -25,7 +24,7 @@ from torchcrew.runtime import activity
 from torchcrew.schedulers.allocation import in_batch_job
 from torchcrew.system.processes import FORWARDED, await_gloo_threads
 from torchcrew.system.signals import ignore_quietly
-from torchcrew.text import say
+from torchcrew.text import printable, say
 from torchcrew.torch_private import c10d_hooks, recorder
 from torchcrew.torch_private.used_devices import used_devices
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from torchcrew.diagnosis.observations import Snapshot
-from torchcrew.diagnosis.sources import printable
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.errors import Closed
@@ -27,6 +26,7 @@ from torchcrew.rank.waits import (
 )
 from torchcrew.runtime import activity
 from torchcrew.system.processes import DUMP_SIGNAL, name_watcher_thread
+from torchcrew.text import printable
 from torchcrew.torch_private import recorder
 
 _SPARE_THREADS = 256  # On one host, for the recorders' servers of ranks on the CPU.

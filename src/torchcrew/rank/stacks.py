@@ -7,10 +7,11 @@ from itertools import islice
 from types import FrameType
 
 from torchcrew.diagnosis.observations import Category, Raised, Stack
-from torchcrew.diagnosis.sources import is_installed, place, printable, to_stack
+from torchcrew.diagnosis.sources import is_installed, place, to_stack
 from torchcrew.diagnosis.torch_output import categorize
 from torchcrew.errors import PeerLost
 from torchcrew.rank.frames import Frames
+from torchcrew.text import printable
 
 _MOST_TEXT = 32_000
 _MOST_CAUSES = 8

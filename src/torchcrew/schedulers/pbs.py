@@ -18,7 +18,6 @@ from torchcrew.schedulers.request import (
     BatchRequest,
     BatchState,
     Submission,
-    as_text,
     clock,
     fill_log_pattern,
     pbs_seconds,
@@ -27,6 +26,7 @@ from torchcrew.schedulers.request import (
     warning_seconds,
 )
 from torchcrew.schedulers.tool import run_tool
+from torchcrew.text import as_text
 
 SUBMIT = "qsub"
 

@@ -102,10 +102,6 @@ class Submission:
     env: dict[str, str] = field(repr=False)
 
 
-def as_text(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
 def fill_log_pattern(pattern: str, fields: Mapping[str, str]) -> str:
     """Replace sbatch's %j, %4j and the like. The fields that are not given stay as they are."""
 

@@ -19,7 +19,6 @@ from torchcrew.schedulers.request import (
     BatchState,
     Phase,
     Submission,
-    as_text,
     clock,
     fill_log_pattern,
     pbs_seconds,
@@ -28,6 +27,7 @@ from torchcrew.schedulers.request import (
     warning_seconds,
 )
 from torchcrew.schedulers.tool import run_tool
+from torchcrew.text import as_text
 
 SUBMIT = "sbatch"
 

@@ -30,7 +30,7 @@ from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.spec import Command, HubConfig, Project, RunSpec
 from torchcrew.system.files import StrPath
 from torchcrew.system.processes import our_python
-from torchcrew.text import say
+from torchcrew.text import as_text, say
 
 if TYPE_CHECKING:
     from torchcrew.schedulers.request import BatchRequest
@@ -69,7 +69,7 @@ def serve(
     refuse_while_importing("serve")
     name = new_name()
     wanted = apps.read_app(app, name, plan.working_directory())
-    packages = launch_options({"preload": _joined(preload) if preload else None})
+    packages = launch_options({"preload": as_text(preload) if preload else None})
     wanted.options = wanted.options.over(packages)
     return JobRequest(name, wanted, scheduler, scheduler_cfg or {}, idle_timeout).serve(state_path)
 
@@ -108,7 +108,7 @@ class JobRequest:
                 f"the {scheduler} scheduler has no option {next(iter(self._passed))!r}; "
                 f"it takes {', '.join(_OUR_KEYS)}"
             )
-        named = {key: _joined(cfg[key]) for key in ("hosts", "hostfile", "starter") if cfg.get(key)}
+        named = {key: as_text(cfg[key]) for key in ("hosts", "hostfile", "starter") if cfg.get(key)}
         options = app.options.over(launch_options(named))
         self._options = apps.with_variables(options)
         lines = (
@@ -276,10 +276,6 @@ def _mark_project(record: JobRecord, parent: object) -> Project:
     except OSError:  # A read-only folder is taken to be shared wherever it exists.
         marker = "."
     return Project(root, marker, str(parent) if parent else None)
-
-
-def _joined(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _positive(value: Any, name: str) -> float:

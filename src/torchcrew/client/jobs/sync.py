@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from torchcrew.client.hub import request
 from torchcrew.client.jobs.project import repository_options
-from torchcrew.diagnosis.sources import printable
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.system.git import git
-from torchcrew.text import say_once
+from torchcrew.text import printable, say_once
 
 LIMIT_MB = 200.0
 _COMMIT_SECONDS = 600.0

@@ -18,9 +18,9 @@ from torchcrew.metrics.provenance import clean_config, flatten
 from torchcrew.metrics.report import plots, summary
 from torchcrew.metrics.report.summary import Table
 from torchcrew.metrics.run import LoggedRun, Series
-from torchcrew.metrics.text import visible
 from torchcrew.redaction import redact_command
 from torchcrew.system.files import replacing, write_whole
+from torchcrew.text import visible
 
 _BLOCK = 10_000  # Rows that are turned into Python numbers at a time.
 

@@ -21,7 +21,8 @@ from torchcrew.metrics.formats import Timer
 from torchcrew.metrics.merge import Array, KeyGroups
 from torchcrew.metrics.report import summary
 from torchcrew.metrics.run import LoggedRun, Series
-from torchcrew.metrics.text import duration, number, visible
+from torchcrew.metrics.text import duration, number
+from torchcrew.text import visible
 
 _LARGEST = 1e300  # Plotting libraries overflow when they lay out an axis that goes further.
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from torchcrew.metrics.formats import Timer
 from torchcrew.metrics.run import LoggedRun, Series
-from torchcrew.metrics.text import duration, number, visible
-from torchcrew.text import counted, rank_list
+from torchcrew.metrics.text import duration, number
+from torchcrew.text import counted, rank_list, visible
 
 # A straggler takes this many times the other ranks' median, and this many seconds more.
 _LATE_RATIO, _LATE_SECONDS = 1.25, 0.001

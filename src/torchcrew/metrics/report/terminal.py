@@ -16,7 +16,8 @@ from rich.text import Text
 from torchcrew.metrics.report import summary
 from torchcrew.metrics.report.plots import Curve, thin, wants_log_scale
 from torchcrew.metrics.run import LoggedRun
-from torchcrew.metrics.text import duration, number, visible
+from torchcrew.metrics.text import duration, number
+from torchcrew.text import visible
 
 MOST_PLOTS = 4
 _COLOURS = ("blue", "red", "green", "magenta", "cyan")
