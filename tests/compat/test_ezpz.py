@@ -53,3 +53,12 @@ def test_the_same_script_runs_alone_with_no_directory():
 def test_a_history_with_nothing_in_it_writes_nothing(tmp_path):
     assert ezpz.History(tmp_path / "run").finalize() is None
     assert not list(tmp_path.iterdir())
+
+
+def test_a_restore_takes_the_state_of_its_history_for_no_setting(tmp_path, capsys):
+    for step in (1, 2):
+        saver = tc.Checkpointer(tmp_path, history=(history := ezpz.History()))
+        assert saver.restore() == step - 1
+        history.update({"loss": 1.0})
+        saver.save(step)
+    assert "WARNING" not in capsys.readouterr().err
