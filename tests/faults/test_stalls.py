@@ -58,7 +58,7 @@ def test_the_hangs_of_the_matrix(warm, way, fault, headline, detail):
             2, "has not answered a recv", "Rank 0 waits in recv from rank 2", id="recv",
         ),
         pytest.param(
-            "if rank == 2: sum(range(10**11))\nreduce()",
+            "import ctypes\nif rank == 2: ctypes.PyDLL(None).system(b'sleep 600')\nreduce()",
             2, "has not entered all_reduce", "Rank 2 holds the GIL at", id="GIL",
         ),
         pytest.param(
@@ -180,6 +180,30 @@ def test_a_slow_rank_is_reported_once_for_each_place_and_the_run_goes_on(warm):
     (warm.folder / "seen").touch()
     assert (run.wait(), run.out) == (0, "done\n" * 2)
     assert run.err.count("Root cause") == run.err.count("the run is moving again") == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "while time.time() < end: pass",
+        pytest.param("while time.time() < end: sum(range(10**8))", marks=pytest.mark.long),
+        pytest.param("os.system('timeout 4 yes > /dev/null')", marks=pytest.mark.long),
+        pytest.param(
+            "while time.time() < end: open('out', 'a').write('x'); time.sleep(0.1)",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_the_timeout_spares_a_rank_that_works_while_the_others_wait(warm, work):
+    job = script(
+        warm, f"end = time.time() + 4 * rank\nif rank:\n    {work}\nreduce()\nprint('done')"
+    )
+    assert warm.run("run", "--stall-timeout", 1, job).stdout == "done\n" * 2
+
+
+def test_the_timeout_ends_a_rank_that_only_polls(warm):
+    job = script(warm, "while rank and not os.path.exists('never'): time.sleep(0.05)\nreduce()")
+    assert stalled(warm, job, ranks=2)[0].startswith(f"Root cause: rank 1 on {HOST} has not")
 
 
 def test_the_timeout_does_not_repeat_a_report_that_still_stands(warm):

@@ -59,6 +59,16 @@ def test_the_timeout_ends_the_run_on_time():
     assert job.client.one(m.Ended).status == 124
 
 
+def test_the_timeout_counts_from_the_last_work_of_the_awaited_rank():
+    job = stalled(stall_timeout=50)
+    assert [next_look(job, idle=0) for _ in range(3)] == [20, 40, 81]
+    assert job.client.one(m.Stalled).report.rank == 1
+    assert [next_look(job, idle=idle) for idle in (30, 50)] == [131, 151]
+    job.wait(5)
+    job.finish()
+    assert job.client.one(m.Ended).status == 124
+
+
 def test_time_in_the_debugger_does_not_count():
     job = stalled(30, stall_after=0, stall_timeout=30)
     job.agents[1].report(m.Prompt(1, "t.py:3", "", "(Pdb) ", "reached a breakpoint"))

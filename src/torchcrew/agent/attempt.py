@@ -50,7 +50,7 @@ class LocalAttempt:
         self._ranks: dict[int, RankProcess] = {}
         self._credit = OutputCredit(send, config.window)
         self._input: InputPipe | None = None
-        self._movement: asyncio.Task[None] | None = None
+        self._watches: list[asyncio.Task[None]] = []
         self._oom_kills = oom_kills()
         self._has_started = self._finishing = False
 
@@ -68,7 +68,12 @@ class LocalAttempt:
         if after := self._spec.report_after:
             ranks, paused = list(self._ranks.values()), self._credit.paused
             watch = MovementWatch(ranks, after, start.master_port, lambda: paused, self._send)
-            self._movement = background(watch.run())
+            self._watches.append(background(watch.run()))
+            if timeout := self._spec.stall_timeout:
+                from torchcrew.agent.idleness import count_idle_seconds
+
+                counting = count_idle_seconds(ranks, timeout, start.master_port)
+                self._watches.append(background(counting))
 
     def _start_ranks(self, start: m.Start, repeated: bool) -> None:
         spec, folder = self._spec, make_folder(self._config.name)
@@ -141,8 +146,8 @@ class LocalAttempt:
         if not self._has_started:
             return
         self._finishing = True
-        if self._movement:
-            self._movement.cancel()
+        for watch in self._watches:
+            watch.cancel()
         for rank in self._ranks.values():
             rank.signal(signal.SIGKILL, stop=True)
         await self._template.kill_all()

@@ -13,8 +13,8 @@ from torchcrew.system import nvml, work
 
 _LEAST_INTERVAL, _MOST_INTERVAL = 0.1, 2.0
 # Of a CPU. Less is what a thread uses that only polls, as those of Gloo, NCCL and tqdm do.
-_POLLING_SHARE = 0.02
-_DUMP_SECONDS = 0.5
+POLLING_SHARE = 0.02
+DUMP_SECONDS = 0.5
 _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
@@ -47,14 +47,14 @@ class MovementWatch:
         self._reading: _Reading | None = None
 
     async def run(self) -> None:
-        interval = min(max(self._report_after / 4, _LEAST_INTERVAL), _MOST_INTERVAL)
+        interval = reading_interval(self._report_after)
         still, reported = 0.0, False
         while True:
             began = time.monotonic()
             await asyncio.sleep(interval)
             ranks = [rank for rank in self._ranks if not rank.gone]
             moved = await self._has_moved(ranks)
-            if any(rank.dumped_at > began - _DUMP_SECONDS for rank in ranks):
+            if any(rank.dumped_at > began - DUMP_SECONDS for rank in ranks):
                 continue  # Our own request for a stack has woken it.
             # Counted, since the clock runs on while a job is suspended.
             still = 0.0 if moved else still + interval
@@ -97,6 +97,10 @@ class MovementWatch:
         return None
 
 
+def reading_interval(limit: float) -> float:
+    return min(max(limit / 4, _LEAST_INTERVAL), _MOST_INTERVAL)
+
+
 def _device_may_work(files: set[str]) -> bool:
     """A rank may use any GPU that it sees. Only NVIDIA's tell their load."""
     if gpus := nvml.gpus():
@@ -107,7 +111,7 @@ def _device_may_work(files: set[str]) -> bool:
 def _differ(before: _Reading, after: _Reading) -> bool:
     if after.device_may_work or after.tcp_bytes is None or after.tcp_bytes != before.tcp_bytes:
         return True
-    most = _POLLING_SHARE * (after.time - before.time)
+    most = POLLING_SHARE * (after.time - before.time)
     return after.threads.keys() != before.threads.keys() or any(
         now.has_worked_since(before.threads[thread], most) for thread, now in after.threads.items()
     )

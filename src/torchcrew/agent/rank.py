@@ -49,6 +49,7 @@ class RankProcess:
         self.on_imports: Callable[[m.ImportNews], None] = lambda news: None
         self.gone = self.is_polling = False
         self.dumped_at = 0.0  # When a signal last asked for its stack.
+        self.idle = 0.0  # Seconds without work. They are counted only under --stall-timeout.
         self._order, self._call, self._send = order, call, send
         self._exit = RankExit(rank=rank, host=host)
         self._is_exiting = self._monitored = self._told_to_stop = False
@@ -143,7 +144,10 @@ class RankProcess:
         snapshot = await self._snapshot(token)
         if self.gone:
             snapshot = Snapshot(rank=self.rank, state="exited", stack=self._exit.stack)
-        return replace(snapshot, host=self._exit.host, thread_error=self._exit.thread_error)
+        idle = None if snapshot.state in ("exited", "stopped") else self.idle
+        return replace(
+            snapshot, host=self._exit.host, thread_error=self._exit.thread_error, idle=idle
+        )
 
     async def _snapshot(self, token: int) -> Snapshot:
         if _is_stopped(self.pid):

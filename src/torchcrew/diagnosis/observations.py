@@ -119,6 +119,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     excused: bool = False  # In a wait that may take any time.
     handling: str = ""  # The exception that its main thread is handling.
     thread_error: str = ""
+    idle: float | None = None  # Seconds since it last worked. It is 0 unless they are counted.
 
     @property
     def wait(self) -> Call | None:

@@ -25,6 +25,7 @@ class Stall(Struct, frozen=True):
     report: Report
     place: Hashable  # Equal for stalls that a user has no need to read twice.
     permanent: bool = False  # The awaited rank has exited.
+    idle: float = math.inf  # Seconds since a rank that may yet come has last worked.
 
 
 def diagnose(snapshots: Sequence[Snapshot], seconds: float, still: bool = False) -> Stall | None:
@@ -64,7 +65,10 @@ def diagnose(snapshots: Sequence[Snapshot], seconds: float, still: bool = False)
         snapshots=tuple(ordered[:MOST_DETAILED]),
     )
     # Where the others wait, since a rank that is only slow is found at another line each time.
-    return Stall(report, (report.rank, hang.kind, place(waiter.stack)), permanent)
+    where = report.rank, hang.kind, place(waiter.stack)
+    coming = [each for each in live if each.rank not in waits and hang.kind is HangKind.ABSENT]
+    idle = min((each.idle for each in coming if each.idle is not None), default=math.inf)
+    return Stall(report, where, permanent, idle)
 
 
 def seconds_since_work(snapshots: Sequence[Snapshot]) -> float:

@@ -77,6 +77,8 @@ class StallWatch:
         due = self._spec.report_after  # The length of stall at which snapshots are next taken.
         floor = -math.inf  # Time before this does not count.
         worked = -math.inf  # Nor does time before this, except for a group's own timeout.
+        limit = self._spec.stall_timeout or math.inf
+        spared_until = -math.inf  # The limit starts anew whenever an awaited rank works.
         while True:
             checked = context.now
             yield from context.until(lambda: False, CHECK_INTERVAL)
@@ -87,7 +89,8 @@ class StallWatch:
                 continue
             waited = context.now - max(floor, self._began())
             timed_out = bool(self._waiting) and waited >= self._lifted_timeout
-            timeout, looked = self._spec.stall_timeout or math.inf, context.now
+            looked = context.now
+            timeout = limit if looked >= spared_until else math.inf
             if not timed_out and min(waited, looked - worked) < min(timeout, due or math.inf):
                 continue
             snapshots = yield from self._placement.snapshots()
@@ -96,8 +99,10 @@ class StallWatch:
                 waited, worked = min(waited, idle), max(worked, looked - idle)
                 if waited < min(timeout, due or math.inf):
                     continue
-            overdue = timed_out or waited >= timeout
             stall = diagnose(snapshots, waited, self._is_still())
+            if stall and stall.idle < limit:
+                spared_until, timeout = context.now + limit - stall.idle, math.inf
+            overdue = timed_out or waited >= timeout
             if stall is None or prompts or not self._is_stalled():
                 floor = context.now
             elif overdue or stall.permanent:
@@ -118,7 +123,8 @@ class StallWatch:
 
     def _report_news(self, stall: Stall, waited: float) -> bool:
         """A slow evaluation is reported once, and a later hang at its barrier all the same."""
-        if self._spec.stall_after and waited > UNUSUAL * self._longest.get(stall.place, 0):
+        is_due = 0 < self._spec.stall_after <= waited
+        if is_due and waited > UNUSUAL * self._longest.get(stall.place, 0):
             self._subscribers.tell(m.Stalled(stall.report))
             return True
         return False
