@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# Narrows a suite to some tests: paths, node ids, or @FILE with one of those on each line.
+TESTS ?=
+# With it, each of the tests' thousands of processes would compile torchcrew anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 CUDA_TORCH ?= 2.14.1
 CUDA_TORCHVISION ?= 0.29.1
@@ -21,11 +25,11 @@ demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
 
 test: $(VENV)/.test
-	$(PYTEST) -n 2 --dist loadfile -m "not integration and not cluster and not long"
+	$(PYTEST) -n 2 --dist loadfile -m "not integration and not cluster and not long" $(TESTS)
 
 # Other people's frameworks, the trackers, the examples and the long runs. It downloads distilgpt2.
 test-integration: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "integration and not cluster and not long"
+	$(PYTEST) -n 2 --dist loadfile -m "integration and not cluster and not long" $(TESTS)
 
 # Generated training scripts on ranks, against one plain process. `make test` runs a few of them.
 test-differential: $(VENV)/.test
@@ -33,8 +37,8 @@ test-differential: $(VENV)/.test
 
 # Real Slurm, ssh and MPI on three hosts. It needs root on Debian and micromamba, and installs them.
 test-cluster: $(VENV)/.dev
-	$(PYTEST) -m "cluster and not long"
-	CLUSTER_SLURM=24.11 $(PYTEST) -m "each_slurm and not long" tests/cluster
+	$(PYTEST) -m "cluster and not long" $(TESTS)
+	CLUSTER_SLURM=24.11 $(PYTEST) -m "each_slurm and not long" $(or $(TESTS),tests/cluster)
 
 # test-card, on torch's CUDA build and stand-ins for the GPUs. It needs g++ 12, and 6 GB of disk.
 test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version $(VISION)/torchvision
@@ -46,20 +50,21 @@ test-cuda: $(CUDA_VENV)/.stand-ins $(CUDA_VENV)/wheels/python-version $(VISION)/
 test-card:
 	rm -f $(REPORT)
 	$(PYTHON) -m tests.gpu.offline install $(WHEELS) $(CARD_VENV)
-	$(CARD_VENV)/bin/python -m tests.gpu.run $(REPORT)
+	$(CARD_VENV)/bin/python -m tests.gpu.run $(REPORT) $(TESTS)
 
 # What test-card needs besides torch. `make card-wheels CARD_PYTHON=3.12` is for another Python.
 card-wheels:
 	$(PYTHON) -m tests.gpu.offline gather $(WHEELS) $(CARD_PYTHON)
 
-# The oldest and the newest Python and torch, and one between. It needs micromamba.
+# `make test` on the oldest and the newest Python and torch, and one between. It needs micromamba.
 test-versions:
 	.ci/versions
 
-# The soaks, corpora and tables of which the other targets run a sample.
-test-long: $(VENV)/.dev
+# Each slower suite in full, and then the soaks, corpora and tables. It takes hours.
+test-long: test-integration test-cluster test-cuda test-differential test-versions
 	$(PYTEST) -m long
 	CLUSTER_SLURM=24.11 $(PYTEST) -m cluster
+	$(CARD_VENV)/bin/python -m pytest tests/gpu -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -45,9 +45,13 @@ jobs:
       - run: make test-cuda
 
   versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        environment: [oldest, middle, newest, gloo]
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: make test-versions
+      - run: .ci/versions ${{ matrix.environment }}

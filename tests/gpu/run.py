@@ -66,7 +66,7 @@ class Checks:
         self.report.add("checks", name, not error, f"{seconds} s", seconds=seconds, error=error)
 
 
-def check(report, gpus):
+def check(report, gpus, tests):
     # The other files would import packages that a card's machine need not have.
     marked = [each for each in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in each.read_text()]
     paths = [ROOT / "tests/gpu", *(each for each in marked if each.parent.name != "gpu")]
@@ -78,7 +78,7 @@ def check(report, gpus):
     print(f"The checks are the tests marked {chosen}.", flush=True)
     words += ["--dist=worksteal", "--tb=short", "-m", chosen]
     with report.path.with_suffix(".log").open("w") as log, redirect_stdout(log):
-        status = pytest.main([*words, *map(str, paths)], plugins=[Checks(report)])
+        status = pytest.main([*words, *map(str, tests or paths)], plugins=[Checks(report)])
     if status and not report.failures():
         report.add("checks", "pytest", False, f"status {status}", error=f"See {log.name}.")
 
@@ -100,7 +100,9 @@ def measure(report, on_stand_ins):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path, help="the JSON file to write")
-    report = Report(parser.parse_args().report)
+    parser.add_argument("tests", nargs="*", help="only these, as pytest takes them")
+    arguments = parser.parse_args()
+    report = Report(arguments.report)
     described = subprocess.run([sys.executable, "-c", DESCRIBE], capture_output=True, text=True)
     if described.returncode:
         sys.exit(described.stderr)
@@ -109,7 +111,7 @@ def main():
     report.write()
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
 
-    check(report, len(machine["gpus"]))
+    check(report, len(machine["gpus"]), arguments.tests)
     measure(report, on_stand_ins="stand_ins" in sys.modules)
 
     failures = report.failures()

@@ -81,6 +81,13 @@ class Journal:
         """Those that the imports have read. A name that ends in * is a prefix."""
         return list(self.readers)
 
+    def take_off_path(self, folder: str) -> None:
+        """Undo an import's addition to the end of sys.path, for the ranks too."""
+        sys.path.remove(folder)
+        for effect in self._notes.effects:
+            if isinstance(effect, effects.ListChange) and folder in effect.last:
+                effect.last.remove(folder)
+
     def hide(self) -> None:
         """Take the modules out of sys.modules. An import statement brings them back."""
         if not self.hidden:

@@ -108,6 +108,8 @@ class Loaded:
 
         self.functions, is_first = None, self.thread_pools is None
         forking.keep_operators_at_exit()
+        if folder := forking.remove_generated_folder():
+            self.journal.take_off_path(folder)
         self.thread_pools = ThreadpoolController()
         folders = (path for path in sys.path if path.endswith("-packages") and os.path.isdir(path))
         self._site_folders = {folder: _modified(folder) for folder in folders}

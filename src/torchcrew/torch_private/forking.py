@@ -1,6 +1,8 @@
 """What the template must know of torch's insides to fork quickly. None of it is essential."""
 
 import os
+import sys
+import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +21,28 @@ def keep_operators_at_exit() -> None:
         for finalizer, entry in pending._registry.items():
             if getattr(entry.func, "__module__", None) == "torch.library":
                 finalizer.atexit = False
+
+
+def remove_generated_folder() -> str | None:
+    """Remove the folder of GENERATED_MODULE, which forks cannot share, and return its path.
+
+    A rank that generates another module makes a folder of its own.
+    """
+    module: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    if (shared := getattr(module, "_TEMP_DIR", None)) is None or shared.name not in sys.path:
+        return None
+    shared.cleanup()
+    generate = module._do_instantiate_remote_module_template
+
+    def generate_in_own_folder(*args: object) -> object:
+        if module._TEMP_DIR is shared:
+            module._TEMP_DIR = tempfile.TemporaryDirectory()
+            module.INSTANTIATED_TEMPLATE_DIR_PATH = module._TEMP_DIR.name
+            sys.path.append(module._TEMP_DIR.name)
+        return generate(*args)
+
+    module._do_instantiate_remote_module_template = generate_in_own_folder
+    return str(shared.name)
 
 
 def forget_template_folder(modules: Mapping[str, Any]) -> None:
