@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchcrew as tc
-from tests.checkpoint.test_resume import Box
-from tests.checkpoint.test_safety import Run, names
+from tests.checkpoint.objects import Box, Run, names
 from tests.support.models import assert_same, error_of, make_net
 from tests.support.ranks import on_ranks
 from torchcrew.torch_private import features

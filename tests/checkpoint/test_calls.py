@@ -12,8 +12,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchcrew as tc
-from tests.checkpoint.test_resume import Box
-from tests.checkpoint.test_safety import Run
+from tests.checkpoint.objects import Box, Run
 from tests.support.models import assert_same, error_of
 from tests.support.ranks import on_ranks
 

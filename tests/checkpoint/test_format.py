@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchcrew as tc
-from tests.checkpoint.test_resume import Box
+from tests.checkpoint.objects import Box
 from tests.support.ranks import on_ranks
 from torchcrew.checkpoint.manifest import read_manifest
 

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 import torchcrew as tc
+from tests.checkpoint.objects import Run, names
 from tests.checkpoint.test_format import FIXTURE, build
-from tests.checkpoint.test_safety import Run, names
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 from torchcrew.checkpoint import lock, manifest, restoring, saving

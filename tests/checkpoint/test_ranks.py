@@ -1,14 +1,12 @@
 """What differs by rank comes back to its rank. At another size it is merged, or refused."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torchcrew as tc
-from tests.checkpoint.test_resume import Box
+from tests.checkpoint.objects import Box, one_draw_of_each
 from tests.support.models import assert_same, error_of
 from tests.support.ranks import on_ranks
 from torchcrew.runtime.checksums import checksum
@@ -97,10 +95,6 @@ def test_at_another_size_equal_objects_come_back_and_the_rest_is_merged_or_refus
     assert differing.state["total"].tolist() == [3.0]
 
 
-def _draws():
-    return torch.rand(1).item(), random.random(), np.random.rand()
-
-
 def _seed(kind, seed):
     tc.seed_everything(seed, per_rank=kind == "apart")
     if kind == "numpy apart":
@@ -112,7 +106,7 @@ def _save_and_draw(directory):
     for kind in "alike", "apart", "numpy apart":
         _seed(kind, 0)
         tc.Checkpointer(directory / kind, box=Box()).save(1)
-        draws[kind] = _draws()
+        draws[kind] = one_draw_of_each()
     return draws
 
 
@@ -121,7 +115,7 @@ def _restore_and_draw(directory):
     for kind in "alike", "apart", "numpy apart":
         _seed(kind, 7)
         tc.Checkpointer(directory / kind, box=Box()).restore()
-        draws[kind] = _draws()
+        draws[kind] = one_draw_of_each()
     return draws
 
 

@@ -12,19 +12,9 @@ import torch
 from torch import nn
 
 import torchcrew as tc
+from tests.checkpoint.objects import Box, one_draw_of_each
 from tests.support.models import assert_same, make_loader, make_net, train_step
 from tests.support.ranks import on_ranks
-
-
-class Box:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 def noisy_run(directory, options, stop_at=None):
@@ -74,22 +64,18 @@ def test_a_resumed_run_equals_the_uninterrupted_one_bit_for_bit(tmp_path, world_
         assert_same(resumed, whole, 0)
 
 
-def _draws():
-    return torch.rand(1).item(), random.random(), np.random.rand()
-
-
 def _save_own(directory):
     rank = tc.get_rank()
     tc.seed_everything(0, per_rank=True)
     tc.Checkpointer(directory, box=Box([rank, torch.full((rank + 1,), rank)])).save(1)
-    return _draws()
+    return one_draw_of_each()
 
 
 def _restore_own(directory):
     tc.seed_everything(5)
     box = Box()
     assert tc.Checkpointer(directory, box=box).restore() == 1
-    return _draws(), (box.state[0], box.state[1].tolist())
+    return one_draw_of_each(), (box.state[0], box.state[1].tolist())
 
 
 def test_ranks_get_their_own_state_back(tmp_path):

@@ -11,42 +11,12 @@ import sys
 import threading
 
 import pytest
-import torch
-from torch import nn
 
 import torchcrew as tc
-from tests.checkpoint.test_resume import Box
+from tests.checkpoint.objects import Box, Run, names
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
-from torchcrew.checkpoint import lock, saving
-
-
-class Run:
-    """A model whose every number is the step at which it was saved."""
-
-    def __init__(self, directory, keep=1, width=8):
-        layers = nn.Linear(width, width), nn.Linear(width, width)
-        self.model = tc.wrap_model(nn.Sequential(*layers), strategy="fsdp")
-        self.checkpointer = tc.Checkpointer(directory, keep=keep, model=self.model)
-
-    @torch.no_grad()
-    def fill(self, value):
-        for parameter in self.model.parameters():
-            parameter.fill_(value)
-
-    def save(self, step, blocking=True):
-        self.fill(step)
-        self.checkpointer.save(step, blocking=blocking)
-        self.fill(-1)
-
-    def restore(self):
-        step = self.checkpointer.restore()
-        assert all((tensor == step).all() for tensor in tc.full_state_dict(self.model).values())
-        return step
-
-
-def names(directory):
-    return sorted(path.name for path in directory.iterdir() if path.name != lock.NAME)
+from torchcrew.checkpoint import saving
 
 
 def watch_file_calls(on_call):
