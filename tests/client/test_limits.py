@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.client.test_stop import hub
+from tests.client.workplace import hub
 from torchcrew.protocol import channel
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HubLost, HubSilent

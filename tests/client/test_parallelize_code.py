@@ -7,15 +7,7 @@ import threading
 import pytest
 
 import torchcrew as tc
-
-HEADER = "import torchcrew as tc\non_job = tc.parallelize(job=tc.job_load())\n"
-
-
-def python(place, source, status=0, name="script.py", words=None):
-    place.write(name, HEADER + textwrap.dedent(source))
-    done = place.execute([sys.executable, *(words or [name])])
-    assert done.returncode == status, done.stderr
-    return done
+from tests.client.workplace import HEADER, python
 
 
 def test_a_scripts_functions_methods_and_closures_run_and_return_its_own_classes(warm):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torchcrew as tc
-from tests.client.test_parallelize_code import python
+from tests.client.workplace import python
 from tests.support.models import assert_same, make_data, make_net, train_step
 from tests.support.ranks import _job, _unseed
 

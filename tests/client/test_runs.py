@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from tests.client.test_stop import program
+from tests.client.workplace import program
 from tests.support.commands import TORCHCREW, wait_for
 from torchcrew.client.jobs import runs
 from torchcrew.schedulers import batch, pbs

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import torchcrew as tc
+from tests.client.workplace import hub, program
 from torchcrew.client.jobs import stop
 
 pytestmark = pytest.mark.linux
@@ -43,11 +44,6 @@ time.sleep(600)
 """
 
 
-def hub(work):
-    (process,) = [each for each in work.processes() if each.name() == "torchcrew-hub"]
-    return process
-
-
 def job_file(work):
     return work.folder / ".torchcrew/job.json"
 
@@ -61,11 +57,6 @@ def write_job_file(work, **fields):
     record = {"version": 1, "name": work.sockets.name, "host": "localhost", "cwd": "/", "argv": []}
     work.write(job_file(work), json.dumps({**record, "sockets": str(work.sockets), **fields}))
     return record["name"]
-
-
-def program(work, name, script):
-    work.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
-    return work.folder / "bin" / name
 
 
 @pytest.mark.parametrize("version", [EARLIER, LATER], ids=["hangs-up", "later"])

@@ -138,3 +138,8 @@ class Login(Workplace):
         super().close()
         for host in HOSTS:
             shutil.rmtree(self.cluster.directory / host / "shm" / self.sockets.name, True)
+
+
+def submitted(login, *words):
+    job, log = (line.split()[1] for line in login.run("submit", *words).stdout.splitlines())
+    return job, log

@@ -4,8 +4,7 @@ import time
 
 import pytest
 
-from tests.cluster.login import SLEEPER
-from tests.cluster.test_submit import submitted
+from tests.cluster.login import SLEEPER, submitted
 from tests.support.commands import wait_for
 
 # Its save lasts until the file `written` appears.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.test_submit import submitted
+from tests.cluster.login import submitted
 from tests.support.commands import wait_for
 
 TRAIN = """

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.cluster.login import PROBE, SLEEPER, facts, hosts_of
+from tests.cluster.login import PROBE, SLEEPER, facts, hosts_of, submitted
 from tests.support.commands import wait_for
 
 BOTH = pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
@@ -46,11 +46,6 @@ trap 'trap "" TERM USR1; sleep 2; echo "saved on $(uname -n)"; exit 0' TERM USR1
 echo up
 while :; do sleep 600 & wait; done
 """
-
-
-def submitted(login, *words):
-    job, log = (line.split()[1] for line in login.run("submit", *words).stdout.splitlines())
-    return job, log
 
 
 @BOTH
