@@ -1,6 +1,7 @@
 """A hub's state machine on a fake clock, with the tests in the roles of clients and agents."""
 
 import itertools
+import signal
 from collections import defaultdict
 
 from torchcrew import __version__
@@ -177,3 +178,15 @@ class Job:
         for agent in self.agents:
             if agent.connected:
                 agent.finish()
+
+
+STOP = m.Signal(signal.SIGTERM, stop=True)
+
+
+def fail(job):
+    """Rank 1 raises, and rank 0 is stopped."""
+    job.agents[1].exit(1, BAD_BATCH)
+    job.wait(0.3)
+    assert [agent.one(m.Signal) for agent in job.agents] == [STOP, STOP]
+    job.agents[0].exit(-signal.SIGTERM, stopped=True)
+    job.finish()

@@ -4,26 +4,15 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, PEER_LOST, Client, Job
+from tests.hub.simulation import BAD_BATCH, PEER_LOST, STOP, Client, Job, fail
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m
-
-STOP = m.Signal(signal.SIGTERM, stop=True)
 
 
 @pytest.fixture
 def job():
     return Job(served=True).ready()
-
-
-def fail(job):
-    """Rank 1 raises, and rank 0 is stopped."""
-    job.agents[1].exit(1, BAD_BATCH)
-    job.wait(0.3)
-    assert [agent.one(m.Signal) for agent in job.agents] == [STOP, STOP]
-    job.agents[0].exit(-signal.SIGTERM, stopped=True)
-    job.finish()
 
 
 def succeed(job):
