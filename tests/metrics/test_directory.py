@@ -1,33 +1,13 @@
-import io
-import os
 import resource
 import shutil
-import signal
-from pathlib import Path
 
 import pytest
-import torch
 
 import torchcrew as tc
 from tests.metrics.reading import contents, stored_means, stored_rows, strict_json
+from tests.metrics.writing import FIXTURE, die_after_a_flush, log, saved
 from tests.support.ranks import on_ranks
 from torchcrew.errors import UsageError
-
-FIXTURE = Path(__file__).parent / "fixtures" / "version1"
-
-
-def log(history, *values, flush=True):
-    for value in values:
-        history.update({"loss": value})
-    if flush:
-        history.flush()
-    return history
-
-
-def saved(history):
-    file = io.BytesIO()
-    torch.save(history.state_dict(), file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def restored(directory, state):
@@ -94,11 +74,6 @@ def test_another_format_is_refused(tmp_path, text, message):
 def test_a_loaded_history_is_for_reading():
     with pytest.raises(UsageError, match="Checkpointer"):
         tc.History.load(FIXTURE).update({"loss": 1})
-
-
-def die_after_a_flush(directory):
-    log(log(tc.History(directory), 3, 2), 1, flush=False)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_killed_run_keeps_every_flushed_row_and_frees_its_directory(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 
 import torchcrew as tc
 from tests.metrics.reading import contents
-from tests.metrics.test_directory import FIXTURE, die_after_a_flush, log
+from tests.metrics.writing import FIXTURE, die_after_a_flush, log
 from tests.support.ranks import on_ranks
 from torchcrew.cli.main import main
 from torchcrew.metrics import run

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 import pytest
 
 import torchcrew as tc
-from tests.metrics.test_directory import log, saved
+from tests.metrics.writing import log, saved
 from tests.support.ranks import on_ranks
 from torchcrew.errors import UsageError
 from torchcrew.metrics import trackers as tracking
