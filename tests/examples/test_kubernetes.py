@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from tests.examples.running import EXAMPLES
-from tests.runtime.bare import free_port
-from tests.support.commands import wait_for
+from tests.support.commands import free_port, wait_for
 
 pytestmark = [pytest.mark.long, pytest.mark.linux, pytest.mark.timeout(1200)]
 PACKAGES = ("kubernetes-server", "kubernetes-client", "etcd")

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.commands import TORCHCREW
+from tests.support.commands import BOTH_WAYS, TORCHCREW
 
-BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
 SELF_PORTRAIT = """
     import builtins, gc, json, multiprocessing, os, pickle, signal, sys, threading
     import sibling

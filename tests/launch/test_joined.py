@@ -7,7 +7,7 @@ import socket
 import pytest
 from msgspec.structs import replace
 
-from tests.support.commands import wait_for
+from tests.support.commands import free_port, wait_for
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel
 from torchcrew.protocol.spec import Command, RunSpec
@@ -18,8 +18,7 @@ WAIT = 'echo "up $RANK/$WORLD_SIZE"; until [ -e finish ]; do sleep 0.1; done'
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture

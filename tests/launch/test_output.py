@@ -9,8 +9,7 @@ import sys
 import pexpect
 import pytest
 
-from tests.launch.test_as_python import BOTH_WAYS
-from tests.support.commands import TORCHCREW, wait_for
+from tests.support.commands import BOTH_WAYS, TORCHCREW, wait_for
 
 BOTH_STREAMS = (
     "import os, sys; r = os.environ['RANK']; print('out', r); print('err', r, file=sys.stderr)"

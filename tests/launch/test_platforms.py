@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.runtime.bare import free_port
+from tests.support.commands import free_port
 
 STATIC = "PET_NNODES=2 PET_NODE_RANK={node} PET_MASTER_ADDR=localhost PET_MASTER_PORT={port}"
 ELASTIC = "PET_NNODES=2:3 PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=localhost:{port}"

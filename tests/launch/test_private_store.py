@@ -10,8 +10,7 @@ import threading
 import psutil
 import pytest
 
-from tests.runtime.bare import free_port
-from tests.support.commands import wait_for
+from tests.support.commands import free_port, wait_for
 from torchcrew.system.gate import guard
 from torchcrew.system.network import listen
 

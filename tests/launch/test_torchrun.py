@@ -6,8 +6,7 @@ import socket
 
 import pytest
 
-from tests.launch.test_as_python import BOTH_WAYS
-from tests.support.commands import QUICK_EXIT, TORCHRUN
+from tests.support.commands import BOTH_WAYS, QUICK_EXIT, TORCHRUN, free_port
 
 TRAIN = """
     import json, os, torch, torch.distributed as dist
@@ -40,11 +39,6 @@ ALL_REDUCE = """
     dist.all_reduce(total)
     print(int(total))
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_losses_and_variables_are_those_under_torchrun(work):

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import sys
 import traceback
 import uuid
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 import cloudpickle
 
+from tests.support.commands import free_port
 from torchcrew.cluster.launchers import RANK_VARIABLES
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -63,11 +63,6 @@ def _result(process, pipe):
     except EOFError:
         process.join()
         return Died(process.exitcode)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def by_hand(size, **extra):

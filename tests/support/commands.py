@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 TORCHCREW = [sys.executable, "-m", "torchcrew"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -149,3 +151,11 @@ class Workplace:
             with suppress(psutil.Error):
                 process.kill()
         shutil.rmtree(self.sockets, ignore_errors=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--no-fork"]], ids=["fork", "exec"])
