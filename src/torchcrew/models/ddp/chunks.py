@@ -29,7 +29,7 @@ class ChunkLayout:
     def __init__(self, templates: Sequence[Tensor], chunk_bytes: int) -> None:
         self._line = _CACHE_LINE_BYTES // templates[0].element_size()
         self._room = chunk_bytes // templates[0].element_size()
-        self._splits: list[tuple[list[int], int] | None] = []
+        self._splits: list[tuple[list[int] | None, list[int]] | None] = []
         self.chunks: list[list[Place]] = [[]]
         self.lengths = [0]
         for template in templates:
@@ -43,9 +43,9 @@ class ChunkLayout:
             self._place(count, tuple(template.shape), _dense_strides(template.shape, order))
             return
         step = _round_up(-(-count // -(-count // self._room)), self._line)  # Even pieces.
-        self._splits.append((order, step))
-        for start in range(0, count, step):
-            length = min(step, count - start)
+        lengths = [min(step, count - start) for start in range(0, count, step)]
+        self._splits.append((None if order == sorted(order) else order, lengths))
+        for length in lengths:
             self._place(length, (length,), (1,))
 
     def _place(self, count: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
@@ -71,12 +71,12 @@ class ChunkLayout:
             if split is None:
                 pieces.append(tensor)
                 continue
-            order, step = split
-            ordered = tensor.permute(order)
+            order, lengths = split
+            ordered = tensor.permute(order) if order else tensor
             dense = ordered.contiguous()
             if dense is not ordered:  # The gradient is laid out unlike its parameter.
                 copies.append((ordered, dense))
-            pieces += dense.view(-1).split(step)
+            pieces += dense.view(-1).split_with_sizes(lengths)
         remaining = iter(pieces)
         for chunk in self.chunks:
             yield list(islice(remaining, len(chunk)))

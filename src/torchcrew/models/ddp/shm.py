@@ -164,8 +164,8 @@ class ShmCommunicator:
             if len(heard) > 1:
                 raise _out_of_step(f"reduces {reduction.label}")
 
-        with torch.no_grad():
-            self._guarded(lambda: reduction.plan.run(tensors, barrier))
+        with torch.set_grad_enabled(False):
+            self._guarded(partial(reduction.plan.run, tensors, barrier))
 
     def _guarded(self, collective: Callable[[], object]) -> None:
         if self._broken:
