@@ -103,6 +103,31 @@ def test_a_command_keeps_all_but_its_secrets():
     assert redact_command(shlex.split(line)) == shlex.split(expected)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "/usr/bin/mysql -u me -p{X} -P 3306 db",
+        "mysql -u me -p db",
+        "mysqldump -p{'X; X'} db",
+        "sshpass -p {X} ssh -p 22 h",
+        "docker login -u me -p {X} h; docker run -p 80:80 image",
+        "redis-cli -h h -a {X}",
+        "unzip -P {X} data.zip; mkdir -p out",
+        "7z x -p{X} data.7z",
+        "curl -su me:{X} h",
+        "smbclient //h/s -U me%{X}",
+        "openssl enc -d -k {X}",
+        "train.py -p 3 --format zip --data mysql",
+    ],
+)
+def test_a_password_is_hidden_after_its_programs_own_option(line):
+    pieces = line.replace("}", "{").split("{")
+    given, hidden = "".join(pieces), "[hidden]".join(pieces[::2])
+    assert redact(given) == redact(hidden) == hidden
+    assert redact_command(shlex.split(given)) == shlex.split(hidden)
+    assert redact_command(["sh", "-c", given]) == ["sh", "-c", hidden]
+
+
 def test_a_secret_variables_value_is_hidden_under_any_name(tmp_path):
     env = {"HF_TOKEN_2": "0123456789", "COPY": "is 0123456789", "PWD": "/gone/project"}
     assert redact_variables(env)["COPY"] == "is [hidden]"

@@ -1,10 +1,13 @@
 """Hides secrets in commands, settings and messages before they are stored or sent on.
 
-A secret is told by its setting's name, by a well-known shape, or by being the value of a secret
-variable. Every pattern here either consumes what it scans or is bounded, so the time is linear.
+A secret is told by its setting's name, by its program's option, by a well-known shape, or by being
+the value of a secret variable. Every pattern here either consumes what it scans or is bounded, so
+the time is linear.
 """
 
+import bisect
 import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -95,6 +98,29 @@ _VALUE = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _BARE_NAME = re.compile(r"[\w.-]*(key|token|secret|password|pwd|authorization)", re.IGNORECASE)
+# By program: what stands directly before its password. A space there may part two words.
+_PASSWORD_OPTIONS = {
+    r"mysql\w*|mariadb[\w-]*|7z[arz]?|rar|unrar": r"-p",
+    r"sshpass|mongo\w*|cqlsh|(?:docker|podman|buildah|skopeo|helm|oras|oc|az) login": r"-p ?",
+    r"zip|unzip|sqlcmd|bcp|ipmitool|mosquitto_[ps]ub": r"-P ?",
+    r"(?:redis|valkey)-cli": r"-a ?",
+    r"ldap[a-z]+": r"-w ?",
+    r"curl": r"-[A-Za-z]{0,8}[uU] ?[^\s:]{0,64}:",
+    r"lftp": r"-u ?[^\s,]{1,64},",
+    r"smbclient|smbget|rpcclient": r"(?:-U ?|--user[ =])[^\s%]{1,64}%",
+    r"sqlplus|expdp|impdp": r"\w{1,64}/",
+    r"openssl": r"-[kK] ",
+}
+_PASSWORD = re.compile(
+    r"(?:{})(?P<password>{})".format(
+        "|".join(
+            # Only the first such option: that of `sshpass -p X ssh -p 22` is sshpass's.
+            rf"(?<![\w.-])(?:{program})(?=\s)[^\n;|&]{{0,300}}?\s{option}"
+            for program, option in _PASSWORD_OPTIONS.items()
+        ),
+        r"""\[hidden\]|'[^'\n]*'|"[^"\n]*"|[^\s'"-][^\s'"]*""",
+    )
+)
 _ITEM = re.compile(r"""[^\s,"'\\]+""")
 
 
@@ -151,6 +177,7 @@ def redact(text: str, known: Sequence[str] | None = None) -> str:
     for secret in secret_values() if known is None else known:
         text = text.replace(secret, HIDDEN)
     text = _redact_settings(_SHAPES.sub(HIDDEN, text), _MOST_LEVELS)
+    text = _PASSWORD.sub(lambda found: found[0].removesuffix(found["password"]) + HIDDEN, text)
     # A name that is not UTF-8 could not be written to a file.
     return text.encode(errors="backslashreplace").decode()
 
@@ -190,6 +217,18 @@ def redact_command(words: Sequence[str], known: Sequence[str] | None = None) -> 
         # Without a dash, as in `--opts HUB.TOKEN X`, only a name that leaves no doubt.
         is_name = _BARE_NAME.fullmatch(word) and _shown_values(word) is _NOTHING
         option = word if is_name or re.fullmatch(r"-[\w.-]+", word) else ""
+    return _without_passwords(cleaned)
+
+
+def _without_passwords(words: Sequence[str]) -> list[str]:
+    """For a program and its options as words of their own."""
+    # In this line each word keeps its length, and has nothing that would end it.
+    line = " ".join(re.sub(r"""[\s;|&'"]""", "_", word) for word in words)
+    starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+    cleaned = list(words)
+    for found in _PASSWORD.finditer(line):
+        index = bisect.bisect_right(starts, at := found.start("password")) - 1
+        cleaned[index] = words[index][: at - starts[index]] + HIDDEN
     return cleaned
 
 
