@@ -32,7 +32,6 @@ def read(tmp_path):
         "node1\tslots=2\t\n\tnode2\xa0slots = 3\n",
         "node1 SLOTS=2\nnode2 : 2\nNODE2\n",
         "node1 cpu=2\nnode2 count=3 slots_max=8\n",
-        "node1:2 ifhn=node1-ib\nnode2:3 binding=user:0,1\n",
         "node1\nnode1.Cluster.example.\nnode2:3\n",
         "node1 slots=2 max_slots=8\nnode2 max-slots=3\n",
         "node[1-2] slots=2\nnode2\n",
@@ -119,8 +118,14 @@ def test_users_and_brackets_go_together(read):
 
 
 def test_a_field_that_is_not_used_is_named_once(read, capsys):
-    assert read("a slots=4 port=2222\nb port=2222\n") == [Host("a", 4), Host("b")]
-    assert capsys.readouterr().err.count("port= after a host's name is not used") == 1
+    assert read("a slots=4 binding=rr\nb binding=user:0,1\n") == [Host("a", 4), Host("b")]
+    assert capsys.readouterr().err.count("binding= after a host's name is not used") == 1
+
+
+@pytest.mark.parametrize(("field", "remedy"), [("port=2222", "ssh -p"), ("ifhn=b-ib", "--iface")])
+def test_a_field_that_would_change_the_route_is_refused(read, field, remedy):
+    with pytest.raises(UsageError, match=f"line 2: .*remove it, and .*{remedy}"):
+        read(f"a\nb {field}\n")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])

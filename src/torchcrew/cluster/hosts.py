@@ -35,10 +35,10 @@ _FIELDS = {
     **{name.format(n): "max" for n in ("slots", "count", "cpu") for name in ("max_{}", "{}_max")},
     **dict.fromkeys(("user", "username", "user_name"), "user"),
 }
-_UNUSED_FIELDS = {
+# Without these, a run would reach another machine, or use another network.
+_REFUSED_FIELDS = {
     "port": "give ssh the port with Port in ~/.ssh/config, or TORCHCREW_SSH='ssh -p PORT'",
     "ifhn": "choose the network with --iface",
-    "binding": "ranks are bound to CPUs only under --direct, by mpiexec's own settings",
 }
 
 
@@ -219,8 +219,13 @@ def _fields(settings: list[str], fields: dict[str, str]) -> dict[str, str]:
     for setting in settings:
         key, equals, value = setting.partition("=")
         key = key.lower().replace("-", "_")
-        if equals and key in _UNUSED_FIELDS:
-            say_once(f"{key}= after a host's name is not used: {_UNUSED_FIELDS[key]}")
+        if equals and key in _REFUSED_FIELDS:
+            raise UsageError(f"{key}= cannot be used; remove it, and {_REFUSED_FIELDS[key]}")
+        if equals and key == "binding":
+            say_once(
+                "binding= after a host's name is not used: ranks are bound to CPUs only under "
+                "--direct, by mpiexec's own settings"
+            )
         elif not equals or key not in _FIELDS:
             raise UsageError(f"{_quoted(setting)} is not understood after a host's name; {_FORMS}")
         elif fields.setdefault(_FIELDS[key], value) != value:
