@@ -21,13 +21,13 @@ class Host(Peer):
     """A launcher, or with an `index` an agent that the hub has started. It has one rank."""
 
     def __init__(
-        self, job, name, *, index=None, rank=None, version=__version__, is_warm=True, command=""
+        self, job, name, *, index=None, rank=None, version=__version__, is_warm=True, **identity
     ):
         super().__init__(job, m.HubToAgent | m.HubToClient)
         self.name, self.is_warm, self.silence = name, is_warm, 0
         self.start = self.attempt = None
         job.hosts.append(self)
-        launcher = m.LauncherInfo(name, rank, "", {}, Layout(per_host=1), command)
+        launcher = m.LauncherInfo(name, rank, "", {}, Layout(per_host=1), **identity)
         self.send(m.Join(index or 0, version, launcher=launcher if index is None else None))
 
     def send(self, message):
@@ -304,18 +304,36 @@ def test_a_run_of_fixed_size_in_an_elastic_job_takes_hosts_that_are_left():
     assert run.training == "bc"
 
 
-@pytest.mark.parametrize(("second", "is_refused"), [("lr=1", True), ("lr=2", False)])
-def test_a_second_job_on_the_port_is_turned_away_unless_the_hosts_commands_differ(
-    second, is_refused
-):
+@pytest.mark.parametrize("difference", [{"command": "lr=2"}, {"script": "another"}])
+def test_a_second_job_that_starts_on_the_port_at_the_same_moment_is_turned_away(difference):
     run = Run(None, 2)
-    Host(run, "a", command="lr=1")
-    Host(run, "b", command=second)
+    _, other, _ = Host(run, "a"), Host(run, "x", **difference), Host(run, "b")
     run.live()
-    spare, other = Host(run, "c", command="lr=1"), Host(run, "d", command="lr=3")
+    assert run.training == "ab" and "an --rdzv-id" in str(other.one(m.Refusal).error)
+    late = Host(run, "c", **difference)
     run.live()
-    assert run.training == "ab" and spare.connected and other.connected != is_refused
-    assert ("has another command" in run.said()) == is_refused
+    assert late.connected == ("script" in difference)  # It has been edited meanwhile.
+
+
+def test_another_jobs_host_gives_up_its_node_rank_to_the_right_one():
+    run = Run(None, 3)
+    _, other = Host(run, "a", rank=0), Host(run, "x", rank=1, command="lr=2")
+    run.live()
+    Host(run, "b", rank=1), Host(run, "c", rank=2)
+    run.live()
+    assert run.training == "abc" and "likely another job's" in str(other.one(m.Refusal).error)
+
+
+def test_numbered_hosts_may_have_their_own_arguments_until_a_mix_shows():
+    run = Run(None, 2)
+    Host(run, "a", rank=0), Host(run, "x", rank=1, command="lr=2")
+    run.live()
+    Host(run, "y", rank=1, command="lr=3")
+    run.live()
+    assert run.training == "ax"
+    Host(run, "b", rank=1)
+    run.live(10)
+    assert run.training == "" and "on x is likely another" in str(run.client.one(m.Refusal).error)
 
 
 def test_a_misfit_does_not_displace_a_silent_host():

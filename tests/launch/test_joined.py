@@ -75,6 +75,17 @@ def test_a_launcher_that_does_not_fit_is_told_why_and_the_others_go_on(work, lau
     assert first.err.count("turned away") == 2
 
 
+def test_two_jobs_with_no_id_on_one_port_do_not_mix(work, launch, port):
+    for folder in "ab":
+        work.write(f"{folder}/train.py", f"print('{folder}')")
+    first = launch("--no-fork", "a/train.py")
+    wait_for(lambda: listening(port), "the hub")
+    other = launch("--no-fork", "b/train.py")
+    assert (other.wait(), other.out) == (2, "") and "an --rdzv-id" in other.err
+    second = launch("--no-fork", "a/train.py")
+    assert (first.wait(), second.wait(), first.out + second.out) == (0, 0, "a\na\n")
+
+
 def test_a_spare_takes_over_and_a_launcher_that_is_told_to_stop_leaves(work, launch):
     hub = launch("--rdzv-conf=is_host=1", nnodes="1:2", script=WAIT)
     second = launch("--rdzv-conf=is_host=0", nnodes="1:2", script=WAIT)

@@ -12,7 +12,7 @@ import re
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from types import UnionType
 from typing import Any
@@ -141,14 +141,18 @@ class PeerLauncher:
     def _join_message(self, address: str) -> m.Join:
         rendezvous, spec = self._rendezvous, self._spec
         words = (os.path.basename(spec.command.target), *spec.command.args)
-        digest = hashlib.sha256(ascii(words).encode()).hexdigest()
+        text = b""
+        if spec.command.kind == "script":
+            with suppress(OSError), open(os.path.join(spec.cwd, spec.command.target), "rb") as file:
+                text = file.read()
         launcher = m.LauncherInfo(
             self._host,
             rendezvous.node_rank,
             rendezvous.job_id,
             shared_settings(spec),
             spec.layout,
-            digest if rendezvous.node_rank is None else "",
+            hashlib.sha256(ascii(words).encode()).hexdigest(),
+            hashlib.sha256(text).hexdigest(),
         )
         return m.Join(0, __version__, address, LOOPBACK, launcher=launcher)
 

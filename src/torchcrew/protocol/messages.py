@@ -265,7 +265,9 @@ class LauncherInfo(Struct, frozen=True):
     job_id: str
     settings: dict[str, str]  # Those that all must share.
     layout: Layout
-    command: str = ""  # A digest of what it runs, if no node rank says that it belongs.
+    # Digests of the script's name and arguments, and of its text. They tell jobs with no id apart.
+    command: str = ""
+    script: str = ""
 
 
 class Join(Message):

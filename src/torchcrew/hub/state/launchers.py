@@ -10,6 +10,8 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec
 from torchcrew.text import signal_name
 
+_KEEP_APART = "give each run a port of its own, or one run's launchers an --rdzv-id"
+
 
 class Launchers:
     """The first to join runs the hub. One that is turned away does not end the run."""
@@ -17,8 +19,6 @@ class Launchers:
     def __init__(self, context: Context, membership: Membership, subscribers: Subscribers) -> None:
         self._context, self._membership, self._subscribers = context, membership, subscribers
         self._first: m.LauncherInfo | None = None
-        self._has_one_command = True  # Of all that have joined.
-        self._joined = 0
 
     def turns_away(self, connection: Connection, join: m.Join, *, is_late: bool) -> bool:
         """It `is_late` if ranks have started."""
@@ -26,26 +26,44 @@ class Launchers:
         if not (ours and theirs):
             return False
         reason = _why_refused(join, ours, holder if holder and not holder.silence else None)
-        # Hosts may have their own arguments. Where they do not, those tell two jobs apart.
-        is_telling = is_late and self._joined > 1 and self._has_one_command and not ours.job_id
-        if not reason and is_telling and theirs.command != ours.command:
+        # A script may have been edited since the run began.
+        differs = theirs.command != ours.command or (theirs.script != ours.script and not is_late)
+        if not (reason or ours.job_id) and theirs.node_rank is None and differs:
             reason = (
-                f"the launcher on {theirs.host} has another command than the run that has begun on "
-                f"{ours.host}; give each run a port of its own, or one run's launchers an --rdzv-id"
+                f"the launcher on {theirs.host} has another script or other arguments than the one "
+                f"on {ours.host}, and nothing says that they are one run; {_KEEP_APART}"
             )
         if reason:
-            self._context.send(connection, m.Refusal(UsageError(reason)))
+            self.refuse(connection, reason)
             self._context.effects.append(Close(connection))
-            self._subscribers.tell_once(m.Notice(NoticeCode.TURNED_AWAY, {"reason": reason}))
         return bool(reason)
+
+    def refuse(self, connection: Connection | None, reason: str) -> None:
+        self._context.send(connection, m.Refusal(UsageError(reason)))
+        self._subscribers.tell_once(m.Notice(NoticeCode.TURNED_AWAY, {"reason": reason}))
+
+    def exposes_holder(self, join: m.Join) -> str:
+        """Why the launcher that has this one's node rank must be another job's, or else "".
+
+        Numbered hosts may have their own arguments, so that shows only when the right one comes.
+        """
+        ours, theirs, holder = self._first, join.launcher, self._membership.place_of(join)
+        if not (ours and theirs and holder and holder.launcher) or ours.job_id:
+            return ""
+        own, new, held = ((each.command, each.script) for each in (ours, theirs, holder.launcher))
+        if new != own or held == own or _why_refused(join, ours, None):
+            return ""
+        return (
+            f"the launcher on {holder.name} is likely another job's: it has another script or "
+            f"other arguments than the ones on {ours.host} and on {theirs.host}, which has come "
+            f"for the same node rank; {_KEEP_APART}"
+        )
 
     def admit(self, connection: Connection, join: m.Join) -> None:
         assert join.launcher
         self._membership.admit(connection, join)
         self._subscribers.launchers.add(connection)
         self._first = self._first or join.launcher
-        self._has_one_command &= join.launcher.command == self._first.command
-        self._joined += 1
 
     def tell_of_stop(self, node: Node, number: int) -> None:
         name = signal_name(number)
