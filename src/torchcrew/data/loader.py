@@ -34,7 +34,7 @@ _STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
-class _Bookmark:
+class _ResumePoint:
     """Where a loader goes on. A state of version 1 holds the first two fields."""
 
     epoch: int = 0  # The number of the pass.
@@ -44,7 +44,7 @@ class _Bookmark:
     layout: Any = None
 
     @classmethod
-    def after(cls, a_pass: LoaderPass) -> "_Bookmark":
+    def after(cls, a_pass: LoaderPass) -> "_ResumePoint":
         return cls(a_pass.number + 1, extra_passes=a_pass.number - a_pass.epoch)
 
 
@@ -98,16 +98,16 @@ class ShardedLoader:
         self._seed = seed
         self._epoch: int | None = None  # The number that `epochs` is at.
         self._shapes: list[list[int]] | None = None
-        self._go_to(_Bookmark(), is_restored=False)
+        self._go_to(_ResumePoint(), is_restored=False)
 
-    def _go_to(self, start: _Bookmark, *, is_restored: bool, trains: bool = False) -> None:
+    def _go_to(self, start: _ResumePoint, *, is_restored: bool, trains: bool = False) -> None:
         self._start = self._next = start
         self._is_restored = is_restored  # Whether `_next` is a restored place.
         self._progress = Progress(trains)
         self._latest: LoaderPass | None = None
         self._ended: LoaderPass | None = None  # By `end_pass`.
         # What the latest pass began from: `_next`, `_is_restored`, and if that, the random state.
-        self._before: tuple[_Bookmark, bool, Any] = start, is_restored, None
+        self._before: tuple[_ResumePoint, bool, Any] = start, is_restored, None
         self._current: tuple[LoaderStep, Any] | None = None
         self._pending_scheduler: str | None = None
         self._saved_counts: list[tuple[LRScheduler, int]] = []  # At a save between two passes.
@@ -156,11 +156,11 @@ class ShardedLoader:
         self._latest = this = LoaderPass(start.epoch, epoch, call_site(), steps, generators)
         passes.append(this)
         self._before = start, is_restored, get_random_state() if is_restored else None
-        self._next, self._is_restored = _Bookmark.after(this), False
+        self._next, self._is_restored = _ResumePoint.after(this), False
         rank_streams.begin_pass(this, restored=is_restored, position=start.position)
         return this
 
-    def _run(self, this: LoaderPass, start: _Bookmark) -> Iterator[Any]:
+    def _run(self, this: LoaderPass, start: _ResumePoint) -> Iterator[Any]:
         device, progress = get_device(), self._progress
         moves = device.type != "cpu"
         steps = self._source.steps(self._seed, start.epoch, start.position, start.layout)
@@ -231,7 +231,9 @@ class ShardedLoader:
         """
         if self._is_restored and self._next.position:
             start = self._next
-            self._start = self._next = _Bookmark(start.epoch + 1, extra_passes=start.extra_passes)
+            self._start = self._next = _ResumePoint(
+                start.epoch + 1, extra_passes=start.extra_passes
+            )
         elif self._latest:
             self._ended = self._latest
             self._leave(self._latest)
@@ -240,7 +242,7 @@ class ShardedLoader:
         a_pass.is_left = True
         self._end_streams(a_pass)
         if a_pass.number == self._start.epoch and not (a_pass.drawn and a_pass.is_exhausted):
-            self._start = _Bookmark.after(a_pass)
+            self._start = _ResumePoint.after(a_pass)
 
     def _end_streams(self, a_pass: LoaderPass) -> None:
         rank_streams.end_pass(a_pass, trained=self._progress.steps > a_pass.steps_before)
@@ -318,7 +320,7 @@ class ShardedLoader:
             state["generators"] = {}
         return state
 
-    def _reached(self, used: Draw | None) -> _Bookmark:
+    def _reached(self, used: Draw | None) -> _ResumePoint:
         if used is None:
             return self._start
         this, step = used.of_pass, used.step
@@ -326,14 +328,14 @@ class ShardedLoader:
             return self._next
         is_last = step.last or (this.is_exhausted and used.number == this.last_draw)
         if this.is_left and (is_last or not this.is_exhausted):
-            return _Bookmark.after(this)
+            return _ResumePoint.after(this)
         is_last &= self._stream is None  # A stream is read again, which moves its generators on.
         layout = this.layout and list(this.layout)
-        return _Bookmark(this.number, step.position, is_last, this.number - this.epoch, layout)
+        return _ResumePoint(this.number, step.position, is_last, this.number - this.epoch, layout)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass continue from `state`, which may come from another world size."""
-        fields = [field.name for field in dataclasses.fields(_Bookmark)]
+        fields = [field.name for field in dataclasses.fields(_ResumePoint)]
         by_version = {1: fields[:2], _STATE_VERSION: [*fields, "trains", "draws", "generators"]}
         keys = by_version.get(state.get("version", 0)) if isinstance(state, dict) else None
         if not keys or state.keys() != {"version", "seed", *keys}:
@@ -344,7 +346,7 @@ class ShardedLoader:
             )
         self._seed, self._loading.draws = state["seed"], state.get("draws", True)
         set_generator_states(self._stream, state.get("generators", {}))
-        start = _Bookmark(**{name: state[name] for name in fields if name in state})
+        start = _ResumePoint(**{name: state[name] for name in fields if name in state})
         self._go_to(start, is_restored=True, trains=state.get("trains", False))
         if is_main():
             done = -(-start.position // self._source.stride())
