@@ -17,6 +17,7 @@ import torch
 
 from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.models.wrapped import is_dtensor
+from torchcrew.runtime.nested import is_plain_dense
 
 KeyPath = tuple[Any, ...]  # The keys and indices that lead to a value.
 
@@ -31,10 +32,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def is_dense(value: object) -> bool:
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        assert isinstance(value, torch.Tensor)
-        return value.layout == torch.strided and not value.is_quantized
-    return is_dtensor(value)
+    return is_plain_dense(value) or is_dtensor(value)
 
 
 def encode(value: Any, path: KeyPath, store: Callable[[KeyPath, torch.Tensor], str]) -> Any:

@@ -31,6 +31,7 @@ from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.groups import has_group
 from torchcrew.runtime.identity import get_rank, is_main
+from torchcrew.runtime.nested import is_plain_dense
 from torchcrew.runtime.rank_streams import common_streams, get_torch_states
 from torchcrew.torch_private.layers import unsaved_buffers
 
@@ -199,9 +200,7 @@ class CallerObjects:
             return id(value)
         if is_dtensor(value):
             raise TypeError("it is sharded")
-        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
-            return None if value.is_quantized else checksum(value)
-        return None
+        return checksum(value) if is_plain_dense(value) else None
 
 
 def _is_internal(name: str) -> bool:

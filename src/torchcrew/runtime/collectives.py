@@ -18,7 +18,7 @@ from torchcrew.errors import UsageError
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.groups import backends, cpu_group, world
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
-from torchcrew.runtime.nested import leaves, map_leaves
+from torchcrew.runtime.nested import is_plain_dense, leaves, map_leaves
 from torchcrew.runtime.objects import broadcast_object, gather_objects
 from torchcrew.runtime.shares import current_share
 
@@ -51,7 +51,7 @@ def broadcast(value: T, src: int = 0) -> T:
     if size == 1:
         return value
     sending = get_rank() == src
-    header = _describe(value) if sending and _is_dense(value) else None
+    header = _describe(value) if sending and is_plain_dense(value) else None
     header = _exchange(f"broadcast(src={src})", header)[src]
     if header is None:
         return cast(T, broadcast_object(value, src))
@@ -71,7 +71,7 @@ def all_gather(value: T) -> list[T]:
     """
     if not is_distributed():
         return [cast(T, value.clone()) if isinstance(value, torch.Tensor) else value]
-    own = _describe(value) if _is_dense(value) else value
+    own = _describe(value) if is_plain_dense(value) else value
     answers = _exchange("all_gather()", (own, *_needs_gradients(value)))
     values, needs, wishes = zip(*answers, strict=True)
     headers = [entry for entry in values if isinstance(entry, _Header)]
@@ -93,7 +93,9 @@ def all_reduce(value: T, op: str = "sum") -> T:
         raise UsageError(f'op={op!r} is unknown: use "sum", "mean", "min" or "max"')
     if not is_distributed():
         return cast(T, _reduce([value], op))
-    values = _exchange(f'all_reduce(op="{op}")', _describe(value) if _is_dense(value) else value)
+    values = _exchange(
+        f'all_reduce(op="{op}")', _describe(value) if is_plain_dense(value) else value
+    )
     headers = [entry for entry in values if isinstance(entry, _Header)]
     if not headers:
         return cast(T, _reduce(values, op))
@@ -131,12 +133,6 @@ class _Header:
         return data[: self.size()].view(self.dtype).reshape(self.shape).to(self.home())
 
 
-def _is_dense(value: object) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    tensor = cast(torch.Tensor, value)
-    return plain and tensor.layout == torch.strided and not tensor.is_quantized
-
-
 def _describe(value: Any) -> _Header:
     return _Header(tuple(value.shape), value.dtype, value.device.type)
 
@@ -152,7 +148,9 @@ def _needs_gradients(value: Any) -> tuple[list[int] | None, bool]:
     found = {
         place: tensor is value or tensor.numel() > 1
         for place, tensor in enumerate(leaves(value))
-        if tensor.requires_grad and _is_dense(tensor) and (tensor is value or not tensor.is_leaf)
+        if tensor.requires_grad
+        and is_plain_dense(tensor)
+        and (tensor is value or not tensor.is_leaf)
     }
     return list(found), any(found.values())
 

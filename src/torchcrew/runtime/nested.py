@@ -18,6 +18,12 @@ _OPAQUE = (
 )
 
 
+def is_plain_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor or parameter: not sparse, quantised or of a subclass."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and value.layout == torch.strided and not value.is_quantized
+
+
 def map_leaves(
     function: Callable[[Any], Any],
     value: Any,
