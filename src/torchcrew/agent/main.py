@@ -21,7 +21,7 @@ from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HubLost, traceback_of
 from torchcrew.protocol.link import Link
-from torchcrew.protocol.relay import copy
+from torchcrew.protocol.relay import copy, relay_stdio
 from torchcrew.protocol.spec import JoinToken, SetupChanges
 from torchcrew.system.event_loop import on_unexpected
 from torchcrew.system.folders import make_folder
@@ -68,7 +68,7 @@ async def serve(uplink: Uplink, setup: SetupChanges) -> None:
         reason = await uplink.ended
     finally:
         agent.close()
-    if reason and (reason.kind == "other_version" or not uplink.has_been_heard):
+    if reason and (reason.kind == "other_version" or not uplink.session.has_heard):
         raise TorchcrewError(
             f"the hub turned away this host's torchcrew {__version__}; "
             "install the same version on all hosts"
@@ -85,7 +85,9 @@ async def _over_stdio(stack: ExitStack, job: str, index: str) -> Uplink:
     """After an outage, the hub runs the same command again, which then only leads to the first."""
     folder = make_folder(f"{job}-{index}")
     path = os.path.join(folder, "agent")
-    _relay_to(path)
+    with socket.socket(socket.AF_UNIX) as first:
+        if first.connect_ex(path) == 0:
+            relay_stdio(first)
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     ours, theirs = socket.socketpair()
     stdin, stdout = os.dup(0), os.dup(1)
@@ -113,20 +115,6 @@ async def _over_stdio(stack: ExitStack, job: str, index: str) -> Uplink:
     await asyncio.get_running_loop().create_unix_server(lambda: Relayed(m.HubToAgent), path)
     await Relayed(m.HubToAgent).attach(ours)
     return uplink
-
-
-def _relay_to(path: str) -> None:
-    """Returns only if no agent listens there."""
-    with socket.socket(socket.AF_UNIX) as agent:
-        if agent.connect_ex(path):
-            return
-
-        def pump(source: int, target: int) -> None:
-            copy(source, target)
-            os._exit(0)
-
-        threading.Thread(target=pump, args=(0, agent.fileno()), daemon=True).start()
-        pump(agent.fileno(), 1)
 
 
 async def _dial(arguments: list[str]) -> Uplink:

@@ -23,7 +23,7 @@ from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.pieces import Pieces
 from torchcrew.system.event_loop import background
-from torchcrew.system.processes import DUMP_SIGNAL
+from torchcrew.system.processes import DUMP_SIGNAL, is_stopped
 from torchcrew.system.signals import has_handler
 from torchcrew.text import signal_name
 
@@ -150,7 +150,7 @@ class RankProcess:
         )
 
     async def _snapshot(self, token: int) -> Snapshot:
-        if _is_stopped(self.pid):
+        if is_stopped(self.pid):
             return Snapshot(rank=self.rank, state="stopped")
         if self.gone or not self._monitored:
             return Snapshot(rank=self.rank, state="unwatched")
@@ -240,9 +240,8 @@ class RankProcess:
         except (OSError, ProtocolError):
             data = b""
         if not data:
-            self._monitored = (
-                False  # After an exec, the signal that asks for its stack would kill it.
-            )
+            # After an exec, the signal that asks for its stack would kill it.
+            self._monitored = False
             asyncio.get_running_loop().remove_reader(self._monitor)
         return bool(data)
 
@@ -281,12 +280,3 @@ class RankProcess:
             self.streams[-1].log(told.printed.rstrip("\n").encode() + b"\n")
         if told.status:
             self._send(m.RankExited(self._exit, gone=False))
-
-
-def _is_stopped(pid: int) -> bool:
-    import psutil
-
-    with suppress(psutil.Error):
-        stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        return bool(pid) and psutil.Process(pid).status() in stopped
-    return False

@@ -6,6 +6,7 @@ from contextlib import suppress
 from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
+from torchcrew.diagnosis.report import STALL_STATUS
 from torchcrew.errors import RunFailed
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
@@ -13,7 +14,6 @@ from torchcrew.protocol.notices import NoticeCode
 _TICK = 0.5
 _BUSY_WEIGHT = 0.1  # Work on the CPU mostly ends, so it is given ten times as long.
 _GUESS_SECONDS = 20.0
-_STALLED = 124
 
 
 async def wait_for_template(
@@ -47,7 +47,7 @@ async def wait_for_template(
         elif spec.stall_timeout and waited >= spec.stall_timeout:
             template.end()
             text = f"torchcrew: {notice.text}, so --stall-timeout ends the run"
-            raise RunFailed(text, host=host, exit_code=_STALLED)
+            raise RunFailed(text, host=host, exit_code=STALL_STATUS)
         elif spec.stall_after and waited >= spec.stall_after and not has_told:
             send(notice)
             has_told = True

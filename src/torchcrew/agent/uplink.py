@@ -42,10 +42,6 @@ class Uplink:
         session.on_message, session.on_tick = self._on_message, self._on_tick
         session.on_bye, session.on_break = self._on_bye, self._on_break
 
-    @property
-    def has_been_heard(self) -> bool:
-        return self.session.has_heard
-
     def attach(self, link: Link) -> None:
         link.send(replace(self._join, resumes=self.session.is_established))
         self.session.attach(link)

@@ -22,6 +22,7 @@ from torchcrew.text import (
 
 MOST_DETAILED = 32  # The ranks whose endings or snapshots a report keeps.
 JSON_VERSION = 1
+STALL_STATUS = 124
 
 Ranks = tuple[int, ...]
 

@@ -8,11 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import Call, Snapshot
-from torchcrew.diagnosis.report import MOST_DETAILED, HangKind, HangVerdict, Report, same_places
+from torchcrew.diagnosis.report import (
+    MOST_DETAILED,
+    STALL_STATUS,
+    HangKind,
+    HangVerdict,
+    Report,
+    same_places,
+)
 from torchcrew.diagnosis.sources import place
 from torchcrew.text import grouped
 
-STALL_STATUS = 124
 _MOST_PLACES = 4
 _PROMPT = re.compile(r"\binput\(|\bstdin\b")
 _PROMPTING_FILES = ("pdb.py", "cmd.py", "code.py", "getpass.py")

@@ -19,6 +19,17 @@ def copy(source: int, target: int) -> None:
                 data = data[os.write(target, data) :]
 
 
+def relay_stdio(peer: socket.socket) -> None:
+    """Copy in both directions, and exit this process when either ends."""
+
+    def copy_then_exit(source: int, target: int) -> None:
+        copy(source, target)
+        os._exit(0)
+
+    threading.Thread(target=copy_then_exit, args=(0, peer.fileno()), daemon=True).start()
+    copy_then_exit(peer.fileno(), 1)
+
+
 def main() -> None:
     """Arguments: the job's name, and the folder of its sockets."""
     hub = socket.socket(socket.AF_UNIX)
@@ -29,9 +40,4 @@ def main() -> None:
         sys.exit(NO_HUB)
     os.write(1, READY)
 
-    def upstream() -> None:
-        copy(0, hub.fileno())
-        os._exit(0)
-
-    threading.Thread(target=upstream, daemon=True).start()
-    copy(hub.fileno(), 1)
+    relay_stdio(hub)

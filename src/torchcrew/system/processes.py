@@ -22,6 +22,7 @@ WATCHER_THREAD = "torchcrew-watch"
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _GRACE = 0.5  # multiprocessing's resource tracker needs a moment to remove its semaphores.
 _UNKILLABLE = 4.0
+_STOPPED = ("stopped", "tracing-stop")
 _TASKS = "/proc/self/task"
 _GLOO_SECONDS = 10.0
 
@@ -145,14 +146,22 @@ def _lives(process: "psutil.Process") -> bool:
     return False
 
 
-def is_running(pid: int) -> bool:
-    """False also for a process that is stopped, and for 0."""
+def _status(pid: int) -> str:
+    """psutil's word for it. Empty for a process that is gone, and for 0."""
     import psutil
 
     with suppress(psutil.Error):
-        idle = psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
-        return bool(pid) and psutil.Process(pid).status() not in idle
-    return False
+        return psutil.Process(pid).status() if pid else ""
+    return ""
+
+
+def is_stopped(pid: int) -> bool:
+    return _status(pid) in _STOPPED
+
+
+def is_running(pid: int) -> bool:
+    """False also for a process that is stopped."""
+    return _status(pid) not in ("", "zombie", *_STOPPED)
 
 
 def remove_openmp_file(pid: int) -> None:
