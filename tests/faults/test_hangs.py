@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.faults.test_reports import HOST, report, script
+from tests.faults.scripts import HOST, report, script
 from torchcrew.system.work import ThreadWork
 
 pytestmark = pytest.mark.linux

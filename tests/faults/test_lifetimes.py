@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.faults.test_reports import script
+from tests.faults.scripts import script
 
 BROOD = """
     import multiprocessing, os, signal, subprocess, time

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.faults.test_reports import HOST, report, script
+from tests.faults.scripts import HOST, report, script
 
 GLOO = "[gloo/transport/tcp/pair.cc:553] Connection closed by peer"
 OWN_ERRORS = {

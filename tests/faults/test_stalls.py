@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from tests.faults.test_reports import FAULTY, HOST, WAYS, report, script
+from tests.faults.scripts import FAULTY, HOST, WAYS, report, script
 
 # Before 2.8, torch's flight recorder does not cover Gloo, and reports come from stacks alone.
 RECORDED = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.faults.test_reports import report
+from tests.faults.scripts import report
 
 OWN_GROUP = """
     import copy, sys, torch, torchcrew as tc

@@ -1,6 +1,6 @@
 """Stall reports under NCCL: none for a healthy run, and a true one for a run that hangs."""
 
-from tests.faults.test_reports import HOST, report
+from tests.faults.scripts import HOST, report
 from tests.gpu.scripts import script
 
 EVERY_CALL = """
