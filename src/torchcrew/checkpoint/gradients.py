@@ -16,6 +16,7 @@ from torchcrew.checkpoint.failures import CheckpointError
 from torchcrew.models.wrapped import is_dtensor, is_sharded, shard_like, unit_of, whole_of
 from torchcrew.runtime.checksums import checksum
 from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime.objects import gather_by_rank
 from torchcrew.runtime.updates import is_waiting
 from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.gradients import unreduced_gradients
@@ -71,11 +72,10 @@ def _averaged(
     parameters: dict[str, Any], waiting: dict[str, Tensor], group: dist.ProcessGroup
 ) -> dict[str, Tensor]:
     """The means of the gradients that differ between the ranks. A missing one counts as zero."""
-    sums: list[Any] = [None] * group.size()
     own = {
         k: _SPARSE if g.is_sparse else checksum(g) for k, g in waiting.items() if k in parameters
     }
-    dist.all_gather_object(sums, own, group=group)
+    sums = gather_by_rank(group, own).values()
     means = {}
     for name, parameter in parameters.items():
         found = {each.get(name) for each in sums}

@@ -1,6 +1,5 @@
 """Prepare a model to train on all ranks."""
 
-import functools
 import inspect
 import weakref
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, synchronise
 from torchcrew.models.consistency.monitor import watch
-from torchcrew.models.ddp.agreement import gather, torch_shortfall
+from torchcrew.models.ddp.agreement import torch_shortfall
 from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.fsdp.blocks import Layers, find_blocks
@@ -27,9 +26,10 @@ from torchcrew.models.precision import compute_in, lower_precision
 from torchcrew.models.wrapped import is_dtensor, is_sharded, require_module, unit_of, unwrap
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size
+from torchcrew.runtime.objects import gather_by_rank
 from torchcrew.runtime.rank_streams import fork_in_forward
 from torchcrew.runtime.shares import set_data_split
-from torchcrew.text import say
+from torchcrew.text import say_once
 from torchcrew.torch_private.groups import keep
 from torchcrew.torch_private.layers import batchnorm_layers
 
@@ -142,7 +142,7 @@ def _replicate(
         options = {"device_ids": [device], **options}
     group = group_of(options)
     assert group is not None
-    reports = gather(group, (torch_shortfall(), meta_names(model))).values()
+    reports = gather_by_rank(group, (torch_shortfall(), meta_names(model))).values()
     shortfalls, empty = zip(*reports, strict=True)
     shortfall = next(filter(None, shortfalls), None)
     if any(empty):
@@ -178,7 +178,7 @@ def _replicate_by_torch(
             f"{shortfall}, which {asked[0]} needs. Leave that option out, or upgrade torchcrew"
         )
     if group.rank() == 0:
-        _say_once(
+        say_once(
             f"{shortfall}, so wrap_model uses torch's own DistributedDataParallel. "
             "`torchcrew doctor` says what is lost"
         )
@@ -187,9 +187,6 @@ def _replicate_by_torch(
     replica = nn.parallel.DistributedDataParallel(model, **options)
     weigh_by_hooks(replica)
     return replica
-
-
-_say_once = functools.cache(say)
 
 
 def _shard(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from torchcrew.errors import UsageError
 from torchcrew.runtime.devices import get_device
-from torchcrew.runtime.groups import cpu_group
+from torchcrew.runtime.groups import backends, cpu_group
 
 _LENGTH = struct.Struct("<Q")
 _FIRST_PART = 504  # Bytes that travel with the length. Most values fit, and need one collective.
@@ -27,6 +27,16 @@ def gather_objects(value: Any, group: dist.ProcessGroup | None = None) -> list[A
         _loads((start[_LENGTH.size :] + rest)[:length])
         for start, rest, length in zip(starts, rests, lengths, strict=True)
     ]
+
+
+def gather_by_rank(group: dist.ProcessGroup, value: Any) -> dict[int, Any]:
+    """Every member's `value`, by global rank. The group need not have a CPU backend."""
+    values = [None] * group.size()
+    if "cpu" in backends(group):
+        values = gather_objects(value, group)
+    else:
+        dist.all_gather_object(values, value, group=group)
+    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
 
 
 def broadcast_object(value: Any, src: int) -> Any:

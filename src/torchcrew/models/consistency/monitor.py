@@ -30,11 +30,11 @@ from torchcrew.models.consistency.optimizers import (
     records,
     watch_optimizers,
 )
-from torchcrew.models.ddp.agreement import gather
 from torchcrew.models.meshes import groups_of
 from torchcrew.models.reductions import Reductions, on_gradients, reductions_of
 from torchcrew.models.wrapped import bare_name, is_dtensor, is_sharded, unwrap
 from torchcrew.runtime.groups import world
+from torchcrew.runtime.objects import gather_by_rank
 from torchcrew.runtime.shares import current_share
 from torchcrew.torch_private.layers import batchnorm_layers, ignored_by_ddp, unsaved_buffers
 
@@ -264,7 +264,9 @@ class ModelMonitor:
     def _gather(self, value: Any) -> dict[int, Any]:
         known = {dist.get_rank(): value}
         for group in self._groups:
-            known = {r: v for theirs in gather(group, known).values() for r, v in theirs.items()}
+            known = {
+                r: v for theirs in gather_by_rank(group, known).values() for r, v in theirs.items()
+            }
         return dict(sorted(known.items()))
 
     def _say(self, topic: str, text: str) -> None:

@@ -1,9 +1,7 @@
-"""Checks that the ranks agree: on their models at the start, and on their gradients."""
+"""Checks that the ranks have built the same model, and one that DDP can hold."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,31 +15,24 @@ from torchcrew.models.ddp.watcher import name_some
 from torchcrew.models.reductions import can_train
 from torchcrew.models.wrapped import bare_name, require_module
 from torchcrew.runtime.groups import backends
-from torchcrew.runtime.objects import gather_objects
-from torchcrew.text import rank_list
+from torchcrew.runtime.objects import gather_by_rank
+from torchcrew.text import grouped, rank_list
 from torchcrew.torch_private.features import Feature, lacking
 from torchcrew.torch_private.layers import ignored_by_ddp
 
 Facts = dict[str, str]
 
-_NAN = "nan"
 _FEATURES = (Feature.REDUCER_CONTROL, Feature.BACKWARD_CALLBACK, Feature.VIEW_BASE)
-
-
-def gather(group: dist.ProcessGroup, value: Any) -> dict[int, Any]:
-    """Every member's `value`, by global rank."""
-    values = [None] * group.size()
-    if "cpu" in backends(group):
-        values = gather_objects(value, group)
-    else:
-        dist.all_gather_object(values, value, group=group)
-    return dict(zip(dist.get_process_group_ranks(group), values, strict=True))
 
 
 def gather_unless_equal(group: dist.ProcessGroup, value: Any) -> dict[int, Any] | None:
     """None if all members have one `value`, in which case only its digest travels."""
     digest = hashlib.sha256(repr(value).encode()).digest()
-    return None if set(gather(group, digest).values()) == {digest} else gather(group, value)
+    return (
+        None
+        if set(gather_by_rank(group, digest).values()) == {digest}
+        else gather_by_rank(group, value)
+    )
 
 
 def torch_shortfall() -> str | None:
@@ -172,63 +163,5 @@ def _difference(everyone: dict[int, Facts]) -> str:
 
 
 def _by_rank(values: dict[int, str]) -> str:
-    ranks_of: dict[str, list[int]] = {}
-    for rank, value in values.items():
-        ranks_of.setdefault(value, []).append(rank)
-    return ", but ".join(f"{value} on {rank_list(r)}" for value, r in ranks_of.items())
-
-
-@dataclass(frozen=True)
-class GradientConsistency:
-    """A verdict that is true if all ranks hold the same gradients, and none holds a NaN.
-
-    `mismatches` maps each other parameter to the ranks at fault: those with a NaN, or else those
-    that differ from the majority, or from the first rank in a tie. `str()` says it in words.
-    """
-
-    mismatches: dict[str, list[int]]
-    _with_nan: frozenset[str] = frozenset()
-
-    def __bool__(self) -> bool:
-        return not self.mismatches
-
-    def __repr__(self) -> str:
-        faults = (
-            f"{name} {'has a NaN' if name in self._with_nan else 'differs'} on {rank_list(ranks)}"
-            for name, ranks in self.mismatches.items()
-        )
-        return "The gradients agree" if self else f"The gradients disagree: {'; '.join(faults)}"
-
-
-def compare_gradients(
-    parameters: Mapping[str, Tensor], group: dist.ProcessGroup | None
-) -> GradientConsistency:
-    """Collective. Only digests travel, so the cost does not grow with the number of ranks."""
-    ours = {name: _digest(parameter.grad) for name, parameter in parameters.items()}
-    everyone = {0: ours} if group is None else gather(group, ours)
-    mismatches, with_nan = {}, set()
-    for name in dict.fromkeys(name for digests in everyone.values() for name in digests):
-        values = {rank: digests.get(name) for rank, digests in everyone.items()}
-        usual = Counter(values.values()).most_common(1)[0][0]
-        if ranks := [rank for rank, value in values.items() if value == _NAN]:
-            with_nan.add(name)
-        if ranks := ranks or [rank for rank, value in values.items() if value != usual]:
-            mismatches[name] = ranks
-    return GradientConsistency(mismatches, frozenset(with_nan))
-
-
-def _digest(gradient: Tensor | None) -> str | None:
-    if gradient is None:
-        return None
-    gradient = gradient.detach()
-    if gradient.is_sparse:
-        gradient = gradient.coalesce()
-    parts = [gradient.values(), gradient.indices()] if gradient.is_sparse else [gradient]
-    if parts[0].isnan().any():
-        return _NAN
-    digest = hashlib.sha256()
-    for part in parts:
-        flat = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
-        flat.view(part.shape).copy_(part)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    groups = grouped(values, values.__getitem__)
+    return ", but ".join(f"{values[ranks[0]]} on {rank_list(ranks)}" for ranks in groups)

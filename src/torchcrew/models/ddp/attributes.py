@@ -22,8 +22,8 @@ from torchcrew.torch_private.autograd import in_backward, untraced
 _OWN_PREFIXES = ("__", "_torch")
 
 # The layers that a script has taken from a wrapper, and may call by themselves.
-_lent: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[PassThrough]]"
-_lent = weakref.WeakKeyDictionary()
+_handed_out: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[PassThrough]]"
+_handed_out = weakref.WeakKeyDictionary()
 
 
 class PassThrough(Base):
@@ -40,7 +40,7 @@ class PassThrough(Base):
         value = getattr(self.module, name)
         if inspect.ismethod(value) and isinstance(value.__self__, nn.Module):
             return self._as_own(value)
-        return self._lend(value)
+        return self._hand_out(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._belongs_to_model(name):
@@ -58,7 +58,7 @@ class PassThrough(Base):
             super().__delattr__(name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._lend(self.module[key])
+        return self._hand_out(self.module[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.module[key] = value
@@ -114,7 +114,7 @@ class PassThrough(Base):
             output = self._call_part(method, args, kwargs)
         if self._reductions.count == count and not any(t.requires_grad for t in leaves(output)):
             vars(self)["_is_reached"] = was_reached  # It may have been one rank's generate().
-        return self._lend(output) if isinstance(output, nn.Module) else output
+        return self._hand_out(output) if isinstance(output, nn.Module) else output
 
     def _call_part(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Weigh and check a call that stands in for forward."""
@@ -130,22 +130,22 @@ class PassThrough(Base):
             self._is_in_call = False
 
     @untraced
-    def _lend(self, value: Any) -> Any:
+    def _hand_out(self, value: Any) -> Any:
         if callable(value) or isinstance(value, nn.Parameter):
             self._expect_other_paths()
-        if isinstance(value, nn.Module) and value not in _lent:
+        if isinstance(value, nn.Module) and value not in _handed_out:
             own = set(self.module.modules())
             for layer in value.modules():
                 if layer in own and next(layer.parameters(), None) is not None:
-                    _lent[layer] = weakref.ref(self)
-                    if not is_replaced(layer, _lent_forward):
-                        replace_forward(layer, _lent_forward, layer, layer.forward)
+                    _handed_out[layer] = weakref.ref(self)
+                    if not is_replaced(layer, _forward_of_part):
+                        replace_forward(layer, _forward_of_part, layer, layer.forward)
         return value
 
     def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
-        if _lent and torch.is_grad_enabled() and not self._has_other_paths:
-            for layer in [layer for layer, owner in _lent.items() if owner() in (self, None)]:
-                del _lent[layer]
+        if _handed_out and torch.is_grad_enabled() and not self._has_other_paths:
+            for layer in [layer for layer, owner in _handed_out.items() if owner() in (self, None)]:
+                del _handed_out[layer]
                 _restore_forward(layer)
         result = super()._before_forward(inputs, kwargs)
         vars(self)["_is_in_call"] = True
@@ -156,13 +156,15 @@ class PassThrough(Base):
         return super()._after_forward(output, bypass)
 
 
-def _lent_forward(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    wrapper = _lent[layer]() if layer in _lent else None  # A copy of the layer has none.
+def _forward_of_part(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    wrapper = (
+        _handed_out[layer]() if layer in _handed_out else None
+    )  # A copy of the layer has none.
     return wrapper._call_part(forward, args, kwargs) if wrapper else forward(*args, **kwargs)
 
 
 def _restore_forward(layer: Any) -> None:
-    if getattr(layer.forward, "func", None) is _lent_forward:
+    if getattr(layer.forward, "func", None) is _forward_of_part:
         original = vars(layer).pop("forward").args[1]
         if original != layer.forward:
             layer.forward = original

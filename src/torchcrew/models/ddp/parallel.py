@@ -23,6 +23,7 @@ from torchcrew.models.ddp.config import (
     group_of,
     torch_options,
 )
+from torchcrew.models.ddp.gradient_check import GradientConsistency, compare_gradients
 from torchcrew.models.ddp.routes import UserHook
 from torchcrew.models.ddp.shm import connect
 from torchcrew.models.wrapped import bare_name
@@ -196,13 +197,13 @@ class DistributedDataParallel(PassThrough):
             self._choices.bucketing = enabled
             self._stale = True
 
-    def check_gradient_consistency(self) -> agreement.GradientConsistency:
+    def check_gradient_consistency(self) -> GradientConsistency:
         """Compare the gradients of all ranks bit for bit. Call it on every rank.
 
         The result is falsy if any differs or holds a NaN. Its `mismatches` maps those
         parameters' names to the ranks at fault, and it prints as a sentence.
         """
-        return agreement.compare_gradients(self._trainable_by_name(), self.process_group)
+        return compare_gradients(self._trainable_by_name(), self.process_group)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As torch's. The hook does the reducing, so shared memory is no longer used.
