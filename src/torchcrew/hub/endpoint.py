@@ -15,14 +15,14 @@ from torchcrew.agent.uplink import CONNECT_SECONDS
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.hub.server import LeanTLS
+from torchcrew.hub.state.startup import QUIET_SECONDS
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HubLost, ProtocolError, VersionMismatch
 from torchcrew.protocol.frames import FrameParser, encode
 from torchcrew.protocol.link import Link
 from torchcrew.protocol.spec import Keys, Rendezvous
-from torchcrew.system.network import is_loopback, listen, resolve, source_address
+from torchcrew.system.network import is_own_address, listen
 
-QUIET_SECONDS = 15
 _GREETING_SECONDS = 10.0
 _PAUSE = 0.25
 _SAME_KEY = "export the same TORCHCREW_KEY on every host"
@@ -108,10 +108,7 @@ class Endpoint:
         return None
 
     def _is_here(self) -> bool:
-        if is_this_host(self._rendezvous.host):
-            return True
-        address = resolve(self._rendezvous.host)
-        return bool(address and (is_loopback(address) or source_address(address) == address))
+        return is_this_host(self._rendezvous.host) or is_own_address(self._rendezvous.host)
 
     async def _dial(self, host: str, incoming: UnionType) -> Link:
         loop, port = asyncio.get_running_loop(), self._rendezvous.port

@@ -24,11 +24,12 @@ from torchcrew.agent.agent import Agent
 from torchcrew.agent.uplink import Uplink
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.batch_job import make_server
-from torchcrew.hub.endpoint import QUIET_SECONDS, Endpoint
+from torchcrew.hub.endpoint import Endpoint
 from torchcrew.hub.local_log import LocalLog
 from torchcrew.hub.server import CREATOR, Server, allow_descriptors
 from torchcrew.hub.state import events
 from torchcrew.hub.state.launchers import shared_settings
+from torchcrew.hub.state.startup import QUIET_SECONDS
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HubLost, bug_in, traceback_of
 from torchcrew.protocol.link import CloseReason, Link

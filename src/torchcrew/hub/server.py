@@ -5,7 +5,6 @@ import itertools
 import math
 import resource
 import signal
-import sys
 import time
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from torchcrew.protocol.frames import encode
 from torchcrew.protocol.link import PING_INTERVAL, CloseReason, Link
 from torchcrew.protocol.session import DOUBT, SSH_RETURN_SECONDS, Session
 from torchcrew.protocol.spec import HubConfig, SetupChanges
+from torchcrew.text import say
 
 CREATOR = Connection(0)  # The process that started the hub, if it gave it a socket.
 MOST_BACKLOG = 8 << 20
@@ -214,7 +214,7 @@ class Server:
             case events.RevokeToken():
                 self.on_all_joined()
             case events.Log():
-                print(f"torchcrew: {effect.text}", file=sys.stderr, flush=True)
+                say(effect.text)
             case events.End():
                 if not self.ended.done():
                     self.ended.set_result(effect.reason)

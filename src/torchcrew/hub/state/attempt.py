@@ -140,9 +140,9 @@ class AttemptState:
         if report:
             return replace(report, later=later, safe=self._saves.outcomes())
         for line in later:
-            self._subscribers.tell(m.Notice(NoticeCode.LATER_ERROR, {"error": line}))
+            self._subscribers.notify(NoticeCode.LATER_ERROR, error=line)
         for safe in self._saves.finished():  # As after a KeyboardInterrupt.
-            self._subscribers.tell(m.Notice(NoticeCode.SAFE_STEP, {"line": safe_line(safe)}))
+            self._subscribers.notify(NoticeCode.SAFE_STEP, line=safe_line(safe))
         return None
 
     def _find_culprit(self) -> Steps[list[Snapshot]]:

@@ -214,9 +214,7 @@ class HubState:
         self._outages.forget(node)
         if self.run:
             if self._config.is_open and not (self.run.uses(node) or self.run.is_stopping):
-                self._subscribers.tell(
-                    m.Notice(NoticeCode.HOST_LOST, {"host": node.name, "reason": node.loss})
-                )
+                self._subscribers.notify(NoticeCode.HOST_LOST, host=node.name, reason=node.loss)
             self.run.on_lost(node)
         if not self._startup.is_over:
             self._startup.on_lost(node)
@@ -229,7 +227,7 @@ class HubState:
         if self.run and stop:
             is_news = self._config.served or self._config.starter  # Or its client had it too.
             if is_news and self._ending is None:
-                self._subscribers.tell(m.Notice(NoticeCode.JOB_SIGNALLED, {"signal": name}))
+                self._subscribers.notify(NoticeCode.JOB_SIGNALLED, signal=name)
             self.run.stop(number)
         elif self.run:
             self.run.forward(number, echo=True)
@@ -260,7 +258,7 @@ class HubState:
                 self._launch(client, message)
             case m.Shutdown(run_only=True):
                 if run:
-                    subscribers.tell(m.Notice(NoticeCode.RUN_STOPPING))
+                    subscribers.notify(NoticeCode.RUN_STOPPING)
                     run.stop(signal.SIGTERM)
             case m.Shutdown():
                 self._shut_down()
@@ -335,7 +333,7 @@ class HubState:
 
     def _shut_down(self) -> None:
         if self.run:
-            self._subscribers.tell(m.Notice(NoticeCode.JOB_STOPPING))
+            self._subscribers.notify(NoticeCode.JOB_STOPPING)
             self.run.stop(signal.SIGTERM)
         self._end("it was stopped")
 

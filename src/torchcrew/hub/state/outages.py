@@ -37,10 +37,8 @@ class Outages:
             nodes = [each for each in silent if each.silence >= seconds - _ABOUT_AS_LONG]
             self._named.update(nodes)
             hosts = some(sorted(each.name for each in nodes))
-            self._subscribers.tell(
-                m.Notice(
-                    NoticeCode.HOSTS_SILENT, {"hosts": hosts, "seconds": seconds, "limit": limit}
-                )
+            self._subscribers.notify(
+                NoticeCode.HOSTS_SILENT, hosts=hosts, seconds=seconds, limit=limit
             )
         return False
 
@@ -48,4 +46,4 @@ class Outages:
         self._named.discard(node)
         if self._back and not self._named:
             hosts, self._back = some(sorted(self._back)), []
-            self._subscribers.tell(m.Notice(NoticeCode.HOSTS_BACK, {"hosts": hosts}))
+            self._subscribers.notify(NoticeCode.HOSTS_BACK, hosts=hosts)

@@ -102,7 +102,7 @@ class PaceWatch:
             if (found.rank, self._hosts[found.rank]) not in reported:
                 reported |= {(rank, self._hosts[rank]) for rank in (found.rank, *found.alike)}
                 report = "\n".join(found.describe(self._hosts[found.rank]))
-                self._subscribers.tell(m.Notice(NoticeCode.STRAGGLER, {"report": report}))
+                self._subscribers.notify(NoticeCode.STRAGGLER, report=report)
 
     def _figures(self, rank: int, memory: int | None, gpus: dict[str, Gpu]) -> RankFigures:
         timings = self._timings.get(rank, deque())

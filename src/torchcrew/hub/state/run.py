@@ -84,7 +84,7 @@ class RunState:
         self.selection.advance(self.id)
         if self.attempt and self.attempt.is_undisturbed and (nodes := self.selection.newcomers()):
             hosts = some(node.name for node in nodes)
-            self._subscribers.tell(m.Notice(NoticeCode.GROWING, {"hosts": hosts}))
+            self._subscribers.notify(NoticeCode.GROWING, hosts=hosts)
             self.regroup()
 
     def regroup(self) -> None:
@@ -123,9 +123,7 @@ class RunState:
         if self.attempt:
             self.attempt.placement.broadcast(m.Signal(number))
         else:
-            self._subscribers.tell(
-                m.Notice(NoticeCode.EARLY_SIGNAL, {"signal": signal_name(number)})
-            )
+            self._subscribers.notify(NoticeCode.EARLY_SIGNAL, signal=signal_name(number))
 
     def quit(self) -> None:
         """After --post-mortem, the failed ranks go on to die, so that the usual report follows."""
@@ -136,7 +134,7 @@ class RunState:
             for rank in prompts:
                 self.on_client(m.DebugLine(rank, "continue"))
         else:
-            self._subscribers.tell(m.Notice(NoticeCode.QUIT_FROM_DEBUGGER))
+            self._subscribers.notify(NoticeCode.QUIT_FROM_DEBUGGER)
             self.stop(signal.SIGINT, at_once=True)
 
     def on_client(self, message: m.Control) -> None:
@@ -201,13 +199,11 @@ class RunState:
             report, seconds, hosts_fault=is_free
         )
         if is_futile:
-            self._subscribers.tell(m.Notice(NoticeCode.NO_PROGRESS, {"count": failures.count}))
+            self._subscribers.notify(NoticeCode.NO_PROGRESS, count=failures.count)
         elif not is_free:
             self._restarts += 1
             limit = self.spec.max_restarts
-            self._subscribers.tell(
-                m.Notice(NoticeCode.RESTART, {"number": self._restarts, "limit": limit})
-            )
+            self._subscribers.notify(NoticeCode.RESTART, number=self._restarts, limit=limit)
         return not is_futile
 
     def _replace_host(self, attempt: AttemptState, report: Report) -> bool:
@@ -281,7 +277,7 @@ class RunState:
         idle = idle_sentence(held, self.spec.layout, hosts, counts)
         if idle and idle not in self._job.said:
             self._job.said.add(idle)
-            self._subscribers.tell(m.Notice(NoticeCode.IDLE, {"idle": idle}))
+            self._subscribers.notify(NoticeCode.IDLE, idle=idle)
         nodes, names = list(prepared), [host.name for host in hosts]
         self.selection.begin(nodes, sum(counts))
         self._subscribers.tell(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from torchcrew.cluster.host_shares import short_name
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state.events import Context, Steps
 from torchcrew.hub.state.membership import Membership, Node, NodeState, Request
@@ -82,7 +83,7 @@ class HostSelection:
             self._ready.add(node)
             self._ready_at = min(self._ready_at, self._context.now)
             if sum(each.state is NodeState.ACTIVE for each in self._members) >= self._most:
-                self._tell(NoticeCode.SPARES, hosts=node.name)
+                self._subscribers.notify(NoticeCode.SPARES, hosts=node.name)
 
     def set_aside(self, reasons: Mapping[Node, str]) -> bool:
         """Only if the run can go on without these nodes. Returns whether it can."""
@@ -96,7 +97,7 @@ class HostSelection:
     def _mark_unfit(self, node: Node, reason: str) -> None:
         self._unfit.add(node)
         self._ready.discard(node)
-        self._tell(NoticeCode.HOST_UNFIT, host=node.name, reason=reason)
+        self._subscribers.notify(NoticeCode.HOST_UNFIT, host=node.name, reason=reason)
 
     def can_recover(self) -> bool:
         """After a loss: whether enough hosts are left, or may yet come."""
@@ -130,7 +131,9 @@ class HostSelection:
             if context.reached(name_at):
                 name_at = math.inf
                 limit = deadline - context.now
-                self._tell(NoticeCode.HOSTS_LACKING, shortage=self._shortage(), limit=limit)
+                self._subscribers.notify(
+                    NoticeCode.HOSTS_LACKING, shortage=self._shortage(), limit=limit
+                )
             yield
         if is_first:
             self._closes_at = min(self._closes_at, context.now + self._last_call)
@@ -165,13 +168,13 @@ class HostSelection:
         self._ready = self._warm - self._members - self._unfit
         self._ready_at = self._context.now if self._ready else math.inf
         if not before and self._ready:
-            self._tell(NoticeCode.SPARES, hosts=_names(self._ready))
+            self._subscribers.notify(NoticeCode.SPARES, hosts=_names(self._ready))
         elif before and before != self._members:
             added = self._members - before
             returned = {node.name for node in added}
             gone = {node for node in before - self._members if node.name not in returned}
             changes = (("with", added), ("without", gone))
-            self._tell(
+            self._subscribers.notify(
                 NoticeCode.HOSTS_CHANGED,
                 change=" and ".join(f"{word} {_names(each)}" for word, each in changes if each),
                 size=f"{counted(world_size, 'rank')} on {counted(len(nodes), 'host')}",
@@ -193,9 +196,9 @@ class HostSelection:
         lost = [
             node for node in {*self._members, *membership.nodes} if node.state is NodeState.LOST
         ]
-        known = {name.partition(".")[0].lower() for name in names}
+        known = set(map(short_name, names))
         expected = rendezvous.expected if rendezvous else ()
-        absent = [name for name in expected if name.partition(".")[0].lower() not in known]
+        absent = [name for name in expected if short_name(name) not in known]
         ranks = {node.launcher.node_rank if node.launcher else None for node in here}
         if lost:
             who = _names(lost)
@@ -209,9 +212,6 @@ class HostSelection:
             f"the run needs {counted(self._least, 'host')}, and has {some(names) or 'none'}; "
             f"missing: {who}"
         )
-
-    def _tell(self, code: NoticeCode, **fields: str | float) -> None:
-        self._subscribers.tell(m.Notice(code, fields))
 
 
 def _names(nodes: Iterable[Node]) -> str:

@@ -107,8 +107,9 @@ class StallWatch:
                 floor = context.now
             elif overdue or stall.permanent:
                 if timed_out:
-                    fields: dict[str, str | int | float] = {"seconds": self._lifted_timeout}
-                    self._subscribers.tell(m.Notice(NoticeCode.LIFTED_TIMEOUT, fields))
+                    self._subscribers.notify(
+                        NoticeCode.LIFTED_TIMEOUT, seconds=self._lifted_timeout
+                    )
                 return stall.report
             else:
                 if stall.place not in seen and self._report_news(stall, waited):
@@ -116,9 +117,7 @@ class StallWatch:
                 due = 2 * waited  # A snapshot costs each rank a moment, so they get rarer.
         self._longest.update({place: context.now - since for place, since in seen.items()})
         if reported:
-            self._subscribers.tell(
-                m.Notice(NoticeCode.MOVING_AGAIN, {"seconds": context.now - began})
-            )
+            self._subscribers.notify(NoticeCode.MOVING_AGAIN, seconds=context.now - began)
         return None
 
     def _report_news(self, stall: Stall, waited: float) -> bool:

@@ -143,7 +143,7 @@ class Startup:
         if self._context.reached(self._notice_at):
             self._notice_at = math.inf
             absent = some(self._absent(self._hosts()))
-            self._subscribers.tell(m.Notice(NoticeCode.HOSTS_AWAITED, {"hosts": absent}))
+            self._subscribers.notify(NoticeCode.HOSTS_AWAITED, hosts=absent)
         if self._can_spare(self._membership.joining):
             last_call = max(self._progress_at, self._joined_at + LAST_CALL_SECONDS)
             if self._context.reached(last_call):
@@ -192,7 +192,7 @@ class Startup:
         if not self._can_spare(len(absent)):
             self.fail(failure)
         elif absent:
-            self._subscribers.tell(m.Notice(NoticeCode.STARTING_WITHOUT, {"error": str(failure)}))
+            self._subscribers.notify(NoticeCode.STARTING_WITHOUT, error=str(failure))
             for node in self._membership.nodes:
                 if node.state is NodeState.JOINING and node.host.name in absent:
                     node.mirrored = self._config.project is not None  # For all that we know.

@@ -82,6 +82,9 @@ class Subscribers:
         self._context.broadcast([*client, *self.launchers, *self._followers], message)
         self._log.add(message)
 
+    def notify(self, code: NoticeCode, **fields: str | float) -> None:
+        self.tell(m.Notice(code, fields))
+
     def tell_once(self, notice: m.Notice) -> None:
         """For what every rank or host has to say."""
         if notice.text not in self._told:
@@ -149,9 +152,4 @@ class Subscribers:
     def _announce(self, prompts: list[m.Prompt]) -> None:
         for group in grouped(prompts, lambda prompt: (prompt.place, prompt.reason)):
             ranks, first = rank_list(prompt.rank for prompt in group), group[0]
-            self.tell(
-                m.Notice(
-                    NoticeCode.PAUSED,
-                    {"ranks": ranks, "reason": first.reason, "place": first.place},
-                )
-            )
+            self.notify(NoticeCode.PAUSED, ranks=ranks, reason=first.reason, place=first.place)
