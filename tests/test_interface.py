@@ -24,7 +24,7 @@ COMPAT = ("torchfoo", "torchfoo.dist", "torchfoo.module", "sf_tensor", "ezpz", "
 RETURNED = {
     "shard()": "data.loader.ShardedLoader",
     "Job.status()": "client.jobs.job.JobStatus",
-    "check_gradient_consistency()": "models.ddp.agreement.GradientConsistency",
+    "check_gradient_consistency()": "models.ddp.gradient_check.GradientConsistency",
     "modules.module_info()": "models.modules.ModuleInfo",
     "modules.diagnose()[0]": "models.modules.Finding",
     "modules.check_training_readiness()": "models.modules.Readiness",
