@@ -1,7 +1,7 @@
 """What watching, failing and restarting cost.
 
 Watching is the CPU time of everything that we add to a running job (the client, the hub, the
-template, the store and each rank's monitor thread), as a part of one core, over several seconds of
+fork server, the store and each rank's monitor thread), as a part of one core, over some seconds of
 two-rank DDP steps. The same steps are also timed under both launchers in turn, which is noisier.
 A failure is timed from the `raise` to the command's exit, and a restart from the `raise` to the
 next attempt's first steps, at four ranks; each is the median of three. Launcher memory is the

@@ -2,7 +2,7 @@
 
 The script is `benchmarks/five_steps.py` at 4 ranks: five steps of plain DDP on Gloo. `run_spmd()`
 and `torchcrew run` run it on a served job, the latter timed from the start of the command to its
-exit. `@parallelize` calls its training function, after one call that starts the template. Each
+exit. `@parallelize` calls its training function, after one call that imports torch. Each
 round runs torchrun once and each warm way five times, and the medians are compared. On a GPU,
 every run also pays for the CUDA context and NCCL, which this does not show.
 """

@@ -94,7 +94,7 @@ def test_a_restore_at_another_size_says_if_the_joined_batch_changes(tmp_path, ca
     for joined_batch, said in ((12, []), (6, ["12 to 6"])):
         _resume_with_batch(tmp_path, joined_batch)
         assert (
-            re.findall(r"joined batch changes from (.*) samples", capsys.readouterr().err) == said
+            re.findall(r"global batch changes from (.*) samples", capsys.readouterr().err) == said
         )
 
 

@@ -172,7 +172,7 @@ class Soak:
         for word, step in re.findall(r"^(step|resumed) (\d+)", self.hub.out, re.MULTILINE):
             assert word == "step" or reached - 1 <= int(step) <= reached + 1, self.hub.err
             reached = int(step)
-        assert "joined batch" not in self.hub.err
+        assert "global batch" not in self.hub.err
         steps, weights = self.hub.out.split()[-2:]
         shutil.rmtree(self.login.folder / "checkpoints")
         (self.login.folder / "finish").unlink()

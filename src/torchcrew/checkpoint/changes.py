@@ -76,7 +76,7 @@ def other_joined_batch(saved: Outline, state: State) -> str:
         loader = state.get(name)
         if isinstance(loader, ShardedLoader) and joined_batch(loader) != before:
             return (
-                f". The joined batch changes from {before} to {joined_batch(loader)} samples; "
+                f". The global batch changes from {before} to {joined_batch(loader)} samples; "
                 f"batch_size={before} // world size would keep it"
             )
     return ""
