@@ -10,7 +10,7 @@ import pytest
 from torchcrew.diagnosis.overview import Overview, RankFigures
 from torchcrew.diagnosis.stragglers import KEPT_PERIODS, find_straggler, moving_part
 from torchcrew.rank.device_waits import DeviceWaits
-from torchcrew.rank.pace import CLOSE_RATE, RATE, Pace
+from torchcrew.rank.pace import FAST_RATE, RATE, Pace
 from torchcrew.rank.sampler import instant
 from torchcrew.torch_private import recorder
 
@@ -34,7 +34,7 @@ def simulate(delay, *, ranks=4, step=0.1, seconds=60, seed=0, batch=None, close=
             began[rank] += [now, loaded, arrivals[-1]]
             doing[rank] += [LOAD, FORWARD, None]
         ends.append(now := max(arrivals) + 0.1 * step)
-    rates = [CLOSE_RATE if second in close else RATE for second in range(seconds)]
+    rates = [FAST_RATE if second in close else RATE for second in range(seconds)]
     return [_timings(*own, ends, rates, seed, batch) for own in zip(began, doing, strict=True)]
 
 

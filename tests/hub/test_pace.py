@@ -75,9 +75,9 @@ def test_a_gpus_busy_time_is_not_compared_with_waits():
 def test_only_a_cost_near_the_limit_makes_the_ranks_look_closer_and_seldom():
     job = Job(2).ready().start()
     train(job, 20)
-    assert not job.agents[0].take(m.LookCloser)
+    assert not job.agents[0].take(m.SampleFaster)
     train(job, 100, slow=1, cost=0.07)
-    assert [len(agent.take(m.LookCloser)) for agent in job.agents] == [1, 1]
+    assert [len(agent.take(m.SampleFaster)) for agent in job.agents] == [1, 1]
     assert job.client.notices() == []
 
 

@@ -75,7 +75,7 @@ class Agent:
                 | m.Resize()
                 | m.StopWaiting()
                 | m.SaveLastCall()
-                | m.LookCloser()
+                | m.SampleFaster()
             ):
                 if self._attempt:
                     self._attempt.control(message)

@@ -123,7 +123,7 @@ class LocalAttempt:
                 self._call.add(message)
             case m.DebugLine() | m.ResultTaken():
                 self._pass_to_rank(message)
-            case m.StopWaiting() | m.SaveLastCall() | m.LookCloser():
+            case m.StopWaiting() | m.SaveLastCall() | m.SampleFaster():
                 for each in self._ranks.values():
                     each.send_to_monitor(message)
             case m.Resize():

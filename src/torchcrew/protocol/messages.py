@@ -101,7 +101,7 @@ class StopWaiting(Message):
     """The run has failed or is deadlocked, so an exiting rank's device may never finish."""
 
 
-class LookCloser(Message):
+class SampleFaster(Message):
     """Some rank's cost is too near the limit to judge, so sample more often for a while."""
 
 
@@ -670,7 +670,7 @@ _Sync = FileChunk | Commit
 ClientToHub = RunRequest | Control | _Query | FileList | _Sync | Quit | Shutdown
 FirstToHub = Join | ClientToHub  # It shows whether the peer is an agent or a client.
 HubToClient = Ping | _Reply | Logged | InputTaken | _Call | Ended | Prompt | Resumed
-ForAllRanks = StopWaiting | SaveLastCall | LookCloser
+ForAllRanks = StopWaiting | SaveLastCall | SampleFaster
 _ForAttempt = Prepare | Start | Control | GetSnapshots | ForAllRanks | Finish
 HubToAgent = Configure | GetUsage | _ForAttempt | _Sync | Lease
 # A launcher's agent obeys these from the network as they are, so none may lead to running code.

@@ -81,13 +81,13 @@ class Monitor:
             own_name = name_watcher_thread()
             self._serving = recorder.serve(self.spawn.recorder)
             name_watcher_thread(own_name)
-        self._beat({name: unless_world(ranks)})
+        self._send_heartbeat({name: unless_world(ranks)})
 
     def _report_after(self) -> float:
         """The hub enforces a timeout that was lifted, so it must hear of a wait that long."""
         return min(filter(None, (self.spawn.report_after, activity.lifted_timeout)), default=0.0)
 
-    def _beat(self, new_groups: dict[str, tuple[int, ...]]) -> None:
+    def _send_heartbeat(self, new_groups: dict[str, tuple[int, ...]]) -> None:
         if self._serving:
             groups = group_members() | new_groups
             self.send(m.Heartbeat(groups, self._report_after(), activity.lifted_timeout))
@@ -129,8 +129,8 @@ class Monitor:
                 self.send(m.Snapshots([self._snapshot()], token=message.token))
             case m.Payload() | m.ResultTaken() | m.DebugLine():
                 self.inbox.put(message)
-            case m.LookCloser():
-                self._sampler.look_closer()
+            case m.SampleFaster():
+                self._sampler.sample_faster()
             case m.StopWaiting():
                 activity.cut_short = True
             case m.SaveLastCall():
@@ -140,7 +140,7 @@ class Monitor:
             case None:
                 pass
         self._watch.report_after = self._report_after()
-        self._beat({})
+        self._send_heartbeat({})
         self._report_imports()
         stack = self._stack()
         if self._polling != awaits_workers(stack):

@@ -10,10 +10,10 @@ from torchcrew.diagnosis.sources import to_stack
 from torchcrew.diagnosis.stragglers import Period, Tally
 from torchcrew.protocol import messages as m
 from torchcrew.rank.device_waits import IN_USE_SECONDS, DeviceWaits
-from torchcrew.rank.doing import Place
+from torchcrew.rank.main_thread import Place
 from torchcrew.torch_private import recorder
 
-RATE, CLOSE_RATE = 20, 80  # Samples a second: usually, and while the hub is in doubt.
+RATE, FAST_RATE = 20, 80  # Samples a second: usually, and while the hub is in doubt.
 _DEVICE_SECONDS = 2  # Between readings of the device's waits.
 _MOST_LINES = 12
 _KEPT_STEPS = 4096  # More than the CPU can be ahead of its device.
@@ -59,7 +59,7 @@ class Pace:
         self._waits: dict[int, float] = {}  # By slot.
         self._lengths, self._device_lengths = _Lengths(), _Lengths()
         self._frames: dict[Place, Sequence[Frame]] = {}
-        self._timingd = self._read_at = now
+        self._timed_at = self._read_at = now
         self._step_began = self._period_began = 0.0  # Until the first step has ended.
         # The step that has not ended, and the ones that have ended in this period.
         self._open: _Seconds = {}
@@ -79,7 +79,7 @@ class Pace:
     ) -> None:
         self._samples.append((now, place, len(slots) / self.rate))
         if place is None:
-            self._waits.update({slot * CLOSE_RATE // self.rate: 1 / self.rate for slot in slots})
+            self._waits.update({slot * FAST_RATE // self.rate: 1 / self.rate for slot in slots})
         elif batch and self._feeds_steps(*batch):
             self._unfed += len(slots) / self.rate
 
@@ -93,8 +93,8 @@ class Pace:
         return loader == self._feeder
 
     def timing(self, now: float) -> m.Timing:
-        device, seconds = self._device, max(now - self._timingd, 0.0)
-        waits, self._waits, self._timingd = self._waits, {}, now
+        device, seconds = self._device, max(now - self._timed_at, 0.0)
+        waits, self._waits, self._timed_at = self._waits, {}, now
         waited = sum(waits.values())
         self._close_steps(self._new_steps())
         device.find()

@@ -13,14 +13,14 @@ from time import sleep, time
 
 from torchcrew.protocol import messages as m
 from torchcrew.rank.device_waits import DeviceWaits
-from torchcrew.rank.doing import MainThread
-from torchcrew.rank.pace import CLOSE_RATE, RATE, Pace
+from torchcrew.rank.main_thread import MainThread
+from torchcrew.rank.pace import FAST_RATE, RATE, Pace
 from torchcrew.rank.waits import calls_made
 from torchcrew.system.processes import name_watcher_thread
 from torchcrew.torch_private import c10d_hooks
 
 _MOST_MISSED = 10  # Beyond so many seconds, the clock was set or the rank was suspended.
-_CLOSE_SECONDS = 30
+_FAST_SECONDS = 30
 
 
 class Sampler:
@@ -34,10 +34,10 @@ class Sampler:
         self._main = MainThread(self._device)
         self._pace = Pace(spawn.rank, spawn.cwd, self._device, time())
         self._is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
-        self._close_until = 0.0
+        self._fast_until = 0.0
 
-    def look_closer(self) -> None:
-        self._close_until = time() + _CLOSE_SECONDS
+    def sample_faster(self) -> None:
+        self._fast_until = time() + _FAST_SECONDS
 
     def start(self) -> None:
         c10d_hooks.note_optimizer_steps(self._pace.updates)
@@ -58,7 +58,7 @@ class Sampler:
                     self._sample(range(done + 1, due + 1), now)
                 if due // rate != done // rate:
                     self._send(self._timing(now))
-                    self._pace.rate = CLOSE_RATE if now < self._close_until else RATE
+                    self._pace.rate = FAST_RATE if now < self._fast_until else RATE
             done, rate = (due + 1) * self._pace.rate // rate - 1, self._pace.rate
 
     def _timing(self, now: float) -> m.Timing:
@@ -72,7 +72,7 @@ class Sampler:
 
     def _sample(self, slots: range, now: float) -> None:
         """There are several if the script has held the GIL, most likely at the line it is at."""
-        place = self._main.doing()
+        place = self._main.working_at()
         if self._pace.is_relative and not self._device.is_idle():
             place = None
         self._pace.on_sample(slots, now, place, self._main.batch)

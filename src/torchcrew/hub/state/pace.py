@@ -27,7 +27,7 @@ from torchcrew.system.resources import Gpu
 RECENT_SECONDS = 10  # The figures of `top` are means over this long.
 USAGE_SECONDS = 2.0
 _RANKS_JUDGED_A_SECOND = 250
-_BETWEEN_CLOSE_LOOKS = 600  # In seconds, so that they add little to the cost of watching.
+_BETWEEN_FAST_SAMPLING = 600  # In seconds, so that they add little to the cost of watching.
 
 
 class PaceWatch:
@@ -42,7 +42,7 @@ class PaceWatch:
         self._periods: dict[int, deque[Period]] = defaultdict(lambda: deque(maxlen=KEPT_PERIODS))
         self._places: dict[Frame, Frame] = {}  # One copy of each, for all periods of all ranks.
         self._straggler: Straggler | None = None
-        self._judged_at = self._seen_at = self._looked_at = -math.inf
+        self._judged_at = self._seen_at = self._sped_up_at = -math.inf
 
     def on_timing(self, timing: m.Timing) -> None:
         self._timings[timing.rank].append(timing)
@@ -93,9 +93,11 @@ class PaceWatch:
 
     def _judge(self) -> None:
         self._judged_at = self._context.now
-        if self._judged_at > self._looked_at + _BETWEEN_CLOSE_LOOKS and is_in_doubt(self._periods):
-            self._looked_at = self._judged_at
-            self._placement.broadcast(m.LookCloser())
+        if self._judged_at > self._sped_up_at + _BETWEEN_FAST_SAMPLING and is_in_doubt(
+            self._periods
+        ):
+            self._sped_up_at = self._judged_at
+            self._placement.broadcast(m.SampleFaster())
         if len(self._kinds()) == 1 and (found := find_straggler(self._periods)):
             self._straggler, self._seen_at = found, self._judged_at
             reported = self._subscribers.stragglers

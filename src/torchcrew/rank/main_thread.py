@@ -75,7 +75,7 @@ class MainThread:
         own = sorted(os.sched_getaffinity(self._id)) if sys.platform == "linux" else []
         return zlib.crc32(repr((os.uname().nodename, own)).encode())
 
-    def doing(self) -> Place | None:
+    def working_at(self) -> Place | None:
         """The user's innermost line, or the innermost of all. None while it waits."""
         threads = frames.innermost()
         del threads[_thread.get_ident()]  # A cycle through it would keep tensors alive.
