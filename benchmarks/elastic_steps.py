@@ -1,4 +1,4 @@
-"""Train with a constant joined batch until a file `finish` appears, or else for STEPS steps."""
+"""Train with a constant global batch until a file `finish` appears, or else for STEPS steps."""
 
 import os
 import sys

@@ -83,16 +83,16 @@ def test_ranks_get_their_own_state_back(tmp_path):
     assert on_ranks(2, _restore_own, tmp_path) == [(draws[0], (0, [0])), (draws[1], (1, [1, 1]))]
 
 
-def _resume_with_batch(directory, joined_batch):
-    checkpointer = tc.Checkpointer(directory, loader=make_loader(48, joined_batch))
+def _resume_with_batch(directory, global_batch):
+    checkpointer = tc.Checkpointer(directory, loader=make_loader(48, global_batch))
     if not checkpointer.restore():
         checkpointer.save(1)
 
 
-def test_a_restore_at_another_size_says_if_the_joined_batch_changes(tmp_path, capsys):
+def test_a_restore_at_another_size_says_if_the_global_batch_changes(tmp_path, capsys):
     on_ranks(2, _resume_with_batch, tmp_path, 12)
-    for joined_batch, said in ((12, []), (6, ["12 to 6"])):
-        _resume_with_batch(tmp_path, joined_batch)
+    for global_batch, said in ((12, []), (6, ["12 to 6"])):
+        _resume_with_batch(tmp_path, global_batch)
         assert (
             re.findall(r"global batch changes from (.*) samples", capsys.readouterr().err) == said
         )

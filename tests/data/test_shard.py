@@ -22,8 +22,8 @@ def steps(loader, limit=None):
     return [loader.gather(batch).tolist() for batch in itertools.islice(loader, limit)]
 
 
-def per_rank(joined_batch):
-    return joined_batch // tc.get_world_size()
+def per_rank(global_batch):
+    return global_batch // tc.get_world_size()
 
 
 def _every_size():

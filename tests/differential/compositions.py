@@ -34,7 +34,7 @@ class Composition:
     extra: str = "none"
 
     order: str = "sequential"
-    batch: int = 1  # The joined batch, in units that every leg's ranks can divide.
+    batch: int = 1  # The global batch, in units that every leg's ranks can divide.
     full_steps: int = 2  # Of a pass.
     rest: int = 0  # The samples of a last, smaller step.
     drop_last: bool = False
@@ -51,12 +51,12 @@ class Composition:
     ema: str = "none"
 
     @property
-    def joined_batch(self):
+    def global_batch(self):
         return self.batch * math.lcm(*(leg.ranks for leg in self.legs))
 
     @property
     def samples(self):
-        return self.full_steps * self.joined_batch + self.rest % self.joined_batch or 1
+        return self.full_steps * self.global_batch + self.rest % self.global_batch or 1
 
     @property
     def passes(self):
@@ -161,9 +161,9 @@ def reconciled(c):
 
 def _may_pad(c):
     """Whether a rank may be left without a sample of its own."""
-    rest, ranks = c.samples % c.joined_batch, max(leg.ranks for leg in c.legs)
+    rest, ranks = c.samples % c.global_batch, max(leg.ranks for leg in c.legs)
     return c.order == "batch_sampler" or 0 < rest < (
-        c.joined_batch if c.order == "stream" else ranks
+        c.global_batch if c.order == "stream" else ranks
     )
 
 

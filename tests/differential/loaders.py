@@ -68,10 +68,10 @@ def _uneven_batches(count, size):
 
 
 def loader_of(c, rank=0, ranks=1):
-    """With one rank, it gives the joined batches."""
+    """With one rank, it gives the global batches."""
     samples = samples_of(c, c.samples)
     collate = _pad_to_longest if c.ragged else default_collate
-    options = {"batch_size": c.joined_batch // ranks, "drop_last": c.drop_last}
+    options = {"batch_size": c.global_batch // ranks, "drop_last": c.drop_last}
     match c.order:
         case "shuffle":
             options["shuffle"] = True

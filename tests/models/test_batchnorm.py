@@ -57,7 +57,7 @@ def check(ranks, alone, tolerance=1e-9):
 
 
 @pytest.mark.parametrize("sizes", [(4, 4), (5, 1, 2), (1, 0, 1)])
-def test_outputs_gradients_and_statistics_are_those_of_the_joined_batch(sizes):
+def test_outputs_gradients_and_statistics_are_those_of_the_global_batch(sizes):
     ranks = on_ranks(len(sizes), _every_layer, sizes)
     for name in LAYERS:
         check([results[name] for results in ranks], two_steps(name, [sum(sizes)]))

@@ -229,7 +229,7 @@ def _compiled_in_bfloat16():
 
 
 @pytest.mark.integration
-def test_torch_compile_keeps_the_precision_and_the_joined_batch():
+def test_torch_compile_keeps_the_precision_and_the_global_batch():
     for compiled, plain in [_compiled_in_bfloat16(), *on_ranks(2, _compiled_in_bfloat16)]:
         assert_same(compiled, plain, 0)
 

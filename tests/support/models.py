@@ -39,8 +39,8 @@ def make_data(size, seed=1):
     return TensorDataset(x, x[:, :3].argmax(1))
 
 
-def make_loader(size, joined_batch=12, **options):
-    batch_size = joined_batch // tc.get_world_size()
+def make_loader(size, global_batch=12, **options):
+    batch_size = global_batch // tc.get_world_size()
     return tc.shard(DataLoader(make_data(size), batch_size=batch_size, **options), seed=3)
 
 

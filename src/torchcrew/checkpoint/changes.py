@@ -17,7 +17,7 @@ from torchcrew.checkpoint.capture import (
     named_groups,
     optimizers_in,
 )
-from torchcrew.data.loader import ShardedLoader, batch_shapes, joined_batch
+from torchcrew.data.loader import ShardedLoader, batch_shapes, global_batch
 from torchcrew.models.wrapped import bare_name, unwrap
 from torchcrew.torch_private.layers import unsaved_buffers
 
@@ -66,17 +66,17 @@ def changes_since(start: Outline, state: State) -> Outline:
         {key: groups for key, groups in start.groups.items() if groups != now.groups[key]},
         start.first_settings,
         {k: batch_shapes(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
-        {k: joined_batch(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
+        {k: global_batch(v) for k, v in state.items() if isinstance(v, ShardedLoader)},
     )
 
 
-def other_joined_batch(saved: Outline, state: State) -> str:
+def other_global_batch(saved: Outline, state: State) -> str:
     """What to tell the user if a step now has another number of samples, or else ""."""
     for name, before in saved.joined.items():
         loader = state.get(name)
-        if isinstance(loader, ShardedLoader) and joined_batch(loader) != before:
+        if isinstance(loader, ShardedLoader) and global_batch(loader) != before:
             return (
-                f". The global batch changes from {before} to {joined_batch(loader)} samples; "
+                f". The global batch changes from {before} to {global_batch(loader)} samples; "
                 f"batch_size={before} // world size would keep it"
             )
     return ""

@@ -34,12 +34,12 @@ def counts_of_a_rank(
 ) -> set[float]:
     """What a rank would have counted of its batches, in the pass or in all, on reaching `place`."""
     position, passes = place.get("position", 0), place.get("epoch", 0)
-    joined_batch = ranks * next((shape[0] for shape in shapes if shape), 1)
+    global_batch = ranks * next((shape[0] for shape in shapes if shape), 1)
     if isinstance(loader.sampler, Sized):
         size = len(loader.sampler)
-        samples = position + passes * (size - size % joined_batch if loader.drop_last else size)
+        samples = position + passes * (size - size % global_batch if loader.drop_last else size)
     else:
-        samples = steps * joined_batch if passes else position
+        samples = steps * global_batch if passes else position
     if ranks == 1:  # Any count is the whole run's too, so only the plainest is suspected.
         return {position, samples}
     units = {1}

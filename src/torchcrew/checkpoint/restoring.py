@@ -12,7 +12,7 @@ from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.bucket_order import replay_bucket_order
 from torchcrew.checkpoint.capture import State, optimizers_in
-from torchcrew.checkpoint.changes import Outline, apply_changes, other_joined_batch
+from torchcrew.checkpoint.changes import Outline, apply_changes, other_global_batch
 from torchcrew.checkpoint.choosing import Which, candidates
 from torchcrew.checkpoint.failures import (
     CheckpointError,
@@ -188,7 +188,7 @@ def _load(folder: Path, manifest: Manifest, reader: TensorReader, state: State) 
     carry_random_state([each["random"] for each in saved], manifest.step)
     say_on_main(
         f"step {manifest.step} was saved at world size {manifest.world_size} and is restored at "
-        f"{get_world_size()}{other_joined_batch(changes, state)}{remark}"
+        f"{get_world_size()}{other_global_batch(changes, state)}{remark}"
     )
     return changes
 

@@ -380,7 +380,7 @@ def batch_shapes(loader: ShardedLoader) -> list[list[int]]:
     return loader._shapes or []
 
 
-def joined_batch(loader: ShardedLoader) -> int:
+def global_batch(loader: ShardedLoader) -> int:
     """How many samples all ranks draw for one step."""
     return loader._source.stride()
 

@@ -41,7 +41,7 @@ def is_synchronised(layer: nn.Module) -> bool:
 
 
 def synchronise(layer: Any, peers: Groups, device_type: str) -> None:
-    """Make `layer` train on the joined batch of `peers`, in place.
+    """Make `layer` train on the global batch of `peers`, in place.
 
     Its parameters, hooks and state-dict keys stay, and so does a subclass's own forward.
     """

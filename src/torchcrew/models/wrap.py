@@ -57,7 +57,7 @@ def wrap_model(
     Args:
         strategy: "ddp" keeps a copy on each rank. "fsdp" shards weights, gradients and optimizer
             state over all ranks. "hsdp" shards within a host and copies across hosts.
-        sync_batchnorm: Train BatchNorm layers on the joined batch of all ranks.
+        sync_batchnorm: Train BatchNorm layers on the global batch of all ranks.
         dtype: torch.bfloat16 or torch.float16 to compute in. The weights keep their type, and
             the outputs come back as float32.
         mesh: The data-parallel ranks, if not all: `mesh["dp"]` beside tensor parallelism.

@@ -1,6 +1,6 @@
 """Functions of a batch's means and sums that are not linear, such as a root or a ratio.
 
-Their derivatives must be taken at the values of the joined batch, which no rank has computed.
+Their derivatives must be taken at the values of the global batch, which no rank has computed.
 """
 
 import functools
