@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -492,28 +491,6 @@ def test_a_number_in_the_script_is_told_from_a_count():
     assert_same(on_ranks(2, _sums_over_small_numbers), [_sums_over_small_numbers()] * 2)
 
 
-def _statistics():
-    model = tc.wrap_model(Net())
-    x, _ = next(iter(sharded(6)))
-    errors = [error_of(take(model(x)).backward) for take in (torch.var, torch.max)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model(x).var(1).mean().backward()
-        torch.cat(tc.all_gather(model(x))).var().backward()
-        for _ in range(2):
-            model(x).mean(0).square().sum().backward()
-    return errors, [str(each.message) for each in caught]
-
-
-def test_statistics_across_samples_are_refused_or_named():
-    (errors, said), (others, unsaid) = on_ranks(2, _statistics)
-    assert errors == others
-    assert "the var across" in errors[0]
-    assert "the max across" in errors[1]
-    assert [("a mean across" in line, "all_gather" in line) for line in said] == [(True, True)]
-    assert unsaid == []
-
-
 def _weighted_sums():
     model = tc.wrap_model(Net())
     x, y = next(iter(sharded(6)))
@@ -545,24 +522,6 @@ def _loop_over_time():
 
 def test_a_loop_over_time_is_not_taken_for_one_over_samples():
     assert_same(on_ranks(2, _loop_over_time), [_loop_over_time()] * 2)
-
-
-def _said_of_negatives():
-    model = tc.wrap_model(Net())
-    x, _ = next(iter(sharded(6)))
-    classes = nn.Linear(WORDS, len(x), bias=False).double()
-    said = []
-    for score in lambda q, k: classes(q), lambda q, k: q @ k.T / 0.1:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            queries, keys = F.normalize(model(x)[:, :2], dim=-1).unbind(1)
-            F.cross_entropy(score(queries, keys), torch.arange(len(x))).backward()
-        said.append(["all_gather" in str(each.message) for each in caught])
-    return said
-
-
-def test_negatives_from_one_rank_alone_are_named():
-    assert on_ranks(2, _said_of_negatives) == [[[], [True]], [[], []]]
 
 
 def _line_search():

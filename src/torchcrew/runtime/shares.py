@@ -188,6 +188,11 @@ def current_share() -> Share:
     return found[1].share if found else EVEN
 
 
+def is_of_current_batch(tensor: torch.Tensor) -> bool:
+    found, (memory, _) = _current(), _marks(tensor)
+    return bool(found and memory) and any(each() is memory[0] for each in found[1].memory)
+
+
 def without_repeats(weight: Any) -> Any:
     """The weight of a value that was computed from the current batch: 0 if that is padding."""
     found = _current()

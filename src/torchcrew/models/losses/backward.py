@@ -31,6 +31,10 @@ def around_backward(context: Context, *, first: bool = True) -> None:
     _contexts.insert(0 if first else len(_contexts), context)
 
 
+def is_running() -> bool:
+    return _running.locked()
+
+
 @untraced
 def _backward(
     backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any

@@ -25,15 +25,22 @@ _REDUCTIONS_EXPECTED = 100  # For so many after a meeting, a rank says that it c
 
 def gather(value: Any, groups: Sequence[Group]) -> tuple[list[Any], int]:
     """Every rank's value over `groups`, taken one after another, and this rank's place."""
-    values, place = [value], 0
+    values = [value]
     for group in groups:
-        place += dist.get_rank(group) * len(values)
         if group is None or "cpu" in backends(group):
             parts = step_values.gather(values, group or cpu_group(), "starts a backward pass")
         else:
             dist.all_gather_object(parts := [None] * group.size(), values, group)
         values = [each for part in parts for each in part]
-    return values, place
+    return values, place_in(groups)
+
+
+def place_in(groups: Sequence[Group]) -> int:
+    """This rank's, in the order of `gather`."""
+    place = 0
+    for group in reversed(groups):
+        place = place * dist.get_world_size(group) + dist.get_rank(group)
+    return place
 
 
 def gather_on_device(values: Tensor, groups: Sequence[Group]) -> Tensor:

@@ -40,8 +40,9 @@ class TermAccount(NamedTuple):
     elements: Sent = 0.0
     divisors: tuple[Sent, ...] = ()
     multipliers: tuple[Sent, ...] = ()
-    statistic: tuple[str, bool] | None = None  # See terms.statistic_in.
+    statistic: str | None = None  # See terms.statistic_in.
     is_ambiguous: bool = False  # See sums.may_be_weighted_mean.
+    formula: str = ""  # The outline of a term whose totals are joined.
 
     def form(self) -> tuple[str, int, int]:
         return self.kind, len(self.divisors), len(self.multipliers)

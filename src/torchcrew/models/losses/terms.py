@@ -15,6 +15,7 @@ from torchcrew.torch_private.autograd import saved
 from torchcrew.torch_private.compiled_loss import branches_of
 
 _MARK = "torchcrew"  # The key, in a node's metadata, of the forward pass whose output it made.
+JOINED = "torchcrew formula"  # That of the function of totals which the node computes.
 
 SMALLEST_LOSS_SCALE = 128
 
@@ -45,7 +46,7 @@ class Term:
     multipliers: tuple[Number, ...] = ()
     below: tuple[Operand, ...] = ()  # Of the curves that it is part of, the innermost last.
     coefficient: Number = 1.0  # With which it enters the innermost.
-    kind: str = "other"  # Or "mean" or "sum".
+    kind: str = "other"  # Or "mean", "sum" or "joined".
     count: Number = 1  # A mean's own divisor.
     elements: Number = 0  # How many a sum adds up, without those that a mask hides.
     shape: tuple[int, ...] | None = ()  # Of what it reduces. None if it counts for itself.
@@ -107,6 +108,9 @@ def read_loss(
             edges.add(term.parent)
             if forward := mark_of(term.node):
                 term = term.changed(forward=forward)
+            if JOINED in term.node.metadata:
+                terms.append(_traced(term, unmarked).changed(kind="joined", way=[]))
+                continue
             if (parts := _parts(term, curves)) is not None:
                 stack.extend(reversed(parts))
                 continue
@@ -319,8 +323,8 @@ def has_batch_dimension(term: Term, samples: int) -> bool:
     return (getattr(reduced, "shape", None) or term.shape or ())[:1] == (samples,)
 
 
-def statistic_in(term: Term) -> tuple[str, bool] | None:
-    """An operation across this rank's samples that cannot be weighed, and whether it surely is."""
+def statistic_in(term: Term) -> str | None:
+    """An operation across this rank's samples that cannot be weighed."""
     samples = term.forward.share.samples if term.forward else None
     if not samples or samples < 2 or picks_one_sample(term, samples):
         return None
@@ -333,16 +337,18 @@ def statistic_in(term: Term) -> tuple[str, bool] | None:
                 along = saved(node, "dim")
                 along = [along] if isinstance(along, int) else along or [0]
                 if any(signed(each) % len(sizes) == 0 for each in along) and not _is_gathered(node):
-                    return kind.lower(), node is term.node and term.is_single
+                    return kind.lower()
         constant = constant_of(node, kind)
         is_by_column = kind == "Div" and getattr(constant, "ndim", 0) > 0
         is_curved |= is_by_column or (kind in _CURVED and constant is None)
-    return ("product", False) if _pairs_samples(term, samples) else None
+    return "product" if _pairs_samples(term, samples) else None
 
 
 def _pairs_samples(term: Term, samples: int) -> bool:
     """Whether it comes from a matrix of each sample with each, as with in-batch negatives."""
     node = _first_child(term.way[-1]) if term.way else None
+    if node is None or kind_of(term.way[-1]) == "Diagonal":  # It pairs each sample with itself.
+        return False
     while node and kind_of(node) in (*LINEAR, "Mul", "Div", "T"):
         node = _first_child(node)
     if node is None or kind_of(node) != "Mm":

@@ -8,7 +8,6 @@ which mixes the ranks' gradients.
 import functools
 import itertools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,12 +17,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
-from torchcrew.models.losses import exchange, sums, terms
-from torchcrew.models.losses.backward import Roots, around_backward
+from torchcrew.models.consistency.findings import are_checks_on
+from torchcrew.models.losses import exchange, sums, terms, totals
+from torchcrew.models.losses.backward import Roots, around_backward, is_running
 from torchcrew.models.losses.curves import Curve, Number, Operand
 from torchcrew.models.losses.factors import (
     OnDevice,
@@ -36,6 +37,7 @@ from torchcrew.models.losses.factors import (
     line_up,
 )
 from torchcrew.models.losses.terms import Term
+from torchcrew.models.losses.tracing import tracer
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves
@@ -65,6 +67,7 @@ class _LossAccount(NamedTuple):
     samples: int  # For ranks whose losses have different terms.
     on_device: int
     meetings: int
+    statistics: tuple[tuple[str, float], ...] = ()  # See origins.Statistic.
 
 
 @dataclass
@@ -74,6 +77,8 @@ class _Closure:
     groups: Sequence[exchange.Group] = ()
     correction: Number = 0.0  # From this rank's loss to its part of the joined one.
 
+
+_INSIDE_CURVE = "inside a curve"
 
 _latest: "weakref.WeakKeyDictionary[nn.Module, MarkedForward]" = weakref.WeakKeyDictionary()
 _closures: list[_Closure] = []
@@ -93,6 +98,8 @@ def weigh_by_hooks(model: nn.Module, peers: Groups | None = None) -> None:
 def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     if not dist.is_initialized():
         return
+    if tracer.is_stacked:
+        tracer.pause()
     inputs = leaves((args, kwargs))
     share = shares.take_step(inputs)
     if share.padded:
@@ -104,7 +111,9 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         _latest.pop(model, None)  # Its backward pass does not communicate.
         return
-    _install()
+    if model not in _latest:
+        _install()
+        tracer.look_again()
     samples = share.samples
     if samples is None:
         samples = next((each.size(0) for each in inputs if each.dim()), 1)
@@ -117,6 +126,8 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     _latest[model] = MarkedForward(
         weakref.ref(model), groups, replicated, share, samples, reduces, torch.is_grad_enabled()
     )
+    if tracer.passes and torch.is_grad_enabled() and not is_running():
+        tracer.enter_model(model, inputs, share, samples)
 
 
 @untraced
@@ -128,6 +139,10 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> Any:
         for tensor in leaves(args):  # A gradient penalty's graph leads here, past the outputs.
             if type(tensor) is Tensor and tensor.is_leaf and tensor.requires_grad:
                 terms.mark(torch.autograd.graph.get_gradient_edge(tensor).node, forward)
+        if tracer.passes and not is_running():
+            tracer.leave_model(leaves(output))
+    elif tracer.passes:
+        tracer.resume()
     return output
 
 
@@ -138,6 +153,8 @@ def _install() -> None:
 
 @contextmanager
 def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+    if tracer.is_stacked:
+        tracer.stop()
     if not (_latest and dist.is_initialized()):
         yield
         return
@@ -164,9 +181,17 @@ def _weigh(
 ) -> None:
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
+    if tracer.passes:
+        statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
+        account = account._replace(statistics=tuple(statistics))
     accounts, place = _exchange(account, forward, is_whole)
+    joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
+    formulas = [node.metadata[terms.JOINED] for node, _ in joined]
+    forms = {(len(each.operands), *(row.form() for row in each.rows)) for each in accounts}
+    tracer.end_pass(frozenset(forms), formulas)
     _refuse_ambiguous_sums(accounts)
-    _report_statistics(accounts, place)
+    _refuse_statistics(accounts)
+    _refuse_unlike_formulas(accounts)
     factors: list[Any]
     if not accounts:  # The others may never come. The loader's counts are all that is known.
         factors = [(term.forward or forward).share.weight for term in found]
@@ -176,6 +201,11 @@ def _weigh(
         everyones = _compare(accounts, found, curves, _table(accounts, values, forward), undo)
         factors = [each[place].item() if each.is_cpu else each[place] for each in everyones]
         factors = [factors[min(number, len(factors) - 1)] for number in range(len(found))]
+    if joined and accounts:
+        factors = [1 if t.kind == "joined" else f for t, f in zip(found, factors, strict=True)]
+        is_real = forward.share.weight > 0
+        for edge, formula in zip(joined, formulas, strict=True):
+            totals.join(formula, GradientEdge(*edge), forward.groups, is_real, undo)
     _scale_terms(found, factors, undo)
     if _closures and accounts and found and roots[0][0].numel() == 1:
         first = next((number for number, term in enumerate(found) if term.forward), 0)
@@ -193,27 +223,24 @@ def _refuse_ambiguous_sums(accounts: list[_LossAccount]) -> None:
         )
 
 
-def _report_statistics(accounts: list[_LossAccount], place: int) -> None:
-    seen = [row.statistic for each in accounts for row in each.rows if row.statistic]
-    if not seen:
-        return
-    name, is_sure = max(seen, key=lambda statistic: statistic[1])
-    remedy = "Apply it to torch.cat(torchcrew.all_gather(values)) for the result of one process"
-    if is_sure:
+def _refuse_statistics(accounts: list[_LossAccount]) -> None:
+    names = [row.statistic for each in accounts for row in each.rows if row.statistic]
+    if any(each.statistics for each in accounts):
+        seen = [set(each.statistics) for each in accounts if each.samples > 1] or [set()]
+        names += sorted(name for name, _ in set.union(*seen) - set.intersection(*seen))
+    if names and are_checks_on():
         raise UsageError(
-            f"This loss takes the {name} across the batch, and each rank sees only its own "
-            f"samples. {remedy}"
-        )
-    if place == 0 and dist.get_rank() == 0:
-        _warn_once(
-            f"This loss likely uses a {name} across the batch, and each rank sees only its own "
-            f"samples. {remedy}"
+            f"This loss takes the {names[0]} across the batch, and each rank sees only its own "
+            f"samples. {totals.REMEDY}. To keep it within each rank, set TORCHCREW_CHECKS=0"
         )
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn_explicit(message, RuntimeWarning, "torchcrew", 0, module="torchcrew")
+def _refuse_unlike_formulas(accounts: list[_LossAccount]) -> None:
+    formulas = [[row.formula for row in each.rows if row.formula] for each in accounts]
+    if any(each != formulas[0] for each in formulas):
+        raise totals.not_joinable("its form or its constants differ between the ranks")
+    if any(_INSIDE_CURVE in each for each in formulas):
+        raise totals.not_joinable("it is inside a function of a value that cannot be followed")
 
 
 def _compare(
@@ -288,6 +315,10 @@ def _account(
     is_summed = loops and _is_summed_loop(list(itertools.compress(found, picks)), forward)
     rows = []
     for term, constant, is_pick in zip(found, constants, picks, strict=True):
+        if term.kind == "joined":
+            outline = _INSIDE_CURVE if term.below else term.node.metadata[terms.JOINED].outline()
+            rows.append(TermAccount("joined", 1, is_real=True, is_of_data=True, formula=outline))
+            continue
         if terms.is_of_shards(term):
             rows.append(TermAccount("other", 1, is_real=True, is_of_data=False))
             continue
@@ -313,7 +344,7 @@ def _account(
                 elements=send(term.elements) if term.divisors else 0.0,
                 divisors=tuple(map(send, term.divisors)),
                 multipliers=tuple(map(send, term.multipliers)),
-                statistic=terms.statistic_in(term) if is_shared else None,
+                statistic=_statistic_in(term) if is_shared and tracer.passes else None,
                 is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
             )
         )
@@ -333,6 +364,11 @@ def _account(
     meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
     return _LossAccount(rows, operands, samples, len(values), meetings)
+
+
+def _statistic_in(term: Term) -> str | None:
+    """By the graph, for a term that the tracer could not follow, such as one inside a model."""
+    return None if tracer.has_judged(term.node) else terms.statistic_in(term)
 
 
 def _is_summed_loop(picked: list[Term], forward: MarkedForward) -> bool:
@@ -489,6 +525,8 @@ def _times(value: Tensor, factor: Any) -> Tensor:
 
 def _join_closure(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """L-BFGS chooses its steps by the loss, so every rank must see that of the joined batch."""
+    if tracer.is_stacked and not torch.compiler.is_compiling():
+        tracer.leave_stack()
     if not isinstance(optimizer, torch.optim.LBFGS):
         return None
     if "closure" in kwargs:

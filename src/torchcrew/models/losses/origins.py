@@ -1,0 +1,240 @@
+"""What a tensor between a batch and its loss is made of: samples, or totals over them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchcrew.models.losses import batch_dims
+from torchcrew.models.losses.batch_dims import ALONG, GONE, UNKNOWN, argument, broadcasts
+from torchcrew.models.losses.totals import Formula, Total
+from torchcrew.runtime.nested import map_leaves
+
+_TOTALS = {"sum": "sum", "nansum": "sum", "count_nonzero": "sum", "mean": "mean"}
+_TOTALS |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), "norm")
+_COPIES = {
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int"),
+    *("clone", "detach", "data", "cpu", "cuda", "contiguous", "squeeze", "unsqueeze", "view"),
+    *("reshape", "flatten", "getitem", "setitem", "stack", "cat", "neg", "sum", "mean"),
+}
+_CURVES = {"sqrt", "rsqrt", "pow", "square", "exp", "log", "log2", "log10", "log1p"}
+# Of single values, the graph shows these well enough.
+_SHOWN = {"mul", "div", "abs", "reciprocal", "where", "nan_to_num", "clip", *_CURVES}
+_SHOWN |= {"clamp", "clamp_min", "clamp_max"}
+_EPSILON = 1e-4  # So little beside a count only keeps it from being 0.
+_DEEPEST = 64
+
+
+class Statistic(NamedTuple):
+    """An operation across samples. Its witness is equal on all ranks if it was of no rank's own."""
+
+    name: str
+    witness: Tensor
+    is_of_model: bool = False  # There, the samples may have been lost track of.
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A tensor holds samples along `dim`, or has a `formula`, or neither is known."""
+
+    dim: int = GONE
+    formula: Total | Formula | None = None
+    statistics: tuple[Statistic, ...] = ()  # Those that went into it.
+    needs_joining: bool = False  # Whether weighing the ranks' terms would not make it right.
+    offset: float = 0.0  # The largest constant that was added to its totals.
+    is_curved: bool = False
+    depth: int = 0
+    is_sure: bool = True  # Whether the samples' dimension was known where its totals were taken.
+    is_of_matrix: bool = False  # Whether it pairs each sample with each.
+
+
+@dataclass
+class Call:
+    """A call of a torch function, with the origins of its tensors."""
+
+    function: Callable[..., Any]
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    inputs: list[tuple[Tensor, Origin | None]]
+    samples: int
+    arguments: Any = None  # For a formula.
+
+    def __post_init__(self) -> None:
+        self.of_samples = [(t, o.dim) for t, o in self.inputs if o and o.dim != GONE]
+        self.of_totals = [(t, o) for t, o in self.inputs if o and o.formula]
+        self.learnt = [t for t, o in self.inputs if t.requires_grad and not (o and o.formula)]
+        if self.of_totals and not self.of_samples:  # Now, since the call may change them.
+            self.arguments = map_leaves(self._part_for, (self.args, self.kwargs))
+
+    def _part_for(self, tensor: Tensor) -> Any:
+        origin = next(origin for each, origin in self.inputs if each is tensor)
+        if origin and origin.formula:
+            return origin.formula
+        if tensor.requires_grad:  # A learnt weight. It is the same on all ranks, as is its mean.
+            return Total.of("mean", tensor) if tensor.numel() == 1 else None
+        return tensor.clone()
+
+    def origin_of(self, result: Tensor) -> Origin:
+        origin = Origin()
+        if self.of_samples:
+            origin = self._from_samples(result)
+        elif self.of_totals:
+            origin = self._from_totals(result)
+        earlier = {id(each): each for _, o in self.inputs if o for each in o.statistics}
+        first = self.inputs[0][1]
+        if self.name in ("diag", "diagonal") and first and first.is_of_matrix:
+            return Origin(0, statistics=first.statistics[:-1])
+        return replace(origin, statistics=(*earlier.values(), *origin.statistics)[-8:])
+
+    def _from_samples(self, result: Tensor) -> Origin:
+        name, (tensor, dim) = self.name, max(self.of_samples, key=_trust)
+        is_mixed = any(o and o.dim == GONE and t.dim() for t, o in self._with_gradients())
+        if is_mixed and not (broadcasts(name) and dim >= 0 and tensor.shape == result.shape):
+            return Origin()
+        is_of_two = name in ("max", "min") and len(self.inputs) > 1
+        if name in ALONG and tensor is self.inputs[0][0] and not is_of_two:
+            dims = batch_dims.dims_of(name, self.args, self.kwargs)
+            if dim in dims or len(dims) == tensor.dim():
+                return self._across(tensor, dim, math.prod(map(tensor.size, dims)), result)
+        elif not result.dim() and name.endswith(("_loss", "kl_div", "entropy", "with_logits")):
+            kind = "sum" if self.kwargs.get("reduction") == "sum" else "loss"
+            count = len(tensor) if self.kwargs.get("reduction") == "batchmean" else tensor.numel()
+            return Origin(formula=Total.of(kind, result, count), is_sure=dim >= 0)
+        elif letters := batch_dims.letters_of(name, self.args):
+            return self._product(*letters, result)
+        dims = [
+            (batch_dims.moved(name, self.args, self.kwargs, each, place, result), each)
+            for each, place in self.of_samples
+        ]
+        known = {dim: each for dim, each in dims if dim >= 0}
+        if broadcasts(name) and len(known) > 1 and min(map(result.size, known)) > 1:
+            return _pairs([each for _, each in dims])
+        moved = batch_dims.moved(name, self.args, self.kwargs, tensor, dim, result)
+        return Origin(moved, statistics=self._spread_totals())
+
+    def _with_gradients(self) -> list[tuple[Tensor, Origin | None]]:
+        return [(t, o) for t, o in self.inputs if t.grad_fn and not (o and o.formula)]
+
+    def _across(self, tensor: Tensor, dim: int, count: int, result: Tensor) -> Origin:
+        kind = _TOTALS.get(self.name)
+        order = argument(self.args, self.kwargs, 1, "p", "ord") if kind == "norm" else count
+        order = 2 if order in (None, "fro") else order
+        if kind and (kind != "norm" or (isinstance(order, int | float) and 0 < order < math.inf)):
+            total = Total.of(kind, result, order)
+            return Origin(formula=total, is_curved=kind == "norm", is_sure=dim >= 0)
+        # A maximum without a gradient often only keeps an exponential in range.
+        is_exempt = self.name in ("any", "all") or ("max" in self.name and not result.requires_grad)
+        if is_exempt or dim < 0 or not result.is_floating_point():
+            return Origin()
+        return Origin(statistics=(Statistic(self.name, _witness(tensor)),))
+
+    def _product(self, operands: Any, inputs: list[str], output: str, result: Tensor) -> Origin:
+        dims = {id(tensor): dim for tensor, dim in self.of_samples if dim >= 0}
+        pairs = zip(operands, inputs, strict=True)
+        letters = {each[dims[id(tensor)]] for tensor, each in pairs if id(tensor) in dims}
+        if len(letters) > 1 and letters <= set(output):
+            return _pairs(operands)
+        if len(letters) != 1 or any(o and o.dim < 0 for _, o in self._with_gradients()):
+            return Origin(UNKNOWN)
+        if (letter := letters.pop()) in output:
+            return Origin(output.index(letter))
+        is_sum = len(self.of_samples) == len(operands)
+        return Origin(formula=Total.of("sum", result)) if is_sum else Origin()
+
+    def _spread_totals(self) -> tuple[Statistic, ...]:
+        """Totals that go back into each sample's values. The graph shows a single count."""
+        is_loss = self.name.endswith(("_loss", "entropy", "with_logits"))
+        found = []
+        for tensor, origin in self.of_totals if broadcasts(self.name) or is_loss else ():
+            assert origin.formula is not None
+            parts = (
+                origin.formula.parts() if isinstance(origin.formula, Formula) else [origin.formula]
+            )
+            is_one_total = sum(isinstance(part, Total) for part in parts) == 1
+            is_count = is_one_total and not (tensor.dim() or tensor.grad_fn or origin.is_curved)
+            if not (is_count and self.name in ("mul", "div")):
+                found.append(Statistic("sum, mean or norm", _witness(tensor)))
+        return tuple(found)
+
+    def _from_totals(self, result: Tensor) -> Origin:
+        name, origins = self.name, [origin for _, origin in self.of_totals]
+        depth = 1 + max(origin.depth for origin in origins)
+        is_weighted = name in ("mul", "div") and all(each.numel() == 1 for each in self.learnt)
+        if (self.learnt and not is_weighted) or depth > _DEEPEST:
+            lost = (
+                t for t, o in self.of_totals if t.grad_fn and (t.numel() > 1 or result.numel() > 1)
+            )
+            return Origin(statistics=tuple(Statistic("sum or mean", _witness(t)) for t in lost))
+        if name == "div" and (mean := self._as_mean(result)):
+            return replace(origins[0], formula=mean, statistics=())
+        offset = max(origin.offset for origin in origins)
+        if name in ("add", "sub") and len(origins) == 1:
+            numbers = [abs(each) for each in self.args if isinstance(each, int | float)]
+            offset = max(offset, *numbers, 0.0 if numbers else 1.0)
+        return Origin(
+            formula=Formula(self.function, self.arguments),
+            needs_joining=any(each.needs_joining for each in origins) or self._hides(result),
+            offset=offset,
+            is_curved=name in _CURVES or any(origin.is_curved for origin in origins),
+            depth=depth,
+            is_sure=all(origin.is_sure for origin in origins),
+        )
+
+    def _as_mean(self, result: Tensor) -> Total | None:
+        """A sum over a Python number that counts its samples or their elements."""
+        total, count = self.of_totals[0][1].formula, self.args[-1]
+        if not (isinstance(total, Total) and total.kind == "sum" and type(count) in (int, float)):
+            return None
+        is_count = count > 0 and count % self.samples == 0 and "rdiv" not in self.function.__name__
+        return Total.of("mean", result, count) if is_count else None
+
+    def is_linear(self) -> bool:
+        if self.name in ("mul", "div"):
+            return len(self.inputs) == len(self.of_totals) == 1 and not self._divisor()
+        return self.name in _COPIES or self.name in ("add", "sub")
+
+    def _divisor(self) -> tuple[Tensor, Origin] | None:
+        divisor = self.args[0 if "rdiv" in self.function.__name__ else -1]
+        return next((t for t in self.of_totals if t[0] is divisor and self.name == "div"), None)
+
+    def _hides(self, result: Tensor) -> bool:
+        """Whether the graph will not show what the call makes of the totals."""
+        is_by_constant = self.name in ("mul", "div") and len(self.of_totals) == 1
+        if self.is_linear() or (is_by_constant and not self._divisor()):
+            return False
+        if any(tensor.numel() > 1 for tensor, _ in self.of_totals):
+            return True
+        if self.name not in _SHOWN:
+            return result.requires_grad
+        offset = max(origin.offset for _, origin in self.of_totals)
+        if (found := self._divisor()) and found[0].requires_grad:
+            return offset > 0
+        constants = [origin for tensor, origin in self.of_totals if not tensor.requires_grad]
+        if found:
+            return found[1].offset > _EPSILON or found[1].is_curved or offset > found[1].offset
+        return (
+            self.name == "mul"
+            and bool(constants)
+            and result.requires_grad
+            and (offset > _EPSILON or any(each.is_curved or _is_mean(each) for each in constants))
+        )
+
+
+def _is_mean(origin: Origin) -> bool:
+    return isinstance(origin.formula, Total) and origin.formula.kind == "mean"
+
+
+def _trust(pair: tuple[Tensor, int]) -> tuple[bool, bool]:
+    return pair[1] >= 0, pair[0].requires_grad
+
+
+def _pairs(operands: list[Tensor]) -> Origin:
+    witness = _witness(min(operands, key=lambda tensor: tensor.requires_grad))
+    return Origin(UNKNOWN, statistics=(Statistic("product", witness),), is_of_matrix=True)
+
+
+def _witness(tensor: Tensor) -> Tensor:
+    return tensor.detach().float().sin().sum()  # Sums of labels are too often equal by chance.

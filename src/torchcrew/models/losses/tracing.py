@@ -1,0 +1,227 @@
+"""Following the calls between a batch and its loss, for what the graph does not show.
+
+That slows each call. So it lasts for a few steps after a new model or a new form of loss, and goes
+on only while the loss has totals to join.
+"""
+
+import enum
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
+from torchcrew.models.losses.origins import Call, Origin
+from torchcrew.models.losses.terms import JOINED
+from torchcrew.models.losses.totals import Formula
+from torchcrew.runtime import shares
+from torchcrew.runtime.nested import leaves
+from torchcrew.torch_private.compiled import has_compiled_part, is_called_by_compiled
+from torchcrew.torch_private.modes import set_mode
+
+_PASSES = 8  # Backward passes that are followed after something new.
+_NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
+_NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
+_UNFOLLOWED = {"backward", "grad", "set", "shape", "size", "dim", "requires_grad", "grad_fn"}
+_PASSED_ON = {"add", "sub", "neg", "mul", "div", "to", "float", "double"}  # The graph shows these.
+
+
+class _Place(enum.Enum):
+    NOWHERE = enum.auto()
+    MODEL = enum.auto()
+    SCRIPT = enum.auto()
+
+
+class _Tracer(TorchFunctionMode):
+    """Knows the origins of the tensors that were made since the last backward pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes = self.passes_in_models = 0  # That are still to be followed.
+        self.is_stacked = self._was_in_script = self._has_time_first = False
+        self._place = _Place.NOWHERE
+        self._forms: set[object] = set()
+        self._share, self._samples = shares.EVEN, 1
+        self._origins: Any = WeakIdKeyDictionary()
+        self._judged: set[object] = set()
+
+    def look_again(self) -> None:
+        self.passes = max(self.passes, _PASSES)
+        self.passes_in_models = max(self.passes_in_models, _PASSES)
+
+    def enter_model(
+        self, model: nn.Module, inputs: Sequence[Tensor], share: shares.Share, samples: int
+    ) -> None:
+        self._share, self._samples = share, samples or 1
+        if not self.passes_in_models:
+            return
+        self._has_time_first = any(vars(m).get("batch_first") is False for m in model.modules())
+        if has_compiled_part(model) or is_called_by_compiled():  # It would be compiled twice.
+            return
+        self._go(_Place.MODEL)
+        for tensor in inputs:
+            if (dim := self._dim_in(tensor)) != GONE and not self._known(tensor):
+                self._note(tensor, Origin(dim))
+
+    def leave_model(self, outputs: Sequence[Tensor]) -> None:
+        self.stop()
+        for tensor in outputs:
+            known, dim = self._known(tensor) or Origin(), self._dim_in(tensor)
+            if tensor.dim() and not known.formula:
+                self._note(tensor, Origin(max(known.dim, UNKNOWN) if dim == GONE else dim))
+        self._go(_Place.SCRIPT)
+
+    def pause(self) -> None:
+        """A model is called, which may be one that is not followed, such as a teacher."""
+        self._was_in_script = self._place is _Place.SCRIPT
+        self._go(_Place.NOWHERE)
+
+    def resume(self) -> None:
+        if self._was_in_script:
+            self._go(_Place.SCRIPT)
+
+    def stop(self) -> None:
+        self._was_in_script = False
+        self._go(_Place.NOWHERE)
+
+    def leave_stack(self) -> None:
+        """Once `backward()` has returned."""
+        if self._place is _Place.NOWHERE:
+            self.stop()
+
+    def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
+        """A backward pass begins, from a loss that has this `form` on the ranks."""
+        if self.passes:
+            self._origins.clear()
+            self._judged.clear()
+            self.passes -= 1
+            self.passes_in_models = max(self.passes_in_models - 1, 0)
+        if joined:  # A loop may have other losses in between.
+            self.passes = 1 << 62
+            if any(getattr(part, "is_of_model", False) for each in joined for part in each.parts()):
+                self.passes_in_models = self.passes
+        if form not in self._forms:
+            self._forms.add(form)
+            self.look_again()
+
+    def statistics_in(self, loss: Tensor) -> list[tuple[str, float]]:
+        origin = self._known(loss) or Origin()
+        return [
+            (name, witness.item())
+            for name, witness, is_of_model in origin.statistics
+            if not is_of_model
+        ]
+
+    def has_judged(self, node: object) -> bool:
+        """Whether the node is a total of samples that were followed all the way from a model."""
+        return node in self._judged
+
+    def _go(self, place: _Place) -> None:
+        self._place, is_on = place, place is not _Place.NOWHERE
+        if is_on or self.is_stacked:
+            # Inside `Tensor.backward` torch has taken it out, and will put it back.
+            self.is_stacked = is_on or not set_mode(self, False)
+            if is_on:
+                set_mode(self, True)
+
+    def _dim_in(self, tensor: Tensor) -> int:
+        """By its shape. Only a sharded loader tells for sure how many samples there are."""
+        shape, samples = tensor.shape if not tensor.is_nested else (), self._samples
+        if self._share.samples is None and len(shape) < 4:
+            return UNKNOWN if samples in shape[:1] else GONE
+        if samples in shape[:2]:
+            is_unclear = self._has_time_first and shape[:2] == (samples, samples)
+            return UNKNOWN if is_unclear else shape.index(samples)
+        return 0 if samples > 1 and 2 * samples in shape[:1] else GONE  # Two views of each.
+
+    def _note(self, tensor: Tensor, origin: Origin) -> None:
+        self._origins[tensor] = origin, tensor.requires_grad
+
+    def _known(self, tensor: Tensor) -> Origin | None:
+        if found := self._origins.get(tensor):
+            # The result of a custom autograd function gets its graph afterwards.
+            return found[0] if found[1] >= tensor.requires_grad or tensor.is_leaf else Origin()
+        return None
+
+    def _origin(self, tensor: Tensor) -> Origin | None:
+        if (known := self._known(tensor)) or self._place is _Place.MODEL:
+            return known
+        if tensor.requires_grad or tensor.shape[:1] != (self._samples,):
+            return None
+        is_target = tensor.dim() > 1 or shares.is_of_current_batch(tensor)
+        return Origin(self._dim_in(tensor)) if is_target else None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self._place is _Place.NOWHERE:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
+        name = _NAMES.get(name.strip("_"), name.strip("_"))
+        tensors = leaves((args[:1], ()) if name in ("to", "type_as") else (args, kwargs))
+        is_plain = all(_is_plain(tensor) for tensor in tensors)
+        inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if is_plain else []
+        if name in _UNFOLLOWED or name.startswith("new_") or not any(o for _, o in inputs):
+            return func(*args, **kwargs)
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            for tensor in tensors:  # The script joins them itself.
+                self._note(tensor, Origin())
+            return func(*args, **kwargs)
+        if name in ("to", "type_as"):  # Without the tensor that only lends its type.
+            result = func(*args, **kwargs)
+            call = Call(Tensor.to, name, (args[0], result.dtype), {}, inputs, self._samples)
+        else:
+            call = Call(func, name, args, kwargs, inputs, self._samples)
+            result = func(*args, **kwargs)
+        is_several = isinstance(result, tuple | list)
+        for number, tensor in enumerate(leaves(args[0] if name == "setitem" else result)):
+            if _is_plain(tensor):
+                self._note(tensor, self._follow(call, tensor, number if is_several else None))
+        return result
+
+    def _follow(self, call: Call, result: Tensor, number: int | None) -> Origin:
+        try:
+            origin = call.origin_of(result)
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError):
+            return Origin()  # The rules know the usual ways to call a function, and not all.
+        if origin.formula and number is not None:  # Of several results, as in a loop over classes.
+            item = Formula(operator.getitem, ((origin.formula, number), {}))
+            origin = replace(origin, formula=item)
+        if self._share.samples is None:
+            origin = replace(origin, statistics=())
+        elif self._place is _Place.MODEL and origin.statistics:
+            marked = (
+                s if s.is_of_model else s._replace(is_of_model=True) for s in origin.statistics
+            )
+            origin = replace(origin, statistics=tuple(marked))
+        if call.name in ("add", "sub", "mul") and origin.dim >= 0:
+            for tensor, known in call.inputs:  # Such as targets, which may be added up next.
+                if (not known or known.dim == UNKNOWN) and tensor.shape == result.shape:
+                    self._note(tensor, replace(known or Origin(), dim=origin.dim))
+        if origin.formula is None:
+            return origin
+        origin.formula.is_of_model = self._place is _Place.MODEL
+        if result.numel() == 1 and (node := result.grad_fn):
+            is_passed_on = call.is_linear() and all(t.numel() == 1 for t, _ in call.inputs)
+            if origin.needs_joining and not (is_passed_on and call.name in _PASSED_ON):
+                node.metadata[JOINED] = origin.formula
+            if origin.is_sure and not any(each.is_of_model for each in origin.statistics):
+                self._judged.add(node)
+        return origin
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return (
+        is_dense and not hasattr(tensor, "device_mesh") and not torch.nn.parameter.is_lazy(tensor)
+    )
+
+
+tracer = _Tracer()

@@ -1,0 +1,20 @@
+"""Torch function modes that outlast the `with` block in which they begin. This imports torch."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def set_mode(mode: TorchFunctionMode, is_on: bool) -> bool:
+    """Put `mode` below this thread's other modes, so that they end as usual, or take it out.
+
+    Returns whether it was among them. It needs Feature.FUNCTION_MODES.
+    """
+    length = torch._C._len_torch_function_stack()
+    found = [torch._C._pop_torch_function_stack() for _ in range(length)]
+    stack = [each for each in reversed(found) if each is not mode]
+    was_on = len(stack) < length
+    if is_on:  # That of the default device insists on being the lowest.
+        stack.insert(sum(type(each).__name__ == "DeviceContext" for each in stack[:1]), mode)
+    for each in stack:
+        torch._C._push_on_torch_function_stack(each)
+    return was_on
