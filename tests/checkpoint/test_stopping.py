@@ -147,6 +147,31 @@ def test_without_our_launcher_a_stopped_script_does_not_end_with_0(work, ending,
     assert ("ZeroDivisionError" in run.err) == ("Traceback" in run.err) == (status == 1)
 
 
+DECORATED = """
+import signal, sys
+import torchcrew as tc
+
+@tc.parallelize(job=tc.job_load())
+def train(way):
+    saver = tc.Checkpointer("saves", state={})
+    for step in range(1, 100_000):
+        if way == "autosave":
+            saver.autosave(step)
+        elif tc.should_stop():
+            return
+        signal.raise_signal(signal.SIGUSR1)
+
+if __name__ == "__main__":
+    train(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("way", ["autosave", "should_stop"])
+def test_a_script_whose_decorated_function_was_stopped_has_the_signals_status(warm, way):
+    done = warm.execute([sys.executable, warm.write("train.py", DECORATED), way])
+    assert done.returncode == STOPPED, done.stderr
+
+
 def test_that_status_does_not_make_torchrun_end_a_rank_that_is_still_saving(work):
     killable = "signal.signal(signal.SIGTERM, signal.SIG_DFL); time.sleep("
     work.write("train.py", STOPS_ITSELF.replace("time.sleep(", killable))

@@ -264,6 +264,13 @@ def test_wandb_records_an_exit_with_a_status_and_no_secret_of_the_command(work, 
     assert b"made-up" not in path.read_bytes()
 
 
+@needs("wandb")
+def test_wandb_records_an_exit_with_a_status_under_plain_python(work):
+    assert work.execute([sys.executable, work.write("exits.py", EXIT)]).returncode == 3
+    (path,) = work.folder.glob("run/wandb/offline-run-*/*.wandb")
+    assert [r.exit.exit_code for r in wandb_records(path) if r.HasField("exit")] == [1]
+
+
 def crash_with_wandb(directory):
     tracking.CLOSE_SECONDS = 150
     history = log(tc.History(directory, trackers=["wandb"]), 1)

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -145,11 +146,10 @@ class RunClient:
             raise RunFailed(report.text, report.rank, report.host, report.status)
         if status == 1 and self._display.failure:
             raise RunFailed(f"The run's output could not be written: {self._display.failure}")
-        has_returned = self.ended and self.ended.preempted and self.results  # After should_stop().
-        if status and not has_returned:
-            raise RunFailed(
-                f"The run was stopped by {signal_name(status - 128)}.", exit_code=status
-            )
+        if status:
+            has_returned = self.ended and self.ended.preempted and self.results
+            text = f"The run was stopped by {signal_name(status - 128)}."
+            _pass_on_stop(RunFailed(text, exit_code=status), has_returned=bool(has_returned))
         started = self._started or m.Started(self._spec, [], [], 0)
         seconds = time.monotonic() - self._began
         return RunResult(sum(started.counts), tuple(started.hosts), seconds, started.attempt)
@@ -297,3 +297,16 @@ def read_stdin() -> bytes:
         return os.read(0, 1 << 16)
     except OSError:
         return b""
+
+
+def _pass_on_stop(stop: RunFailed, *, has_returned: bool) -> None:
+    """Raise it, unless the function has returned after should_stop(). The script's status tells."""
+    from torchcrew.diagnosis.sources import is_installed
+    from torchcrew.system import exit_status
+
+    if not has_returned:
+        exit_status.replace(stop.exit_code, after=stop)
+        raise stop
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    if script.endswith(".py") and not is_installed(script):  # A tool's status is its own.
+        exit_status.replace(stop.exit_code)

@@ -19,6 +19,7 @@ from torchcrew.metrics import formats
 from torchcrew.metrics.provenance import flatten
 from torchcrew.redaction import redact, redact_command
 from torchcrew.runtime import activity
+from torchcrew.system import exit_status
 from torchcrew.text import say, visible
 
 BACKLOG = 20_000  # Steps that may wait for one tracker. Without a limit, memory would grow.
@@ -273,6 +274,8 @@ class Feeds:
     """The trackers of one run, from its first flush until it is finalized or the process ends."""
 
     def __init__(self, trackers: Sequence[str | Tracker], context: TrackerContext) -> None:
+        if not activity.launch:
+            exit_status.watch()
         # Again after each start, to come before the exit functions that a tracker has added.
         self._feeds = [_Feed(tracker, context, self._close_at_exit) for tracker in trackers]
         self._context, self._pid, self._is_closed = context, os.getpid(), False
@@ -297,7 +300,7 @@ class Feeds:
             error = None
         if activity.stop_signal or isinstance(error, KeyboardInterrupt):
             self._context.outcome = "KILLED"
-        elif error or activity.exit_status:
+        elif error or activity.exit_status or exit_status.requested():
             self._context.outcome = "FAILED"
         deadline = time.monotonic() + CLOSE_SECONDS
         for feed in self._feeds:
