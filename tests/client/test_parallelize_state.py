@@ -176,6 +176,13 @@ def test_a_scripts_global_model_starts_from_the_callers_weights_and_ends_up_trai
             torch.nn.init.constant_(model.weight, 10)
             train(), train()
             print(model.weight.item(), rebuild())
+            for use in (model.state_dict, train, lambda: model(torch.ones(1))):
+                try:
+                    use()
+                except ValueError as error:
+                    print("out of date" in str(error), end=" ")
+            model.load_state_dict({"weight": torch.ones(1, 1)})
+            print(model(torch.ones(1)).item())
         """
     done = python(warm, source)
-    assert done.stdout == "7.5 kept\n" and "rebuilt parts of the script's model" in done.stderr
+    assert done.stdout == "7.5 kept\nTrue True True 1.0\n", done.stderr

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from torchcrew.errors import UsageError
 from torchcrew.protocol.calls import Change
-from torchcrew.text import say
 
 
 def apply_changes(changes: list[Change]) -> None:
@@ -33,13 +33,33 @@ def apply_changes(changes: list[Change]) -> None:
 
 
 def _load_global(name: str, state: Any) -> None:
+    owner = vars(sys.modules["__main__"])[name]
     try:
-        vars(sys.modules["__main__"])[name].load_state_dict(state)
-    except (RuntimeError, ValueError) as error:  # Raising would lose the call's result.
-        say(
-            f"WARNING: the function has rebuilt parts of the script's {name}, which do not come "
-            f"back. Pass it as an argument. {' '.join(str(error).split()):.300}"
+        owner.load_state_dict(state)
+    except (RuntimeError, ValueError) as error:  # Raising now would lose the call's result.
+        _refuse_use(
+            owner,
+            f"the script's {name} is out of date, since a @parallelize function has rebuilt parts "
+            f"of it, which cannot come back ({' '.join(str(error).split()):.300})",
         )
+
+
+def _refuse_use(owner: Any, cause: str) -> None:
+    """Have a model or an optimizer raise when it is run or saved, until it loads a state."""
+
+    def refuse(*_: object) -> None:
+        raise UsageError(cause, "pass it to the function as an argument")
+
+    def accept(*_: object) -> None:
+        for hook in hooks:
+            hook.remove()
+
+    hooks = [owner.register_state_dict_pre_hook(refuse)]
+    if isinstance(owner, _torch_class("optim", "Optimizer")):
+        hooks.append(owner.register_step_pre_hook(refuse))
+    else:
+        hooks += [layer.register_forward_pre_hook(refuse) for layer in owner.modules()]
+    owner.register_load_state_dict_post_hook(accept)
 
 
 def _fill(tensor: Any, value: Any) -> None:
