@@ -225,3 +225,32 @@ def test_runs_returns_the_outputs_of_a_job_that_was_killed(site):
     site.job(status=-9)
     site.run("runs")
     assert site.read("out") == "x"
+
+
+KILLED = """
+set -e
+arrives() { until [ "$(cat "$PROJECT/$1" 2> /dev/null)" = "$2" ]; do sleep 0.1; done; }
+mkdir -p out/a draft
+printf 1 > out/a/model.pt; printf x > draft/x; printf + >> count
+printf job > next; mv next last.pt
+mv best.pt second.pt; printf job > best.pt
+arrives out/a/model.pt 1; arrives draft/x x
+rm -r draft; printf 2 > next; mv next out/a/model.pt
+arrives out/a/model.pt 2
+while [ -e "$PROJECT/draft" ]; do sleep 0.1; done
+printf + >> count
+$END $(cat launch.pid)
+"""
+
+
+@pytest.mark.parametrize("killed", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_what_a_job_writes_is_in_the_project_even_if_it_is_killed(site, killed):
+    for name in ("count", "last.pt", "best.pt"):
+        site.write(name, "old")
+    site.submit("--snapshot", "--setup", "echo $$ > launch.pid", "sh", "-c", KILLED)
+    site.job(status=-9 * killed, PROJECT=site.folder, END="kill -9" if killed else "true")
+    names = "out/a/model.pt count last.pt".split()
+    assert list(map(site.read, names)) == ["2", "old++", "job"]
+    site.run("runs")
+    assert list(map(site.read, [*names, "best.pt", "second.pt"])) == "2 old++ job job old".split()
+    assert not list(site.folder.rglob("*.1")) and not (site.folder / "next").exists()

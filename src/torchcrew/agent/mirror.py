@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import Project, RunSpec
+from torchcrew.system.files import free_name
 
 
 class Mirror:
@@ -27,7 +28,7 @@ class Mirror:
             ) from None
         self._root = project.root
         self._folder = Path(made).resolve()
-        self._copied: set[Path] = set()
+        self._copied: dict[Path, tuple[int, int] | None] = {}  # With the stamp of our copy.
         self._error = ""
 
     def write(self, chunk: m.FileChunk) -> None:
@@ -35,10 +36,14 @@ class Mirror:
             path = self._inside(chunk.path)
             if chunk.first:
                 path.parent.mkdir(parents=True, exist_ok=True)
+                if path.is_file() and _stamp(path) != self._copied.get(path):  # A run wrote it.
+                    path.rename(free_name(path))
                 path.unlink(missing_ok=True)
-                self._copied.add(path)
-            with path.open("ab") as file:
-                file.write(chunk.data)
+            try:
+                with path.open("ab") as file:
+                    file.write(chunk.data)
+            finally:
+                self._copied[path] = _stamp(path)
             path.chmod(chunk.mode & 0o777 | 0o600)
         except (OSError, TorchcrewError) as error:
             self._error = f"cannot copy {chunk.path}: {error}"
@@ -90,9 +95,8 @@ class Mirror:
         return path
 
     def _remove(self, path: Path) -> None:
-        if path not in self._copied:
+        if path not in self._copied or _stamp(path) not in (self._copied.pop(path), None):
             return
-        self._copied.remove(path)
         with suppress(OSError):
             path.unlink(missing_ok=True)
             for cache in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
@@ -102,3 +106,10 @@ class Mirror:
         with suppress(OSError):
             while (path := path.parent) != self._folder:
                 path.rmdir()
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        found = path.lstat()
+        return found.st_mtime_ns, found.st_size
+    return None

@@ -116,11 +116,14 @@ def submit(argv: list[str]) -> int:
     # With --wait, stdout is the job's alone.
     print(f"job: {job.id}\nlog: {job.log}", file=sys.stderr if args.wait else sys.stdout)
     try:
-        return job.follow(sys.stdout.buffer, say) if args.wait else 0
+        status = job.follow(sys.stdout.buffer, say) if args.wait else 0
     except KeyboardInterrupt:
         cancel = shlex.join(batch.SCHEDULERS[scheduler].cancel_command(job.id))
         say(f"job {job.id} goes on; end it with: {cancel}")
         raise
+    if status and args.snapshot:
+        submitted.recover_outputs(cwd, f"{scheduler} {job.id}")
+    return status
 
 
 def _check_batch_launch(launch: LaunchOptions, scheduler: str, counts: range | None) -> None:

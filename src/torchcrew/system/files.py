@@ -1,6 +1,7 @@
 """Write, list and follow files that other processes use at the same time."""
 
 import errno
+import itertools
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -83,3 +84,9 @@ def modules_in(folders: Iterable[str]) -> Iterator[str]:
                     yield entry.name.partition(".")[0]
                 elif entry.is_dir() and os.path.exists(os.path.join(entry, "__init__.py")):
                     yield entry.name
+
+
+def free_name(path: "Path") -> "Path":
+    """The first of NAME.1, NAME.2 and so on that does not exist."""
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))

@@ -1,7 +1,8 @@
 """The folder in which a job runs its snapshot. It stands in for the project, and gives way to it.
 
 It holds a copy of each file of the snapshot, and a link to everything else in the project, so
-that relative paths find data and earlier outputs. What the job adds moves to the project later.
+that relative paths find data and earlier outputs. What the job writes gets a second name in the
+project while it runs, so that it is there however the job ends.
 """
 
 import filecmp
@@ -10,12 +11,12 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchcrew.system.files import scan
+from torchcrew.system.files import free_name, scan
 from torchcrew.text import say
 
 COPY, ORIGINAL = "TORCHCREW_SNAPSHOT_COPY", "TORCHCREW_SNAPSHOT_ORIGINAL"
@@ -89,6 +90,8 @@ class WorkingCopy:
         self._times = {self.root / name: time for name, time in times.items()}
         above = {parent for path in (self.root / "_", *self._times) for parent in path.parents}
         self._folders = {each for each in above if each.is_relative_to(folder)}
+        self._shown: dict[Path, int] = {}  # The inodes that `show` has put in the project.
+        self._made: set[Path] = set()  # The folders that it has made for them.
 
     def place_of(self, original: Path) -> Path:
         return self.folder / original.relative_to(self.base)
@@ -110,6 +113,27 @@ class WorkingCopy:
         draft.rename(self.marker)
         return self.place_of(cwd)
 
+    def show(self) -> None:
+        """Give the job's files hard links in the project, and remove those of files that are gone.
+
+        Whatever conflicts with the project, or cannot be linked, is left to `hand_back`.
+        """
+        present = set()
+        for path, inode in self._written(self.folder):
+            present.add(original := self._original(path))
+            if self._shown.get(original) != inode:
+                with suppress(OSError):
+                    self._show_file(path, original)
+        for original in self._shown.keys() - present:
+            with suppress(OSError):
+                if self._shown.pop(original) == original.lstat().st_ino:
+                    original.unlink()
+        for original in sorted(self._made, reverse=True):
+            if not os.path.lexists(self.place_of(original)):
+                self._made.remove(original)
+                with suppress(OSError):
+                    original.rmdir()
+
     def hand_back(self) -> None:
         """Move what the job wrote to the project, and remove the copy unless some is left."""
         if self.marker.exists():
@@ -122,6 +146,38 @@ class WorkingCopy:
 
     def _original(self, path: Path) -> Path:
         return self.base / path.relative_to(self.folder)
+
+    def _written(self, folder: Path) -> Iterator[tuple[Path, int]]:
+        """The files that the job has made or changed, with their inodes."""
+        for entry in scan(folder):
+            path = Path(entry)
+            if entry.name in _NOT_OURS_TO_MOVE or path == self.root / ".git":
+                continue
+            with suppress(FileNotFoundError):
+                if entry.is_dir(follow_symlinks=False):
+                    if not self._replaces_link(path, self._original(path)):
+                        yield from self._written(path)
+                elif entry.is_file(follow_symlinks=False) and not self._is_untouched(path):
+                    yield path, path.lstat().st_ino
+
+    def _show_file(self, path: Path, original: Path) -> None:
+        if not os.path.lexists(original):
+            self._made.update(itertools.takewhile(lambda each: not each.exists(), original.parents))
+            original.parent.mkdir(parents=True, exist_ok=True)
+            os.link(path, original)
+        elif self._shown.get(original) == original.lstat().st_ino or self._is_free(path, original):
+            (draft := self.marker.with_suffix(".link")).unlink(missing_ok=True)
+            os.link(path, draft)
+            draft.replace(original)
+        else:
+            return
+        self._shown[original] = original.lstat().st_ino
+
+    def _is_free(self, path: Path, original: Path) -> bool:
+        """Whether nobody else has changed it, and the job has not kept it under another name."""
+        links = (Path(each) for at in self._folders for each in scan(at) if each.is_symlink())
+        is_kept = (link.readlink() == original for link in links)
+        return not (self._has_changed_outside(path, original) or any(is_kept))
 
     def _link_the_rest(self, folder: Path) -> None:
         inside = folder.is_relative_to(self.root)
@@ -169,7 +225,7 @@ class WorkingCopy:
                 path.symlink_to(self._original(target))
         elif path.is_dir() and (original.is_dir() or not os.path.lexists(original)):
             if self._replaces_link(path, original):
-                original.rename(beside := _free_name(original))
+                original.rename(beside := free_name(original))
                 say(f"the job made {original} anew, so the earlier one is kept as {beside.name}")
             if path not in self._folders and not original.exists():
                 with suppress(OSError):  # Another job may have just made it.
@@ -177,13 +233,19 @@ class WorkingCopy:
                     return True
             return self._move_content(path)
         original.parent.mkdir(parents=True, exist_ok=True)
-        submitted = self._snapshot / path.relative_to(self.root) if path in self._times else None
         taken = os.path.lexists(original)
-        place = self._make_room(path, original, submitted) if taken else original
-        shutil.move(path, place)
-        if submitted and place == original:  # A requeue must see what this attempt wrote.
-            submitted.unlink(missing_ok=True)
+        if taken and os.path.samestat(path.lstat(), original.lstat()):  # It has been shown.
+            path.unlink()
+            place = original
+        else:
+            place = self._make_room(path, original) if taken else original
+            shutil.move(path, place)
+        if place == original and (submitted := self._submitted(path)):
+            submitted.unlink(missing_ok=True)  # A requeue must see what this attempt wrote.
         return True
+
+    def _submitted(self, path: Path) -> Path | None:
+        return self._snapshot / path.relative_to(self.root) if path in self._times else None
 
     def _replaces_link(self, folder: Path, original: Path) -> bool:
         """As after `rm -rf out; mkdir out`, when the job's files must not mix with the old."""
@@ -193,27 +255,26 @@ class WorkingCopy:
         began = self.marker.stat().st_mtime_ns
         return was_linked and original.exists() and original.stat().st_ctime_ns < began
 
-    def _make_room(self, path: Path, original: Path, submitted: Path | None) -> Path:
-        """Where the job's file goes. It replaces only what nobody else has changed meanwhile."""
-        ours, theirs, beside = path.lstat(), original.lstat(), _free_name(original)
+    def _has_changed_outside(self, path: Path, original: Path) -> bool:
+        ours, theirs, submitted = path.lstat(), original.lstat(), self._submitted(path)
         if stat.S_ISDIR(ours.st_mode) or stat.S_ISDIR(theirs.st_mode):
-            changed, is_newer = True, False
-        elif submitted and submitted.is_file() and original.is_file():
-            changed, is_newer = not filecmp.cmp(submitted, original, shallow=False), False
-        else:
-            changed = theirs.st_mtime_ns > self.marker.stat().st_mtime_ns
-            is_newer = ours.st_mtime_ns >= theirs.st_mtime_ns
-        if not changed:
+            return True
+        if submitted and submitted.is_file() and original.is_file():
+            return not filecmp.cmp(submitted, original, shallow=False)
+        return theirs.st_mtime_ns > self.marker.stat().st_mtime_ns
+
+    def _make_room(self, path: Path, original: Path) -> Path:
+        """Where the job's file goes. It replaces only what nobody else has changed meanwhile."""
+        if not self._has_changed_outside(path, original):
             if original.is_symlink() or path.is_symlink():
                 original.unlink()  # Or the move would go through the link.
             return original
-        if is_newer:
+        ours, theirs, beside = path.lstat(), original.lstat(), free_name(original)
+        submitted = self._submitted(path)
+        is_edit = submitted and submitted.is_file() and original.is_file()
+        stays = is_edit or stat.S_ISDIR(ours.st_mode) or stat.S_ISDIR(theirs.st_mode)
+        if is_newer := not stays and ours.st_mtime_ns >= theirs.st_mtime_ns:
             original.rename(beside)
         whose = "the earlier one" if is_newer else "the job's"
         say(f"{original} has changed outside this job too, so {whose} is kept as {beside.name}")
         return original if is_newer else beside
-
-
-def _free_name(path: Path) -> Path:
-    names = (Path(f"{path}.{number}") for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,6 +22,8 @@ from torchcrew.system.working_copy import COPY, ORIGINAL, WorkingCopy, write_thr
 from torchcrew.text import say, some
 
 _ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX")
+# How often the job's new files are looked for, unless that would take more than this share of time.
+_SHOW_SECONDS, _SHOW_SHARE = 2.0, 0.01
 
 
 @contextmanager
@@ -74,11 +78,25 @@ def _working_copy(job: Submitted, cwd: Path) -> Iterator[WorkingCopy]:
     except OSError as error:
         raise UsageError(f"cannot copy the snapshot to {copy.folder}: {error}") from None
     os.environ.update({"PWD": str(place), COPY: str(copy.folder), ORIGINAL: str(copy.base)})
-    say(f"running the snapshot in {copy.root}. New files there move to the project at the end")
+    say(f"running the snapshot in {copy.root}. What it writes there goes to the project")
+    ended = threading.Event()
+    showing = threading.Thread(target=_keep_showing, args=(copy, ended), daemon=True)
+    showing.start()
     try:
         yield copy
     finally:
+        ended.set()
+        showing.join()
         copy.hand_back()
+
+
+def _keep_showing(copy: WorkingCopy, ended: threading.Event) -> None:
+    pause, is_last = _SHOW_SECONDS, False
+    while not is_last:
+        is_last, began = ended.wait(pause), time.monotonic()
+        with suppress(OSError):  # The hand-back names what cannot reach the project.
+            copy.show()
+        pause = max(_SHOW_SECONDS, (time.monotonic() - began) / _SHOW_SHARE)
 
 
 def _relocate(options: LaunchOptions, job: Submitted, copy: WorkingCopy) -> LaunchOptions:
