@@ -1,6 +1,7 @@
 """On one host, torch's store listens on loopback, and serves only the run's own user."""
 
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -64,10 +65,10 @@ def call(uid, port, message, source=0, then="reads"):
     return subprocess.check_output(list(map(str, argv)), text=True, timeout=60)
 
 
-def assert_private(place, port):
+def assert_private(processes, port):
     listening = {
         connection.laddr.ip
-        for process in place.processes()
+        for process in processes
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
@@ -84,7 +85,18 @@ def test_an_unchanged_script_has_a_private_store(warm, own_port):
     warm.write("wait.py", WAIT.format(start=start))
     run = warm.start("run", "--master-addr", socket.gethostname(), "wait.py")
     run.expect("port", 2)
-    assert_private(warm, int(run.out.split()[1]))
+    assert_private(warm.processes(), int(run.out.split()[1]))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("mpiexec"), reason="needs MPI")
+def test_so_it_has_under_direct(work):
+    work.write("wait.py", WAIT.format(start="dist.init_process_group('gloo')"))
+    env = dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), 1)
+    run = work.start("launch", "--direct", "--hosts=localhost:2", "wait.py", env=env)
+    run.expect("port", 2, timeout=180)
+    ranks = [each for each in work.processes() if "LOCAL_RANK" in each.environ()]
+    assert_private(ranks, int(run.out.split()[1]))
 
 
 def test_ranks_started_by_hand_have_one_too_and_leave_no_process(work):
@@ -95,7 +107,7 @@ def test_ranks_started_by_hand_have_one_too_and_leave_no_process(work):
         work.start("wait.py", program=[sys.executable], env={**env, "RANK": n}) for n in (0, 1)
     ]
     ranks[0].expect("port", timeout=180)
-    assert_private(work, port)
+    assert_private(work.processes(), port)
     work.end_commands()
     work.assert_nothing_is_left(30)
 

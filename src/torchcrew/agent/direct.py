@@ -9,7 +9,7 @@ from contextlib import suppress
 from torchcrew.cluster.environment import place_variables
 from torchcrew.cluster.launchers import detect, job_hosts
 from torchcrew.errors import UsageError
-from torchcrew.system.network import interface_towards, is_loopback, resolve
+from torchcrew.system.network import LOOPBACK, interface_towards, is_loopback, resolve
 from torchcrew.system.processes import become
 from torchcrew.system.resources import usable_cpus
 
@@ -39,7 +39,7 @@ def main() -> None:
     )
     threads = min(usable_cpus(), _shared_cpus(env) // counts[node])
     env.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
-    if interface := _interface(job_hosts(env), node):
+    if interface := _interface(job_hosts(env), node) if counts[1:] else interface_towards(LOOPBACK):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     command = [word.replace("${local_rank}", str(local_rank)) for word in command]
     try:

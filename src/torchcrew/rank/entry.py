@@ -19,6 +19,7 @@ from torchcrew.diagnosis.observations import RankExit
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.rank import imported, script, shutdown, stacks
+from torchcrew.rank.direct import host_privately
 from torchcrew.rank.monitor import Monitor
 from torchcrew.runtime import activity
 from torchcrew.schedulers.allocation import in_batch_job
@@ -57,7 +58,7 @@ def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None
         from torchcrew.system.working_copy import act_on_originals
 
         act_on_originals()
-    c10d_hooks.install(activity.lift_timeout, monitor.on_group, _host_privately)
+    c10d_hooks.install(activity.lift_timeout, monitor.on_group, host_privately)
     sys.breakpointhook = functools.partial(_on_breakpoint, monitor)
     monitor.start()
     failure: BaseException | None = None
@@ -73,12 +74,6 @@ def run(spawn: m.Spawn, monitor: Monitor, inherited: _GetInherited | None = None
     status = activity.exit_status = _report(failure, spawn, monitor)
     del failure  # With it go the script's frames, unless sys.last_value holds them.
     _end_process(status, monitor, inherited)
-
-
-def _host_privately(port: int) -> None:
-    from torchcrew.runtime.store import host_privately  # It imports torch.
-
-    host_privately(port)
 
 
 def _on_breakpoint(monitor: Monitor, /, *args: object, **options: object) -> None:

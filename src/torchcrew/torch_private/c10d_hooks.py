@@ -44,6 +44,18 @@ def install(choose_timeout: ChooseTimeout, on_group: OnGroup, host_privately: Ho
     _once_imported(recorder.C10D, hook)
 
 
+def keep_store_private(host_privately: HostStore, local_ranks: int) -> None:
+    """Only that part of `install`, for ranks of one host whose launcher hosts no store."""
+    address = os.environ["MASTER_ADDR"]
+
+    def hook() -> None:
+        if available(Feature.OWN_PORT):
+            rendezvous = sys.modules["torch.distributed.rendezvous"]
+            _follow_own_port(rendezvous, address, -1, local_ranks, host_privately)
+
+    _once_imported(recorder.C10D, hook)
+
+
 def note_optimizer_steps(steps: deque[tuple[float, int]]) -> None:
     """Add the time and the optimizer's id at each step, except in a graph that this would break."""
 

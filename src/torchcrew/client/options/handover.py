@@ -13,7 +13,7 @@ from torchcrew.cluster.launchers import launched
 from torchcrew.cluster.layout import HostResources, Layout, rank_counts
 from torchcrew.errors import UsageError
 from torchcrew.protocol.spec import Command, HubConfig, RunSpec, unpack
-from torchcrew.system.network import using_interface
+from torchcrew.system.network import LOOPBACK, using_interface
 from torchcrew.system.processes import our_python
 from torchcrew.text import say
 
@@ -112,7 +112,13 @@ def direct_command(
     )
     if spec.interface:
         env.update(using_interface(spec.interface))
-    task = our_python("agent.direct", ",".join(map(str, counts)), *spec.command.words())
+    command, words = spec.command, spec.command.words()
+    if len(hosts) == 1:
+        env["MASTER_ADDR"] = LOOPBACK
+        if command.kind != "program":
+            parts = command.kind, command.target, *command.args
+            words = our_python("rank.direct", *parts, flags=("-u", *command.python_flags))
+    task = our_python("agent.direct", ",".join(map(str, counts)), *words)
     assert config.starter
     start = direct_start(config.starter, hosts, task, env, spec.cwd, config.wrapping)
     return start.argv, start.env
