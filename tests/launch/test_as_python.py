@@ -157,6 +157,24 @@ def test_a_native_librarys_exit_handler_runs(warm):
     assert warm.run("run", "python", "-c", code).stdout == "from C\n" * 2
 
 
+def test_each_run_can_have_torch_generate_a_module(warm):
+    warm.write(
+        "remote.py",
+        """
+        import torch, torch._dynamo
+        from torch.distributed.nn.jit import instantiator
+
+        @torch.jit.interface
+        class Twice:
+            def forward(self, x: torch.Tensor) -> torch.Tensor: pass
+
+        print(instantiator.instantiate_scriptable_remote_module_template(Twice, False).__name__)
+        """,
+    )
+    for _ in range(2):
+        assert warm.run("run", "remote.py").stdout == "_remote_module___torch___Twice\n" * 2
+
+
 @pytest.mark.linux
 def test_only_the_exit_functions_of_a_ranks_own_extensions_run(work):
     register = "import ctypes; ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).{})"
