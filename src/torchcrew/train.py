@@ -1,10 +1,10 @@
-"""The paths under which release 0.1.0 pickled parts of a model. Only unpickling imports this."""
+"""The paths under which release 0.1.0 pickled its classes. Only unpickling imports this."""
 
 import sys
 from types import ModuleType
 
-from torchcrew.models import batchnorm, precision
-from torchcrew.models.ddp import config, parallel
+from torchcrew.models import batchnorm, modules, precision
+from torchcrew.models.ddp import agreement, config, parallel
 from torchcrew.models.losses import weighting
 
 _STORED: dict[str, dict[str, object]] = {
@@ -13,6 +13,11 @@ _STORED: dict[str, dict[str, object]] = {
         "_Peers": batchnorm.Groups,
         "_forward": batchnorm.joined_forward,
     },
+    "modules": {
+        "Finding": modules.Finding,
+        "ModuleInfo": modules.ModuleInfo,
+        "Readiness": modules.Readiness,
+    },
     "precision": {"_autocast": precision.autocast_forward},
     "weighting": {
         "_unweigh_inputs": weighting.before_forward,
@@ -20,8 +25,10 @@ _STORED: dict[str, dict[str, object]] = {
     },
     "ddp": {},
     "ddp.choices": {"Choices": config.Choices},
-    "ddp.config": {"OverlapConfig": config.OverlapConfig},
+    "ddp.config": {"BucketConfig": config.BucketConfig, "OverlapConfig": config.OverlapConfig},
+    "ddp.consistency": {"GradientConsistency": agreement.GradientConsistency},
     "ddp.parallel": {"DistributedDataParallel": parallel.DistributedDataParallel},
+    "ddp.reports": {"BucketInfo": config.BucketInfo, "GradientSyncStats": config.GradientSyncStats},
 }
 
 for _path, _names in _STORED.items():
