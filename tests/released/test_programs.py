@@ -86,7 +86,7 @@ def test_the_other_examples_have_the_code_that_their_own_tests_run(checkout, nam
 
 def words_and_numbers(line):
     parts = NUMBER.split(" ".join(line.split()))
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+    return parts[::2], [float(part) for part in parts[1::2]]
 
 
 @pytest.mark.parametrize("name", sample(archives.python_blocks(), "README-0", "recipes-2"))
@@ -95,7 +95,8 @@ def test_a_program_of_the_manual_prints_what_it_printed(warm, name):
     assert "Traceback" not in done.stderr
     printed = [words_and_numbers(line) for line in done.stdout.splitlines()]
     for line in filter(str.isascii, archives.numbers("blocks")[name]):  # The others are plots.
-        assert pytest.approx(words_and_numbers(line), rel=0.002) in printed, done.stdout
+        words, numbers = words_and_numbers(line)
+        assert (words, pytest.approx(numbers, rel=0.002)) in printed, (line, done.stdout)
 
 
 def test_every_released_flag_and_parameter_is_still_taken():
