@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 
 from torchcrew.models import batchnorm, modules, precision
-from torchcrew.models.ddp import agreement, config, parallel
+from torchcrew.models.ddp import config, gradient_check, parallel
 from torchcrew.models.losses import weighting
 
 _STORED: dict[str, dict[str, object]] = {
@@ -26,7 +26,7 @@ _STORED: dict[str, dict[str, object]] = {
     "ddp": {},
     "ddp.choices": {"Choices": config.Choices},
     "ddp.config": {"BucketConfig": config.BucketConfig, "OverlapConfig": config.OverlapConfig},
-    "ddp.consistency": {"GradientConsistency": agreement.GradientConsistency},
+    "ddp.consistency": {"GradientConsistency": gradient_check.GradientConsistency},
     "ddp.parallel": {"DistributedDataParallel": parallel.DistributedDataParallel},
     "ddp.reports": {"BucketInfo": config.BucketInfo, "GradientSyncStats": config.GradientSyncStats},
 }
