@@ -10,6 +10,7 @@ import torch
 import torchcrew as tc
 from tests.checkpoint.crashes import POINTS, Case, Net, check_faults, crash, safe_step, train
 from tests.support.commands import TORCHRUN
+from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 
 SOME_POINTS = "evaluation", "forward", "late_backward", "after_step"  # Where a launch is slow.
@@ -200,10 +201,10 @@ def test_the_report_names_the_safe_step_of_a_checkpointer_that_is_gone(tmp_path)
     ]
 
 
-@pytest.mark.parametrize(("late", "batches", "count"), [(True, 4, 1), (False, 4, 0), (True, 1, 0)])
-def test_a_call_before_the_schedulers_step_is_warned_of(late, batches, count, tmp_path, capfd):
-    on_ranks(1, _train_briefly, tmp_path, late, batches)
-    assert capfd.readouterr().err.count("autosave is called before scheduler.step()") == count
+def test_a_call_before_the_schedulers_step_is_refused(tmp_path):
+    (error,) = on_ranks(1, error_of, _train_briefly, tmp_path / "late", True)
+    assert "autosave is called before scheduler.step()" in error
+    on_ranks(1, _train_briefly, tmp_path / "each epoch", True, 1)
 
 
 def _evaluate_within_the_epoch(directory, fails=False, first=False):

@@ -55,7 +55,7 @@ def test_nan_is_said_when_saved_and_when_passed_over(tmp_path, capsys, monkeypat
     run.fill(1)
     run.checkpointer.save(1, name="best")
     save_nan(run, 2, name="best")
-    assert "step 2 is saved with NaN in model.1.bias" in capsys.readouterr().err
+    assert "step 2 is saved with NaN or Inf in model.1.bias" in capsys.readouterr().err
     run = Run(tmp_path)
     assert run.checkpointer.restore(2) == 2 and run.model[1].bias.isnan().any()
     assert "step 2" in capsys.readouterr().err
@@ -90,6 +90,26 @@ def test_a_frozen_parameter_counts_unless_it_was_built_with_nan(tmp_path):
     model.weight.fill_(torch.nan)
     checkpointer.save(2)
     assert checkpointer.restore() == 1
+
+
+@pytest.mark.parametrize("place", ["weight", "moment", "statistic"])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_inf_evicts_no_good_checkpoint_unless_the_model_was_built_with_it(tmp_path, place, value):
+    model = nn.BatchNorm1d(2)
+    optimizer = torch.optim.Adam([model.weight])
+    model(torch.eye(2)).sum().backward()
+    optimizer.step()
+    model.bias.data[0] = -torch.inf
+    checkpointer = tc.Checkpointer(tmp_path, keep=1, model=model, optimizer=optimizer)
+    checkpointer.save(1)
+    moment = optimizer.state[model.weight]["exp_avg_sq"]
+    {"weight": model.weight.data, "moment": moment, "statistic": model.running_var}[place][1] = (
+        value
+    )
+    for step in 2, 3:
+        checkpointer.save(step)
+    assert checkpointer.steps() == [1, 3] and checkpointer.restore() == 1
+    assert model.weight.isfinite().all() and model.running_var.isfinite().all()
 
 
 def make_version_1(directory):

@@ -181,18 +181,19 @@ def test_only_the_state_of_the_call_is_saved(rows, tmp_path):
     check_changes(rows, tmp_path)
 
 
-def _diverge(directory):
+def _diverge(directory, value):
     model = nn.Linear(4, 4)
     checkpointer = tc.Checkpointer(directory, model=model)
     checkpointer.autosave(1, every=1)
-    model.weight.data[0, 0] = float("nan")
+    model.weight.data[0, 0] = float(value)
     checkpointer.autosave(2, every=9)
     raise Fault
 
 
-def test_nan_is_not_saved_at_a_failure(tmp_path):
-    with pytest.raises(tc.RunFailed, match=r"safe at step 1, .* model.weight held NaN\.$"):
-        on_ranks(1, _diverge, tmp_path)
+@pytest.mark.parametrize("value", ["NaN", "Inf"])
+def test_nan_is_not_saved_at_a_failure(tmp_path, value):
+    with pytest.raises(tc.RunFailed, match=rf"safe at step 1, .* model.weight held {value}\.$"):
+        on_ranks(1, _diverge, tmp_path, value)
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000001"]
 
 

@@ -17,7 +17,6 @@ import torchcrew as tc
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 from torchcrew.runtime.seeds import get_random_state, set_random_state
-from torchcrew.text import say_once
 
 
 def plain(loader):
@@ -342,8 +341,7 @@ def test_a_save_in_an_epochs_last_step_does_not_lose_the_schedulers_step(tmp_pat
 
 
 @pytest.mark.parametrize("order", ["save step", "step save", "save step save", "each_batch save"])
-def test_a_save_between_an_epochs_loop_and_its_schedulers_step_warns(tmp_path, capsys, order):
-    say_once.cache_clear()
+def test_a_schedulers_step_after_the_save_of_an_epoch_is_not_lost(tmp_path, order):
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
     scheduler, loader = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), numbers()
     checkpointer = tc.Checkpointer(tmp_path, scheduler=scheduler, loader=loader)
@@ -358,4 +356,7 @@ def test_a_save_between_an_epochs_loop_and_its_schedulers_step_warns(tmp_path, c
                 checkpointer.save(epoch, name="best")
             elif call == "step":
                 scheduler.step()
-    assert capsys.readouterr().err.count("Save after scheduler.step()") == (order == "save step")
+    steps = scheduler.last_epoch
+    scheduler.step()
+    checkpointer.restore()
+    assert scheduler.last_epoch == steps

@@ -21,9 +21,9 @@ from torchcrew.checkpoint.settings import (
     settings_of,
     unscheduled_settings,
 )
-from torchcrew.data.loader import note_save
+from torchcrew.checkpoint.step_end import StepEnd
 from torchcrew.errors import UsageError
-from torchcrew.models.consistency.saved import find_fault, find_nan, frozen_with_nan, nan_fault
+from torchcrew.models.consistency.saved import find_fault, find_nan, nan_fault, placeholders_in
 from torchcrew.runtime import activity, updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import is_main
@@ -52,7 +52,9 @@ class Checkpointer:
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
         self._schedule = Schedule(self._directory)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
-        self._crash = CrashSaver(self._run, state)
+        self._placeholders = placeholders_in(state)
+        self._crash = CrashSaver(self._run, state, self._placeholders)
+        self._step_end = StepEnd(state, self.save)
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "
@@ -61,7 +63,6 @@ class Checkpointer:
         updates.watch()
         self._start = outline_of(state)
         self._has_restored = self._has_saved = False
-        self._placeholders = frozen_with_nan(state)
         if optimizers_in(state):  # It may have been built late in the run, just for a save.
             self._start.trainable = {}
 
@@ -72,7 +73,7 @@ class Checkpointer:
         next call waits for that thread, and raises if it failed. So does the end of the script.
 
         A `name`, such as "best", keeps the checkpoint until another is saved under that name.
-        One that holds NaN takes the place of no other.
+        One that holds NaN or Inf takes the place of no other.
         """
         step = _whole_number("step", step, least=0)
         if name is not None and (not isinstance(name, str) or name in ("", LATEST)):
@@ -80,6 +81,7 @@ class Checkpointer:
         require_index()
         self._begin(f"save({step})" if name is None else f"save({step}, name={name!r})")
         self._has_saved = True
+        self._step_end.give_back_numbers()
         self._crash.note_save(step)
         nan = find_nan(self._state, self._placeholders)
         nan_names = dict.fromkeys(each for names in nan.values() for each in names)
@@ -103,11 +105,12 @@ class Checkpointer:
         except CheckpointError:
             save.discard()
             raise
-        note_save(self._state.values())
+        self._step_end.note_save(step)
         if nan_names:
             say_on_main(
-                f"WARNING: step {step} is saved with NaN in {some(nan_names)}. The checkpoints "
-                "without NaN are kept, and restore() passes over this one"
+                f"WARNING: step {step} is saved with NaN or Inf in {some(nan_names)}. The good "
+                "checkpoints are kept, and restore() passes over this one. If the script means an "
+                "Inf, set it before the Checkpointer is built"
             )
         if fault:
             raise fault
@@ -125,6 +128,7 @@ class Checkpointer:
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)
         self._crash.remember(step, self._start)
+        self._step_end.note_call()
         self._schedule.follow(step, every, self.save)
 
     def restore(self, which: int | str | None = None) -> int:
@@ -132,7 +136,7 @@ class Checkpointer:
 
         `which` is a step, a name, or "latest". With any of them, a missing checkpoint is an error.
         One that is damaged is skipped for the one before, with a warning, and so is one that holds
-        NaN unless its step is given. If none can be opened, or the state does not fit, it raises.
+        NaN or Inf unless its step is given. It raises if none opens, or the state does not fit.
         """
         if which is not None and not isinstance(which, str):
             which = _whole_number("which", which, least=0)

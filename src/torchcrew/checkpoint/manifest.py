@@ -38,7 +38,7 @@ class Manifest(_ManifestHeader):
     world_size: int
     files: dict[str, FileSum]
     name: str | None = None
-    nan: bool = False  # Whether a parameter holds one.
+    nan: bool = False  # Whether training has left NaN or Inf in its state.
     at_failure: bool = False  # Saved as the run failed, and not by a call of the script's.
     lost: list[int] = []  # The ranks that had died by then. Each has a copy of another's state.
     writer: str = ""  # A random name of the run that saved it. Version 1 has none.

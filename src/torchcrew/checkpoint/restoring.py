@@ -34,7 +34,7 @@ from torchcrew.checkpoint.saving import open_folder
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import decode_plain
 from torchcrew.data.loader import note_schedulers
-from torchcrew.models.consistency.saved import find_nan, frozen_with_nan
+from torchcrew.models.consistency.saved import find_nan, placeholders_in
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed, is_main
@@ -65,7 +65,7 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
     if not found:
         _check_shared(directory)
         return None
-    takes_nan, placeholders = isinstance(which, int), frozen_with_nan(state)
+    takes_nan, placeholders = isinstance(which, int), placeholders_in(state)
     faults, damaged, with_nan = [], list[str](), list[Manifest]()
     for entry in found:
         if entry.manifest is None:
@@ -82,7 +82,7 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
             if entry.manifest.version == 1:  # Its manifest does not tell.
                 has_nan = any(find_nan(state, placeholders).values())
         if has_nan and not takes_nan:
-            faults.append(f"{entry.name} holds NaN, and only restore({entry.step}) loads it")
+            faults.append(f"{entry.name} holds NaN or Inf, and only restore({entry.step}) loads it")
             with_nan.append(entry.manifest)
             continue
         for fault in faults:
@@ -90,7 +90,7 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
         if faults:
             say_on_main(f"WARNING: falling back to step {entry.step}. The work after it is lost")
         if has_nan:
-            say_on_main(f"WARNING: the weights of step {entry.step} in {directory} hold NaN")
+            say_on_main(f"WARNING: step {entry.step} in {directory} holds NaN or Inf")
         run.note_restore(entry.manifest, with_nan, damaged)
         return entry.step, changes
     raise CheckpointError(

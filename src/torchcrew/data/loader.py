@@ -19,7 +19,7 @@ from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
 from torchcrew.data.progress import Draw, LoaderPass, Progress
 from torchcrew.data.randomness import SeededLoading, get_generator_states, set_generator_states
-from torchcrew.data.steps import LoaderStep
+from torchcrew.data.steps import LoaderStep, on_main_thread
 from torchcrew.data.streamed import StreamedSource
 from torchcrew.errors import UsageError
 from torchcrew.runtime import rank_streams, shares
@@ -28,7 +28,7 @@ from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.identity import get_world_size, is_main
 from torchcrew.runtime.nested import leaves, map_leaves
 from torchcrew.runtime.seeds import get_random_state, set_random_state
-from torchcrew.text import say, say_once
+from torchcrew.text import say
 
 _STATE_VERSION = 2
 
@@ -110,7 +110,7 @@ class ShardedLoader:
         self._before: tuple[_ResumePoint, bool, Any] = start, is_restored, None
         self._current: tuple[LoaderStep, Any] | None = None
         self._pending_scheduler: str | None = None
-        self._saved_counts: list[tuple[LRScheduler, int]] = []  # At a save between two passes.
+        self._after_body: list[weakref.WeakMethod[Any]] = []
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -174,7 +174,11 @@ class ShardedLoader:
                 progress.note_draw(this, step, batch)
                 shares.enter_step(this, step.share, batch)
                 rank_streams.continue_pass()
+                if self._after_body and on_main_thread():
+                    self._after_body = []
                 yield batch
+                if self._after_body and on_main_thread():
+                    self._end_body()
                 if this is self._ended:
                     return
                 if self._latest is not this and self._is_look(held=False):
@@ -205,9 +209,8 @@ class ShardedLoader:
         try:
             for epoch in range(self._next.epoch - self._next.extra_passes, count):
                 self._epoch, first = epoch, self._next.epoch
-                self._saved_counts = []
                 yield epoch
-                self._warn_of_early_save()
+                self._end_body()
                 if self._is_look(held=True) and self._next.epoch > first + 1:
                     self._rewind()
                 elif self._next.epoch > first:
@@ -215,14 +218,11 @@ class ShardedLoader:
         finally:
             self._epoch = None
 
-    def _warn_of_early_save(self) -> None:
-        for scheduler, count in self._saved_counts:
-            if scheduler.last_epoch != count and is_main():
-                say_once(
-                    "WARNING: a checkpoint was saved after an epoch's loop and before the "
-                    f"{type(scheduler).__name__} stepped, so a resume from it would skip that "
-                    "step. Save after scheduler.step()"
-                )
+    def _end_body(self) -> None:
+        references, self._after_body = self._after_body, []
+        for reference in references:
+            if callback := reference():
+                callback(self)
 
     def end_pass(self) -> None:
         """End a pass that was left early, so that a resume starts the next one.
@@ -396,14 +396,20 @@ def note_schedulers(restored: Iterable[object]) -> None:
                 loader._pending_scheduler = type(scheduler).__name__
 
 
-def note_save(saved: Iterable[object]) -> None:
-    """Let the loaders among saved objects see whether a scheduler then steps for a closed pass."""
-    objects = list(saved)
-    counts = [(each, each.last_epoch) for each in objects if isinstance(each, LRScheduler)]
-    for loader in (each for each in objects if isinstance(each, ShardedLoader)):
-        place = loader._reached(loader._progress.last_used())
-        is_past = loader._epoch is not None and place.epoch - place.extra_passes > loader._epoch
-        loader._saved_counts = counts if is_past else []
+def call_after_body(loader: ShardedLoader, method: Callable[[ShardedLoader], None]) -> None:
+    """Call it once, when the loop over the loader or its epochs comes back for more."""
+    if (reference := weakref.WeakMethod(method)) not in loader._after_body:
+        loader._after_body.append(reference)
+
+
+def is_in_body(loader: ShardedLoader) -> bool:
+    """Whether the script is inside a loop over the loader."""
+    latest = loader._latest
+    return bool(loader._current and latest and not (latest.is_released or latest.is_left))
+
+
+def place_of(loader: ShardedLoader) -> object:
+    return loader._reached(loader._progress.last_used())
 
 
 def _release(passes: list[LoaderPass], progress: Progress) -> None:

@@ -27,7 +27,7 @@ from torchcrew.checkpoint.capture import (
     update_count,
 )
 from torchcrew.checkpoint.changes import Outline, changes_since
-from torchcrew.checkpoint.crash.call_order import TELLING_CALL, warn_of_late_schedulers
+from torchcrew.checkpoint.crash.call_order import TELLING_CALL, refuse_late_schedulers
 from torchcrew.checkpoint.crash.fingerprints import (
     SMALL_BYTES,
     DeviceCopies,
@@ -224,7 +224,7 @@ class CallRecorder:
     def record(self, step: int, start: Outline) -> CallRecord:
         self._number += 1
         if self._number == TELLING_CALL:
-            warn_of_late_schedulers(self._state)
+            refuse_late_schedulers(self._state)
         record = CallRecord(self._number, step)
         try:
             with torch.no_grad():

@@ -2,7 +2,7 @@
 
 import _thread
 import queue
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,8 +24,8 @@ _DEVICE_SECONDS = 5.0
 class HeldState:
     """Reads what one rank has noted, beside the script's own work on its devices."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, with_inf: Collection[str]) -> None:
+        self._rank, self._with_inf = rank, with_inf
         self._stuck: set[torch.device] = set()
 
     def open(self, records: Sequence[CallRecord]) -> None:
@@ -81,6 +81,8 @@ class HeldState:
         trains = id(note.tensor) in record.layout.trained
         if trains and content is not None and content.isnan().any():
             raise CheckpointError(f"{key} held NaN")
+        if trains and content is not None and key not in self._with_inf and content.isinf().any():
+            raise CheckpointError(f"{key} held Inf")
         whole, offsets, mesh = sizes, (0,) * len(sizes), (self._rank,)
         if is_dtensor(tensor := note.tensor):
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)

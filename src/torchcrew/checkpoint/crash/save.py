@@ -41,6 +41,7 @@ from torchcrew.checkpoint.failures import CheckpointError, describe
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.diagnosis.observations import TOO_LATE, SafeStep
 from torchcrew.diagnosis.report import safe_line
+from torchcrew.models.consistency.saved import Placeholders
 from torchcrew.protocol import messages as m
 from torchcrew.runtime import activity, groups, updates
 from torchcrew.runtime.collectives import broadcast
@@ -63,7 +64,8 @@ _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_P
 class CrashSaver:
     """Follows one Checkpointer's calls of `autosave`, and saves the last of them at a failure."""
 
-    def __init__(self, run: RunFolder, state: State) -> None:
+    def __init__(self, run: RunFolder, state: State, placeholders: Placeholders) -> None:
+        self._placeholders = placeholders
         self.directory, self.seconds = run.directory, LEAST_SECONDS
         self._run, self._state, self._recorder = run, state, CallRecorder(state)
         self._optimizers = list(optimizers_in(state).values())
@@ -204,7 +206,7 @@ class CrashSaver:
     def _save(self, *, leads: bool) -> SafeStep | None:
         present = self._await_ranks()
         records = [record for record in self._records if record.is_ready()]
-        held = HeldState(self._rank)
+        held = HeldState(self._rank, self._placeholders.with_inf)
         held.open(records)
         has_stepped = self._steps() != self._steps_at_call
         offers = {

@@ -116,8 +116,16 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def with_nan(tensors: Mapping[str, Tensor]) -> list[str]:
-    floats = {name: _real(t) for name, t in tensors.items() if is_plain(t)}
-    flags = {name: t.amax().isnan() for name, t in floats.items() if t.element_size() > 1}
+    return _flagged(tensors, lambda values: values.amax().isnan())
+
+
+def with_inf(tensors: Mapping[str, Tensor]) -> list[str]:
+    return _flagged(tensors, lambda values: values.amax().isinf() | values.amin().isinf())
+
+
+def _flagged(tensors: Mapping[str, Tensor], test: Callable[[Tensor], Tensor]) -> list[str]:
+    plain = {name: _real(t) for name, t in tensors.items() if is_plain(t)}
+    flags = {n: test(t) for n, t in plain.items() if t.is_floating_point() and t.element_size() > 1}
     return [name for name, flag in _read(flags).items() if flag]
 
 

@@ -1,33 +1,60 @@
 """Checking what is about to be saved."""
 
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchcrew.models.consistency import findings
-from torchcrew.models.consistency.comparison import Difference, Part, compare, with_nan
+from torchcrew.models.consistency.comparison import Difference, Part, compare, with_inf, with_nan
 from torchcrew.models.consistency.findings import CheckFailed, differ
 from torchcrew.models.consistency.optimizers import coupled_starts, monitors, records
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.identity import get_rank, get_world_size, is_main
+from torchcrew.torch_private.layers import batchnorm_layers
 
 _WHEN = "in the state that was just saved"
 
 
-def find_nan(state: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[int, list[str]]:
-    """Collective. The names of the parameters that hold a NaN, on each rank."""
-    parameters = {name: p for name, p in _parameters_in(state).values() if name not in ignored}
-    return _gather(with_nan(parameters))
+class Placeholders(NamedTuple):
+    """The names of the tensors that the script has built with NaN or Inf, as masks have them."""
+
+    with_nan: list[str]
+    with_inf: list[str]
 
 
-def frozen_with_nan(state: Mapping[str, Any]) -> list[str]:
-    """Before training, these are placeholders of the script's own."""
-    return with_nan({name: p for name, p in _parameters_in(state).values() if not p.requires_grad})
+def placeholders_in(state: Mapping[str, Any]) -> Placeholders:
+    """Call it before training."""
+    parameters = dict(_parameters_in(state).values())
+    frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
+    return Placeholders(with_nan(frozen), with_inf(parameters))
+
+
+def find_nan(state: Mapping[str, Any], meant: Placeholders) -> dict[int, list[str]]:
+    """Collective. The names of what training has left with NaN or Inf, on each rank."""
+    tensors = dict(_parameters_in(state).values()) | dict(_running_values(state))
+    nan = with_nan({name: each for name, each in tensors.items() if name not in meant.with_nan})
+    inf = with_inf({name: each for name, each in tensors.items() if name not in meant.with_inf})
+    return _gather([*nan, *inf])
+
+
+def _running_values(state: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """The optimizers' moments and BatchNorm's statistics, which never recover from an overflow."""
+    parameters = _parameters_in(state)
+    for owner, value in state.items():
+        for parameter, own in value.state.items() if isinstance(value, Optimizer) else ():
+            for key, tensor in own.items() if isinstance(own, dict) else ():
+                if id(parameter) in parameters and isinstance(tensor, Tensor) and tensor.dim():
+                    yield f"{owner}'s {key} of {parameters[id(parameter)][0]}", tensor
+        if isinstance(value, nn.Module):
+            statistics = {id(b) for layer in batchnorm_layers(value) for b in layer.buffers(False)}
+            for name, buffer in value.named_buffers():
+                if id(buffer) in statistics:
+                    yield f"{owner}.{bare_name(value, name)}", buffer
 
 
 def nan_fault(state: Mapping[str, Any], nan: Mapping[int, list[str]]) -> CheckFailed | None:
@@ -35,9 +62,9 @@ def nan_fault(state: Mapping[str, Any], nan: Mapping[int, list[str]]) -> CheckFa
     used = [each for each in state.values() if isinstance(each, Optimizer) and each.state]
     groups = (group for optimizer in [*updates.counts, *used] for group in optimizer.param_groups)
     stepped = {id(parameter) for group in groups for parameter in group["params"]}
-    trained = {name for key, (name, _) in _parameters_in(state).items() if key in stepped}
-    is_fault = any(all_gather(not trained.isdisjoint(nan[get_rank()])))
-    return findings.nan(nan, _WHEN) if is_fault and findings.are_checks_on() else None
+    trained = dict(named for key, named in _parameters_in(state).items() if key in stepped)
+    nan = _gather(with_nan({name: trained[name] for name in nan[get_rank()] if name in trained}))
+    return findings.nan(nan, _WHEN) if findings.are_checks_on() else None
 
 
 def find_fault(state: Mapping[str, Any]) -> CheckFailed | None:

@@ -1,0 +1,64 @@
+"""A resume is exact although it skips what followed the save in the loop's body."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torchcrew as tc
+from tests.support.ranks import on_ranks
+
+
+def _train(directory, steers, stop=None):
+    """It ends after step `stop`: at once, or with `steers` just before the next update."""
+    tc.seed_everything(0)
+    model = tc.wrap_model(nn.Sequential(nn.Linear(4, 16), nn.Dropout()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+    loader, held_out = tc.shard(DataLoader(torch.randn(12, 4))), DataLoader(torch.randn(3, 4))
+    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "loader": loader}
+    checkpointer = tc.Checkpointer(directory, **state)
+    start = step = checkpointer.restore()
+    for _ in loader.epochs(2):
+        for x in loader:
+            if step == stop:
+                return checkpointer.steps()
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            checkpointer.autosave(step := step + 1, every=2)
+            if step == stop and not steers:
+                return checkpointer.steps()
+            if step % 2 == 0:
+                with torch.no_grad():
+                    for x in held_out:
+                        model(x + torch.randn(4))
+                if steers:
+                    plateau.step(-step)
+    return start, optimizer.param_groups[0]["lr"], tc.unwrap(model)[0].weight.tolist()
+
+
+def _resumed(directory, steers):
+    whole = _train(directory / "whole", steers)
+    _train(directory / "run", steers, stop=4)
+    return whole, _train(directory / "run", steers)
+
+
+@pytest.mark.parametrize("steers", [False, True], ids=["draws", "steps a scheduler"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_evaluation_after_the_call(ranks, steers, tmp_path):
+    for whole, resumed in on_ranks(ranks, _resumed, tmp_path, steers):
+        assert resumed == (4, *whole[1:])
+
+
+@pytest.mark.parametrize(("every", "has_dropout"), [(1, True), (3, False)])
+def test_numbers_that_may_serve_training_do_not_come_again(every, has_dropout, tmp_path):
+    loader = tc.shard(DataLoader(torch.ones(12)))
+    checkpointer, drawn = tc.Checkpointer(tmp_path, loader=loader), []
+    for step, _ in enumerate(loader, 1):
+        torch.rand(int(has_dropout))
+        checkpointer.autosave(step)
+        if step % every == 0:
+            drawn.append(torch.rand(4).tolist())
+    later = [number for numbers in drawn[1:] for number in numbers]
+    assert len(set(later)) == len(later)
