@@ -15,8 +15,9 @@ from torchcrew.client.jobs.submit import launch_request
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.app import App, job_options, served_options
 from torchcrew.client.options.command import parse_command
-from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch, seconds
+from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch
 from torchcrew.client.options.rendezvous import RENDEZVOUS_OPTIONS
+from torchcrew.client.options.values import seconds
 from torchcrew.client.recorder import record_submission
 from torchcrew.cluster.layout import HostResources, rank_counts
 from torchcrew.errors import UsageError

@@ -1,17 +1,15 @@
 """The options of a launch: ours, and torchrun's in both spellings and as PET_ variables."""
 
 import argparse
-import math
 import os
 import re
-import shlex
-import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from torchcrew.cluster.hosts import MOST_HOSTS, MOST_PER_HOST, MOST_RANKS
+from torchcrew.client.options import values
+from torchcrew.cluster.hosts import MOST_RANKS
 from torchcrew.errors import UsageError
 from torchcrew.system.network import bare_address
 
@@ -63,112 +61,6 @@ def _completed(start: str) -> str:
     return found[0] if len(found) == 1 else start
 
 
-def _whole(least: int, most: int = 10**7) -> Any:
-    def convert(text: str) -> int:
-        if text.isdecimal() and float(text) > most:
-            raise argparse.ArgumentTypeError(f"{text:.40} is over the limit of {most:,}")
-        if not (text.isdecimal() and float(text) >= least):
-            raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least {least}")
-        return int(float(text))
-
-    return convert
-
-
-def seconds(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = -1
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} must be a number of seconds, such as 20")
-    return value
-
-
-def _per_host(text: str) -> int | str:
-    if text in ("auto", "cpu", "gpu", "xpu"):
-        return text
-    if not text.isdecimal() or float(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} must be at least 1, or auto, cpu, gpu or xpu")
-    return int(_whole(1, MOST_PER_HOST)(text))
-
-
-def _nodes(text: str) -> str:
-    found = re.fullmatch(r"(\d+)(?::(\d+))?", text)
-    counts = [_whole(0, MOST_HOSTS)(each) for each in found.groups(found[1])] if found else [0, 0]
-    if not 0 < counts[0] <= counts[1]:
-        raise argparse.ArgumentTypeError(f"{text!r} must be a count such as 2, or a range: 1:4")
-    return text
-
-
-def _streams(text: str) -> dict[int, int]:
-    if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} must be 1 (stdout), 2 (stderr) or 3 (both), or by local rank, as in 0:1,1:3"
-        )
-    pairs = (part.rpartition(":") for part in text.split(","))
-    return {int(rank or -1): int(mask) for rank, _, mask in pairs}
-
-
-def _ranks(text: str) -> tuple[int, ...] | None:
-    if not re.fullmatch(r"(\d+(,\d+)*)?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} must be local ranks, as in 0,1")
-    return tuple(map(int, text.split(","))) if text else None
-
-
-def _signals(text: str) -> tuple[int, ...]:
-    names = [name.strip() for name in text.split(",")]
-    for name in names:
-        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
-            raise argparse.ArgumentTypeError(f"{name!r} is no signal that can be handled")
-    return tuple(signal.Signals[name] for name in names)
-
-
-def _packages(text: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in text.split(","))
-    if not all(part.isidentifier() for name in names for part in name.split(".")):
-        raise argparse.ArgumentTypeError(f"{text!r} must name packages, as in transformers,scipy")
-    return names
-
-
-def _command_line(text: str) -> str:
-    try:
-        if shlex.split(text):
-            return text
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
-    raise argparse.ArgumentTypeError("it is empty; give its words, or leave it out")
-
-
-def _starter_option(text: str) -> tuple[str]:
-    starter_words(text)
-    return (text,)
-
-
-def starter_words(text: str) -> list[str]:
-    """--name=value is one word, whatever its value holds. "-p 2222" is two."""
-    return [text] if re.match(r"--[\w-]+=", text) else shlex.split(_command_line(text))
-
-
-def _switch(text: str) -> bool | None:
-    if text.lower() not in ("0", "1", "false", "true"):
-        raise argparse.ArgumentTypeError(f"{text!r} must be 0 or 1")
-    return text.lower() in ("1", "true") or None
-
-
-def _text(value: object) -> str:
-    """The inverse of the functions above."""
-    match value:
-        case signal.Signals():
-            return value.name
-        case tuple():
-            return ",".join(map(_text, value))
-        case dict():
-            return ",".join(f"{k}:{v}" if k >= 0 else str(v) for k, v in value.items())
-        case float():
-            return str(value).removesuffix(".0")  # torchrun takes whole seconds only.
-    return str(value)
-
-
 class _Flag(NamedTuple):
     """How one option is written and read. Without a `metavar` it is a switch."""
 
@@ -184,7 +76,7 @@ class _Flag(NamedTuple):
         if isinstance(text, list):
             return tuple(value for each in text for value in self.read(each, source))
         try:
-            return (self.convert if self.metavar else _switch)(text)
+            return (self.convert if self.metavar else values.switch)(text)
         except argparse.ArgumentTypeError as error:
             raise UsageError(f"{source}: {error}") from None
 
@@ -208,7 +100,7 @@ class LaunchOptions:
     """The arguments of a launch, as values. An option that was not given is None."""
 
     n: int | None = _place(
-        "ranks in all (default: one for each accelerator)", "N", _whole(1, MOST_RANKS)
+        "ranks in all (default: one for each accelerator)", "N", values.whole_number(1, MOST_RANKS)
     )
     hosts: str | None = _place("hosts to reach by ssh, as in a,b:4,node[1-8]", "LIST")
     hostfile: str | None = _place("a file of hosts, as MPI or PBS writes it", "FILE")
@@ -216,33 +108,37 @@ class LaunchOptions:
     starter_option: tuple[str, ...] | None = _place(
         "one more option for it, such as --container-image=IMAGE",
         "FLAG",
-        _starter_option,
+        values.starter_option,
         repeats=True,
     )
     agent_prefix: str | None = _place(
-        "put before each host's agent, such as 'apptainer exec IMAGE'", "WORDS", _command_line
+        "put before each host's agent, such as 'apptainer exec IMAGE'", "WORDS", values.command_line
     )
     iface: str | None = _place("the network interface between the ranks", "NAME")
     nnodes: str | None = _place(
-        "hosts to use, or MIN:MAX (default: all of the job's)", "N", _nodes, in_torchrun=True
+        "hosts to use, or MIN:MAX (default: all of the job's)", "N", values.nodes, in_torchrun=True
     )
     nproc_per_node: int | Literal["auto", "cpu", "gpu", "xpu"] | None = _place(
-        "ranks on each host, or auto, cpu, gpu, xpu", "N", _per_host, in_torchrun=True
+        "ranks on each host, or auto, cpu, gpu, xpu", "N", values.per_host, in_torchrun=True
     )
 
     prefix: bool | None = _ours("start each line with its rank")
     preload: tuple[str, ...] | None = _ours(
-        "more packages to import once for all ranks", "PACKAGES", _packages, repeats=True
+        "more packages to import once for all ranks", "PACKAGES", values.packages, repeats=True
     )
     no_preload: bool | None = _ours("import only torch, and --preload's, ahead of the script")
     no_fork: bool | None = _ours("start each rank as a new interpreter")
     direct: bool | None = _ours("have srun or mpiexec start each rank, with no hub")
     stall_after: float | None = _ours(
-        "report a wait of this long (20; 0 is never)", "SECONDS", seconds
+        "report a wait of this long (20; 0 is never)", "SECONDS", values.seconds
     )
-    stall_timeout: float | None = _ours("end the run after a wait of this long", "SECONDS", seconds)
+    stall_timeout: float | None = _ours(
+        "end the run after a wait of this long", "SECONDS", values.seconds
+    )
     host_timeout: float | None = _ours(
-        "wait this long for a silent host (8 if it can be spared, else 300)", "SECONDS", seconds
+        "wait this long for a silent host (8 if it can be spared, else 300)",
+        "SECONDS",
+        values.seconds,
     )
     torchrun: bool | None = _ours("hand the launch to torchrun")
     post_mortem: bool | None = _ours("keep a rank that raises for the debugger")
@@ -253,34 +149,34 @@ class LaunchOptions:
     no_python: bool | None = _torchrun("COMMAND is a program")
     run_path: bool | None = _torchrun("COMMAND is a script")
     max_restarts: int | None = _torchrun(
-        "start all ranks again after a failure (0)", "N", _whole(0)
+        "start all ranks again after a failure (0)", "N", values.whole_number(0)
     )
     shutdown_timeout: float | None = _torchrun(
-        "time to save after a signal (30)", "SECONDS", seconds
+        "time to save after a signal (30)", "SECONDS", values.seconds
     )
     signals_to_handle: tuple[int, ...] | None = _torchrun(
-        "the signals that stop the run", "LIST", _signals
+        "the signals that stop the run", "LIST", values.signals
     )
     log_dir: str | None = _torchrun("keep each rank's output, and reports, here", "FOLDER")
     redirects: Mapping[int, int] | None = _torchrun(
-        "streams for the log alone: 1, 2, 3 or 0:1,1:3", "MASK", _streams, "-r"
+        "streams for the log alone: 1, 2, 3 or 0:1,1:3", "MASK", values.streams, "-r"
     )
     tee: Mapping[int, int] | None = _torchrun(
-        "streams for both the log and the console", "MASK", _streams, "-t"
+        "streams for both the log and the console", "MASK", values.streams, "-t"
     )
     local_ranks_filter: tuple[int, ...] | None = _torchrun(
-        "the local ranks to show", "LIST", _ranks
+        "the local ranks to show", "LIST", values.local_ranks
     )
     master_addr: str | None = _torchrun("the address of the first host", "ADDRESS", bare_address)
     local_addr: str | None = _torchrun("the address of this host", "ADDRESS", bare_address)
     master_port: int | None = _torchrun(
-        "the port where launchers meet, else the store's", "PORT", _whole(0, 65535)
+        "the port where launchers meet, else the store's", "PORT", values.whole_number(0, 65535)
     )
     role: str | None = _torchrun("the value of ROLE_NAME", "NAME")
     virtual_local_rank: bool | None = _torchrun("show each rank its own GPU alone, as local rank 0")
     rdzv_id: str | None = _torchrun("the run's id, the same on every host", "ID")
     rdzv_endpoint: str | None = _torchrun("where the launchers of all hosts meet", "HOST:PORT")
-    node_rank: int | None = _torchrun("this host's number, from 0", "N", _whole(0))
+    node_rank: int | None = _torchrun("this host's number, from 0", "N", values.whole_number(0))
     rdzv_backend: str | None = _torchrun("static or c10d; torchrun takes over others", "NAME")
     rdzv_conf: str | None = _torchrun("timeouts and is_host, as in join_timeout=900", "PAIRS")
     monitor_interval: str | None = _torchrun(*_IF_TORCHRUN)
@@ -352,7 +248,9 @@ class LaunchOptions:
             elif option.repeats:
                 words += [f"{flag(name)}={each}" for each in value]
             else:
-                words.append(f"{flag(name)}={_text(value)}" if option.metavar else flag(name))
+                words.append(
+                    f"{flag(name)}={values.to_text(value)}" if option.metavar else flag(name)
+                )
         return words
 
     def argv(self) -> list[str]:
@@ -371,12 +269,12 @@ def flag(name: str) -> str:
 
 def launch_options(texts: Mapping[str, Any]) -> LaunchOptions:
     """Convert the options' texts, as a parser has stored them. Other keys are ignored."""
-    values = {
+    given = {
         name: option.read(text, flag(name))
         for name, option in _FLAGS.items()
         if (text := texts.get(name)) is not None
     }
-    return LaunchOptions(**values, command=tuple(texts.get("command", ())))
+    return LaunchOptions(**given, command=tuple(texts.get("command", ())))
 
 
 def add_launch_options(parser: Parser, only_group: str | None = None) -> None:

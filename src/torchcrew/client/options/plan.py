@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from torchcrew.client.hub import new_name
-from torchcrew.client.options.launch import LaunchOptions, starter_words
+from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.options.rendezvous import endpoint
+from torchcrew.client.options.values import starter_words
 from torchcrew.client.script.changes import script_changes
 from torchcrew.client.script.imports import script_imports
 from torchcrew.client.script.source import device_masks, read_source
