@@ -9,15 +9,18 @@ A turn counts as long as its slower rank took. Each figure is torch's time divid
 the same round, so higher is faster: the median of the rounds, with the quartiles in brackets.
 """
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 from time import perf_counter
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import torchcrew as tc
 from benchmarks.commands import table
@@ -25,7 +28,7 @@ from benchmarks.commands import table
 TURN_SECONDS = 0.1
 SECONDS_PER_MODEL = 30
 WARM_UP_STEPS = 10  # torch's reducer rebuilds its buckets, and ours watches the first steps.
-PLAIN_BACKWARD = torch.autograd.backward  # wrap_model wraps it, which the others must not pay for.
+PLAIN_BACKWARD = torch.autograd.backward
 
 
 def _mlp():
@@ -59,15 +62,27 @@ WRAPPERS = {
 }
 
 
+@contextlib.contextmanager
+def as_without_wrap_model():
+    """It wraps backward and hooks all optimizers, which the other models must not pay for."""
+    with (
+        mock.patch("torch.autograd.backward", PLAIN_BACKWARD),
+        mock.patch.dict(_global_optimizer_pre_hooks, clear=True),
+        mock.patch.dict(_global_optimizer_post_hooks, clear=True),
+    ):
+        yield
+
+
 def _seconds_per_step(model, optimizer, batch, is_wrapped, steps):
-    tc.barrier()
-    start = perf_counter()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        backward = torch.autograd.backward if is_wrapped else PLAIN_BACKWARD
-        backward(model(batch).square().mean())
-        optimizer.step()
-    return tc.all_reduce((perf_counter() - start) / steps, op="max")
+    with contextlib.nullcontext() if is_wrapped else as_without_wrap_model():
+        tc.barrier()
+        start = perf_counter()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        seconds = perf_counter() - start
+    return tc.all_reduce(seconds / steps, op="max")
 
 
 def _race(build, shape, quick):

@@ -6,6 +6,7 @@ medians on rank 0 are compared. The narrow model does little arithmetic, so over
 On several hosts, `wrap_model` also makes two small Gloo collectives for each block.
 """
 
+import contextlib
 import copy
 import statistics
 import sys
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import torchcrew as tc
-from benchmarks.ddp import PLAIN_BACKWARD
+from benchmarks.ddp import as_without_wrap_model
 
 VOCABULARY = 512
 
@@ -55,13 +56,13 @@ def _median_steps(width: int, rounds: int) -> list[float]:
     samples: list[list[float]] = [[], []]
     for number in range(rounds + 2):
         for side in (0, 1) if number % 2 else (1, 0):
-            tc.barrier()
-            start = perf_counter()
-            optimizers[side].zero_grad()
-            loss = nn.functional.nll_loss(models[side](tokens), tokens.flatten())
-            (torch.autograd.backward if side else PLAIN_BACKWARD)(loss)
-            optimizers[side].step()
-            samples[side].append(perf_counter() - start)
+            with contextlib.nullcontext() if side else as_without_wrap_model():
+                tc.barrier()
+                start = perf_counter()
+                optimizers[side].zero_grad()
+                nn.functional.nll_loss(models[side](tokens), tokens.flatten()).backward()
+                optimizers[side].step()
+                samples[side].append(perf_counter() - start)
     return [statistics.median(seconds[2:]) for seconds in samples]
 
 

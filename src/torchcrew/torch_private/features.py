@@ -145,6 +145,8 @@ class Feature(Enum):
         "torch.autograd:_get_sequence_nr",
     )
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and each step asks for features.
+
     def __init__(self, loss: str, *needs: str) -> None:
         self.loss = loss
         self.needs = needs
