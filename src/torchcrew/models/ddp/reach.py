@@ -6,8 +6,6 @@ depend on the last bias.
 
 import functools
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.losses import terms
-from torchcrew.models.losses.backward import Roots, around_backward
+from torchcrew.models.losses.backward import Roots, Run, around_backward
 
 # With whether its reducer looks for unused parameters.
 _followed: "weakref.WeakKeyDictionary[Synchronizer, bool]" = weakref.WeakKeyDictionary()
@@ -31,20 +29,22 @@ def _install() -> None:
     around_backward(_show_loss, first=False)
 
 
-@contextmanager
-def _show_loss(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+def _show_loss(roots: Roots, options: dict[str, Any], run: Run) -> None:
     gaps: dict[Synchronizer, list[Tensor]] = {}
     for sync, seeks_unused in list(_followed.items()):
         if seeks_unused:
             sync.seek_unused_from([root for root, _ in roots])
         elif sync.watcher.has_made_graph and options.get("inputs") is None:
             gaps[sync] = _unreached(sync, roots)
+    if not gaps:
+        run()
+        return
     unreached = [parameter for parameters in gaps.values() for parameter in parameters]
     absent = [parameter for parameter in unreached if parameter.grad is None]
     for parameter in unreached:
         with torch.enable_grad():
             roots.append((parameter.view_as(parameter), torch.zeros_like(parameter)))
-    yield
+    run()
     for sync in filter(gaps.get, gaps):
         sync.settle()  # The pass may have gone by no output, where it would have been seen.
     for parameter in absent:  # An optimizer skips it, unless another rank has reached it.

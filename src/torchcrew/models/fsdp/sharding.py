@@ -24,7 +24,7 @@ from torchcrew.models.batchnorm import is_synchronised
 from torchcrew.models.fsdp.mixing import allow_mixing, place_gradient
 from torchcrew.models.fsdp.paths import Paths
 from torchcrew.models.fsdp.units import Companion, Unit
-from torchcrew.models.losses.backward import around_backward
+from torchcrew.models.losses.backward import Run, around_backward
 from torchcrew.models.meshes import copy_from_first, groups_of
 from torchcrew.models.places import Place
 from torchcrew.models.wrapped import is_dtensor
@@ -391,8 +391,7 @@ _running: "weakref.WeakSet[Sharding]" = weakref.WeakSet()
 def _redirect_backward_inputs() -> None:
     """`backward(inputs=parameters)` names the shards, but the graph holds the whole weights."""
 
-    @contextmanager
-    def add_wholes(roots: object, options: dict[str, Any]) -> Iterator[None]:
+    def add_wholes(roots: object, options: dict[str, Any], run: Run) -> None:
         if (inputs := options.get("inputs")) is not None:
             if isinstance(inputs, Iterator):
                 inputs = options["inputs"] = list(inputs)
@@ -401,7 +400,7 @@ def _redirect_backward_inputs() -> None:
             wholes = {id(s): w for u in units for s, w in zip(u.shards, u.wholes, strict=False)}
             if added := [wholes[id(tensor)] for tensor in named if id(tensor) in wholes]:
                 options["inputs"] = named + added
-        yield
+        run()
 
     around_backward(add_wholes)
 

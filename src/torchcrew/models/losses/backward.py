@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -11,24 +10,25 @@ from torch import Tensor
 
 from torchcrew.torch_private.autograd import untraced
 
-# The tensors that backward starts from, each with its gradient. A context may change the list.
+# The tensors that backward starts from, each with its gradient. A wrapper may change the list.
 Roots = list[tuple[Tensor, Tensor | None]]
-Context = Callable[[Roots, dict[str, Any]], AbstractContextManager[None]]
+Run = Callable[[], None]
+Wrapper = Callable[[Roots, dict[str, Any], Run], None]
 
 _OPTIONS = ("retain_graph", "create_graph", "grad_variables", "inputs")
 
-_contexts: list[Context] = []
+_wrappers: list[Wrapper] = []
 _running = threading.Lock()
 # Called with the roots of a backward pass inside another, as a reentrant checkpoint runs one.
 inner_watchers: list[Callable[[Roots], None]] = []
 
 
-def around_backward(context: Context, *, first: bool = True) -> None:
-    """Run every outermost backward pass inside `context(roots, options)`, from now on."""
-    if not _contexts:
-        wrapper = functools.partial(_backward, torch.autograd.backward)
-        torch.autograd.backward = functools.update_wrapper(wrapper, torch.autograd.backward)
-    _contexts.insert(0 if first else len(_contexts), context)
+def around_backward(wrapper: Wrapper, *, first: bool = True) -> None:
+    """From now on, `wrapper(roots, options, run)` runs each outermost backward pass by `run()`."""
+    if not _wrappers:
+        ours = functools.partial(_backward, torch.autograd.backward)
+        torch.autograd.backward = functools.update_wrapper(ours, torch.autograd.backward)
+    _wrappers.insert(0 if first else len(_wrappers), wrapper)
 
 
 def is_running() -> bool:
@@ -44,17 +44,25 @@ def _backward(
         for watcher in inner_watchers:
             watcher(roots)
         return backward(tensors, grad_tensors, *args, **kwargs)
-    with ExitStack() as stack:
-        stack.callback(_running.release)
+    try:
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
-        for context in _contexts:
-            stack.enter_context(context(roots, options))
-        return backward(*zip(*roots, strict=True), **options)
+
+        def run() -> None:
+            backward(*zip(*roots, strict=True), **options)
+
+        for wrapper in reversed(_wrappers):
+            run = functools.partial(wrapper, roots, options, run)
+        return run()
+    finally:
+        _running.release()
 
 
 def _roots(tensors: Any, gradients: Any) -> Roots:
     """Empty for anything but the usual arguments, which torch then deals with alone."""
-    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+    if isinstance(tensors, Tensor):
+        if gradients is None:
+            return [(tensors, None)] if tensors.grad_fn else []
+        tensors = [tensors]
     if type(tensors) not in (list, tuple):
         return []
     if gradients is None or isinstance(gradients, Tensor):

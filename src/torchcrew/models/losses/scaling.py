@@ -3,8 +3,6 @@
 import functools
 import math
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
 from torchcrew.models.losses import backward, terms
-from torchcrew.models.losses.backward import Roots
+from torchcrew.models.losses.backward import Roots, Run
 from torchcrew.runtime.identity import get_world_size
 
 _FIRST_SCALE = 2.0**11  # Few models overflow at it, so that few lose their first steps.
@@ -52,12 +50,11 @@ def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-@contextmanager
-def _scaled(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+def _scaled(roots: Roots, options: dict[str, Any], run: Run) -> None:
     is_wanted = _models and not (options.get("create_graph") or _has_own_scale(roots))
     reached, forwards = _reach(roots) if is_wanted else ({}, [])
     if not any(id(p) in reached for model in _models for p in model.parameters() if reached):
-        yield
+        run()
         return
     factor, covered = _scale.factor, {}
 
@@ -72,7 +69,7 @@ def _scaled(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
     backward.inner_watchers.append(lambda inner: cover(_reach(inner)[0]))
     _scale.is_applied = True
     try:
-        yield
+        run()
     finally:
         _scale.is_applied = False
         backward.inner_watchers.pop()

@@ -31,6 +31,8 @@ _SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
 _LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
 _STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Topk"}
 _CURVED = {"Mul", "Div", "Pow", "Log", "Sqrt", "Abs", "Relu", "Clamp", "ClampMin"}
+# With one of these below it, a mean is read by that node's constants or settings too.
+_WITH_SETTINGS = {"Mul", "Stack", "Select", "Slice", "Split", "Unbind"}
 _WAY_LENGTH = 10
 
 
@@ -119,6 +121,29 @@ def read_loss(
                     operand.terms.append(len(terms))
                 terms.append(leaf)
     return terms, curves
+
+
+def outline_of(root: Tensor) -> tuple[tuple[Any, ...] | None, Any]:
+    """All that `read_loss` can tell of a plain mean of one output, and that output's mark.
+
+    It takes a small part of the time. Both are None for any other loss, and for a count that lies
+    on a device.
+    """
+    node: Any = root.grad_fn
+    kinds = [kind_of(node)]
+    if _reduction_of(node, kinds[0]) != _MEAN or node.metadata:
+        return None, None
+    shape, count = _extent_of(node, kinds[0])
+    if count is None or shape == () or not getattr(count, "is_cpu", True):
+        return None, None
+    while len(kinds) < _WAY_LENGTH:
+        children = [child for child, _ in node.next_functions if child is not None]
+        if len(children) != 1 or (kind := kind_of(node := children[0])) in _WITH_SETTINGS:
+            break
+        kinds.append(kind)
+        if forward := mark_of(node):
+            return (kinds, shape, float(count)), forward
+    return None, None
 
 
 def _children(term: Term, node: Node, **changes: Any) -> list[Term]:
@@ -247,17 +272,10 @@ def _reductions(term: Term, curves: list[Curve]) -> list[Term]:
             )
             for branch in branches_of(node, term.output)
         ] or [term]
-    reduction = {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(kind) or saved(node, "reduction")
-    if reduction not in (_MEAN, _SUM):
+    if (reduction := _reduction_of(node, kind)) not in (_MEAN, _SUM):
         return [term]
-    shape = saved(node, "self_sym_sizes")
-    count = saved(node, "total_weight")
-    if count is not None:
-        shape = None
-    elif shape is not None or (shape := getattr(saved(node, "self"), "shape", None)) is not None:
-        shape = tuple(shape)
-        count = math.prod(shape[:-1] if "Margin" in kind and kind != "SoftMarginLoss" else shape)
-    else:
+    shape, count = _extent_of(node, kind)
+    if count is None:
         return [term]
     if any(kind_of(each) in _SELECTIONS for each in term.way):
         term, shape = term.changed(is_selection=True), None
@@ -270,6 +288,21 @@ def _reductions(term: Term, curves: list[Curve]) -> list[Term]:
     if weights is not None and _is_scaled_mask(weights, 1):
         return [term.changed(kind="mean", count=weights.count_nonzero(), shape=None)]
     return [_summed(term.changed(kind="sum", elements=count, shape=shape))]
+
+
+def _reduction_of(node: Node, kind: str) -> int | None:
+    return {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(kind) or saved(node, "reduction")
+
+
+def _extent_of(node: Node, kind: str) -> tuple[tuple[int, ...] | None, Any]:
+    """The shape that the node reduces, and how many elements count. None for what it hides."""
+    shape = saved(node, "self_sym_sizes")
+    if shape is None and (count := saved(node, "total_weight")) is not None:
+        return None, count
+    if shape is None and (shape := getattr(saved(node, "self"), "shape", None)) is None:
+        return None, None
+    is_by_row = "Margin" in kind and kind != "SoftMarginLoss"
+    return tuple(shape), math.prod(shape[:-1] if is_by_row else shape)
 
 
 def _weights_of(term: Term) -> Any:

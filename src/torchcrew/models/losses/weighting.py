@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from torchcrew.errors import UsageError
 from torchcrew.models.batchnorm import Groups, prepare_for_padding
 from torchcrew.models.consistency.findings import are_checks_on
 from torchcrew.models.losses import exchange, sums, terms, totals
-from torchcrew.models.losses.backward import Roots, around_backward, is_running
+from torchcrew.models.losses.backward import Roots, Run, around_backward, is_running
 from torchcrew.models.losses.curves import Curve, Number, Operand
 from torchcrew.models.losses.factors import (
     OnDevice,
@@ -50,7 +50,7 @@ class MarkedForward:
 
     model: "weakref.ref[nn.Module]"
     groups: Sequence[exchange.Group]
-    is_replicated: bool
+    meetings: exchange.Meetings | None  # None for a sharded model.
     share: shares.Share
     samples: int
     is_synced: bool  # False under DDP's no_sync.
@@ -82,6 +82,8 @@ _INSIDE_CURVE = "inside a curve"
 
 _latest: "weakref.WeakKeyDictionary[nn.Module, MarkedForward]" = weakref.WeakKeyDictionary()
 _closures: list[_Closure] = []
+# The latest plain mean that needed no weighing: all that its account depends on, and the account.
+_unweighed: tuple[object, _LossAccount] | None = None
 # For each model's sums, by their place in the loss: the factor so far, if it is a fixed weight.
 _weights: "weakref.WeakKeyDictionary[Any, dict[object, float | None]]" = weakref.WeakKeyDictionary()
 
@@ -119,12 +121,12 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
         samples = next((each.size(0) for each in inputs if each.dim()), 1)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         groups = [None if model.process_group is dist.group.WORLD else model.process_group]
-        replicated, reduces = True, model.require_backward_grad_sync
+        meetings, reduces = exchange.meetings_of(groups[0]), model.require_backward_grad_sync
     else:
         groups = vars(model).get("_weighed_over", Groups([None])).groups
-        replicated, reduces = False, True
+        meetings, reduces = None, True
     _latest[model] = MarkedForward(
-        weakref.ref(model), groups, replicated, share, samples, reduces, torch.is_grad_enabled()
+        weakref.ref(model), groups, meetings, share, samples, reduces, torch.is_grad_enabled()
     )
     if tracer.passes and torch.is_grad_enabled() and not is_running():
         tracer.enter_model(model, inputs, share, samples)
@@ -151,40 +153,60 @@ def _install() -> None:
     around_backward(_weighed)
 
 
-@contextmanager
-def _weighed(roots: Roots, options: dict[str, Any]) -> Iterator[None]:
+def _weighed(roots: Roots, options: dict[str, Any], run: Run) -> None:
     if tracer.is_stacked:
         tracer.stop()
     if not (_latest and dist.is_initialized()):
-        yield
+        run()
         return
-    with ExitStack() as undo:
-        with torch.no_grad():
-            found, curves = terms.read_loss(roots)
-            forward = next((t.forward for t in found if t.forward), None) or _by_leaves(roots)
-            if forward is not None:
-                _weigh(roots, found, curves, forward, options.get("inputs") is None, undo)
-        yield
+    is_whole, heard, is_even = options.get("inputs") is None, None, False
+    outline, forward = _outline_of(roots)
+    if _unweighed and _unweighed[0] == outline:
+        accounts, _ = heard = _exchange(_unweighed[1], forward, is_whole)
+        is_even = 0 < accounts.count(_unweighed[1]) == len(accounts)
+    if is_even:
+        run()
+    else:
+        with ExitStack() as undo:
+            with torch.no_grad():
+                forward = _weigh(roots, is_whole, outline, heard, undo)
+            run()
     if forward is not None:
         shares.finish_step()
         for each in list(_latest.values()):
             each.is_recent = False
 
 
+def _outline_of(roots: Roots) -> tuple[object, Any]:
+    """All that the account of a plain mean depends on, and its forward pass. Else both are None."""
+    if len(roots) > 1 or roots[0][1] is not None or tracer.passes or _closures:
+        return None, None
+    outline, forward = terms.outline_of(roots[0][0])
+    if forward is None:
+        return None, None
+    meetings = forward.meetings.count if forward.meetings else 0
+    return (outline, forward.share, forward.samples, meetings), forward
+
+
 def _weigh(
     roots: Roots,
-    found: list[Term],
-    curves: list[Curve],
-    forward: MarkedForward,
     is_whole: bool,
+    outline: object,
+    heard: tuple[list[_LossAccount], int] | None,
     undo: ExitStack,
-) -> None:
+) -> MarkedForward | None:
+    """Returns the loss's forward pass. If the ranks have exchanged already, `heard` has that."""
+    global _unweighed
+    found, curves = terms.read_loss(roots)
+    forward = next((term.forward for term in found if term.forward), None) or _by_leaves(roots)
+    if forward is None:
+        return None
     values: list[Tensor] = []
     account = _account(found, curves, forward, values)
     if tracer.passes:
         statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
         account = account._replace(statistics=tuple(statistics))
-    accounts, place = _exchange(account, forward, is_whole)
+    accounts, place = heard or _exchange(account, forward, is_whole)
     joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
     formulas = [node.metadata[terms.JOINED] for node, _ in joined]
     forms = {(len(each.operands), *(row.form() for row in each.rows)) for each in accounts}
@@ -197,6 +219,8 @@ def _weigh(
         factors = [(term.forward or forward).share.weight for term in found]
     elif not values and all(each == account for each in accounts):
         factors = [_ranks_of(forward) if row.is_total else 1 for row in account.rows]
+        if outline:
+            _unweighed = outline, account
     else:
         everyones = _compare(accounts, found, curves, _table(accounts, values, forward), undo)
         factors = [each[place].item() if each.is_cpu else each[place] for each in everyones]
@@ -211,6 +235,7 @@ def _weigh(
         first = next((number for number, term in enumerate(found) if term.forward), 0)
         _closures[-1].groups = forward.groups
         _closures[-1].correction += (factors[first] - 1) * roots[0][0].reshape(())
+    return forward
 
 
 def _refuse_ambiguous_sums(accounts: list[_LossAccount]) -> None:
@@ -361,7 +386,7 @@ def _account(
             yield from (coefficient for _, coefficient in operand.inner)
 
     operands = [tuple(map(send, numbers_of(curve))) for curve in curves]
-    meetings = exchange.meetings_of(forward.groups[0]).count if forward.is_replicated else 0
+    meetings = forward.meetings.count if forward.meetings else 0
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
     return _LossAccount(rows, operands, samples, len(values), meetings)
 
@@ -405,12 +430,11 @@ def _exchange(
     account: _LossAccount, forward: MarkedForward, is_whole: bool
 ) -> tuple[list[_LossAccount], int]:
     """The ranks' accounts and this rank's place. Only its own if all are known to be the same."""
-    if not forward.is_replicated:
+    if (meetings := forward.meetings) is None:
         return exchange.gather(account, forward.groups)
     model, (group,) = forward.model(), forward.groups
     if model is None or is_joining(model):
         return [], 0
-    meetings = exchange.meetings_of(group)
     if forward.is_spent or not (forward.is_synced and is_whole):
         in_step = is_whole and not forward.is_spent and forward.share.samples is not None
         return meetings.attend(account, in_step) or [], dist.get_rank(group)
