@@ -34,6 +34,16 @@ PACKAGES = {
     "quiet.py": "import os\nLEVEL = os.environ.get('QUIET_LEVEL')\nWHERE = 'installed'",
     "drawer.py": "from random import choice, random\nFIRST = random()\nREST = [choice('ab')]",
     "chatty.py": "import logging\nlogging.getLogger('chatty').info('%d threads', 2)",
+    "base.py": "def scale(x): return x\nclass Layer: factor = 1",
+    "scaled.py": "from base import scale as times\ndef run(): return times(3)",
+    "layers.py": "import base\nclass Dense(base.Layer): pass",
+    "activations.py": "from torch.nn.functional import relu",
+    "patcher.py": """
+        import functools, base, torch.nn.functional as F
+        base.scale = functools.wraps(base.scale)(lambda x: 2 * x)
+        class Layer: factor = 2
+        base.Layer, F.relu = Layer, lambda x: "patched"
+    """,
     "eager.py": "from loud import Late",
     "walker.py": """
         import os
@@ -73,7 +83,7 @@ PACKAGES = {
         TOKEN = secrets.token_hex()
     """,
 }
-PRELOAD = "loud,chatty,eager,drawer,walker,dice"
+PRELOAD = "scaled,layers,activations,loud,chatty,eager,drawer,walker,dice"
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +191,18 @@ def test_a_path_that_comes_by_surprise_has_its_effect(compare, _served):
         "import sys; getattr(sys, 'path').insert(0, 'vendor'); import loud; print(loud.quiet.WHERE)"
     )
     assert "vendored" in compare(code, forked=False).stdout
+
+
+def test_a_module_takes_what_a_package_of_the_ranks_own_has_replaced(compare):
+    code = """
+        import importlib
+        importlib.import_module("patcher")
+        import activations, layers, scaled
+        print(scaled.run(), layers.Dense.factor, activations.relu(0))
+        """
+    done = compare(code, forked=False)
+    assert done.stdout == "6 2 patched\n" and "patcher has replaced base.scale" in done.stderr
+    assert compare(code, forked=False).stdout == done.stdout
 
 
 def test_generators_ids_and_times_are_each_ranks_own_and_constant_seeds_stay(_served):

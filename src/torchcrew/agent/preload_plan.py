@@ -137,9 +137,8 @@ class PreloadPlan:
             self._reported |= dict.fromkeys(report.modules)
         elif report.late:
             late = _union(record.late, report.variables)
-            self._record = replace(
-                record, late=late, shadowed=_union(record.shadowed, report.modules)
-            )
+            shadowed, left = _union(record.shadowed, report.modules), record.left | report.left
+            self._record = replace(record, late=late, shadowed=shadowed, left=left)
             self._save()
         else:
             self._changed = {*(self._changed or ()), *report.variables}

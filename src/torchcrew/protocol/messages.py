@@ -478,6 +478,7 @@ class Changed(Message):
     variables: list[str] = []
     late: bool = False  # A preloaded module would have been different for it.
     modules: list[str] = []
+    left: dict[str, str] = {}  # The modules to leave to the ranks from now on, and why.
 
 
 class ThreadFailed(Message):

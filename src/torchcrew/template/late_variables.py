@@ -1,7 +1,9 @@
 """Judge whether a preloaded module is still what an import would give the script.
 
-It is not if a variable that it read has changed, or if sys.path now leads to other modules. What
-the script's text shows is judged before its first line, so that the rank can start without a fork.
+It is not if a variable that it read has changed, if sys.path now leads to other modules, or if
+something that it imported has been replaced.
+
+What the script's text shows is judged before its first line, so the rank can start without a fork.
 What comes by surprise has the module imported anew. torch and extensions cannot be loaded twice,
 so for them the rank stops. Either way the next launch knows.
 """
@@ -14,12 +16,14 @@ from typing import NoReturn
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import ANYTHING
+from torchcrew.rank.imported import ImportedModules
 from torchcrew.system.files import modules_in
 from torchcrew.system.import_env import may_be_read
 from torchcrew.template.effects import Export
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP
-from torchcrew.template.notes import is_torch
+from torchcrew.template.notes import is_torch, package_of
+from torchcrew.template.replaced import outdated
 from torchcrew.torch_private.forking import GENERATED_MODULE
 
 _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
@@ -67,12 +71,15 @@ class LateChanges:
         self._folders = set(sys.path)
         self._causes: dict[str, str] = {}  # Why each of these modules cannot be used.
         self._told: set[str] = set()
+        self._imported, self._at_start = ImportedModules(), frozenset(sys.modules)
+        self._own: set[str] = set()  # The installed modules that this rank has itself imported.
 
     def admit(self, name: str, coming: Collection[str]) -> bool:
         """Whether the script may have the hidden module `name`, and those that come with it."""
         if name not in self._causes:
             self._check_variables(set(coming))
             self._check_path()
+            self._check_patches(coming)
             for each in (sys.modules.keys() & coming) - self._causes.keys():
                 self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
         if (cause := self._causes.get(name)) is None:
@@ -107,6 +114,18 @@ class LateChanges:
         for name in modules_in(added):
             users = [name] if self._is_elsewhere(name) else self._notes.seekers.get(name, ())
             self._rule_out(users, f"sys.path has gained {name}", m.Changed(modules=[name]))
+
+    def _check_patches(self, coming: Collection[str]) -> None:
+        new = set(self._imported.take()) - self._at_start - self._hidden.shown
+        self._own |= {
+            each
+            for each in new
+            if not is_torch(each) and package_of(each) not in sys.stdlib_module_names
+        }
+        for name, cause in dict(
+            outdated(self._hidden, coming, self._own) if self._own else ()
+        ).items():
+            self._rule_out([name], cause, m.Changed(left={name: cause}))
 
     def _is_elsewhere(self, name: str) -> bool:
         """Whether an import would now find another module of that name, or of its package's."""
