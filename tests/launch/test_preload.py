@@ -35,7 +35,11 @@ UNSHARED = {
     "arguments": ("VALUE = sys.argv[1:]", "reads sys.argv"),
     "seeds": ("import torch; torch.manual_seed(7)", "random generator"),
     "doubles": ("import torch; torch.set_default_dtype(torch.float64)", "setting of torch"),
-    "patches": ("import json; json.dumps = lambda value: 'patched'", "replaces json.dumps"),
+    "patches": (
+        "from json import dumps; import json\n"
+        "json.dumps = lambda value, **more: 'patched' if value == 1 else dumps(value, **more)",
+        "replaces json.dumps",
+    ),
     "plugin": ("import editable", "your own code"),
 }
 PACKAGES = {

@@ -64,20 +64,20 @@ class DeviceCopies:
     """What the notes of one moment need from devices. Add without gradients, and then `close`."""
 
     def __init__(self) -> None:
-        self._buffers: dict[tuple[torch.device, torch.dtype], _FlatBuffer] = {}
+        self._by_kind: dict[tuple[torch.device, torch.dtype], _FlatBuffer] = {}
         self._flags: list[DeviceFlag] = []
         self.devices: set[torch.device] = set()  # Those with queued work.
 
     def add(self, *flats: Tensor) -> _Span:
         key = flats[0].device, flats[0].dtype
-        buffer = self._buffers.get(key) or self._buffers.setdefault(key, _FlatBuffer())
+        buffer = self._by_kind.get(key) or self._by_kind.setdefault(key, _FlatBuffer())
         buffer.parts += flats
         start = buffer.length
         buffer.length += sum(map(Tensor.numel, flats))
         return buffer, start, buffer.length
 
     def close(self) -> None:
-        for (device, _), buffer in self._buffers.items():
+        for (device, _), buffer in self._by_kind.items():
             buffer.joined, buffer.parts = torch.cat(buffer.parts), []
             if device.type in _QUEUED:
                 buffer.joined = buffer.joined.to("cpu", non_blocking=True)
