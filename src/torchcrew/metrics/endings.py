@@ -3,7 +3,6 @@
 import atexit
 import math
 import os
-import sys
 import time
 from contextlib import suppress
 from enum import IntEnum
@@ -17,6 +16,7 @@ from torchcrew.rank import stacks
 from torchcrew.redaction import redact
 from torchcrew.runtime import activity
 from torchcrew.system import run_records
+from torchcrew.system.exit_status import uncaught_from_now
 from torchcrew.text import signal_name
 
 _CLOCK_SECONDS = 5.0
@@ -41,14 +41,14 @@ class EndingLine(msgspec.Struct):
 
 # By directory: the process that logs to it, its rank, and the attempt.
 _watched: dict[Path, tuple[int, int, float]] = {}
-_old_error: BaseException | None = None
+_uncaught = uncaught_from_now()
 
 
 def watch(directory: Path, rank: int, attempt: float) -> None:
     """Record this process's ending in `directory`, unless `settle` comes first."""
-    global _old_error
+    global _uncaught
     _watched[directory] = os.getpid(), rank, attempt
-    _old_error = getattr(sys, "last_value", None)  # At a prompt, it has not ended anything.
+    _uncaught = uncaught_from_now()
 
 
 def settle(directory: Path, error: BaseException | None = None) -> None:
@@ -109,6 +109,5 @@ def _reason(rank: int, error: BaseException | None) -> tuple[Kind, str] | None:
 
 @atexit.register
 def _settle_all() -> None:
-    error = getattr(sys, "last_value", None)
     for directory in list(_watched):
-        settle(directory, None if error is _old_error else error)
+        settle(directory, _uncaught())

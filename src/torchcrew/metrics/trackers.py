@@ -279,7 +279,7 @@ class Feeds:
         # Again after each start, to come before the exit functions that a tracker has added.
         self._feeds = [_Feed(tracker, context, self._close_at_exit) for tracker in trackers]
         self._context, self._pid, self._is_closed = context, os.getpid(), False
-        self._old_error = getattr(sys, "last_value", None)  # At a prompt, it has ended nothing.
+        self._uncaught = exit_status.uncaught_from_now()
         self._close_at_exit()
 
     def _close_at_exit(self) -> None:
@@ -295,8 +295,8 @@ class Feeds:
             return
         self._is_closed = True
         # The exception that a `finally` block is passing on, or that has ended the script.
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        if error is self._old_error or (isinstance(error, SystemExit) and not error.code):
+        error = sys.exc_info()[1] or self._uncaught()
+        if isinstance(error, SystemExit) and not error.code:
             error = None
         if activity.stop_signal or isinstance(error, KeyboardInterrupt):
             self._context.outcome = "KILLED"

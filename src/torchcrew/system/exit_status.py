@@ -10,18 +10,28 @@ import functools
 import gc
 import os
 import sys
+from collections.abc import Callable
 from types import BuiltinFunctionType
 
 _requested: int | None = None  # By the SystemExit that has ended the script.
-_old_error: BaseException | None = None  # At a prompt, it has ended nothing.
+_uncaught: Callable[[], BaseException | None]  # Set by `watch`.
 _replacements: list[tuple[int, int, BaseException | None]] = []  # With the pid and the error.
+
+
+def uncaught_from_now() -> Callable[[], BaseException | None]:
+    """A function for the exit, which gives the exception that has ended the script, if any.
+
+    An earlier one, at a prompt, has ended nothing.
+    """
+    old = getattr(sys, "last_value", None)
+    return lambda: None if (last := getattr(sys, "last_value", None)) is old else last
 
 
 @functools.cache
 def watch() -> None:
     """Call it while the script runs, so that `requested` knows."""
-    global _old_error
-    _old_error, code = getattr(sys, "last_value", None), vars(SystemExit)["code"]
+    global _uncaught
+    _uncaught, code = uncaught_from_now(), vars(SystemExit)["code"]
 
     def read(error: SystemExit) -> object:
         global _requested
@@ -81,8 +91,7 @@ def replace(status: int, *, after: BaseException | None = None) -> None:
 
 def replacement() -> int:
     """In an exit function: the status that takes the place of the script's own, or else 0."""
-    error = getattr(sys, "last_value", None) if _requested is None else None
-    ending = os.getpid(), None if error is _old_error else error
+    ending = os.getpid(), _uncaught() if _replacements and _requested is None else None
     found = (status for pid, status, after in _replacements if (pid, after) == ending)
     return 0 if _requested else next(found, 0)
 
