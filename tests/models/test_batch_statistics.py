@@ -77,6 +77,15 @@ def balance(logits, y):
     return (F.one_hot(p.argmax(-1), CLASSES).double().mean(0) * p.mean(0)).sum()
 
 
+def balance_by_counts(logits, y):
+    chosen, shares, rows = torch.zeros(CLASSES), torch.zeros(CLASSES), 0.0
+    for layer in logits, -logits:
+        p = layer.permute(0, 2, 3, 1).reshape(-1, CLASSES).softmax(-1)
+        chosen = chosen + p.argmax(-1).double().histc(CLASSES, 0, CLASSES)
+        shares, rows = shares + p.sum(0), rows + len(p)
+    return (chosen / rows * (shares / rows)).sum()
+
+
 def embedded(logits):
     return F.normalize(logits.flatten(2), dim=-1).unbind(1)[:2]
 
@@ -125,6 +134,10 @@ JOINABLE = {
     "log cosh": lambda logits, y: dice(logits.sigmoid(), hot(y)).cosh().log(),
     "chosen pixels": lambda logits, y: dice(logits[:, 0][y > 0].sigmoid(), y[y > 0].double() / 2),
     "balance": balance,
+    "balance by counts": balance_by_counts,
+    "half the union": lambda logits, y: (
+        ((p := logits.sigmoid()) * hot(y)).sum() / ((p.sum() + hot(y).sum()) / 2 + 1)
+    ),
     "squared means": lambda logits, y: logits.mean(0).square().sum(),
     "squared means by hand": lambda logits, y: (logits.sum(0) / len(y)).square().sum(),
     "entropy of the mean": lambda logits, y: ((p := logits.softmax(1).mean(0)) * p.log()).mean(),

@@ -195,18 +195,16 @@ class Counter(nn.Module):
         return x
 
 
-@case(ALL, says=r"Buffers are overwritten: 1\.total differs .*broadcast_buffers=False")
+@case(ALL, stops=r"Buffers are overwritten: 1\.total differs .*broadcast_buffers=False")
 def a_buffer_that_forward_updates(way, folder):
     model = wrap(net(Counter()), way)
     train(model)
     save(folder, model=model)
 
 
-@case(ALL, says=r"Buffers are overwritten: 1\.total")
-def a_buffer_at_a_save(way, folder):
-    model = wrap(net(Counter()), way)
-    train(model, 1)
-    save(folder, model=model)
+@case(ALL)
+def a_buffer_that_each_rank_keeps(way, folder):
+    train(wrap(net(Counter()), way, broadcast_buffers=False))
 
 
 @case(ALL, says=r"All ranks train Sequential on the same batches.*torchcrew\.shard")
@@ -249,7 +247,7 @@ def with_the_checks_off(way, folder):
     os.environ["TORCHCREW_CHECKS"] = "0"
     try:
         a_nan(way, folder)
-        a_buffer_at_a_save(way, folder)
+        a_buffer_that_forward_updates(way, folder)
     finally:
         del os.environ["TORCHCREW_CHECKS"]
 

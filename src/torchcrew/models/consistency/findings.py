@@ -82,8 +82,8 @@ def rounding(difference: str) -> str:
     )
 
 
-def overwritten(difference: str) -> str:
-    return (
+def overwritten(difference: str) -> CheckFailed:
+    return CheckFailed(
         f"Buffers are overwritten: {difference}, and each forward pass starts from the first "
         "rank's, so what the others add is lost. Update them from torchcrew.all_reduce of the "
         "batch's statistics, or pass broadcast_buffers=False to keep each rank's own"

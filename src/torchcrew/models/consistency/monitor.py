@@ -81,6 +81,7 @@ class ModelMonitor:
         self._steps_locally = False
         self._rounds_differently = False
         self._same_batches = 0
+        self._differing_buffers: set[str] = set()  # At the latest check.
         self._said: set[str] = set()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Since the last check.
@@ -125,8 +126,9 @@ class ModelMonitor:
         if weights and self.reductions.count == 1:
             # A resumed run may have local steps ahead, which would explain this.
             self._rounds_differently, weights = True, None
-        if fault := self.judge(weights, differences.get("buffers"), states, when):
+        if fault := self.judge(weights, states, when):
             raise fault
+        self._judge_buffers(differences.get("buffers"), states)
         for record, part in outside.items():
             is_everywhere = all(part.label in theirs for theirs in labels.values())
             if is_everywhere and part.label in differences:
@@ -177,12 +179,12 @@ class ModelMonitor:
         return {name: parameter for name, parameter in parameters.items() if name not in own}
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that each forward pass overwrites. BatchNorm's differ only if that is asked for."""
+        """Those that each forward pass overwrites, except BatchNorm's and unsaved caches."""
         if not self._shares_buffers or (model := self._model()) is None:
             return {}
         layers = batchnorm_layers(model)
         own = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
-        for layer in model.modules() if is_sharded(model) else ():
+        for layer in model.modules():
             own.update(id(getattr(layer, name, None)) for name in unsaved_buffers(layer))
         return {
             bare_name(model, name): buffer
@@ -191,15 +193,9 @@ class ModelMonitor:
         }
 
     def judge(
-        self,
-        weights: Difference | None,
-        buffers: Difference | None,
-        states: Mapping[int, RankState],
-        when: str,
+        self, weights: Difference | None, states: Mapping[int, RankState], when: str
     ) -> CheckFailed | None:
         """Give the warnings, and return what stops the run."""
-        if buffers:
-            self._say("buffers", findings.overwritten(differ(buffers.gaps, buffers.ranks)))
         if not weights:
             return None
         # Differences in rounding add up over a run, so once they are known, more is allowed.
@@ -213,6 +209,14 @@ class ModelMonitor:
         else:
             return findings.drift(text, when, self._cause(far, *map(states.get, weights.ranks)))
         return None
+
+    def _judge_buffers(self, found: Difference | None, states: Mapping[int, RankState]) -> None:
+        """One that differs only once was loaded on the first rank, to be handed on."""
+        before, self._differing_buffers = self._differing_buffers, set()
+        if found and not any(state.may_differ for state in states.values()):
+            self._differing_buffers = set(found.beyond_rounding())
+            if names := sorted(before & self._differing_buffers):
+                raise findings.overwritten(differ(names, found.ranks))
 
     def _cause(self, names: list[str], first: Any, second: Any) -> str:
         if self._rescaled() & set(names):

@@ -78,7 +78,7 @@ def find_fault(state: Mapping[str, Any]) -> CheckFailed | None:
             monitor.reductions.catch_up()
             label = f"{held[0][0]} {monitor.first_rank}"
             watched[label] = monitor
-            parts += [Part(label, monitor.weights()), Part(f"{label} buffers", monitor.buffers())]
+            parts.append(Part(label, monitor.weights()))
     outside = dict(parameters.values())
     parts.append(Part("outside", outside, coupled_starts(outside)))
     note = {label: monitor.state() for label, monitor in watched.items()}
@@ -86,8 +86,7 @@ def find_fault(state: Mapping[str, Any]) -> CheckFailed | None:
     faults = []
     for label, monitor in watched.items():
         states = {rank: each[label] for rank, each in notes.items() if label in each}
-        found = differences.get(label), differences.get(f"{label} buffers")
-        faults.append(monitor.judge(*found, states, _WHEN))
+        faults.append(monitor.judge(differences.get(label), states, _WHEN))
     if "outside" in differences:
         faults.append(_judge_outside(differences["outside"], outside))
     # Ranks in different groups have judged different models.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchcrew.models.losses import batch_dims
@@ -14,6 +15,7 @@ from torchcrew.runtime.nested import map_leaves
 
 _TOTALS = {"sum": "sum", "nansum": "sum", "count_nonzero": "sum", "mean": "mean"}
 _TOTALS |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), "norm")
+_COUNTS = {"histc", "bincount", "scatter_add", "index_add"}
 _COPIES = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int"),
     *("clone", "detach", "data", "cpu", "cuda", "contiguous", "squeeze", "unsqueeze", "view"),
@@ -45,6 +47,7 @@ class Origin:
     needs_joining: bool = False  # Whether weighing the ranks' terms would not make it right.
     offset: float = 0.0  # The largest constant that was added to its totals.
     is_curved: bool = False
+    summed: int = 0  # How many elements it adds up, if it is linear in sums.
     depth: int = 0
     is_sure: bool = True  # Whether the samples' dimension was known where its totals were taken.
     is_of_matrix: bool = False  # Whether it pairs each sample with each.
@@ -102,7 +105,15 @@ class Call:
         elif not result.dim() and name.endswith(("_loss", "kl_div", "entropy", "with_logits")):
             kind = "sum" if self.kwargs.get("reduction") == "sum" else "loss"
             count = len(tensor) if self.kwargs.get("reduction") == "batchmean" else tensor.numel()
-            return Origin(formula=Total.of(kind, result, count), is_sure=dim >= 0)
+            return Origin(
+                formula=Total.of(kind, result, count),
+                summed=count * (kind == "sum"),
+                is_sure=dim >= 0,
+            )
+        elif (
+            name in _COUNTS and dim == 0 and not result.requires_grad
+        ):  # Such as an expert's tokens.
+            return Origin(formula=Total.of("sum", result), summed=tensor.numel(), is_sure=False)
         elif letters := batch_dims.letters_of(name, self.args):
             return self._product(*letters, result)
         dims = [
@@ -124,7 +135,12 @@ class Call:
         order = 2 if order in (None, "fro") else order
         if kind and (kind != "norm" or (isinstance(order, int | float) and 0 < order < math.inf)):
             total = Total.of(kind, result, order)
-            return Origin(formula=total, is_curved=kind == "norm", is_sure=dim >= 0)
+            return Origin(
+                formula=total,
+                is_curved=kind == "norm",
+                summed=count * (kind == "sum"),
+                is_sure=dim >= 0,
+            )
         # A maximum without a gradient often only keeps an exponential in range.
         is_exempt = self.name in ("any", "all") or ("max" in self.name and not result.requires_grad)
         if is_exempt or dim < 0 or not result.is_floating_point():
@@ -142,7 +158,8 @@ class Call:
         if (letter := letters.pop()) in output:
             return Origin(output.index(letter))
         is_sum = len(self.of_samples) == len(operands)
-        return Origin(formula=Total.of("sum", result)) if is_sum else Origin()
+        summed = operands[0].numel()
+        return Origin(formula=Total.of("sum", result), summed=summed) if is_sum else Origin()
 
     def _spread_totals(self) -> tuple[Statistic, ...]:
         """Totals that go back into each sample's values. The graph shows a single count."""
@@ -153,9 +170,10 @@ class Call:
             parts = (
                 origin.formula.parts() if isinstance(origin.formula, Formula) else [origin.formula]
             )
-            is_one_total = sum(isinstance(part, Total) for part in parts) == 1
+            is_one_total = sum(isinstance(p, Total) and p.kind != "count" for p in parts) == 1
             is_count = is_one_total and not (tensor.dim() or tensor.grad_fn or origin.is_curved)
-            if not (is_count and self.name in ("mul", "div")):
+            may_be_of_each = tensor.dim() > 0 and not origin.is_sure
+            if not (may_be_of_each or (is_count and self.name in ("mul", "div"))):
                 found.append(Statistic("sum, mean or norm", _witness(tensor)))
         return tuple(found)
 
@@ -168,8 +186,14 @@ class Call:
                 t for t, o in self.of_totals if t.grad_fn and (t.numel() > 1 or result.numel() > 1)
             )
             return Origin(statistics=tuple(Statistic("sum or mean", _witness(t)) for t in lost))
-        if name == "div" and (mean := self._as_mean(result)):
-            return replace(origins[0], formula=mean, statistics=())
+        if name == "div" and self._divides_by_count():
+            (part, count), kwargs = self.arguments
+            counted = Total.of(
+                "count", torch.tensor(float(count), dtype=torch.float64, device="cpu")
+            )
+            mean = Formula(self.function, ((part, counted), kwargs))
+            return replace(origins[0], formula=mean, statistics=(), summed=0, depth=depth)
+        is_sum = self.is_linear() and all(origin.summed for origin in origins)
         offset = max(origin.offset for origin in origins)
         if name in ("add", "sub") and len(origins) == 1:
             numbers = [abs(each) for each in self.args if isinstance(each, int | float)]
@@ -179,17 +203,18 @@ class Call:
             needs_joining=any(each.needs_joining for each in origins) or self._hides(result),
             offset=offset,
             is_curved=name in _CURVES or any(origin.is_curved for origin in origins),
+            summed=sum(origin.summed for origin in origins) if is_sum else 0,
             depth=depth,
             is_sure=all(origin.is_sure for origin in origins),
         )
 
-    def _as_mean(self, result: Tensor) -> Total | None:
-        """A sum over a Python number that counts its samples or their elements."""
-        total, count = self.of_totals[0][1].formula, self.args[-1]
-        if not (isinstance(total, Total) and total.kind == "sum" and type(count) in (int, float)):
-            return None
-        is_count = count > 0 and count % self.samples == 0 and "rdiv" not in self.function.__name__
-        return Total.of("mean", result, count) if is_count else None
+    def _divides_by_count(self) -> bool:
+        """Whether a sum is divided by a Python number that counts its samples or their elements."""
+        origin, count = self.of_totals[0][1], self.args[-1]
+        if not origin.summed or type(count) not in (int, float) or self._divisor():
+            return False
+        is_half = count == 2 and origin.depth > 0  # Of two sums.
+        return count > 0 and count % self.samples == origin.summed % count == 0 and not is_half
 
     def is_linear(self) -> bool:
         if self.name in ("mul", "div"):

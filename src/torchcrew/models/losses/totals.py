@@ -18,14 +18,15 @@ from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import map_leaves
 from torchcrew.torch_private.autograd import saved
 
-REMEDY = "For one process's result, apply it to torch.cat(torchcrew.all_gather(values))"
+REMEDY = "Take it of torch.cat(torchcrew.all_gather(values)), outside the model"
+_ADDED = "sum", "count"
 
 
 @dataclass(eq=False)
 class Total:
     """This rank's sum, mean or norm over its samples."""
 
-    kind: str
+    kind: str  # "sum", "count", "mean", "norm", or "loss" for a built-in loss's mean.
     value: Tensor
     edge: GradientEdge | None
     number: float = 1  # A mean's count, or a norm's order.
@@ -48,7 +49,7 @@ class Total:
         values = torch.where(weights > 0, values, 0)
         if self.kind == "norm":
             return torch.linalg.vector_norm(values, self.number, 0)  # type: ignore[no-any-return]
-        return values.sum(0) if self.kind == "sum" else (values * weights).sum(0) / weights.sum()
+        return values.sum(0) if self.kind in _ADDED else (values * weights).sum(0) / weights.sum()
 
 
 @dataclass(eq=False)
@@ -109,7 +110,7 @@ def join(
     parts = list(formula.parts())
     totals = [part for part in parts if isinstance(part, Total)]
     constants = [part for part in parts if isinstance(part, Tensor)]
-    weights = [torch.as_tensor(is_real * (1 if t.kind == "sum" else t.weight())) for t in totals]
+    weights = [torch.as_tensor(is_real * (1 if t.kind in _ADDED else t.weight())) for t in totals]
     sent = [*(total.value for total in totals), *weights, *constants]
     own = torch.cat([each.to(get_device(), torch.float64).flatten() for each in sent])
     columns = exchange.gather_on_device(own, groups).split([each.numel() for each in sent], 1)
