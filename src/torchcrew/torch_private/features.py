@@ -130,6 +130,12 @@ class Feature(Enum):
         "torch:_C._functions.NllLossBackward0._saved_total_weight",
         "torch:_C._functions.DivBackward0._saved_other",
     )
+    FUNCTION_MODES = (
+        "a Dice loss, or another function of sums over the batch, takes each rank's own sums",
+        "torch:_C._len_torch_function_stack",
+        "torch:_C._pop_torch_function_stack",
+        "torch:_C._push_on_torch_function_stack",
+    )
     SHARDED_DRAWS = (
         "on CPU, ranks that were seeded alike initialise equal shards, and torch warns of it",
         "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",

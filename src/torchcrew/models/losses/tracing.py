@@ -22,6 +22,7 @@ from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
 from torchcrew.torch_private.compiled import has_compiled_part, is_called_by_compiled
+from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.modes import set_mode
 
 _PASSES = 8  # Backward passes that are followed after something new.
@@ -123,7 +124,7 @@ class _Tracer(TorchFunctionMode):
 
     def _go(self, place: _Place) -> None:
         self._place, is_on = place, place is not _Place.NOWHERE
-        if is_on or self.is_stacked:
+        if (is_on or self.is_stacked) and available(Feature.FUNCTION_MODES):
             # Inside `Tensor.backward` torch has taken it out, and will put it back.
             self.is_stacked = is_on or not set_mode(self, False)
             if is_on:
