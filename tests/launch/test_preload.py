@@ -53,6 +53,15 @@ PACKAGES = {
     "    return lazy_part.__name__",
     "lazy_part": "",
     "copies_rank": "from ranked import VALUE",
+    "zero": "def only(): pass\ndef _rank(): return int(os.environ.get('RANK', 0))\n"
+    "only.rank = getattr(only, 'rank', _rank())\nLOCAL = int(os.getenv('LOCAL_RANK', -1))",
+    "uses_later": "import zero\ndef rank(): return zero.only.rank",
+    "uses_now": "import zero\nIS_FIRST = not zero.only.rank",
+    "copies_now": "from zero import LOCAL",
+    "uses_own": "RANK = int(os.getenv('RANK', 0))\nIS_FIRST = RANK == 0",
+    "acts": "seen = []\ndef note():\n    seen.append(os.getenv('RANK'))\n    return 0\nN = note()",
+    "formats": "import warnings\nold = warnings.formatwarning\n"
+    "warnings.formatwarning = lambda *args: f'<{old(*args)}>'",
     "sleeps": "import time; time.sleep(600)",
     "edited": "VALUE = 1",
     "logs": "import logging\nlog = logging.getLogger('logs')",
@@ -193,6 +202,34 @@ def test_a_module_that_cannot_be_shared_runs_in_each_rank_and_its_imports_do_not
 
     served.write("other.py", "import json, torch; print(torch.get_default_dtype(), json.dumps(1))")
     assert served.run("run", "other.py").stdout == "torch.float32 1\n" * 2
+
+
+def test_a_module_that_only_keeps_its_rank_is_shared_and_one_that_uses_it_is_not(served):
+    served.write(
+        "ranks.py",
+        """
+        import zero, uses_later, uses_now, copies_now, uses_own, acts
+        numbers = (zero.only.rank, zero.LOCAL, uses_later.rank(), copies_now.LOCAL)
+        assert set(map(type, numbers)) == {int}
+        print(*numbers, *acts.seen, uses_now.IS_FIRST, uses_own.IS_FIRST)
+        """,
+    )
+    for _ in range(2):
+        done, counts = served.count("run", "ranks.py")
+        assert sorted(done.stdout.splitlines()) == ["0 0 0 0 0 True True", "1 1 1 1 1 False False"]
+    assert counts == dict.fromkeys(("uses_now", "copies_now", "uses_own", "acts"), 2)
+
+
+def test_a_format_for_warnings_comes_with_its_package_and_builds_on_an_earlier_one(served):
+    show = "print(repr(warnings.formatwarning('old', Warning, 'none.py', 1)))"
+    served.write("formatted.py", f"import warnings\n{show}\nimport formats\n{show}")
+    done, counts = served.count("run", "formatted.py")
+    plain = "none.py:1: Warning: old\n"
+    assert Counter(done.stdout.splitlines()) == {repr(plain): 2, repr(f"<{plain}>"): 2}
+    assert counts == {"formats": 1}
+    own = "exec('warnings.formatwarning = lambda *_: 7')"
+    served.write("formatted.py", f"import warnings\n{own}\nimport formats\n{show}")
+    assert served.run("run", "-n", 1, "formatted.py").stdout == "'<7>'\n"
 
 
 def test_a_patch_comes_with_the_package_that_makes_it(served):

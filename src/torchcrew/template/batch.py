@@ -22,7 +22,7 @@ from torchcrew.system.import_env import matters_at_import
 from torchcrew.system.import_record import why_left
 from torchcrew.template.hooks import replaced
 from torchcrew.template.late_variables import foreseen_obstacle
-from torchcrew.template.notes import namespace
+from torchcrew.template.notes import is_torch, namespace, package_of
 from torchcrew.template.preload import CUDA_CHECK, EXTRAS, Loaded, last_line
 from torchcrew.template.side_effects import Functions, ProcessState, shared_memory
 from torchcrew.template.spare import Spare
@@ -39,7 +39,7 @@ class Findings(msgspec.Struct):
     instead: dict[str, list[str]] = {}  # The sound modules that each target imported.
     variables: list[str] = []  # Those that the imports which are left have set.
     error: str = ""  # Of a target that the user has asked for.
-    is_patched: bool = False  # One of the targets has replaced a function.
+    lacks_culprit: bool = False  # It is not known which of the targets has spoiled it.
 
 
 def preload(
@@ -96,7 +96,7 @@ class Batch:
         self._changing = request.guarded | request.changing
         self._changing.pop(ANYTHING, None)
         self._left = dict(request.left)
-        self._seeks_patch = False
+        self._seeks_culprit = False
         self.findings = Findings()
 
     def run(self) -> None:
@@ -119,9 +119,9 @@ class Batch:
                         break
                     deadline = min(deadline, time.monotonic() + _SPARE_SECONDS)
                     trial.run(name, [k for k, v in self._changing.items() if origin not in v])
-                    if self._seeks_patch:
-                        trial.check_functions(blame=True)
-            trial.check_functions(blame=False)
+                    if self._seeks_culprit:
+                        trial.check_slowly(blame=True)
+            trial.check_slowly(blame=False)
             if trial.is_spoiled:
                 spare.hand_over(msgspec.msgpack.encode(trial.conclude()))
             spare.dismiss()
@@ -147,7 +147,7 @@ class Batch:
         self._changing |= dict.fromkeys(found.variables, ())
         self.findings.left |= found.left
         self.findings.error = found.error
-        self._seeks_patch |= found.is_patched
+        self._seeks_culprit |= found.lacks_culprit
         targets: dict[str, str] = {}
         for name, origin in self._targets.items():
             instead = found.instead.get(name, [])
@@ -174,17 +174,16 @@ class Trial:
         self._importers: dict[str, list[str]] = {}  # The stack above each of those.
         self._setters: dict[str, str] = {}  # The module that set each variable.
         self._raised: dict[str, BaseException] = {}
-        self._mapped = shared_memory()
 
     def run(self, target: str, changing: list[str]) -> None:
         loaded, journal = self._loaded, self._loaded.journal
         self._stack, self._executed[target] = [target], []
         self._is_strict = target not in (*self._required, COMPILER, *EXTRAS)
         if not self._is_strict:
-            self.check_functions(blame=False)
+            self.check_slowly(blame=False)
             loaded.functions = None
         elif not loaded.functions:
-            loaded.functions = Functions(sys.modules.copy())
+            loaded.functions, loaded.mapped = Functions(sys.modules.copy()), shared_memory()
         journal.changing = dict.fromkeys(changing, ())
         loaded.on_obstacle = lambda module, reason: self._leave(f"{module} {reason}")
         with loaded.importing(target, self._around), self._watching():
@@ -195,28 +194,26 @@ class Trial:
             except BaseException as error:  # noqa: BLE001 - A rank that needs it will raise it.
                 self._on_failure(target, error)
             self._check()
-        if self._executed[target] and self._is_strict:
-            loaded.has_guessed = True
-            # Too slow to read for each module. Those of a target that is left are tried one by one.
-            before, self._mapped = self._mapped, shared_memory()
-            if self._mapped - before:
-                self._leave(f"{target} maps shared memory")
+        loaded.has_guessed |= bool(self._executed[target]) and self._is_strict
 
-    def check_functions(self, *, blame: bool) -> None:
-        """Look for a function that has been replaced. With `blame`, the last target has done it.
+    def check_slowly(self, *, blame: bool) -> None:
+        """Look for shared memory and replaced functions. With `blame`, they are the last target's.
 
-        It takes too long to do after each target, until some target is known to replace one.
+        It takes too long to do after each target, until some target is known to be at fault.
         """
-        functions = self._loaded.functions
-        if not functions or (self.is_spoiled and not blame) or not (found := functions.replaced()):
+        loaded = self._loaded
+        if not loaded.functions or (self.is_spoiled and not blame):
             return
-        name, value = found
-        culprits = self._importers.get(getattr(value, "__globals__", {}).get("__name__", ""))
-        if culprits or blame:
+        before, loaded.mapped = loaded.mapped, shared_memory()
+        culprits, what = None, "maps shared memory" if loaded.mapped - before else ""
+        if found := loaded.functions.replaced():
+            what, source = f"replaces {found[0]}", getattr(found[1], "__globals__", {})
+            culprits = self._importers.get(source.get("__name__", ""))
+        if culprits or (what and blame):
             culprits = culprits or self._stack
-            self._leave(f"{culprits[-1]} replaces {name}", culprits)
-        else:
-            self.is_spoiled = self._found.is_patched = True
+            self._leave(f"{culprits[-1]} {what}", culprits)
+        elif what:
+            self.is_spoiled = self._found.lacks_culprit = True
 
     def conclude(self) -> Findings:
         found = self._found
@@ -335,7 +332,7 @@ def _own_place(spec: ModuleSpec) -> str:
     if "." not in spec.name:  # An editable install can be a link in site-packages.
         tops = spec.submodule_search_locations or places
         places += [os.path.realpath(top) for top in tops if top and os.path.islink(top)]
-    if spec.name.partition(".")[0] in ("torch", *sys.stdlib_module_names):
+    if is_torch(spec.name) or package_of(spec.name) in sys.stdlib_module_names:
         return ""
     return next((place for place in places if place and not is_installed(place)), "")
 

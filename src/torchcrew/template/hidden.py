@@ -22,17 +22,18 @@ class Hidden:
 
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
-        self.modules = {name: sys.modules.pop(name) for name in notes.steps if name in sys.modules}
+        # The notes are all over the heap, and a rank copies the page of each object that it uses.
+        # So it gets copies that lie together, whose names are not the interned ones.
+        own: dict[Any, str] = {name: f"{name} "[:-1] for name in notes.steps if name in sys.modules}
+        steps = {own[name]: [own.get(step, step) for step in notes.steps[name]] for name in own}
+        self.steps: dict[str, list[str | int]] = marshal.loads(marshal.dumps(steps))
+        self.modules = {name: sys.modules.pop(name) for name in self.steps}
+        self._added: dict[str, dict[str, str]] = marshal.loads(marshal.dumps(self._attributes()))
         self.shown: set[str] = set()
         self.dropped: set[str] = set()  # Those that this process has imported for itself.
         self._judge: Judge | None = None
         self._on_shown: Callable[[], None] = lambda: None
-        # As bytes, since a walk over the notes would copy their pages, which are all over the heap.
-        steps = {name: list(notes.steps[name]) for name in self.modules}
-        self._packed = marshal.dumps((steps, self._attributes()))
         self._due: list[tuple[int, str]] = []  # Effects, and the import that each belongs to.
-        self._steps: dict[str, list[str | int]] = {}
-        self._added: dict[str, dict[str, str]] = {}
         self._withheld: dict[str, list[tuple[dict[str, Any], str, object]]] = {}
         BOOTSTRAP._find_and_load_unlocked = self._import
 
@@ -54,19 +55,12 @@ class Hidden:
         BOOTSTRAP._find_and_load_unlocked = _find_and_load
         sys.modules.update(self.modules)
 
-    @property
-    def steps(self) -> dict[str, list[str | int]]:
-        if not self._steps:
-            self._steps, self._added = marshal.loads(self._packed)
-        return self._steps
-
     def enter_rank(self, judge: Judge, on_shown: Callable[[], None]) -> None:
         """Undo the imports' effects. From now on each comes with its module."""
         self._judge, self._on_shown = judge, on_shown
         for effect in self.notes.effects:
             effect.undo()
-        hidden = self.steps.keys()
-        for name in self._added.keys() - hidden:
+        for name in self._added.keys() - self.steps.keys():
             self._withhold(name, namespace(sys.modules.get(name)))
         self._repeat_effects()  # A package's own handler for forks may have imported something.
 

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ def _watching(owner: object, name: str, spy: "_Spy") -> Iterator[None]:
             yield
         finally:
             spy.before = spy.after = None
+            spy.call = spy.__wrapped__
 
 
 def watched(
@@ -46,6 +48,13 @@ def watched(
 ) -> AbstractContextManager[None]:
     """For the block, give each call's arguments to `before`, and its result to `after`."""
     return _watching(owner, name, _Spy(getattr(owner, name), before, after))
+
+
+def diverted(owner: object, name: str, way: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For the block, each call goes to `way`, with the function itself as the first argument."""
+    spy = _Spy(getattr(owner, name), None, None)
+    spy.call = partial(way, spy.__wrapped__)
+    return _watching(owner, name, spy)
 
 
 def unwatch(members: dict[str, Any]) -> None:
@@ -61,12 +70,13 @@ class _Spy:
         self, function: Any, before: Callable[..., None] | None, after: Callable[[Any], None] | None
     ) -> None:
         self.__wrapped__, self.before, self.after = function, before, after
+        self.call = function
 
     @as_importlib
     def __call__(self, /, *args: object, **options: object) -> object:
         if self.before:
             self.before(*args, **options)
-        result = self.__wrapped__(*args, **options)
+        result = self.call(*args, **options)
         if self.after:
             self.after(result)
         return result

@@ -11,19 +11,21 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from itertools import islice
 from types import FrameType
 from typing import Any, NoReturn
 
 from torchcrew.system.import_env import may_be_read
 from torchcrew.template import effects
+from torchcrew.template.deferred import Deferred
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced, watched
 from torchcrew.template.notes import Notes, home, is_torch, namespace, package_of
-from torchcrew.template.patches import Patches
-from torchcrew.template.renewal import Renewal
+from torchcrew.template.patches import Patch, Patches
+from torchcrew.template.renewal import Renewal, top_level_frame
 
 # Native libraries read these as they are loaded, where Python cannot watch.
 _THREAD_POOLS = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "VECLIB_")
@@ -58,11 +60,14 @@ class Journal:
         self._patches = Patches(self._notes)
         self._exporters: dict[str, str] = {}  # The package that has changed each variable.
         self._lists = effects.Lists()
+        self._hooks = ExitStack()
         self._target = ""
         self._stack: list[str] = []
         self._steps: list[dict[str | int, None]] = []
         self._known: set[str] = set()  # The names in sys.modules.
         self._copying = False
+        self._deferred: dict[Deferred, str] = {}  # With the variable that each reads.
+        self._values: dict[str, dict[str, str]] = {}  # By variable or PREFIX*, until one changes.
 
     @property
     def module(self) -> str:
@@ -105,7 +110,7 @@ class Journal:
     def recording(self, target: str) -> Iterator[None]:
         """Watch the import of `target`: a module, or a lazy attribute of one."""
         self.unhide()
-        self._target, self._known = target, set(sys.modules)
+        self._target, self._known, self._values = target, set(sys.modules), {}
         self._steps = [self._notes.targets.setdefault(target, {})]
         environ = type(os.environ)
         hooks = (
@@ -132,9 +137,11 @@ class Journal:
             replaced(logging.Logger, "isEnabledFor", _may_be_enabled),
             self._renewal.watching(lambda: self.module),
         )
-        with ExitStack() as stack:
+        with self._hooks as stack:
             for hook in hooks:
                 stack.enter_context(hook)
+            for module, patch in self._notes.wrappers:
+                self._guard(module, patch)
             sys.meta_path.append(self)
             stack.callback(sys.meta_path.remove, self)
             self._lists.changes()
@@ -142,6 +149,7 @@ class Journal:
                 yield
             finally:
                 self._note_lists()
+                self._check_deferred()
                 self._steps = []
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -152,17 +160,30 @@ class Journal:
     @as_importlib
     def _load(self, load: Callable[[ModuleSpec], Any], spec: ModuleSpec) -> Any:
         self._begin(spec)
+        wrappable = self._patches.wrappable()
         try:
             module = load(spec)
         except BaseException:
             self._end(spec, None)
             raise
+        for patch in self._patches.take_back(spec.name, wrappable):
+            self._note(patch)
+            self._guard(spec.name, patch)
         self._end(spec, module)
         return module
+
+    def _guard(self, module: str, patch: Patch) -> None:
+        """An import that calls the function cannot be shared, as a rank's may call the wrapper."""
+
+        def on_call(*_: object, **__: object) -> None:
+            self._on_obstacle(self.module, f"calls {patch.name}, which {module} replaces")
+
+        self._hooks.enter_context(watched(patch.owner, patch.name, on_call))
 
     def _begin(self, spec: ModuleSpec) -> None:
         self._note_lists()
         self._note_new_names()
+        self._check_deferred()
         parent, root = spec.name.rpartition(".")[0], spec.name.partition(".")[0]
         self._known.add(spec.name)
         self._stack.append(spec.name)
@@ -177,6 +198,7 @@ class Journal:
         """`module` is None if its import has failed. Its importer then answers for what it did."""
         self._note_lists()
         self._note_new_names()
+        self._check_deferred()
         notes, name, steps = self._notes, self._stack.pop(), self._steps.pop()
         if module is None:
             self._known.discard(name)
@@ -187,8 +209,7 @@ class Journal:
         notes.add(name, module, steps, spec.origin)
         self._patches.add(name, module)
         done = (notes.effects[step] for step in steps if isinstance(step, int))
-        acts_at_exit = any(isinstance(each, effects.AtExit) for each in done)
-        for effect in self._renewal.of_module(name, module, acts_at_exit=acts_at_exit):
+        for effect in self._renewal.of_module(name, module, done):
             steps[notes.index(effect)] = None
 
     def _note_new_names(self) -> None:
@@ -197,12 +218,15 @@ class Journal:
         coming = set(self._stack).difference(filter(sys.modules.__contains__, self._stack))
         if len(sys.modules) + len(coming) == len(self._known):
             return
-        for name in [name for name in sys.modules if name not in self._known]:
+        new = sys.modules.keys() - self._known
+        for name in reversed([*islice(filter(new.__contains__, reversed(sys.modules)), len(new))]):
             # The others belong to no package: __mp_main__, and Cython's common types.
             if "." in name or namespace(sys.modules[name]).get("__spec__"):
                 self._notes.steps[name] = {self.module: None}
                 self._steps[-1][name] = None
-        self._known = {*sys.modules, *coming}
+        self._known |= new | coming
+        if len(sys.modules) + len(coming) != len(self._known):  # Some have been removed.
+            self._known = {*sys.modules, *coming}
 
     def _note(self, effect: effects.Effect) -> None:
         if self._steps:
@@ -213,10 +237,11 @@ class Journal:
             self._note(change)
 
     def _on_cached(self, spec: ModuleSpec) -> bool:
-        frame = sys._getframe(1)
-        code = frame.f_code
-        if "importlib" in code.co_filename or code.co_code[frame.f_lasti] == _IMPORT_NAME:
-            self._steps[-1][spec.name] = None
+        if spec.name not in self._steps[-1]:
+            frame = sys._getframe(1)
+            code = frame.f_code
+            if "importlib" in code.co_filename or code.co_code[frame.f_lasti] == _IMPORT_NAME:
+                self._steps[-1][spec.name] = None
         return bool(vars(spec).get("_initializing"))
 
     def _on_from(self, package: object, names: Sequence[str], *_: object, **__: object) -> None:
@@ -226,8 +251,27 @@ class Journal:
                 self._steps[-1][module] = None
 
     def _on_read(self, environ: object, name: object) -> None:
-        if isinstance(name, str) and not self._copying and not _is_part_of_a_walk():
+        if not isinstance(name, str) or self._copying or _is_part_of_a_walk():
+            return
+        if not (any(each.is_running for each in self._deferred) or self._defers(name)):
             self._read(name)
+
+    def _defers(self, name: str) -> bool:
+        """Leave the statement that reads this variable to the ranks, if it differs there."""
+        if name not in self.changing or self._target in self.changing[name] or sys.gettrace():
+            return False
+        frame = top_level_frame()
+        if frame.f_globals.get("__name__") == self.module:
+            with suppress(ValueError):
+                effect = Deferred(frame, lambda: self._on_obstacle(self.module, f"reads {name}"))
+                self._deferred[effect] = name
+                self._note(effect)
+                return True
+        return False
+
+    def _check_deferred(self) -> None:
+        for effect in [each for each in self._deferred if each.is_touched()]:
+            self._on_obstacle(self.module, f"reads {self._deferred.pop(effect)}")
 
     def _on_walk(self, environ: object) -> None:
         """A walk looks for the package's own prefix, or for one that its function names."""
@@ -254,11 +298,12 @@ class Journal:
                 self._on_obstacle(module, f"reads {name}, which {exporter} sets")
 
     def _settings(self, key: str) -> dict[str, str]:
-        self._copying = True
-        names = [name for name in os.environ if Notes.covers(key, name)] if "*" in key else [key]
-        values = {name: os.environ[name] for name in names if name in os.environ}
-        self._copying = False
-        return values
+        if key not in self._values:
+            self._copying, env = True, os.environ
+            names = [name for name in env if Notes.covers(key, name)] if "*" in key else [key]
+            self._values[key] = {name: env[name] for name in names if name in env}
+            self._copying = False
+        return self._values[key]
 
     def _on_write(self, environ: object, name: object, value: str | None = None) -> None:
         if isinstance(name, str):
@@ -268,6 +313,7 @@ class Journal:
                 self._notes.exported[name] = value
                 if value != old and may_be_read(name):
                     self._on_export(name, value)
+        self._values.clear()
 
     def _on_export(self, name: str, value: str | None) -> None:
         package = package_of(self.module)
@@ -327,6 +373,8 @@ class Journal:
 
 
 def _is_relative(path: object) -> bool:
+    if type(path) is str:
+        return path[:1] != "/"
     return isinstance(path, str | os.PathLike) and not os.path.isabs(path)
 
 

@@ -82,6 +82,11 @@ class LateChanges:
             self._check_patches(coming)
             for each in (sys.modules.keys() & coming) - self._causes.keys():
                 self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
+            for each, patch in self._notes.wrappers:  # It would wrap the function that is there.
+                if each in coming and getattr(patch.owner, patch.name, None) is not patch.old:
+                    self._rule_out(
+                        [each], f"{patch.name} has been replaced", m.Changed(modules=[each])
+                    )
         if (cause := self._causes.get(name)) is None:
             return True
         if self._is_elsewhere(name):

@@ -76,6 +76,8 @@ class Template:
 
     def take_over(self) -> None:
         name_process(_NAME)
+        # Since Python 3.12, asyncio unsets this in a fork.
+        signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
         self.descendants = Descendants()
         self.tie_to_agent()
         self.channel.send(m.TakenOver(os.getpid()))
@@ -118,7 +120,7 @@ class Template:
             self.descriptor_socket.close()
             os.close(self.wakeup)
             os.close(self.alarm)
-            os.close(self.loaded.progress.descriptor)
+            self.loaded.progress.close()
             if rank != STORE:
                 for number in _IGNORED:
                     signal.signal(number, signal.SIG_DFL)

@@ -27,6 +27,7 @@ class Notes:
         self.seekers: dict[str, set[str]] = {}  # Who has looked for each missing module.
         self.files: set[str] = set()  # What has been looked for in the working directory.
         self.loggers: dict[str, list[Logger]] = {}  # By the module that has made them.
+        self.wrappers: list[tuple[str, Any]] = []  # Modules, and their patches of Python or torch.
         self.reseeders: list[Callable[[], object]] = []
         self.finalizable: list[tuple[str, Callable[[], object]]] = []  # Weak, with their modules.
 

@@ -13,6 +13,10 @@ from typing import Any
 from torchcrew.template.effects import Effect
 from torchcrew.template.notes import Notes, home, is_torch, namespace, package_of
 
+# Packages wrap these two, which are looked up at each use. Other functions of Python and of torch
+# may be bound anywhere, so a package that replaces one is left to the ranks.
+_WRAPPED = (("warnings", "formatwarning"), ("torch", "compile"))
+
 
 @dataclass
 class Patch(Effect):
@@ -50,6 +54,19 @@ class Patches:
         for value in self._add(name, module, namespace(module)).values():
             if issubclass(type(value), type) and vars(value).get("__module__") == name:
                 self._add(name, value, vars(value))
+
+    def wrappable(self) -> list[object]:
+        return [namespace(sys.modules.get(module)).get(name) for module, name in _WRAPPED]
+
+    def take_back(self, module: str, before: list[object]) -> Iterator[Patch]:
+        """Undo a module's wrapping of what was `wrappable`, unless another was first."""
+        for (owner, name), old, new in zip(_WRAPPED, before, self.wrappable(), strict=True):
+            if new is old or old is None or package_of(module) == owner:
+                continue
+            if all(patch.name != name for _, patch in self._notes.wrappers):
+                (patch := Patch(sys.modules[owner], name, old, new)).undo()
+                self._notes.wrappers.append((module, patch))
+                yield patch
 
     def _add(self, module: str, owner: object, members: Mapping[str, Any]) -> dict[str, Any]:
         originals = {key: value for key, value in members.items() if callable(value)}

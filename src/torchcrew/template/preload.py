@@ -17,9 +17,11 @@ from torchcrew.rank.imported import note_preloaded
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
 from torchcrew.system.progress import ImportProgress
 from torchcrew.template import exit_functions, side_effects
+from torchcrew.template.heap import fill_gaps
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced
 from torchcrew.template.journal import Journal
 from torchcrew.template.notes import namespace
+from torchcrew.template.shortcuts import Results, taking_shortcuts
 from torchcrew.text import how_it_ended
 from torchcrew.torch_private import forking
 
@@ -49,6 +51,8 @@ class Loaded:
         self.has_served = self.has_guessed = False
         self.obstacle = ""  # To forking, as the last run met it.
         self.functions: side_effects.Functions | None = None  # As they were before a batch.
+        self.mapped: set[bytes] = set()  # Likewise, the shared memory.
+        self._results: Results | None = None
         self._blank_modules: list[ModuleType] = []
         self._targets: set[str] = set()
         self._site_folders: dict[str, int] = {}
@@ -72,14 +76,17 @@ class Loaded:
             self.progress.write(target, spec.name)
             try:
                 with around(spec):
-                    return journals_load(spec)
+                    module = journals_load(spec)
+                on_module(spec.name)
+                return module
             finally:
                 stack.pop()
                 self.progress.write(target, stack[-1])
 
         self._targets.add(target)
         self.progress.write(target, target)
-        with self.journal.recording(target):
+        self._results = self._results or Results()
+        with taking_shortcuts(self._results) as on_module, self.journal.recording(target):
             journals_load = BOOTSTRAP._load_unlocked
             with (
                 replaced(BOOTSTRAP, "_load_unlocked", load),
@@ -106,6 +113,9 @@ class Loaded:
         """Get ready to fork, after some imports."""
         from threadpoolctl import ThreadpoolController
 
+        if self._results:
+            self._results.save()
+        self._results = None
         self.functions, is_first = None, self.thread_pools is None
         forking.keep_operators_at_exit()
         if folder := forking.remove_generated_folder():
@@ -115,6 +125,7 @@ class Loaded:
         self._site_folders = {folder: _modified(folder) for folder in folders}
         note_preloaded(by_default=is_first)
         self.journal.hide()
+        fill_gaps()
 
     def summary(self) -> m.TemplateReady:
         return m.TemplateReady(

@@ -16,7 +16,7 @@ import tempfile
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
@@ -28,7 +28,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchcrew.rank.shutdown import has_finalizer
-from torchcrew.template.effects import Effect
+from torchcrew.template.effects import AtExit, Effect
 from torchcrew.template.hooks import unwatch, watched
 from torchcrew.template.notes import Notes, is_torch, namespace, package_of
 
@@ -38,7 +38,7 @@ _READS_A_CLOCK = re.compile(
     rb"\n\w+(?::[^=\n]+)? = [^#\n]*\b"
     rb"(?:(?:time|monotonic|perf_counter)(?:_ns)?|strftime|now|utcnow|today)\("
 )
-_IMPORT = re.compile(rb"(?:import|from) [^;]*$")
+_NO_ASSIGNMENT = re.compile(rb"\s*(?:import|from|class|def) [^;]*$")
 _CLOCKS = frozenset("time time_ns monotonic perf_counter strftime datetime date dt".split())
 _SOURCES = _CLOCKS | {"os", "getpid", "urandom", "secrets", "uuid", "uuid4"}
 _DEFAULT_TORCH_SEED, _LARGEST_CHOSEN_SEED = 67280421310721, 2**44
@@ -109,6 +109,8 @@ class Renewal:
         self._taken: set[object] = set()
         self._recomputed: dict[int, Recomputed] = {}  # By the identity of the template's value.
         self._generators: dict[int, Callable[[], object]] = {}
+        self._bit_generators: list[object] = []
+        self._ordinary: set[type] = set()  # The classes that `_sort_new_objects` passes over.
 
     @contextmanager
     def watching(self, module: Callable[[], str]) -> Iterator[None]:
@@ -185,13 +187,14 @@ class Renewal:
         generator = getattr(generator, "_bit_generator", generator)
         self._generators[id(generator)] = getattr(generator, "seed", generator.__init__)
 
-    def of_module(self, name: str, module: object, *, acts_at_exit: bool) -> list[Effect]:
-        """What a rank must do as it imports a module that has just been executed."""
+    def of_module(self, name: str, module: object, done: Iterable[Effect]) -> list[Effect]:
+        """What else a rank must do as it imports a module that has just been executed."""
+        self._sort_new_objects()
         members, lines = namespace(module), self._lines.pop(name, {})
         draws = self._draws.pop(name, [])
-        for line in self._pid_lines.pop(name, ()):
-            if acts_at_exit:  # Such a handler often does nothing in a fork.
-                lines[line] = "its process id"
+        pid_lines = self._pid_lines.pop(name, ())
+        if pid_lines and AtExit in map(type, done):  # Such a handler often does nothing in a fork.
+            lines.update(dict.fromkeys(pid_lines, "its process id"))
         unwatch(members)
         main = sys.modules["__main__"]
         found: list[Effect] = [MainImported(members, k) for k, v in members.items() if v is main]
@@ -208,9 +211,9 @@ class Renewal:
                 source = b"\n" + text.read()
                 for clock in _READS_A_CLOCK.finditer(source):
                     lines.setdefault(source.count(b"\n", 0, clock.start() + 1), "")
-                rows = enumerate(source.splitlines() if lines else ())
-                # Parsing is slow, and an import statement assigns nothing to compute again.
-                if any(at in lines and (lines[at] or not _IMPORT.match(row)) for at, row in rows):
+                rows = dict(enumerate(source.splitlines() if lines else ()))
+                # Parsing is slow, and only an assignment has a value to compute again.
+                if any(lines[at] or not _NO_ASSIGNMENT.match(rows.get(at, b"")) for at in lines):
                     found += self._recompute(name, members, ast.parse(source[1:]), lines)
         again = {line for each in found if isinstance(each, Recomputed) for line in each.lines}
         steps = [(each.lines[0] if isinstance(each, Recomputed) else 0, each) for each in found]
@@ -255,9 +258,9 @@ class Renewal:
     def _holds_own_name(self, value: object) -> bool:
         """Whether an object has a text that was made of the pid or of random bytes."""
         marks = [each.hex() for each in self._taken if isinstance(each, bytes) and len(each) > 3]
-        mark = re.compile("|".join([rf"(?<!\d){os.getpid()}(?!\d)", *marks]))
         parts = (value if type(value) is dict else namespace(value)).values()
-        return any(issubclass(type(p), str | PurePath) and mark.search(str(p)) for p in parts)
+        text = " ".join(str(part) for part in parts if issubclass(type(part), str | PurePath))
+        return str(os.getpid()) in re.findall(r"\d+", text) or any(each in text for each in marks)
 
     def _find_torch_generators(self, members: dict[str, Any]) -> None:
         """The collector does not track them, so they are sought in globals and their attributes."""
@@ -271,26 +274,42 @@ class Renewal:
                 if is_random or self._is_taken(seed):
                     self._renew(value)
 
-    def survey(self) -> None:
-        """Find NumPy's generators, and the objects with finalizers, among those not yet frozen."""
+    def _sort_new_objects(self) -> None:
+        """Find NumPy's generators and the objects with finalizers, while they are in the cache."""
         objects = gc.get_objects()
-        bits = namespace(sys.modules.get("numpy.random")).get("BitGenerator", ())
-        types = list(map(type, objects))
-        kinds = {kind for kind in set(types) if issubclass(kind, bits) or has_finalizer(kind)}
-        for each in compress(objects, map(kinds.__contains__, types)):
-            if not isinstance(each, bits):
+        gc.freeze()
+        bits = namespace(sys.modules.get("numpy.random.bit_generator")).get("BitGenerator", ())
+        new = set(map(type, objects)) - self._ordinary
+        kinds = {kind for kind in new if issubclass(kind, bits) or has_finalizer(kind)}
+        self._ordinary |= new - kinds
+        for each in compress(objects, map(kinds.__contains__, map(type, objects))) if kinds else ():
+            if isinstance(each, bits):
+                self._bit_generators.append(each)
+            else:
                 with suppress(TypeError):
                     self._notes.finalizable.append((type(each).__module__, weakref.ref(each)))
-            elif self._is_taken(_numpy_seed(each)):
+
+    def survey(self) -> None:
+        """Settle which generators a rank seeds again, once the imports have seeded them."""
+        self._sort_new_objects()
+        for each in self._bit_generators:
+            if self._is_taken(_numpy_seed(each)):
                 self._renew(each)
+        self._bit_generators.clear()
         self._notes.reseeders = list(self._generators.values())
+
+
+def top_level_frame() -> FrameType:
+    """That of the module which is executing, or importlib's for an extension."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name not in ("<module>", "_call_with_frames_removed"):
+        frame = frame.f_back
+    return frame
 
 
 def _statement() -> tuple[str, int]:
     """The module whose top level is running, and its line. An extension has neither."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_name not in ("<module>", "_call_with_frames_removed"):
-        frame = frame.f_back
+    frame = top_level_frame()
     return str(frame.f_globals.get("__name__")), frame.f_lineno
 
 
