@@ -82,11 +82,6 @@ class LateChanges:
             self._check_patches(coming)
             for each in (sys.modules.keys() & coming) - self._causes.keys():
                 self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
-            for each, patch in self._notes.wrappers:  # It would wrap the function that is there.
-                if each in coming and getattr(patch.owner, patch.name, None) is not patch.old:
-                    self._rule_out(
-                        [each], f"{patch.name} has been replaced", m.Changed(modules=[each])
-                    )
         if (cause := self._causes.get(name)) is None:
             return True
         if self._is_elsewhere(name):
@@ -121,6 +116,10 @@ class LateChanges:
             self._rule_out(users, f"sys.path has gained {name}", m.Changed(modules=[name]))
 
     def _check_patches(self, coming: Collection[str]) -> None:
+        for each, patch in self._notes.wrappers:  # It would wrap the function that is there.
+            if each in coming and getattr(patch.owner, patch.name, None) is not patch.old:
+                cause = f"{patch.name} has been replaced"
+                self._rule_out([each], cause, m.Changed(left={each: cause}))
         new = set(self._imported.take()) - self._at_start - self._hidden.shown
         self._own |= {
             each
