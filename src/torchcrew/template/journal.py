@@ -208,6 +208,9 @@ class Journal:
         self._steps[-1][name] = None
         notes.add(name, module, steps, spec.origin)
         self._patches.add(name, module)
+        for wrapper, patch in notes.wrappers:
+            if id(getattr(patch.owner, patch.name)) in map(id, namespace(module).values()):
+                self._on_obstacle(name, f"imports {patch.name}, which {wrapper} replaces")
         done = (notes.effects[step] for step in steps if isinstance(step, int))
         for effect in self._renewal.of_module(name, module, done):
             steps[notes.index(effect)] = None
