@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 # Narrows a suite to some tests: paths, node ids, or @FILE with one of those on each line.
 TESTS ?=
+# One more than two cores, since many tests spend their time waiting for a timeout.
+WORKERS ?= 3
 # With it, each of the tests' thousands of processes would compile torchcrew anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -25,7 +27,7 @@ demo: $(VENV)/.examples
 	$(BIN)/torchcrew launch -n 2 examples/digits.py
 
 test: $(VENV)/.test
-	$(PYTEST) -n 2 --dist loadfile -m "not integration and not cluster and not long" $(TESTS)
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m "not integration and not cluster and not long" $(TESTS)
 
 # Other people's frameworks, the trackers, the examples and the long runs. It downloads distilgpt2.
 test-integration: $(VENV)/.dev

@@ -204,7 +204,7 @@ def _two_legs(directory, strategy):
     return leg(directory, strategy, STEPS)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_a_run_in_legs_equals_one_process_at_any_size_and_strategy(tmp_path, strategy):
     whole = leg(tmp_path / "whole", "ddp", STEPS)
     assert_same(on_ranks(2, _two_legs, tmp_path, strategy)[1], whole)

@@ -27,9 +27,13 @@ RUNS = [
     (Case(4, "hsdp", fused=True), SOME_POINTS),
 ]
 assert sum(len(points) for _, points in RUNS) >= 200
+SAMPLE = 0, 10, 15
 
 
-@pytest.mark.parametrize("seed", range(len(RUNS)))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(n, marks=[pytest.mark.long] * (n not in SAMPLE)) for n in range(len(RUNS))],
+)
 def test_a_fault_at_every_point_of_a_step(seed, tmp_path):
     setup, points = RUNS[seed]
     check_faults(setup, seed, tmp_path, points=points)

@@ -70,6 +70,7 @@ def test_a_hub_that_is_only_held_up_gets_longer(work, monkeypatch):
             link.send(m.Input(bytes(10_000_000)))
 
 
+@pytest.mark.integration
 def test_a_large_call_passes_through_a_small_hub(work):
     done = work.execute([sys.executable, work.write("call.py", LARGE_CALL)], timeout=300)
     assert done.returncode == 0, done.stderr

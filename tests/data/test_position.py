@@ -174,7 +174,7 @@ def _all_loops():
     return {name: _stops_that_go_wrong(draw, **options) for name, (draw, options) in loops.items()}
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_any_loop_resumes_from_any_step(world_size):
     for found in on_ranks(world_size, _all_loops):
         assert {name: stops for name, stops in found.items() if stops} == {}

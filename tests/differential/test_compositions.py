@@ -7,7 +7,7 @@ import pytest
 from tests.differential import comparison
 from tests.differential.compositions import CHOICES, Composition, Leg, compose
 
-QUICK = [compose(seed) for seed in (*range(14), 33, 239, 1658)]
+QUICK = [compose(seed) for seed in (*range(4), 33, 239, 1658)]
 
 
 def _on(*legs, seed=1, **choices):

@@ -35,7 +35,7 @@ def brood(work, *flags, **env):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("way", ["fork", "exec"])
+@pytest.mark.parametrize("way", ["fork", pytest.param("exec", marks=pytest.mark.long)])
 @pytest.mark.parametrize("layer", ["rank", "template", "hub", "client"])
 def test_kill_9_of_any_layer_leaves_nothing(work, layer, way):
     run = (

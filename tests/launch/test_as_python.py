@@ -236,8 +236,8 @@ def test_every_rank_of_every_run_has_its_own_random_state(warm):
     [
         ([], None),
         ([], "spawn"),
-        ([], "forkserver"),
-        (["--no-fork"], None),
+        pytest.param([], "forkserver", marks=pytest.mark.long),
+        pytest.param(["--no-fork"], None, marks=pytest.mark.long),
         pytest.param(["--no-fork"], "spawn", marks=pytest.mark.integration),
     ],
 )

@@ -264,7 +264,13 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("way", "script"), [(way, script) for way in ALL for script in CASES if way in CASES[script][0]]
+    ("way", "script"),
+    [
+        pytest.param(way, script, marks=[pytest.mark.long] * (way == "hsdp"))
+        for way in ALL
+        for script in CASES
+        if way in CASES[script][0]
+    ],
 )
 def test_the_verdict(results, way, script):
     _, stops, says = CASES[script]

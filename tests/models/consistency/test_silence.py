@@ -241,7 +241,14 @@ def results(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize(("way", "script"), [(way, each) for way in WAYS for each in SCRIPTS[way]])
+@pytest.mark.parametrize(
+    ("way", "script"),
+    [
+        pytest.param(way, each, marks=[pytest.mark.long] * (way in ("gloo", "hsdp")))
+        for way in WAYS
+        for each in SCRIPTS[way]
+    ],
+)
 def test_nothing_is_said(results, way, script):
     assert results(way)[script.__name__] == (None, [])
 
