@@ -7,6 +7,7 @@ activation checkpointing repeat it. If it was drawn from, the replaced stream th
 number, which keeps the ranks alike however much each drew.
 """
 
+import functools
 import hashlib
 import pickle
 import sys
@@ -39,22 +40,26 @@ _WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
 
 
 def get_torch_states() -> TorchStates:
-    device = get_device()
-    states = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device.type).get_rng_state(device)
-    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+    states = {"cpu": torch.default_generator.get_state().numpy().tobytes()}
+    if module := _accelerator_of(device := get_device()):
+        states[device.type] = module.get_rng_state(device).numpy().tobytes()
+    return states
 
 
 def set_torch_states(states: TorchStates) -> None:
     """Another type of device's state is ignored."""
-    device = get_device()
     for kind, content in states.items():
         state = torch.frombuffer(bytearray(content), dtype=torch.uint8)
         if kind == "cpu":
-            torch.set_rng_state(state)
-        elif kind == device.type:
-            torch.get_device_module(kind).set_rng_state(state, device)
+            torch.default_generator.set_state(state)
+        elif kind == (device := get_device()).type:
+            _accelerator_of(device).set_rng_state(state, device)
+
+
+@functools.cache  # Each forward pass asks five times, and reading a device's type is slow.
+def _accelerator_of(device: torch.device) -> Any:
+    """torch's module for the device, or None for the CPU."""
+    return None if device.type == "cpu" else torch.get_device_module(device.type)
 
 
 def _own_seed(content: bytes) -> int:
@@ -64,11 +69,9 @@ def _own_seed(content: bytes) -> int:
 
 def _seed_torch(states: TorchStates) -> None:
     """Give torch's generators a seed that comes from their `states` and this rank's share."""
-    seed, device = _own_seed(b"".join(states.values())), get_device()
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device.type).set_rng_state(state, device)
+    torch.default_generator.manual_seed(seed := _own_seed(b"".join(states.values())))
+    if module := _accelerator_of(device := get_device()):
+        module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 def _seeded_by_script() -> bool:
@@ -290,7 +293,8 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
 @untraced
 def _enter_forward(model: nn.Module, inputs: Any, compiled: bool) -> None:
     # A generator's state cannot be read or set while a CUDA graph is recorded.
-    is_recording = get_device().type == "cuda" and torch.cuda.is_current_stream_capturing()
+    is_cuda = _accelerator_of(get_device()) is torch.cuda
+    is_recording = is_cuda and torch.cuda.is_current_stream_capturing()
     if is_recording or get_data_split()[1] == 1:
         return
     with _lock:
