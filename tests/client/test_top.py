@@ -6,6 +6,7 @@ import socket
 
 import pexpect
 import pytest
+import torch
 
 from benchmarks.stragglers import SCRIPT
 from tests.support.commands import TORCHCREW, Workplace, wait_for
@@ -44,6 +45,8 @@ def top(place):
 )
 def test_the_straggler_is_named_unasked_and_by_top(runs, kind, function):
     (place, launch), (ranks, case) = runs[kind], CASES[kind]
+    if case["strategy"] == "fsdp" and torch.__version__ < "2.8":
+        pytest.skip("this torch's own FSDP does not run on CPU")
     launch.expect(f"time.sleep(case.delay)  # {kind}\n", timeout=150)
     assert re.findall(r"(?m)^Straggler: rank (\d+) on (\S+)", launch.err) == [
         (str(case["rank"]), HOST)

@@ -67,7 +67,7 @@ class Journal:
         self._known: set[str] = set()  # The names in sys.modules.
         self._copying = False
         self._deferred: dict[Deferred, str] = {}  # With the variable that each reads.
-        self._values: dict[str, dict[str, str]] = {}  # By variable or PREFIX*, until one changes.
+        self._seen: dict[str, dict[str, str]] = {}  # By variable or PREFIX*, until one changes.
 
     @property
     def module(self) -> str:
@@ -110,7 +110,7 @@ class Journal:
     def recording(self, target: str) -> Iterator[None]:
         """Watch the import of `target`: a module, or a lazy attribute of one."""
         self.unhide()
-        self._target, self._known, self._values = target, set(sys.modules), {}
+        self._target, self._known, self._seen = target, set(sys.modules), {}
         self._steps = [self._notes.targets.setdefault(target, {})]
         environ = type(os.environ)
         hooks = (
@@ -301,12 +301,12 @@ class Journal:
                 self._on_obstacle(module, f"reads {name}, which {exporter} sets")
 
     def _settings(self, key: str) -> dict[str, str]:
-        if key not in self._values:
+        if key not in self._seen:
             self._copying, env = True, os.environ
             names = [name for name in env if Notes.covers(key, name)] if "*" in key else [key]
-            self._values[key] = {name: env[name] for name in names if name in env}
+            self._seen[key] = {name: env[name] for name in names if name in env}
             self._copying = False
-        return self._values[key]
+        return self._seen[key]
 
     def _on_write(self, environ: object, name: object, value: str | None = None) -> None:
         if isinstance(name, str):
@@ -316,7 +316,7 @@ class Journal:
                 self._notes.exported[name] = value
                 if value != old and may_be_read(name):
                     self._on_export(name, value)
-        self._values.clear()
+        self._seen.clear()
 
     def _on_export(self, name: str, value: str | None) -> None:
         package = package_of(self.module)
