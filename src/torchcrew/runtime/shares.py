@@ -190,7 +190,7 @@ def current_share() -> Share:
 
 def is_of_current_batch(tensor: torch.Tensor) -> bool:
     found, (memory, _) = _current(), _marks(tensor)
-    return bool(found and memory) and any(each() is memory[0] for each in found[1].memory)
+    return any(each() is own for own in memory for each in found[1].memory) if found else False
 
 
 def without_repeats(weight: Any) -> Any:

@@ -116,13 +116,13 @@ class Call:
             return Origin(formula=Total.of("sum", result), summed=tensor.numel(), is_sure=False)
         elif letters := batch_dims.letters_of(name, self.args):
             return self._product(*letters, result)
-        dims = [
+        places = [
             (batch_dims.moved(name, self.args, self.kwargs, each, place, result), each)
             for each, place in self.of_samples
         ]
-        known = {dim: each for dim, each in dims if dim >= 0}
-        if broadcasts(name) and len(known) > 1 and min(map(result.size, known)) > 1:
-            return _pairs([each for _, each in dims])
+        known = {dim: each for dim, each in places if dim >= 0}
+        if broadcasts(name) and len(known) > 1 and min(result.shape[each] for each in known) > 1:
+            return _pairs([each for _, each in places])
         moved = batch_dims.moved(name, self.args, self.kwargs, tensor, dim, result)
         return Origin(moved, statistics=self._spread_totals())
 

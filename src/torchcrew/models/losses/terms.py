@@ -15,7 +15,7 @@ from torchcrew.torch_private.autograd import saved
 from torchcrew.torch_private.compiled_loss import branches_of
 
 _MARK = "torchcrew"  # The key, in a node's metadata, of the forward pass whose output it made.
-JOINED = "torchcrew formula"  # That of the function of totals which the node computes.
+_JOINED = "torchcrew formula"  # That of the function of totals which the node computes.
 
 SMALLEST_LOSS_SCALE = 128
 
@@ -77,6 +77,14 @@ def mark_of(node: Any) -> Any:
     return node.metadata.get(_MARK)
 
 
+def mark_formula(node: Any, formula: Any) -> None:
+    node.metadata[_JOINED] = formula
+
+
+def formula_of(node: Any) -> Any:
+    return node.metadata.get(_JOINED)
+
+
 def walk(roots: Iterable[Node | None], seen: set[Node]) -> Iterator[Node]:
     """The nodes below `roots` that are not in `seen`, the nearest first."""
     queue = deque(roots)
@@ -110,7 +118,7 @@ def read_loss(
             edges.add(term.parent)
             if forward := mark_of(term.node):
                 term = term.changed(forward=forward)
-            if JOINED in term.node.metadata:
+            if formula_of(term.node):
                 terms.append(_traced(term, unmarked).changed(kind="joined", way=[]))
                 continue
             if (parts := _parts(term, curves)) is not None:

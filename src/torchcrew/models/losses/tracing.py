@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
 from torchcrew.models.losses.origins import Call, Origin
-from torchcrew.models.losses.terms import JOINED
+from torchcrew.models.losses.terms import mark_formula
 from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
@@ -212,7 +212,7 @@ class _Tracer(TorchFunctionMode):
         if result.numel() == 1 and (node := result.grad_fn):
             is_passed_on = call.is_linear() and all(t.numel() == 1 for t, _ in call.inputs)
             if origin.needs_joining and not (is_passed_on and call.name in _PASSED_ON):
-                node.metadata[JOINED] = origin.formula
+                mark_formula(node, origin.formula)
             if origin.is_sure and not any(each.is_of_model for each in origin.statistics):
                 self._judged.add(node)
         return origin

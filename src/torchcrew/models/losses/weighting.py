@@ -208,7 +208,7 @@ def _weigh(
         account = account._replace(statistics=tuple(statistics))
     accounts, place = heard or _exchange(account, forward, is_whole)
     joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
-    formulas = [node.metadata[terms.JOINED] for node, _ in joined]
+    formulas = [terms.formula_of(node) for node, _ in joined]
     forms = {(len(each.operands), *(row.form() for row in each.rows)) for each in accounts}
     tracer.end_pass(frozenset(forms), formulas)
     _refuse_ambiguous_sums(accounts)
@@ -341,7 +341,7 @@ def _account(
     rows = []
     for term, constant, is_pick in zip(found, constants, picks, strict=True):
         if term.kind == "joined":
-            outline = _INSIDE_CURVE if term.below else term.node.metadata[terms.JOINED].outline()
+            outline = _INSIDE_CURVE if term.below else terms.formula_of(term.node).outline()
             rows.append(TermAccount("joined", 1, is_real=True, is_of_data=True, formula=outline))
             continue
         if terms.is_of_shards(term):
