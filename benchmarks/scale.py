@@ -27,7 +27,8 @@ import psutil
 from benchmarks.commands import HERE, table
 from torchcrew import __version__
 from torchcrew.agent.uplink import Uplink
-from torchcrew.client.hub import OwnHub, new_name, request
+from torchcrew.client.hub import OwnHub, request
+from torchcrew.client.hub_start import new_name
 from torchcrew.cluster.hosts import Host
 from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import Category, Frame, Raised, RankExit

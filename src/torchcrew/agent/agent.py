@@ -15,6 +15,7 @@ from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.streams import Send
 from torchcrew.agent.template import TemplateProcess
+from torchcrew.agent.template_start import template_env
 from torchcrew.agent.template_wait import wait_for_template
 from torchcrew.agent.usage import usage
 from torchcrew.errors import TorchcrewError, UsageError
@@ -23,7 +24,6 @@ from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
-from torchcrew.system.import_env import absolute_paths
 from torchcrew.system.network import check_gloo_interfaces, interface_names, listen
 from torchcrew.system.resources import may_have_accelerators, usable_cpus
 
@@ -186,9 +186,7 @@ class Agent:
         self, plan: PreloadPlan, env: dict[str, str], send: Send
     ) -> TemplateProcess:
         spec, host = plan.spec, self._config.host
-        # The thread count that we choose is applied after the fork, so any count can share it.
-        ours = {**env, "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or "1", **spec.early_variables}
-        ours.update(absolute_paths(ours, spec.cwd))  # The template serves any folder, from /.
+        ours = template_env(env, spec.cwd, spec.early_variables)
         fork, template = wants_fork(spec), self._template
         if template and not template.death:
             await wait_for_template(template, plan, host, send)  # An earlier run's work.

@@ -5,17 +5,17 @@ import os
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from torchcrew.agent import template_start
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.system.event_loop import background
 from torchcrew.system.import_env import import_settings
-from torchcrew.system.processes import Descendants, detached, our_python, remove_openmp_file
+from torchcrew.system.processes import Descendants, remove_openmp_file
 from torchcrew.system.progress import ImportProgress
 from torchcrew.text import how_it_ended
 
@@ -45,31 +45,16 @@ class TemplateProcess:
         self._descendants = Descendants()
         self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
         self._printed, self._last_import = b"", ""
-        ours, theirs = socket.socketpair()
-        self._descriptor_socket, their_descriptor_socket = socket.socketpair()
-        self._output, their_output = os.pipe()
-        self._progress_file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        started = template_start.start(packages, env, folder)
+        self._descriptor_socket, self._output = started.descriptor_socket, started.output
+        self._process, self._progress_file = started.process, started.progress_file
         self.progress = ImportProgress(self._progress_file.fileno())
-        descriptors = (theirs.fileno(), their_descriptor_socket.fileno(), self.progress.descriptor)
-        self._process = subprocess.Popen(
-            our_python("template.main", *map(str, descriptors), folder, *packages, flags=["-u"]),
-            env=env,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=their_output,
-            stderr=their_output,
-            pass_fds=descriptors,
-            **detached(),
-        )
         self.pid = self._process.pid  # Until a spare takes its place.
-        theirs.close()
-        their_descriptor_socket.close()
-        os.close(their_output)
         os.set_blocking(self._output, False)
         asyncio.get_running_loop().add_reader(self._output, self._read_output)
         self._link = Link(m.TemplateToAgent)
         self._link.on_message, self._link.on_close = self._dispatch, self._on_close
-        self.work = background(self._start(ours))
+        self.work = background(self._start(started.channel))
 
     async def _start(self, sock: socket.socket) -> None:
         await self._link.attach(sock)

@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from torchcrew.checks import environment, facts, host_probe, limits, network, software, training
 from torchcrew.checks.check import Check, Verdict, combine, fail, ok, passed
 from torchcrew.checks.facts import HostFacts, HostQuery, RankFacts
-from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client.hub import OwnHub
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.run import RunClient

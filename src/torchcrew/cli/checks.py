@@ -8,7 +8,7 @@ from contextlib import closing
 from torchcrew.checks import training
 from torchcrew.checks.check import Check, show
 from torchcrew.checks.doctor import CheckRunner, Doctor, checked_layout
-from torchcrew.client.hub import new_name
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.options import plan
 from torchcrew.client.options.launch import (
     PLACEMENT,

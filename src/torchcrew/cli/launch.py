@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 
 from msgspec.structs import replace
 
-from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client import hub_start
+from torchcrew.client.hub import OwnHub
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.options import handover, plan
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import launch_options, launch_parser, parse_launch
@@ -38,6 +40,7 @@ def launch(argv: list[str]) -> int:
         with ExitStack() as snapshot:
             return _launch(argv, snapshot)
     finally:
+        hub_start.give_up_guess()
         with suppress(OSError):
             os.utime(end_file)
 
@@ -82,7 +85,10 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
     plan.open_logs(options, spec)
     # Through the hub's own descriptor, rank 0 gets a real file or terminal.
     inherit = config.starter is None
-    hub = OwnHub(plan.with_keys(config), inherit_stdin=inherit)
+    if started := hub_start.take_guess() if inherit and not config.rendezvous else None:
+        config = replace(config, name=started.name)
+    hub_start.give_up_guess()
+    hub = OwnHub(plan.with_keys(config), started, inherit_stdin=inherit)
     try:
         from torchcrew.client.run import RunClient
 
@@ -130,6 +136,7 @@ def _record_handover(submitted: str, spec: RunSpec, dry_run: bool | None) -> Non
 
 
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:
+    hub_start.give_up_guess()
     if dry_run:
         print(shlex.join(command))
     elif "TORCHCREW_SNAPSHOT_COPY" in env:

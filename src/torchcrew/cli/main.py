@@ -75,6 +75,10 @@ def _run(name: str, argv: "list[str]") -> int:
     from torchcrew.errors import RunFailed, TorchcrewError, UsageError
 
     try:
+        if name == "launch":
+            from torchcrew.client.hub_start import guess
+
+            guess(argv)
         module = import_module(f"torchcrew.cli.{COMMANDS[name][0]}")
         status: int = getattr(module, name)(argv)
         sys.stdout.flush()

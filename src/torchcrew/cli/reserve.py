@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchcrew.cli.job import add_job_option
-from torchcrew.client.hub import new_name
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.jobs import submitted
 from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
 from torchcrew.client.jobs.submit import launch_request

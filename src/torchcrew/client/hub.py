@@ -12,13 +12,13 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 import msgspec
 
+from torchcrew.client.hub_start import Started
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
 from torchcrew.protocol.errors import HubLost, HubSilent
 from torchcrew.protocol.spec import HubConfig
 from torchcrew.system.folders import checked_root
-from torchcrew.system.processes import detached, our_python
 
 if TYPE_CHECKING:
     import psutil
@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 
 _ANSWER_SECONDS = 20.0
 Reply = TypeVar("Reply", bound=m.Message)
-
-
-def new_name() -> str:
-    return os.urandom(5).hex()
 
 
 def _address_here(name: str) -> "HubAddress":
@@ -45,24 +41,19 @@ class OwnHub:
     """A hub that this process started. Unless it is served, it lives as long as `channel`."""
 
     def __init__(
-        self, config: HubConfig, *, inherit_stdin: bool = False, log: IO[bytes] | None = None
+        self,
+        config: HubConfig,
+        started: Started | None = None,
+        *,
+        inherit_stdin: bool = False,
+        log: IO[bytes] | None = None,
     ) -> None:
         self._folder = os.path.join(checked_root(), config.name)
-        ours, theirs = socket.socketpair()
-        reader, writer = os.pipe()  # Not argv, where every user could read the job's key.
-        self.process = subprocess.Popen(
-            our_python("hub.main", str(reader), str(theirs.fileno())),
-            stdin=None if inherit_stdin else subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            pass_fds=(reader, theirs.fileno()),
-            **detached(),  # Ctrl-C is the client's to interpret.
-        )
-        theirs.close()
-        os.close(reader)
-        with suppress(BrokenPipeError), open(writer, "wb") as file:
+        started = started or Started(inherit_stdin=inherit_stdin, log=log)
+        self.process = started.process
+        with suppress(BrokenPipeError), open(started.config_pipe, "wb") as file:
             file.write(msgspec.json.encode(config))
-        self.channel = HubChannel(ours, self.process.pid)
+        self.channel = HubChannel(started.socket, self.process.pid)
         self.channel.address = _address_here(config.name)
 
     def is_busy(self) -> bool:

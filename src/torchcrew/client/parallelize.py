@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, ov
 import msgspec
 from msgspec.structs import replace
 
-from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client.hub import OwnHub
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.options import plan
 from torchcrew.client.run import RunClient
 from torchcrew.client.script.imports import call_imports

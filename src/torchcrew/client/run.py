@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchcrew.client.hub import new_name
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.terminal.debugger import Debugger
 from torchcrew.client.terminal.display import Display, describe_streams
 from torchcrew.client.terminal.signals import SignalPipe

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcrew import __version__
+from torchcrew.agent.template_start import give_up_guess
 from torchcrew.cluster.environment import changes_by_setup
 from torchcrew.cluster.hosts import Host, is_this_host
 from torchcrew.errors import TorchcrewError
@@ -30,13 +31,17 @@ def main() -> None:
     name_process("torchcrew-hub")
     source, *creator = map(int, sys.argv[1:])
     with open(source, "rb", closefd=source != 0) as file:
-        config = msgspec.json.decode(file.read(), type=HubConfig)
+        if not (text := file.read()):  # The launch that has started it needs none.
+            return give_up_guess()
+    config = msgspec.json.decode(text, type=HubConfig)
     if config.served and not config.batch and os.fork():
         os._exit(0)  # So that its creator is left no child to wait for.
     try:
         reason = asyncio.run(_serve(config, creator))
     except TorchcrewError as error:
         sys.exit(f"torchcrew: {error}")
+    finally:
+        give_up_guess()
     if config.served:
         end = msgspec.json.encode(JobEnd(job=config.name, reason=reason))
         print(end.decode(), file=sys.stderr, flush=True)

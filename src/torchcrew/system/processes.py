@@ -27,15 +27,14 @@ _TASKS = "/proc/self/task"
 _GLOO_SECONDS = 10.0
 
 
-def our_python(module: str, *args: str, flags: Sequence[str] = ()) -> list[str]:
-    """The command that calls `main()` of torchcrew.MODULE in this interpreter.
+def our_python(module: str, *args: str, flags: Sequence[str] = (), first: str = "") -> list[str]:
+    """The command that calls `main()` of torchcrew.MODULE in this interpreter, after `first`'s.
 
     Unlike -m, it keeps the working directory off sys.path, where a user's random.py or queue.py
     would shadow the standard library's.
     """
-    code = (
-        f"import sys;sys.path[:]=filter(None,sys.path);from torchcrew.{module} import main;main()"
-    )
+    calls = (f"from torchcrew.{each} import main;main()" for each in (first, module) if each)
+    code = ";".join(["import sys;sys.path[:]=filter(None,sys.path)", *calls])
     return [sys.executable, *flags, "-c", code, *args]
 
 

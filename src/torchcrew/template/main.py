@@ -28,6 +28,7 @@ from torchcrew.system.processes import (
 )
 from torchcrew.system.progress import ImportProgress
 from torchcrew.template import after_fork, batch, preload
+from torchcrew.template.heap import with_room_for_frames
 
 STORE = -1
 _NAME = "torchcrew-tmpl"
@@ -50,6 +51,7 @@ class Template:
         self.detach = os.setpgrp if stays_in_session() else os.setsid
         self.wakeup, self.alarm = os.pipe()
 
+    @with_room_for_frames
     def serve(self, packages: list[str]) -> None:
         self.tie_to_agent()
         summary = preload.load(self.loaded, packages)

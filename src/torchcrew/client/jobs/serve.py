@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from torchcrew.client.hub import OwnHub, new_name
+from torchcrew.client.hub import OwnHub
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.jobs import job_file, sync
 from torchcrew.client.jobs.job import Job, connection, environment, load, without_hub
 from torchcrew.client.jobs.job_file import JobRecord

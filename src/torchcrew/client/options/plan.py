@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from torchcrew.client.hub import new_name
+from torchcrew.client.hub_start import new_name
 from torchcrew.client.options.launch import LaunchOptions
 from torchcrew.client.options.rendezvous import endpoint
 from torchcrew.client.options.values import starter_words
