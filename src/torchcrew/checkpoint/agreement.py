@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torchcrew.errors import UsageError
 from torchcrew.runtime import groups, preemption
 from torchcrew.text import say
-from torchcrew.torch_private.autograd import store_of
+from torchcrew.torch_private.groups import store_of
 
 _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.01  # Between two looks at the store.
 _LOOKS_A_SECOND = 5000  # By all ranks together, at most.

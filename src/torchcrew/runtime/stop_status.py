@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torchcrew.runtime import groups
 from torchcrew.runtime.identity import get_rank, get_world_size
 from torchcrew.system import exit_status
-from torchcrew.torch_private.autograd import store_of
+from torchcrew.torch_private.groups import store_of
 
 _LONGEST_WAIT = timedelta(minutes=5)  # For the other ranks, which may still be saving.
 

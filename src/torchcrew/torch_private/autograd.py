@@ -67,16 +67,3 @@ def _one_user() -> int:
 def saved(node: Node, name: str) -> Any:
     """What `node` keeps for backward under `name`, or None."""
     return getattr(node, f"_saved_{name}", None)
-
-
-def is_joining(model: torch.nn.Module) -> bool:
-    """Whether `model` has been given to `join()`, after which ranks may take unequal steps."""
-    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
-
-
-def store_of(group: Any) -> Any:
-    """The key-value store of a process group, or None."""
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    lookup = getattr(torch.distributed.distributed_c10d, "_get_process_group_store", None)
-    return lookup and lookup(group)

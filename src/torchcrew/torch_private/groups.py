@@ -55,3 +55,13 @@ def has_failed_on(device: Any) -> bool:
             if group._get_backend(device).get_error().name != "SUCCESS":
                 return True
     return False
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store of a process group, or None."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    lookup = getattr(
+        sys.modules["torch.distributed.distributed_c10d"], "_get_process_group_store", None
+    )
+    return lookup and lookup(group)

@@ -45,3 +45,8 @@ def unsaved_buffers(module: nn.Module) -> Collection[str]:
 def ignored_by_ddp(module: nn.Module) -> Collection[str]:
     """The names of the parameters and buffers that the model asks DDP to leave alone."""
     return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def is_joining(model: nn.Module) -> bool:
+    """Whether `model` has been given to `join()`, after which ranks may take unequal steps."""
+    return bool(getattr(getattr(model, "_join_config", None), "enable", False))

@@ -48,7 +48,8 @@ from torchcrew.runtime.collectives import broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
 from torchcrew.system.files import write_whole
 from torchcrew.text import say
-from torchcrew.torch_private.autograd import store_of, untraced
+from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.groups import store_of
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchcrew.runtime import step_values
 from torchcrew.runtime.groups import backends, cpu_group, world
 from torchcrew.text import say
-from torchcrew.torch_private.autograd import store_of
+from torchcrew.torch_private.groups import store_of
 
 Group = dist.ProcessGroup | None
 

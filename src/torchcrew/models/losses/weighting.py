@@ -41,7 +41,8 @@ from torchcrew.models.losses.tracing import tracer
 from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves
-from torchcrew.torch_private.autograd import is_joining, untraced
+from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.layers import is_joining
 
 
 @dataclass
