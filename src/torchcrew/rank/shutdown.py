@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
@@ -34,6 +35,7 @@ class Inherited(NamedTuple):
 
     modules: Collection[str]
     finalizable: Iterable[object]
+    has_exit_functions: bool  # Of Py_AtExit, beyond the template's.
 
 
 def skip_earlier_exit_handlers() -> None:
@@ -69,9 +71,19 @@ def exit_interpreter(status: int, inherited: Inherited | None, *, wait: float) -
     # Python drops the first of these just before it frees the modules, and the second just after.
     if inherited:
         vars(sys)["__interactivehook__"] = _Teardown(inherited)
+        # Those functions are yet to come, and a stream that fails to flush changes the status.
+        has_own_streams = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+        if _exits_quickly and not (inherited.has_exit_functions or has_own_streams):
+            _exit_after_last_collection(max(status, 0))
     vars(sys)["_torchcrew_exit"] = _LastStep(status, wait)
     _queue_destructors()
     sys.exit(max(status, 0))
+
+
+def _exit_after_last_collection(status: int) -> None:
+    """Python then only frees its own types and strings, which copies much of the shared memory."""
+    leave = staticmethod(partial(ctypes.CDLL(None).exit, status))
+    vars(sys)["__builtins__"] = type("Exit", (), {"__del__": leave})()  # This name is dropped last.
 
 
 def exit_without_freeing(status: int, inherited: Inherited | None) -> NoReturn:

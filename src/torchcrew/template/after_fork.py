@@ -25,6 +25,8 @@ from torchcrew.template.late_variables import LateChanges, foreseen_obstacle
 from torchcrew.template.preload import Loaded
 from torchcrew.torch_private import c10d_hooks, forking
 
+_kept: list[Loaded] = []  # To free the template's notes at exit, a rank would copy their pages.
+
 
 def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoReturn:
     *standard, channel, dumps = descriptors
@@ -45,6 +47,7 @@ def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoRetu
     if cause := foreseen_obstacle(spawn, hidden, folders):
         monitor.send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause}))
         _exec_python(spawn, channel, dumps)
+    _kept.append(loaded)
     processes.name_process(f"torchcrew-r{spawn.rank}")
     os.environ.clear()
     os.environ.update(unpack(spawn.env))
@@ -58,7 +61,9 @@ def start_rank(spawn: m.Spawn, descriptors: list[int], loaded: Loaded) -> NoRetu
 
     def inherited() -> Inherited:
         monitor.send(m.Changed(variables=late.changed()))
-        return Inherited(from_start | hidden.shown, hidden.finalizable())
+        return Inherited(
+            from_start | hidden.shown, hidden.finalizable(), exit_functions.any_added()
+        )
 
     entry.run(spawn, monitor, inherited)
 

@@ -25,3 +25,8 @@ def skip_since_mark() -> None:
     mark()
     for at in range(min(_marks, default=0), max(_marks, default=0)):
         _runtime[at] = _NOTHING.value
+
+
+def any_added() -> bool:
+    """In a fork: whether its own imports have added one."""
+    return len(_marks) < 2 or bool(_runtime[_marks[-1] + 1])
