@@ -1,6 +1,7 @@
 """Tell the agent which installed modules a rank imports, so that the next run can preload them."""
 
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 
@@ -27,6 +28,11 @@ class ImportedModules:
     def __init__(self) -> None:
         self._seen: set[str] = set()
         self._count = 0
+
+    def pass_over(self, coming: Collection[str]) -> None:
+        """These are about to enter sys.modules, and need no look."""
+        self._seen.update(coming)
+        self._count += len(coming)
 
     def take(self) -> list[str]:
         if len(sys.modules) == self._count:

@@ -83,6 +83,7 @@ class LateChanges:
             for each in (sys.modules.keys() & coming) - self._causes.keys():
                 self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
         if (cause := self._causes.get(name)) is None:
+            self._imported.pass_over(coming)
             return True
         if self._is_elsewhere(name):
             return False
