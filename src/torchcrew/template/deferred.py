@@ -40,6 +40,8 @@ class Deferred(Effect):
                 match value:
                     case ast.Call(ast.Name("getattr"), [ast.Name(a), ast.Constant(b), default]):
                         value = default if (a, b) == (owner, key) else value
+                    case _:
+                        pass
             case _:
                 raise ValueError("it is not an assignment")
         self._key, file = key, frame.f_code.co_filename
