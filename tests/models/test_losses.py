@@ -538,7 +538,7 @@ def _line_search():
     return tc.full_state_dict(model), loss.detach()
 
 
-def test_a_line_search_sees_the_loss_of_the_joined_batch():
+def test_a_line_search_sees_the_loss_of_the_global_batch():
     assert_same(on_ranks(2, _line_search), [_line_search()] * 2, 1e-7)
 
 

@@ -20,7 +20,7 @@ Group = dist.ProcessGroup | None
 # How long a rank waits under no_sync, if the others are known to keep in step, and if not.
 _TIMEOUT = 60.0
 _FIRST_TIMEOUT = 5.0
-_REDUCTIONS_EXPECTED = 100  # For so many after a meeting, a rank says that it comes to none.
+_REDUCTIONS_EXPECTED = 100  # For so many after an exchange, a rank says that it comes to none.
 
 
 def gather(value: Any, groups: Sequence[Group]) -> tuple[list[Any], int]:
@@ -53,7 +53,7 @@ def gather_on_device(values: Tensor, groups: Sequence[Group]) -> Tensor:
     return rows
 
 
-class Meetings:
+class StoreExchange:
     """Exchanges in the backward passes that DDP does not reduce, to which a rank need not come.
 
     They go through the group's store, where all who come agree on whether all came.
@@ -65,11 +65,11 @@ class Meetings:
         self.reductions = 0
         self.count = 0  # Since the latest reduction.
         self._expected_until = 0
-        self._have_met = False
+        self._has_succeeded = False
         self._is_off = self._has_waited_in_vain = False
         self._spent: list[str] = []
 
-    def attend(self, value: Any, in_step: bool) -> list[Any] | None:
+    def gather(self, value: Any, in_step: bool) -> list[Any] | None:
         """Every rank's value, or None on all ranks. `in_step` says that all should come."""
         self.count += 1
         if self._is_off or self._store is None:
@@ -79,7 +79,7 @@ class Meetings:
         if store.add(f"{key}/arrived", 1) == self._size:
             store.compare_set(key, "", "on")
         elif not self._has_waited_in_vain:
-            self._wait(key, _TIMEOUT if in_step or self._have_met else _FIRST_TIMEOUT)
+            self._wait(key, _TIMEOUT if in_step or self._has_succeeded else _FIRST_TIMEOUT)
         if store.compare_set(key, "", "off") != b"on":
             self._is_off = True
             return None
@@ -87,7 +87,7 @@ class Meetings:
         for spent in self._spent:  # Every rank is past them.
             store.delete_key(spent)
         self._spent = [f"{key}/{self._rank}", *([key, f"{key}/arrived"] * (self._rank == 0))]
-        self._have_met = True
+        self._has_succeeded = True
         return [pickle.loads(each) for each in values]
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Meetings:
             self._spent.append(key)
 
     def reopen(self, counts: Sequence[int]) -> None:
-        """That backward pass has shown how many meetings each rank came to."""
+        """That backward pass has shown how many exchanges each rank came to."""
         if any(counts):
             self._expected_until = self.reductions + _REDUCTIONS_EXPECTED
         self._has_waited_in_vain &= len(set(counts)) > 1
@@ -121,11 +121,11 @@ class Meetings:
             time.sleep(min(waited / 8, 0.02))
 
 
-_meetings: "weakref.WeakKeyDictionary[object, Meetings]" = weakref.WeakKeyDictionary()
+_store_exchanges: "weakref.WeakKeyDictionary[object, StoreExchange]" = weakref.WeakKeyDictionary()
 
 
-def meetings_of(group: Group) -> Meetings:
+def store_exchange_of(group: Group) -> StoreExchange:
     group = group or world()
-    if group not in _meetings:
-        _meetings[group] = Meetings(group)
-    return _meetings[group]
+    if group not in _store_exchanges:
+        _store_exchanges[group] = StoreExchange(group)
+    return _store_exchanges[group]

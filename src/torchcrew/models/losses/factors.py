@@ -1,4 +1,4 @@
-"""The factor by which a rank must scale a term, for the ranks' mean to be the joined batch's.
+"""The factor by which a rank must scale a term, for the ranks' mean to be the global batch's.
 
 One process divides all of a term's elements by one number. So each rank's divisor is replaced by
 the ranks' mean divisor, which changes nothing where the script has already done so. Numbers that

@@ -1,4 +1,4 @@
-"""Weigh each rank's part of a loss, so that the ranks' mean gradient is the joined batch's.
+"""Weigh each rank's part of a loss, so that the ranks' mean gradient is the global batch's.
 
 A wrapped model marks its outputs. When backward starts from a loss that comes from them, the ranks
 compare the loss's terms, and scale the gradient of each. That is above synchronised BatchNorm,
@@ -51,7 +51,7 @@ class MarkedForward:
 
     model: "weakref.ref[nn.Module]"
     groups: Sequence[exchange.Group]
-    meetings: exchange.Meetings | None  # None for a sharded model.
+    by_store: exchange.StoreExchange | None  # None for a sharded model.
     share: shares.Share
     samples: int
     is_synced: bool  # False under DDP's no_sync.
@@ -67,7 +67,7 @@ class _LossAccount(NamedTuple):
     operands: list[tuple[Sent, ...]]  # For each curve: values, each with its inner coefficients.
     samples: int  # For ranks whose losses have different terms.
     on_device: int
-    meetings: int
+    store_exchanges: int
     statistics: tuple[tuple[str, float], ...] = ()  # See origins.Statistic.
 
 
@@ -122,12 +122,12 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
         samples = next((each.size(0) for each in inputs if each.dim()), 1)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         groups = [None if model.process_group is dist.group.WORLD else model.process_group]
-        meetings, reduces = exchange.meetings_of(groups[0]), model.require_backward_grad_sync
+        by_store, reduces = exchange.store_exchange_of(groups[0]), model.require_backward_grad_sync
     else:
         groups = vars(model).get("_weighed_over", Groups([None])).groups
-        meetings, reduces = None, True
+        by_store, reduces = None, True
     _latest[model] = MarkedForward(
-        weakref.ref(model), groups, meetings, share, samples, reduces, torch.is_grad_enabled()
+        weakref.ref(model), groups, by_store, share, samples, reduces, torch.is_grad_enabled()
     )
     if tracer.passes and torch.is_grad_enabled() and not is_running():
         tracer.enter_model(model, inputs, share, samples)
@@ -185,8 +185,8 @@ def _outline_of(roots: Roots) -> tuple[object, Any]:
     outline, forward = terms.outline_of(roots[0][0])
     if forward is None:
         return None, None
-    meetings = forward.meetings.count if forward.meetings else 0
-    return (outline, forward.share, forward.samples, meetings), forward
+    exchanges = forward.by_store.count if forward.by_store else 0
+    return (outline, forward.share, forward.samples, exchanges), forward
 
 
 def _weigh(
@@ -387,9 +387,9 @@ def _account(
             yield from (coefficient for _, coefficient in operand.inner)
 
     operands = [tuple(map(send, numbers_of(curve))) for curve in curves]
-    meetings = forward.meetings.count if forward.meetings else 0
+    exchanges = forward.by_store.count if forward.by_store else 0
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
-    return _LossAccount(rows, operands, samples, len(values), meetings)
+    return _LossAccount(rows, operands, samples, len(values), exchanges)
 
 
 def _statistic_in(term: Term) -> str | None:
@@ -431,22 +431,22 @@ def _exchange(
     account: _LossAccount, forward: MarkedForward, is_whole: bool
 ) -> tuple[list[_LossAccount], int]:
     """The ranks' accounts and this rank's place. Only its own if all are known to be the same."""
-    if (meetings := forward.meetings) is None:
+    if (by_store := forward.by_store) is None:
         return exchange.gather(account, forward.groups)
     model, (group,) = forward.model(), forward.groups
     if model is None or is_joining(model):
         return [], 0
     if forward.is_spent or not (forward.is_synced and is_whole):
         in_step = is_whole and not forward.is_spent and forward.share.samples is not None
-        return meetings.attend(account, in_step) or [], dist.get_rank(group)
+        return by_store.gather(account, in_step) or [], dist.get_rank(group)
     forward.is_spent = True
-    meetings.close()
+    by_store.close()
     all_same = getattr(model, "_all_same", None)
     if all_same and all_same(repr(account).encode()) and not account.on_device:
         accounts, place = [account], 0
     else:
         accounts, place = exchange.gather(account, forward.groups)
-    meetings.reopen([each.meetings for each in accounts])
+    by_store.reopen([each.store_exchanges for each in accounts])
     return accounts, place
 
 
@@ -466,7 +466,7 @@ def _table(
 def _joined_operands(
     columns_of: dict[Curve, list[Tensor]], found: list[Term], factors: list[Tensor]
 ) -> dict[Curve, list[Tensor]]:
-    """Each curve's operands on the joined batch, from what the ranks have sent for it."""
+    """Each curve's operands on the global batch, from what the ranks have sent for it."""
 
     def is_total(operand: Operand) -> bool:
         return len(operand.terms) == 1 and sums.is_total_inside(found[operand.terms[0]], operand)
@@ -549,7 +549,7 @@ def _times(value: Tensor, factor: Any) -> Tensor:
 
 
 def _join_closure(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """L-BFGS chooses its steps by the loss, so every rank must see that of the joined batch."""
+    """L-BFGS chooses its steps by the loss, so every rank must see that of the global batch."""
     if tracer.is_stacked and not torch.compiler.is_compiling():
         tracer.leave_stack()
     if not isinstance(optimizer, torch.optim.LBFGS):
