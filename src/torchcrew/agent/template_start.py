@@ -17,7 +17,7 @@ from torchcrew.system.processes import detached, our_python, remove_openmp_file
 from torchcrew.torch_private.forking import COMPILER
 
 
-class Started:
+class StartedTemplate:
     """A process that imports `packages`, and our ends of what connects us to it."""
 
     def __init__(self, packages: tuple[str, ...], env: Mapping[str, str], folder: str) -> None:
@@ -51,7 +51,7 @@ class Started:
             each.close()
 
 
-_guessed: list[Started] = []
+_guessed: list[StartedTemplate] = []
 
 
 def template_env(env: Mapping[str, str], cwd: str, early: Mapping[str, str]) -> dict[str, str]:
@@ -66,16 +66,16 @@ def main() -> None:
     name = sys.argv.pop()
     with suppress(OSError, TorchcrewError):  # The launch will come to that, and say it better.
         env = template_env({"PWD": os.getcwd(), **os.environ}, os.getcwd(), {})
-        _guessed.append(Started(("torch", COMPILER), env, make_folder(name)))
+        _guessed.append(StartedTemplate(("torch", COMPILER), env, make_folder(name)))
 
 
-def start(packages: tuple[str, ...], env: Mapping[str, str], folder: str) -> Started:
+def start(packages: tuple[str, ...], env: Mapping[str, str], folder: str) -> StartedTemplate:
     """The one that `main` has started, if that is just what is asked for."""
     if _guessed and _guessed[0].order == (packages, env, folder):
         return _guessed.pop()
     while _guessed:
         _guessed.pop().discard()
-    return Started(packages, env, folder)
+    return StartedTemplate(packages, env, folder)
 
 
 def give_up_guess() -> None:

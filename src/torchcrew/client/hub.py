@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from torchcrew.client.hub_start import Started
+from torchcrew.client.hub_start import StartedHub
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import HubChannel
@@ -43,13 +43,13 @@ class OwnHub:
     def __init__(
         self,
         config: HubConfig,
-        started: Started | None = None,
+        started: StartedHub | None = None,
         *,
         inherit_stdin: bool = False,
         log: IO[bytes] | None = None,
     ) -> None:
         self._folder = os.path.join(checked_root(), config.name)
-        started = started or Started(inherit_stdin=inherit_stdin, log=log)
+        started = started or StartedHub(inherit_stdin=inherit_stdin, log=log)
         self.process = started.process
         with suppress(BrokenPipeError), open(started.config_pipe, "wb") as file:
             file.write(msgspec.json.encode(config))

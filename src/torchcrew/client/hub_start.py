@@ -20,7 +20,7 @@ def new_name() -> str:
     return os.urandom(5).hex()
 
 
-class Started:
+class StartedHub:
     """A hub that waits for its config. One that has a `name` does not wait to start a template."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Started:
         os.close(reader)
 
 
-_guessed: list[Started] = []
+_guessed: list[StartedHub] = []
 
 
 def guess(argv: list[str]) -> None:
@@ -50,10 +50,10 @@ def guess(argv: list[str]) -> None:
     is_script = any(word.endswith(".py") or word == "-m" for word in argv)
     if sys.platform == "linux" and is_script and _NEED_NO_TEMPLATE.isdisjoint(argv):
         with suppress(OSError):
-            _guessed.append(Started(inherit_stdin=True, name=new_name()))
+            _guessed.append(StartedHub(inherit_stdin=True, name=new_name()))
 
 
-def take_guess() -> Started | None:
+def take_guess() -> StartedHub | None:
     """That hub, unless one that was started now would differ."""
     return _guessed.pop() if _guessed and _guessed[0].surroundings == _surroundings() else None
 
