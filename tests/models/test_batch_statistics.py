@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchcrew as tc
 from tests.models.test_losses import differing
-from tests.support.models import error_of
+from tests.support.models import assert_same, error_of
 from tests.support.ranks import on_ranks
 
 JOINED, CLASSES = 6, 3  # On two ranks, a batch has as many samples as there are classes.
@@ -222,6 +222,18 @@ def test_only_a_loss_that_needs_it_is_followed_for_good():
     results, is_followed = on_ranks(2, _a_long_run)[0]
     assert not is_followed
     assert differing(results, _a_long_run()[0]) == {}
+
+
+def _gradient_after_a_warm_up():
+    model = tc.wrap_model(Segmenter())
+    for step, (x, y) in enumerate(images(14 * JOINED)):
+        model.zero_grad()
+        (model(x).square() if step < 12 else by_class(model(x), y)).mean().backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_loss_that_begins_late_is_followed_too():
+    assert_same(on_ranks(2, _gradient_after_a_warm_up), [_gradient_after_a_warm_up()] * 2)
 
 
 def _refusals():

@@ -42,6 +42,7 @@ class TermAccount(NamedTuple):
     multipliers: tuple[Sent, ...] = ()
     statistic: str | None = None  # See terms.statistic_in.
     is_ambiguous: bool = False  # See sums.may_be_weighted_mean.
+    operations: int = 0  # A checksum of its last ones, by which a new loss is noticed.
     formula: str = ""  # The outline of a term whose totals are joined.
 
     def form(self) -> tuple[str, int, int]:

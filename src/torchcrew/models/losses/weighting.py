@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -210,7 +211,9 @@ def _weigh(
     accounts, place = heard or _exchange(account, forward, is_whole)
     joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
     formulas = [terms.formula_of(node) for node, _ in joined]
-    forms = {(len(each.operands), *(row.form() for row in each.rows)) for each in accounts}
+    forms = {
+        (len(each.operands), *((r.form(), r.operations) for r in each.rows)) for each in accounts
+    }
     tracer.end_pass(frozenset(forms), formulas)
     _refuse_ambiguous_sums(accounts)
     _refuse_statistics(accounts)
@@ -371,6 +374,7 @@ def _account(
                 divisors=tuple(map(send, term.divisors)),
                 multipliers=tuple(map(send, term.multipliers)),
                 statistic=_statistic_in(term) if is_shared and tracer.passes else None,
+                operations=zlib.crc32("".join(node.name() for node in term.way[:3]).encode()),
                 is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
             )
         )
