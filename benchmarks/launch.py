@@ -3,7 +3,8 @@
 The script is `benchmarks/five_steps.py`: five steps of plain DDP on Gloo. Each time runs from the
 start of the command to its exit, and is the median of seven turns at 4 ranks, and of three
 otherwise. "One import" is the time of one process that imports `torch` and `torch._dynamo` with
-the collector off and exits without tearing them down: the least that a cold launch must do.
+the collector off and exits without tearing them down. A launch finds what an earlier one has kept
+of its imports, as any but a host's first does.
 Memory is the proportional set size (PSS) of all processes together, after the fifth step.
 
 The ratio to torchrun depends on the number of cores: torchrun imports torch in every rank, and

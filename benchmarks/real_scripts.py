@@ -8,9 +8,6 @@ process that imports the script's packages with the collector off. Times are the
 from the start of the command to its exit, and the median of five for `torchcrew run` on a served
 job. Memory is the proportional set size (PSS) of all processes together, at the end of a second
 launch. Every run must print the result that torchrun's does.
-
-Lightning reads its rank as it is imported, so each rank imports it and shares only what it
-imports. The first launch finds that out by importing it once in vain.
 """
 
 import statistics
@@ -27,10 +24,7 @@ SCRIPTS = {
         "fine_tune",
         "datasets,peft,sklearn.metrics,transformers.trainer,transformers.models.bert.modeling_bert",
     ),
-    "Lightning": (
-        "lightning_fit",
-        "scipy.signal,matplotlib.pyplot,fsspec,yaml,rich.progress,transformers.modeling_utils",
-    ),
+    "Lightning": ("lightning_fit", "lightning"),
 }
 
 
