@@ -271,7 +271,9 @@ def test_report_json_keeps_the_released_shape_and_version(warm, name, fault):
     if name == "stall" and not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
         pytest.skip("needs Gloo's flight recorder")
     released = json.loads((FAULTY.parent / f"fixtures/report-0.1.0-{name}.json").read_text())
-    job = script(warm, f"if rank == 1: {fault}\nreduce()")
+    # The fixture's other rank has raised too, which takes time on a busy machine.
+    survive = "signal.signal(signal.SIGTERM, signal.SIG_IGN); reduce()\n" * (name == "failure")
+    job = script(warm, f"{survive}if rank == 1: {fault}\nreduce()")
     done = warm.run(
         "run", "--stall-timeout", 2, "--log-dir", "logs", job, status=released["status"]
     )
