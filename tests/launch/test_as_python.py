@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 from tests.support.commands import BOTH_WAYS, TORCHCREW
 
@@ -157,6 +158,7 @@ def test_a_native_librarys_exit_handler_runs(warm):
     assert warm.run("run", "python", "-c", code).stdout == "from C\n" * 2
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.11", reason="it has no folder for such modules")
 def test_each_run_can_have_torch_generate_a_module(warm):
     warm.write(
         "remote.py",

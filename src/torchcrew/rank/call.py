@@ -151,4 +151,4 @@ def _pickled(
             f"the function's result, a {type(answer[0]).__name__}, cannot be sent back: "
             f"{error}. Return plain data, such as a state dict"
         ) from None
-    return file.getbuffer()
+    return memoryview(file.getvalue())  # A view of the file itself would fail its close at exit.

@@ -1,4 +1,4 @@
-"""What FSDP2 lacks on CPU, or gets wrong over Gloo, before torch 2.9. This module imports torch.
+"""What FSDP2 lacks or gets wrong before torch 2.11, mostly on CPU. This module imports torch.
 
 Those releases no longer change, so their version tells which names they have.
 """
@@ -31,6 +31,26 @@ def enable_on_cpu() -> None:
     group._backward_prefetch = lambda self: None
     if torch.__version__ < "2.7":
         _hide_gathers_from_autograd()
+
+
+@functools.cache
+def gather_for_recomputation() -> None:
+    """A checkpointed block that was called twice is resharded before its second recomputation."""
+    if torch.__version__ >= "2.11":
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_state
+
+    kind: Any = _fsdp_state.FSDPState
+    pre_forward = kind._pre_forward
+
+    @torch.compiler.disable
+    def gather_first(state: Any, *args: Any) -> Any:
+        if state._training_state.name == "PRE_BACKWARD" and (group := state._fsdp_param_group):
+            group.unshard()
+            group.wait_for_unshard()
+        return pre_forward(state, *args)
+
+    kind._pre_forward = gather_first
 
 
 def average_by_summing(unit: Any) -> None:

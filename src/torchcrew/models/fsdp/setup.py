@@ -83,6 +83,7 @@ def shard_model(
     **options: Any,
 ) -> None:
     """Shard `blocks` and then the rest of `model`, in place. `options` go to fully_shard."""
+    old_fsdp.gather_for_recomputation()
     if mesh.device_type == "cpu":
         old_fsdp.enable_on_cpu()
         draw_whole_tensors()
