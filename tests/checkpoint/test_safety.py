@@ -54,7 +54,7 @@ def kill_at_moments(directory, step, blocking, pick):
     counts = on_ranks(2, _save_until_killed, directory / "count", step, blocking, 0, None)
     moments = [(rank, n + 1) for rank, count in enumerate(counts) for n in range(count)]
     survivors = set()
-    for victim, moment in pick(moments, counts[0]):
+    for victim, moment in dict.fromkeys(pick(moments, counts[0])):
         folder = directory / f"{victim}-{moment}"
         with pytest.raises(tc.RunFailed):
             on_ranks(2, _save_until_killed, folder, step, blocking, victim, moment)
