@@ -17,6 +17,7 @@ from torchcrew.torch_private.gradients import version_of
 _USED_AT = "torchcrew_used_at"
 
 counts: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+total = 0  # Unlike the sum of those, it does not fall when an optimizer is collected.
 
 # Also those that have not ended, from the first call of autosave on.
 begun: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
@@ -38,6 +39,8 @@ def is_waiting(gradient: Tensor | None) -> bool:
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    global total
+    total += 1
     counts[optimizer] = counts.get(optimizer, 0) + 1
     for group in optimizer.param_groups:
         for parameter in group["params"]:

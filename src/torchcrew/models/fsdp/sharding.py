@@ -434,7 +434,7 @@ def _grad_mode(enabled: bool) -> Iterator[None]:
 
 
 def _steps() -> int:
-    return sum(updates.counts.values())
+    return updates.total
 
 
 def is_recomputing() -> bool:
