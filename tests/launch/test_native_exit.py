@@ -30,11 +30,24 @@ def test_an_exit_handler_that_hangs_does_not_keep_a_rank_whose_device_may_be_stu
     assert "raised ZeroDivisionError" in warm.run("run", "-n", 1, "job.py", status=1).stderr
 
 
-def test_a_buffered_cout_is_flushed(warm):
+@pytest.mark.parametrize(
+    "ending", ["ctypes.CDLL(None).exit(0)", "import sys; sys.exit = lambda status: 1 / 0"]
+)
+def test_they_run_however_the_exit_is_reached(warm, ending):
+    native.build(warm.folder)
+    warm.write("job.py", f"import torch\n{native.USE}\n{ending}")
+    assert "Traceback" not in warm.run("run", "-n", 1, "job.py").stderr
+    assert (warm.folder / "written0").read_text() == native.WHOLE
+
+
+def test_buffered_cpp_streams_are_flushed(warm):
     code = """if True:
         import ctypes, torch
         cxx = ctypes.CDLL("libstdc++.so.6")
         cxx["_ZNSt8ios_base15sync_with_stdioEb"](False)
         cxx["_ZNSo5writeEPKcl"](cxx["_ZSt4cout"], b"from C++", ctypes.c_long(8))
+        cxx["_ZNSo5writeEPKcl"](cxx["_ZSt4clog"], b"a log", ctypes.c_long(5))
     """
-    assert warm.run("run", "-n", 1, "python", "-c", code).stdout.strip() == "from C++"
+    done = warm.run("run", "-n", 1, "python", "-c", code)
+    assert done.stdout.strip() == "from C++"
+    assert "a log" in done.stderr

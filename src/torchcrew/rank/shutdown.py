@@ -27,6 +27,7 @@ _TORCHS_LIBRARY = re.compile(rb"/lib(torch|c10)(_\w+)?\.so$")
 _HANDLER_SECONDS = 3.0  # Less than a rank has after a failure.
 
 _exits_quickly = False
+_UNPLANNED = ctypes.c_void_p(id(_TORCHS_LIBRARY))  # Any address that is no library's handle.
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter)
 
 
@@ -43,22 +44,28 @@ def skip_earlier_exit_handlers() -> None:
 
     Those unregister each operator, which copies much of the shared memory. So exit() runs the
     handlers that are added from now on, and then turns into quick_exit(), which runs the other
-    libraries' destructors. With LD_PRELOAD, which profilers use, nothing is skipped.
+    libraries' destructors. Nothing is skipped with LD_PRELOAD, which profilers use, or when native
+    code calls exit() before the script has ended.
     """
     global _exits_quickly
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit") and not os.environ.get("LD_PRELOAD"):
         _exits_quickly = True
+        libc["__cxa_atexit"](libc.fflush, None, None)
         libc.on_exit(libc.quick_exit, None)
         libc["__cxa_at_quick_exit"](libc.fflush, None)
-        with suppress(AttributeError, OSError):  # std::cout waits for torch's handlers to flush it.
+        libc["__cxa_at_quick_exit"](libc["__cxa_finalize"], _UNPLANNED)  # It runs all the rest.
+        with suppress(AttributeError, OSError):  # These wait for torch's handlers to flush them.
             cxx = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)
-            libc["__cxa_atexit"](cxx["_ZNSo5flushEv"], cxx["_ZSt4cout"], None)
+            for stream in ("_ZSt4cout", "_ZSt4clog"):
+                libc["__cxa_atexit"](cxx["_ZNSo5flushEv"], cxx[stream], None)
 
 
 def _queue_destructors() -> None:
     if _exits_quickly:
-        register = ctypes.CDLL(None)["__cxa_at_quick_exit"]
+        libc = ctypes.CDLL(None)
+        libc["__cxa_finalize"](_UNPLANNED)  # This drops that handle's function from quick_exit().
+        register = libc["__cxa_at_quick_exit"]
         for address in reversed(destructors(lambda path: not _TORCHS_LIBRARY.search(path))):
             register(ctypes.c_void_p(address), None)
 
@@ -77,7 +84,7 @@ def exit_interpreter(status: int, inherited: Inherited | None, *, wait: float) -
             _exit_after_last_collection(max(status, 0))
     vars(sys)["_torchcrew_exit"] = _LastStep(status, wait)
     _queue_destructors()
-    sys.exit(max(status, 0))
+    raise SystemExit(max(status, 0))  # The script may have replaced sys.exit.
 
 
 def _exit_after_last_collection(status: int) -> None:

@@ -11,7 +11,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, ModuleType
 
 _requested: int | None = None  # By the SystemExit that has ended the script.
 _uncaught: Callable[[], BaseException | None]  # Set by `watch`.
@@ -53,8 +53,11 @@ def _have_exit_raise() -> None:
     The function is changed in place, since `sys.exit(main())` has looked it up already.
     """
 
-    def raise_exit(*status: object) -> None:
-        raise SystemExit(*status)
+    class Raiser(ModuleType):  # A built-in is pickled by its name only if it is bound to a module.
+        def __call__(self, status: object = None, /) -> None:
+            if isinstance(status, SystemExit):
+                raise status
+            raise SystemExit() if status is None else SystemExit(status)
 
     class Definition(ctypes.Structure):  # PyMethodDef, whose flag 1 is METH_VARARGS.
         _fields_ = (
@@ -64,8 +67,9 @@ def _have_exit_raise() -> None:
             ("doc", ctypes.c_char_p),
         )
 
-    python = ctypes.pythonapi
-    definition = Definition(b"exit", ctypes.cast(python.PyObject_CallObject, ctypes.c_void_p), 1)
+    python, raise_exit = ctypes.pythonapi, Raiser("sys")
+    call = ctypes.cast(python.PyObject_CallObject, ctypes.c_void_p)
+    definition = Definition(b"exit", call, 1)
     python.Py_IncRef(ctypes.py_object((definition, raise_exit)))
     python.Py_IncRef(ctypes.py_object(raise_exit))
     is_wrapped = not isinstance(sys.exit, BuiltinFunctionType)  # As by wandb.
@@ -73,6 +77,7 @@ def _have_exit_raise() -> None:
         if isinstance(each, BuiltinFunctionType) and each.__name__ == "exit":
             # PyCFunctionObject's m_ml, m_self, m_module, m_weakreflist and vectorcall.
             fields = (ctypes.c_void_p * 5).from_address(id(each) + object.__basicsize__)
+            definition.doc = Definition.from_address(fields[0]).doc
             fields[0], fields[1], fields[4] = ctypes.addressof(definition), id(raise_exit), None
 
 

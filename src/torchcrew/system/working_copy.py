@@ -126,7 +126,8 @@ class WorkingCopy:
                     self._show_file(path, original)
         for original in self._shown.keys() - present:
             with suppress(OSError):
-                if self._shown.pop(original) == original.lstat().st_ino:
+                is_gone = self._has_removed(original)
+                if is_gone and self._shown.pop(original) == original.lstat().st_ino:
                     original.unlink()
         for original in sorted(self._made, reverse=True):
             if not os.path.lexists(self.place_of(original)):
@@ -159,6 +160,13 @@ class WorkingCopy:
                         yield from self._written(path)
                 elif entry.is_file(follow_symlinks=False) and not self._is_untouched(path):
                     yield path, path.lstat().st_ino
+
+    def _has_removed(self, original: Path) -> bool:
+        """Whether the job has. The copy may only be unreadable, or have been removed whole."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG(self.place_of(original).lstat().st_mode):
+                return False
+        return self.marker.exists() and self.root.exists()
 
     def _show_file(self, path: Path, original: Path) -> None:
         if not os.path.lexists(original):
