@@ -34,6 +34,13 @@ PACKAGES = {
     "quiet.py": "import os\nLEVEL = os.environ.get('QUIET_LEVEL')\nWHERE = 'installed'",
     "drawer.py": "from random import choice, random\nFIRST = random()\nREST = [choice('ab')]",
     "chatty.py": "import logging\nlogging.getLogger('chatty').info('%d threads', 2)",
+    "polite.py": """
+        import logging
+        log = logging.getLogger("polite")
+        if not logging.getLogger().hasHandlers():
+            log.addHandler(logging.StreamHandler())
+            log.propagate = False
+    """,
     "base.py": "def scale(x): return x\nclass Layer: factor = 1",
     "scaled.py": "from base import scale as times\ndef run(): return times(3)",
     "layers.py": "import base\nclass Dense(base.Layer): pass",
@@ -83,7 +90,7 @@ PACKAGES = {
         TOKEN = secrets.token_hex()
     """,
 }
-PRELOAD = "scaled,layers,activations,loud,chatty,eager,drawer,walker,dice"
+PRELOAD = "scaled,layers,activations,loud,chatty,polite,eager,drawer,walker,dice"
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +190,13 @@ def test_a_variable_that_comes_by_surprise_has_the_module_imported_again(compare
     )
     assert "3 {'WALKER_SPEED': '4'}" in done.stdout
     assert "the script has set QUIET_LEVEL, so the preloaded loud is imported again" in done.stderr
+
+
+def test_a_package_finds_the_logging_that_is_set_up_above_its_import(compare):
+    setup = "import logging, sys; logging.basicConfig(stream=sys.stdout)\n"
+    use = "import polite; polite.log.error('lost?'); print(len(polite.log.handlers))"
+    assert compare(use).stdout == "1\n"
+    assert compare(setup + use, forked=False).stdout == "ERROR:polite:lost?\n0\n"
 
 
 def test_a_path_that_comes_by_surprise_has_its_effect(compare, _served):

@@ -77,7 +77,7 @@ def _have_exit_raise() -> None:
         if isinstance(each, BuiltinFunctionType) and each.__name__ == "exit":
             # PyCFunctionObject's m_ml, m_self, m_module, m_weakreflist and vectorcall.
             fields = (ctypes.c_void_p * 5).from_address(id(each) + object.__basicsize__)
-            definition.doc = Definition.from_address(fields[0]).doc
+            definition.doc = Definition.from_address(fields[0] or 0).doc
             fields[0], fields[1], fields[4] = ctypes.addressof(definition), id(raise_exit), None
 
 

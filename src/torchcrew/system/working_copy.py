@@ -140,7 +140,7 @@ class WorkingCopy:
         if self.marker.exists():
             for folder in self._folders:
                 self._follow_renames(folder)
-            if not self._move_content(self.folder):
+            if self.folder.exists() and not self._move_content(self.folder):
                 return
             self.marker.unlink()
         shutil.rmtree(self.folder, ignore_errors=True)

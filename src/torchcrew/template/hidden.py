@@ -107,6 +107,9 @@ class Hidden:
             names = [each for each in plan if isinstance(each, str)]
             if self._judge and not self._judge(name, names):
                 self.dropped.add(name)
+                for logger, handler in self.notes.handlers.get(name, ()):  # It adds them again.
+                    logger.removeHandler(handler)
+                    logger.propagate = True
                 return False
             self.shown.update(names)
             for each in names:

@@ -128,6 +128,8 @@ class Journal:
             watched(io, "open", self._on_open),
             replaced(sys.modules["__main__"], "__getattr__", self._on_main),
             watched(logging.Logger, "__init__", self._on_logger),
+            watched(logging.Logger, "addHandler", self._on_handler),
+            watched(logging.Logger, "hasHandlers", after=self._on_handler_search),
             watched(atexit, "register", self._on_atexit),
             replaced(sys.stdout, "write", self._writer("stdout")),
             replaced(sys.stderr, "write", self._writer("stderr")),
@@ -349,6 +351,14 @@ class Journal:
 
     def _on_logger(self, logger: logging.Logger, /, *_: object, **__: object) -> None:
         self._notes.loggers.setdefault(self.module, []).append(logger)
+
+    def _on_handler(self, logger: logging.Logger, /, hdlr: logging.Handler) -> None:
+        if _caller().f_globals.get("__name__") == self.module:  # Another may add it only once.
+            self._notes.handlers.setdefault(self.module, []).append((logger, hdlr))
+
+    def _on_handler_search(self, is_found: bool) -> None:
+        if not (is_found or is_torch(self.module)):
+            self._notes.handler_seekers.add(self.module)
 
     def _on_atexit(self, function: Any, /, *args: object, **options: object) -> None:
         # Another module's function may register once for all its callers, as weakref.finalize does.

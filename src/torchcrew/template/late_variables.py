@@ -1,13 +1,14 @@
 """Judge whether a preloaded module is still what an import would give the script.
 
-It is not if a variable that it read has changed, if sys.path now leads to other modules, or if
-something that it imported has been replaced.
+It is not if a variable that it read has changed, if sys.path now leads to other modules, if
+something that it imported has been replaced, or if it would now find a handler for its logs.
 
 What the script's text shows is judged before its first line, so the rank can start without a fork.
 What comes by surprise has the module imported anew. torch and extensions cannot be loaded twice,
 so for them the rank stops. Either way the next launch knows.
 """
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -80,6 +81,7 @@ class LateChanges:
             self._check_variables(set(coming))
             self._check_path()
             self._check_patches(coming)
+            self._check_logging(coming)
             for each in (sys.modules.keys() & coming) - self._causes.keys():
                 self._rule_out([each], f"{each} has been replaced", m.Changed(modules=[each]))
         if (cause := self._causes.get(name)) is None:
@@ -131,6 +133,12 @@ class LateChanges:
             outdated(self._hidden, coming, self._own) if self._own else ()
         ).items():
             self._rule_out([name], cause, m.Changed(left={name: cause}))
+
+    def _check_logging(self, coming: Collection[str]) -> None:
+        cause = "the script has set up logging"
+        for each in self._notes.handler_seekers if logging.root.handlers else ():
+            if each in coming:
+                self._rule_out([each], cause, m.Changed(left={each: cause}))
 
     def _is_elsewhere(self, name: str) -> bool:
         """Whether an import would now find another module of that name, or of its package's."""

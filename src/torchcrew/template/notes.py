@@ -1,7 +1,7 @@
 """What the template knows of the modules that it has imported."""
 
 from collections.abc import Callable
-from logging import Logger
+from logging import Handler, Logger
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -27,6 +27,8 @@ class Notes:
         self.seekers: dict[str, set[str]] = {}  # Who has looked for each missing module.
         self.files: set[str] = set()  # What has been looked for in the working directory.
         self.loggers: dict[str, list[Logger]] = {}  # By the module that has made them.
+        self.handlers: dict[str, list[tuple[Logger, Handler]]] = {}  # By the module that adds them.
+        self.handler_seekers: set[str] = set()  # Those that have found none on the root logger.
         self.wrappers: list[tuple[str, Any]] = []  # Modules, and their patches of Python or torch.
         self.reseeders: list[Callable[[], object]] = []
         self.finalizable: list[tuple[str, Callable[[], object]]] = []  # Weak, with their modules.
