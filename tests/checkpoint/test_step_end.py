@@ -62,3 +62,20 @@ def test_numbers_that_may_serve_training_do_not_come_again(every, has_dropout, t
             drawn.append(torch.rand(4).tolist())
     later = [number for numbers in drawn[1:] for number in numbers]
     assert len(set(later)) == len(later)
+
+
+def _noise_after_calls(directory):
+    model, loader = tc.wrap_model(nn.Linear(1, 1)), tc.shard(DataLoader(torch.ones(6, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    checkpointer, drawn = tc.Checkpointer(directory, model=model, loader=loader), []
+    for number, x in enumerate(loader):
+        checkpointer.autosave(number // 2)
+        drawn.append(torch.rand(()).item())
+        model(x + drawn[-1]).mean().backward()
+        if number % 2:
+            optimizer.step()
+    return drawn
+
+
+def test_batches_that_accumulate_after_the_call_draw_their_own_numbers(tmp_path):
+    assert len(set(on_ranks(1, _noise_after_calls, tmp_path)[0])) == 6

@@ -3,6 +3,7 @@
 Its random numbers are given back, and a state that it changes is saved again.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from torchcrew.checkpoint.capture import State, all_parameters
 from torchcrew.data.loader import ShardedLoader, call_after_body, is_in_body, place_of
+from torchcrew.models.losses.backward import Roots, Run, around_backward
 from torchcrew.runtime import updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.nested import map_leaves
@@ -34,7 +36,7 @@ class StepEnd:
     def note_call(self) -> None:
         """Of `autosave`."""
         if looping := list(filter(is_in_body, self._loaders)):
-            self._at_call = get_torch_states(), self._updates(), looping
+            self._at_call = get_torch_states(), self._updates() + _backwards().count, looping
             self._drew_before, self._has_drawn = self._has_drawn, False
             self._follow(looping)
 
@@ -49,7 +51,10 @@ class StepEnd:
         if self._at_call is None:
             return None
         states, count, looping = self._at_call
-        if count != self._updates() or not any(map(is_in_body, looping)):
+        if count != self._updates() + _backwards().count:  # Training has gone on, and may draw.
+            self._has_drawn = True
+            return None
+        if not any(map(is_in_body, looping)):
             return None
         if (now := get_torch_states()) == states:
             return now
@@ -75,6 +80,19 @@ class StepEnd:
 
     def _updates(self) -> int:
         return sum(updates.counts.values())
+
+
+class _BackwardCounter:
+    def __init__(self) -> None:
+        self.count = 0
+        around_backward(self._counted, first=False)
+
+    def _counted(self, roots: Roots, options: dict[str, Any], run: Run) -> None:
+        self.count += 1
+        run()
+
+
+_backwards = functools.cache(_BackwardCounter)
 
 
 def _marks(state: State) -> list[Any]:
