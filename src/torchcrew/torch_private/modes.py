@@ -13,8 +13,10 @@ def set_mode(mode: TorchFunctionMode, is_on: bool) -> bool:
     found = [torch._C._pop_torch_function_stack() for _ in range(length)]
     stack = [each for each in reversed(found) if each is not mode]
     was_on = len(stack) < length
-    if is_on:  # That of the default device insists on being the lowest.
-        stack.insert(sum(type(each).__name__ == "DeviceContext" for each in stack[:1]), mode)
+    if is_on:
+        # That of `set_default_device` insists on being the lowest. That of `with torch.device` is
+        # of the same class, but has no `old_device`, and ends by removing the topmost mode.
+        stack.insert(sum(hasattr(each, "old_device") for each in stack[:1]), mode)
     for each in stack:
         torch._C._push_on_torch_function_stack(each)
     return was_on

@@ -14,6 +14,7 @@ UNKNOWN, GONE = -1, -2
 
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"}
 _SWAPS = {"transpose", "swapaxes", "swapdims"}
+_REORDERS = {"movedim", "moveaxis", "tensordot", "inner", "einsum", "rot90"}
 _PICKS = {"select": 1, "narrow": 1, "unbind": 1, "index_select": 1}  # The place of `dim`.
 _PICKS |= {"split": 2, "chunk": 2, "tensor_split": 2, "split_with_sizes": 2}
 # The place of `dim` among the arguments of those that work along it.
@@ -67,7 +68,10 @@ def moved(name: str, args: Any, kwargs: Any, tensor: Tensor, dim: int, result: T
         return dim if along != dim or result.requires_grad else GONE
     if broadcasts(name):
         return dim + result.dim() - tensor.dim()
-    is_alike = (dim == 0 or result.dim() == tensor.dim()) and name not in ("movedim", "moveaxis")
+    if name in ("repeat", "tile", "broadcast_to"):  # New dimensions come first.
+        place = dim + result.dim() - tensor.dim()
+        return place if result.size(place) == tensor.size(dim) else UNKNOWN
+    is_alike = (dim == 0 or result.dim() == tensor.dim()) and name not in _REORDERS
     return dim if is_alike and result.size(dim) == tensor.size(dim) else UNKNOWN
 
 

@@ -30,10 +30,10 @@ _DEEPEST = 64
 
 
 class Statistic(NamedTuple):
-    """An operation across samples. Its witness is equal on all ranks if it was of no rank's own."""
+    """An operation across samples. It was none if one of its operands is equal on all ranks."""
 
     name: str
-    witness: Tensor
+    witness: Tensor  # A number for each operand.
     is_of_model: bool = False  # There, the samples may have been lost track of.
 
 
@@ -257,9 +257,10 @@ def _trust(pair: tuple[Tensor, int]) -> tuple[bool, bool]:
 
 
 def _pairs(operands: list[Tensor]) -> Origin:
-    witness = _witness(min(operands, key=lambda tensor: tensor.requires_grad))
+    witness = torch.cat([_witness(each).to(operands[0].device) for each in operands])
     return Origin(UNKNOWN, statistics=(Statistic("product", witness),), is_of_matrix=True)
 
 
 def _witness(tensor: Tensor) -> Tensor:
-    return tensor.detach().float().sin().sum()  # Sums of labels are too often equal by chance.
+    """Plain sums of labels are too often equal by chance. A mask may hold infinities."""
+    return tensor.detach().float().sin().nansum().reshape(1)

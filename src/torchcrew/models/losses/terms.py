@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -377,7 +378,8 @@ def statistic_in(term: Term) -> str | None:
             if sizes and sizes[0] == samples and kind_of(_first_child(node) or node) != "Stack":
                 along = saved(node, "dim")
                 along = [along] if isinstance(along, int) else along or [0]
-                if any(signed(each) % len(sizes) == 0 for each in along) and not _is_gathered(node):
+                is_across = any(signed(each) % len(sizes) == 0 for each in along)
+                if is_across and _may_be_of_data(node) and not _is_gathered(node):
                     return kind.lower()
         constant = constant_of(node, kind)
         is_by_column = kind == "Div" and getattr(constant, "ndim", 0) > 0
@@ -400,6 +402,13 @@ def _pairs_samples(term: Term, samples: int) -> bool:
     other = node.next_functions[1][0]
     is_of_data = any(kind_of(each) in _LAYERS for each in walk([other], set()))
     return is_of_data and not _is_gathered(node)
+
+
+def _may_be_of_data(node: Node) -> bool:
+    """False for a few operations on weights alone, as in a penalty."""
+    kinds = [kind_of(each) for each in islice(walk([node], set()), 2 * _WAY_LENGTH + 1)]
+    takes_data = (*_LAYERS, "Embedding", "Index", "Function", "Rnn")
+    return len(kinds) > 2 * _WAY_LENGTH or any(kind.endswith(takes_data) for kind in kinds)
 
 
 def _is_gathered(node: Node) -> bool:

@@ -26,6 +26,7 @@ from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.modes import set_mode
 
 _PASSES = 8  # Backward passes that are followed after something new.
+_LONGEST_WAIT = 128  # For a loss that was not followed to come again, as a lazy penalty does.
 _NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
 _NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
 _UNFOLLOWED = {"backward", "grad", "set", "shape", "size", "dim", "requires_grad", "grad_fn"}
@@ -45,8 +46,10 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.passes = self.passes_in_models = 0  # That are still to be followed.
         self.is_stacked = self._was_in_script = self._has_time_first = False
+        self._has_lost_track = self._shapes_mislead = False
         self._place = _Place.NOWHERE
         self._forms: set[object] = set()
+        self._missed: dict[object, int] = {}  # Forms that came unfollowed, and the wait for each.
         self._share, self._samples = shares.EVEN, 1
         self._origins: Any = WeakIdKeyDictionary()
         self._judged: set[object] = set()
@@ -64,17 +67,28 @@ class _Tracer(TorchFunctionMode):
         self._has_time_first = any(vars(m).get("batch_first") is False for m in model.modules())
         if has_compiled_part(model) or is_called_by_compiled():  # It would be compiled twice.
             return
-        self._go(_Place.MODEL)
         for tensor in inputs:
             if (dim := self._dim_in(tensor)) != GONE and not self._known(tensor):
-                self._note(tensor, Origin(dim))
+                self._note(tensor, Origin(1 if self._is_transposed_batch(tensor) else dim))
+        self._has_lost_track = False
+        self._go(_Place.MODEL)
 
     def leave_model(self, outputs: Sequence[Tensor]) -> None:
+        was_followed = self._place is _Place.MODEL and not self._has_lost_track
         self.stop()
+        was_followed &= any(each.requires_grad and self._known(each) for each in outputs)
         for tensor in outputs:
-            known, dim = self._known(tensor) or Origin(), self._dim_in(tensor)
-            if tensor.dim() and not known.formula:
-                self._note(tensor, Origin(max(known.dim, UNKNOWN) if dim == GONE else dim))
+            known, by_shape = self._known(tensor), self._dim_in(tensor)
+            dim = known.dim if known else GONE
+            if not tensor.dim() or (known and known.formula):
+                continue
+            if was_followed and not known and tensor.requires_grad:  # Such as learnt prototypes.
+                self._shapes_mislead |= by_shape != GONE
+            elif dim >= 0 and tensor.size(dim) == self._samples > 1:
+                self._shapes_mislead |= by_shape != dim
+            else:
+                dim = max(dim, UNKNOWN) if by_shape == GONE else by_shape
+            self._note(tensor, Origin(dim))
         self._go(_Place.SCRIPT)
 
     def pause(self) -> None:
@@ -97,6 +111,9 @@ class _Tracer(TorchFunctionMode):
 
     def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
         """A backward pass begins, from a loss that has this `form` on the ranks."""
+        self._missed = {f: wait - 1 for f, wait in self._missed.items() if wait and f != form}
+        if form not in self._forms and not self.passes:
+            self._missed[form] = _LONGEST_WAIT
         if self.passes:
             self._origins.clear()
             self._judged.clear()
@@ -104,16 +121,17 @@ class _Tracer(TorchFunctionMode):
             self.passes_in_models = max(self.passes_in_models - 1, 0)
         if joined:  # A loop may have other losses in between.
             self.passes = 1 << 62
-            if any(getattr(part, "is_of_model", False) for each in joined for part in each.parts()):
+            parts = (part for each in joined for part in each.parts())
+            if self._shapes_mislead or any(getattr(part, "is_of_model", False) for part in parts):
                 self.passes_in_models = self.passes
-        if form not in self._forms:
+        if self._missed or form not in self._forms:
             self._forms.add(form)
             self.look_again()
 
-    def statistics_in(self, loss: Tensor) -> list[tuple[str, float]]:
+    def statistics_in(self, loss: Tensor) -> list[tuple[str, list[float]]]:
         origin = self._known(loss) or Origin()
         return [
-            (name, witness.item())
+            (name, witness.tolist())
             for name, witness, is_of_model in origin.statistics
             if not is_of_model
         ]
@@ -135,10 +153,17 @@ class _Tracer(TorchFunctionMode):
         shape, samples = tensor.shape if not tensor.is_nested else (), self._samples
         if self._share.samples is None and len(shape) < 4:
             return UNKNOWN if samples in shape[:1] else GONE
-        if samples in shape[:2]:
-            is_unclear = self._has_time_first and shape[:2] == (samples, samples)
-            return UNKNOWN if is_unclear else shape.index(samples)
+        is_second = samples in shape[1:2]
+        if samples in shape[:1]:
+            return UNKNOWN if is_second and self._has_time_first else 0
+        if is_second:  # Or it has a row for each token or box, and that many classes.
+            return 1 if self._has_time_first and len(shape) > 2 else UNKNOWN
         return 0 if samples > 1 and 2 * samples in shape[:1] else GONE  # Two views of each.
+
+    def _is_transposed_batch(self, tensor: Tensor) -> bool:
+        is_second = _is_plain(tensor) and self._samples > 1 and self._samples in tensor.shape[1:2]
+        is_transposed = is_second and 0 < tensor.stride(0) < tensor.stride(1)
+        return is_transposed and not self._has_time_first and shares.is_of_current_batch(tensor)
 
     def _note(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[tensor] = origin, tensor.requires_grad
@@ -152,7 +177,8 @@ class _Tracer(TorchFunctionMode):
     def _origin(self, tensor: Tensor) -> Origin | None:
         if (known := self._known(tensor)) or self._place is _Place.MODEL:
             return known
-        if tensor.requires_grad or tensor.shape[:1] != (self._samples,):
+        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        if is_weight or tensor.shape[:1] != (self._samples,):
             return None
         is_target = tensor.dim() > 1 or shares.is_of_current_batch(tensor)
         return Origin(self._dim_in(tensor)) if is_target else None
@@ -168,6 +194,7 @@ class _Tracer(TorchFunctionMode):
         name = _NAMES.get(name.strip("_"), name.strip("_"))
         tensors = leaves((args[:1], ()) if name in ("to", "type_as") else (args, kwargs))
         is_plain = all(_is_plain(tensor) for tensor in tensors)
+        self._has_lost_track |= not is_plain
         inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if is_plain else []
         if name in _UNFOLLOWED or name.startswith("new_") or not any(o for _, o in inputs):
             return func(*args, **kwargs)

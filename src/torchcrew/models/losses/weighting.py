@@ -69,7 +69,7 @@ class _LossAccount(NamedTuple):
     samples: int  # For ranks whose losses have different terms.
     on_device: int
     store_exchanges: int
-    statistics: tuple[tuple[str, float], ...] = ()  # See origins.Statistic.
+    statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
 
 
 @dataclass
@@ -255,8 +255,10 @@ def _refuse_ambiguous_sums(accounts: list[_LossAccount]) -> None:
 def _refuse_statistics(accounts: list[_LossAccount]) -> None:
     names = [row.statistic for each in accounts for row in each.rows if row.statistic]
     if any(each.statistics for each in accounts):
-        seen = [set(each.statistics) for each in accounts if each.samples > 1] or [set()]
-        names += sorted(name for name, _ in set.union(*seen) - set.intersection(*seen))
+        taken = [each.statistics for each in accounts if each.samples > 1]
+        seen = [{value for _, witness in each for value in witness} for each in taken]
+        alike = set.intersection(*seen) if seen else set()
+        names += sorted(name for each in taken for name, own in each if alike.isdisjoint(own))
     if names and are_checks_on():
         raise UsageError(
             f"This loss takes the {names[0]} across the batch, and each rank sees only its own "

@@ -1,0 +1,110 @@
+"""A dimension that is only as long as the batch is not taken for it, and rare losses are seen."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchcrew as tc
+from tests.models.test_batch_statistics import dice
+from tests.models.test_losses import differing
+from tests.support.models import assert_same, error_of
+from tests.support.ranks import on_ranks
+
+SIZE = 4  # Of every dimension, and of the batch on each of two ranks.
+MATRIX = torch.arange(SIZE * SIZE).double().cos().view(SIZE, SIZE)
+CAUSAL = torch.full((SIZE, SIZE), -math.inf).double().triu(1)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(SIZE, SIZE).double()
+        self.prototypes = nn.Parameter(MATRIX.clone())
+
+    def forward(self, x, result="plain"):
+        if result == "time first":
+            return torch.stack([self.layer(each) for each in x.unbind(1)])
+        if result == "with prototypes":
+            return self.layer(x[:, 0]), F.normalize(self.prototypes)
+        return self.layer(x)
+
+
+def batches(steps):
+    generator, size = torch.Generator().manual_seed(1), 2 * SIZE * steps
+    x = torch.randn(size, SIZE, SIZE, generator=generator, dtype=torch.float64)
+    return tc.shard(DataLoader(TensorDataset(x), 2 * SIZE // tc.get_world_size()))
+
+
+def teacher(x):
+    return F.linear(x, nn.Parameter(MATRIX, requires_grad=False))
+
+
+def with_prototypes(model, x):
+    embeddings, prototypes = model(x, "with prototypes")
+    penalty = prototypes.var(0).mean() + (prototypes.sum(0) - 1).square().mean()
+    return (embeddings @ prototypes.T).logsumexp(1).mean() + penalty
+
+
+def dice_of_each_sequence(model, x):
+    return dice(model(x, "time first").sigmoid(), x.transpose(0, 1).sigmoid(), 0).mean()
+
+
+def under_a_device(model, x):
+    with torch.device("cpu"):
+        output = model(x)
+    return dice(output.sigmoid(), x.sigmoid())
+
+
+LOSSES = {
+    "frozen teacher": lambda model, x: F.mse_loss(model(x[:, 0]), teacher(x[:, 0])),
+    "fixed matrix": lambda model, x: F.mse_loss(model(x[:, 0]), x[:, 0] @ MATRIX.T),
+    "causal mask": lambda model, x: F.mse_loss(model(x), (x + CAUSAL).softmax(-1)),
+    "pairs": lambda model, x: model(torch.cat([x[:, 0], x[:, 1]])).log_softmax(1)[:, 0].mean(),
+    "tokens": lambda model, x: model(x[:, :3].flatten(0, 1)).log_softmax(1)[:, 0].mean(),
+    "time-first input": lambda model, x: model(x.transpose(0, 1)).amax(0).mean(),
+    "time-first output": lambda model, x: model(x, "time first").amax(0).mean(),
+    "dice of each sequence": dice_of_each_sequence,
+    "prototypes": with_prototypes,
+    "under a device": under_a_device,
+}
+
+
+def _trained(losses=LOSSES):
+    results = {}
+    for name, loss in losses.items():
+        model = tc.wrap_model(Encoder(), find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+        for (x,) in batches(2):
+            optimizer.zero_grad()
+            loss(model, x).backward()
+            optimizer.step()
+        results[name] = tc.full_state_dict(model)
+    return results
+
+
+def _trained_and_refused():
+    negatives = {"": lambda model, x: (model(x[:, 0]) @ teacher(x[:, 1]).T).logsumexp(1).mean()}
+    return _trained(), error_of(_trained, negatives)
+
+
+def test_the_weights_are_those_of_one_process():
+    results, error = on_ranks(2, _trained_and_refused)[0]
+    assert differing(results, _trained()) == {}
+    assert "takes the product across the batch" in error
+
+
+def _gradient_of_a_lazy_term():
+    model = tc.wrap_model(Encoder().layer)
+    for step, (x,) in enumerate(batches(24), 1):
+        model.zero_grad()
+        p = model(x).sigmoid()
+        (p.mean() if step % 12 else p.mean() + 3 * dice(p, x.sigmoid()).exp()).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_term_of_every_twelfth_step_is_followed_when_it_comes_again():
+    assert_same(on_ranks(2, _gradient_of_a_lazy_term), [_gradient_of_a_lazy_term()] * 2)
