@@ -32,3 +32,30 @@ def test_a_script_whose_garbage_gives_up_the_gil_is_not_crashed(work):
         """,
     )
     assert work.run("launch", "-n", "2", "--no-fork", "churn.py").stdout.count("done") == 2
+
+
+def test_a_function_frees_its_variables_as_it_returns(work):
+    work.write(
+        "free.py",
+        """
+        import time, weakref
+
+        class File:
+            pass
+
+        class Work:
+            wait = staticmethod(time.sleep)  # At a wait, the sampler asks the kernel too.
+
+        def write():
+            file, work = File(), Work()
+            work.wait(0)
+            return weakref.ref(file)
+
+        late, end = 0, time.monotonic() + 3
+        while time.monotonic() < end:
+            late += write()() is not None
+        print(f"{late} late;")
+        """,
+    )
+    output = work.run("launch", "-n", "2", "--no-fork", "free.py").stdout
+    assert output.replace("\n", "") == "0 late;" * 2

@@ -8,7 +8,6 @@ import sys
 import zlib
 from contextlib import suppress
 from enum import Enum, auto
-from types import FrameType
 
 from torchcrew.diagnosis.sources import is_installed
 from torchcrew.rank import frames
@@ -39,7 +38,7 @@ _FILES = {
 }
 
 
-def _code_of(frame: FrameType) -> _Code:
+def _code_of(frame: frames.Frame) -> _Code:
     return _code_in(frame.f_code.co_filename)
 
 
@@ -77,13 +76,12 @@ class MainThread:
 
     def working_at(self) -> Place | None:
         """The user's innermost line, or the innermost of all. None while it waits."""
-        threads = frames.innermost()
-        del threads[_thread.get_ident()]  # A cycle through it would keep tensors alive.
-        stack = main = frames.stack(threads.pop(self._ident))
-        loader = next(filter(awaits_batch, main), None)
-        self.batch = loader and awaited_batch(frames.variables(loader))
+        stack = main = frames.stack(self._ident)
+        loader = next((each for each in main if awaits_batch(each.f_code, each.f_globals)), None)
+        self.batch = awaited_batch(loader.variables()) if loader else None
         if self._device.name and _code_of(main[0]) is _Code.BACKWARD:
-            stack = next(filter(_is_hook, map(frames.stack, threads.values())), main)
+            others = set(frames.threads()) - {self._ident, _thread.get_ident()}
+            stack = next(filter(_is_hook, map(frames.stack, others)), main)
         frame = next((each for each in stack + main if _code_of(each) is _Code.USER), stack[0])
         place = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
         return None if self._waits(stack) else place
@@ -113,4 +111,4 @@ class MainThread:
 
 def _is_hook(stack: frames.Frames) -> bool:
     """For a device, torch runs backward on a thread that neither the script nor we have started."""
-    return frames.module(stack[-1]) not in ("threading", "torchcrew.rank.monitor")
+    return bool(stack) and stack[-1].module not in ("threading", "torchcrew.rank.monitor")

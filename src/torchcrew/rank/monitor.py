@@ -142,7 +142,7 @@ class Monitor:
         self._watch.report_after = self._report_after()
         self._send_heartbeat({})
         self._report_imports()
-        stack = self._stack()
+        stack = frames.stack(self._main)
         if self._polling != awaits_workers(stack):
             self._polling = not self._polling
             self.send(m.Polling(self._polling))
@@ -156,13 +156,9 @@ class Monitor:
         if modules := self._imported.take():
             self.send(m.Imported(modules))
 
-    def _stack(self) -> frames.Frames:
-        return frames.stack(frames.innermost().get(self._main))
-
     def _snapshot(self) -> Snapshot:
-        handled = frames.handled_exceptions().get(self._main)
-        error = handled[1] if isinstance(handled, tuple) else handled
-        stack = self._stack()
+        error = frames.handled_exception(self._main)
+        stack = frames.stack(self._main)
         return Snapshot(
             rank=self.spawn.rank,
             state="paused" if self.paused else "running",

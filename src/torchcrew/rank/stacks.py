@@ -10,7 +10,7 @@ from torchcrew.diagnosis.observations import Category, Raised, Stack
 from torchcrew.diagnosis.sources import is_installed, place, to_stack
 from torchcrew.diagnosis.torch_output import categorize
 from torchcrew.errors import PeerLost
-from torchcrew.rank.frames import Frames
+from torchcrew.rank.frames import Frame, Frames
 from torchcrew.text import printable
 
 _MOST_TEXT = 32_000
@@ -41,7 +41,7 @@ def caught_before(error: BaseException) -> Exception | None:
     return cause if isinstance(cause, Exception) else None
 
 
-def _place(frame: FrameType, line: int | None) -> tuple[str, int, str]:
+def _place(frame: FrameType | Frame, line: int | None) -> tuple[str, int, str]:
     return frame.f_code.co_filename, line or 0, frame.f_code.co_name
 
 

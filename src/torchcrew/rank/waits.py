@@ -8,14 +8,14 @@ import sys
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.torch_output import longest_first, recorded_calls
-from torchcrew.rank.frames import Frames, module, variables
+from torchcrew.rank.frames import Frame, Frames
 from torchcrew.runtime import activity
 from torchcrew.torch_private import recorder
 
@@ -84,14 +84,15 @@ class WaitWatch:
     def _locate(self, stack: Frames, progress: Hashable) -> Hashable:
         """A value that stays the same for as long as the main thread stays in one call."""
         frame = _joining(stack) or stack[0]  # setup() polls, so its inner frames come and go.
-        if module(frame) != recorder.C10D and not calls_wait(frame):
-            return progress, id(frame), frame.f_lasti
+        if frame.module != recorder.C10D and not calls_wait(frame):
+            return progress, id(frame.f_code), frame.f_lasti
         # No counter sees Gloo's send and recv. A frame's id is reused by the next call, and keeping
         # the frame would keep its tensors. So it is marked, with a flag that only debuggers heed.
-        if not frame.f_trace_opcodes and frame.f_trace is None:
-            frame.f_trace_opcodes = True
+        original = frame.original()
+        if original and not original.f_trace_opcodes and original.f_trace is None:
+            original.f_trace_opcodes = True
             self._frames += 1
-        return self._frames, id(frame), frame.f_lasti
+        return self._frames, id(original), frame.f_lasti
 
 
 def _mark(exchange: activity.Exchange) -> Hashable:
@@ -101,7 +102,7 @@ def _mark(exchange: activity.Exchange) -> Hashable:
 def awaits_workers(stack: Frames) -> bool:
     """Whether a DataLoader waits there, in the standard library, for its workers' next batch."""
     standard = sys.stdlib_module_names
-    others = (name for name in map(module, stack) if name.partition(".")[0] not in standard)
+    others = (each.module for each in stack if each.module.partition(".")[0] not in standard)
     return next(others, None) == "torch.utils.data.dataloader"
 
 
@@ -124,9 +125,9 @@ def _exchanges() -> list[activity.Exchange]:
             return list(activity.exchanges)
 
 
-def _joining(stack: Frames) -> FrameType | None:
+def _joining(stack: Frames) -> Frame | None:
     """The outermost frame that is starting the default group."""
-    joining = (each for each in reversed(stack) if (module(each), each.f_code.co_name) in _JOINING)
+    joining = (each for each in reversed(stack) if (each.module, each.f_code.co_name) in _JOINING)
     return next(joining, None)
 
 
@@ -136,13 +137,13 @@ def _calls_on_stack(stack: Frames, waited: float) -> list[Call]:
     if _joining(stack):
         return [Call("", "init_process_group", waited=waited)]
     if frame.f_code.co_name == recorder.DDP_START:
-        members = _members(variables(frame).get("process_group"))
+        members = _members(frame.variables().get("process_group"))
         return [Call("", "DistributedDataParallel()", members=members, waited=waited)]
-    if module(frame) != recorder.C10D:
+    if frame.module != recorder.C10D:
         return [Call("", "wait()", waited=waited, kind="unknown")] if _awaits_work(frame) else []
     while callers and callers[0].f_code.co_name.lstrip("_").startswith("new_group"):
         frame = callers.pop(0)
-    name, arguments = frame.f_code.co_name, variables(frame)
+    name, arguments = frame.f_code.co_name, frame.variables()
     if name in ("send", "recv"):
         return [_transfer("send" if name == "send" else "recv", arguments, waited)]
     if _COLLECTIVE.fullmatch(name):
@@ -171,17 +172,17 @@ def _transfer(kind: Literal["send", "recv"], arguments: Mapping[str, Any], waite
     return Call("", kind, waited=waited, kind="unknown")
 
 
-def _awaits_work(frame: FrameType) -> bool:
+def _awaits_work(frame: Frame) -> bool:
     """Whether the frame stands at `work.wait()`, as after irecv or batch_isend_irecv."""
     if not calls_wait(frame):
         return False
-    values = list(variables(frame).values())
+    values = list(frame.variables().values())
     values += [value[0] for value in values if type(value) in (list, tuple) and value]
     unnamed = not {"isend", "irecv", "batch_isend_irecv"}.isdisjoint(frame.f_code.co_names)
     return unnamed or any(type(value).__name__ == "Work" for value in values)
 
 
-def calls_wait(frame: FrameType) -> bool:
+def calls_wait(frame: Frame) -> bool:
     return "wait" in frame.f_code.co_names and _last_method(frame.f_code, frame.f_lasti) == "wait"
 
 
