@@ -79,7 +79,7 @@ class StepEnd:
             save(step, blocking=False)
 
     def _updates(self) -> int:
-        return sum(updates.counts.values())
+        return updates.total
 
 
 class _BackwardCounter:
