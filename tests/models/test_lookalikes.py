@@ -59,6 +59,12 @@ def under_a_device(model, x):
     return dice(output.sigmoid(), x.sigmoid())
 
 
+def after_a_backward_pass(model, x):
+    p = model(x).sigmoid()
+    p.mean().backward(retain_graph=True)
+    return dice(p, x.sigmoid())
+
+
 LOSSES = {
     "frozen teacher": lambda model, x: F.mse_loss(model(x[:, 0]), teacher(x[:, 0])),
     "fixed matrix": lambda model, x: F.mse_loss(model(x[:, 0]), x[:, 0] @ MATRIX.T),
@@ -70,13 +76,16 @@ LOSSES = {
     "dice of each sequence": dice_of_each_sequence,
     "prototypes": with_prototypes,
     "under a device": under_a_device,
+    "after a backward pass": after_a_backward_pass,
 }
 
 
 def _trained(losses=LOSSES):
     results = {}
     for name, loss in losses.items():
-        model = tc.wrap_model(Encoder(), find_unused_parameters=True)
+        model = Encoder()
+        model.prototypes.requires_grad_(name == "prototypes")
+        model = tc.wrap_model(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
         for (x,) in batches(2):
             optimizer.zero_grad()

@@ -46,7 +46,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.passes = self.passes_in_models = 0  # That are still to be followed.
         self.is_stacked = self._was_in_script = self._has_time_first = False
-        self._has_lost_track = self._shapes_mislead = False
+        self._has_lost_track = self._shapes_mislead = self._is_retained = False
         self._place = _Place.NOWHERE
         self._forms: set[object] = set()
         self._missed: dict[object, int] = {}  # Forms that came unfollowed, and the wait for each.
@@ -61,6 +61,7 @@ class _Tracer(TorchFunctionMode):
     def enter_model(
         self, model: nn.Module, inputs: Sequence[Tensor], share: shares.Share, samples: int
     ) -> None:
+        self._forget_retained()
         self._share, self._samples = share, samples or 1
         if not self.passes_in_models:
             return
@@ -104,10 +105,27 @@ class _Tracer(TorchFunctionMode):
         self._was_in_script = False
         self._go(_Place.NOWHERE)
 
+    def enter_backward(self, retains_graph: bool) -> None:
+        self._is_retained = retains_graph and self._place is _Place.SCRIPT
+        self.stop()
+
+    def leave_backward(self) -> None:
+        """A graph that was retained may give another loss."""
+        if self._is_retained and self.is_stacked:  # torch is about to put it back.
+            self._place = _Place.SCRIPT
+        elif self._is_retained:
+            self._go(_Place.SCRIPT)
+
     def leave_stack(self) -> None:
-        """Once `backward()` has returned."""
-        if self._place is _Place.NOWHERE:
+        """At an optimizer's step, once `backward()` has returned."""
+        if self._place is _Place.NOWHERE or self._is_retained:
+            self._forget_retained()
             self.stop()
+
+    def _forget_retained(self) -> None:
+        if self._is_retained:
+            self._origins.clear()
+        self._is_retained = False
 
     def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
         """A backward pass begins, from a loss that has this `form` on the ranks."""
@@ -115,7 +133,9 @@ class _Tracer(TorchFunctionMode):
         if form not in self._forms and not self.passes:
             self._missed[form] = _LONGEST_WAIT
         if self.passes:
-            self._origins.clear()
+            self._is_retained &= self.passes > 1
+            if not self._is_retained:
+                self._origins.clear()
             self._judged.clear()
             self.passes -= 1
             self.passes_in_models = max(self.passes_in_models - 1, 0)

@@ -156,8 +156,8 @@ def _install() -> None:
 
 
 def _weighed(roots: Roots, options: dict[str, Any], run: Run) -> None:
-    if tracer.is_stacked:
-        tracer.stop()
+    if is_followed := tracer.is_stacked:
+        tracer.enter_backward(bool(options.get("retain_graph")))
     if not (_latest and dist.is_initialized()):
         run()
         return
@@ -173,6 +173,8 @@ def _weighed(roots: Roots, options: dict[str, Any], run: Run) -> None:
             with torch.no_grad():
                 forward = _weigh(roots, is_whole, outline, heard, undo)
             run()
+    if is_followed:
+        tracer.leave_backward()
     if forward is not None:
         shares.finish_step()
         for each in list(_latest.values()):
