@@ -9,8 +9,8 @@ import torchcrew as tc
 from tests.support.ranks import on_ranks
 
 
-def _train(directory, steers, stop=None):
-    """It ends after step `stop`: at once, or with `steers` just before the next update."""
+def _train(directory, deed, stop=None):
+    """It ends after step `stop`: at once, or with a `deed` just before the next update."""
     tc.seed_everything(0)
     model = tc.wrap_model(nn.Sequential(nn.Linear(4, 16), nn.Dropout()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -27,41 +27,43 @@ def _train(directory, steers, stop=None):
             model(x).square().mean().backward()
             optimizer.step()
             checkpointer.autosave(step := step + 1, every=2)
-            if step == stop and not steers:
+            if step == stop and not deed:
                 return checkpointer.steps()
             if step % 2 == 0:
                 with torch.no_grad():
                     for x in held_out:
-                        model(x + torch.randn(4))
-                if steers:
+                        model.eval()(x + torch.randn(4) if deed == "draws" else x)
+                model.train()
+                if deed == "steps a scheduler":
                     plateau.step(-step)
     return start, optimizer.param_groups[0]["lr"], tc.unwrap(model)[0].weight.tolist()
 
 
-def _resumed(directory, steers):
-    whole = _train(directory / "whole", steers)
-    _train(directory / "run", steers, stop=4)
-    return whole, _train(directory / "run", steers)
+def _resumed(directory, deed):
+    whole = _train(directory / "whole", deed)
+    _train(directory / "run", deed, stop=4)
+    return whole, _train(directory / "run", deed)
 
 
-@pytest.mark.parametrize("steers", [False, True], ids=["draws", "steps a scheduler"])
+@pytest.mark.parametrize("deed", [None, "draws", "steps a scheduler"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_an_evaluation_after_the_call(ranks, steers, tmp_path):
-    for whole, resumed in on_ranks(ranks, _resumed, tmp_path, steers):
+def test_an_evaluation_after_the_call(ranks, deed, tmp_path):
+    for whole, resumed in on_ranks(ranks, _resumed, tmp_path, deed):
         assert resumed == (4, *whole[1:])
 
 
-@pytest.mark.parametrize(("every", "has_dropout"), [(1, True), (3, False)])
+@pytest.mark.parametrize("has_dropout", [True, False])
+@pytest.mark.parametrize("every", [1, 3])
 def test_numbers_that_may_serve_training_do_not_come_again(every, has_dropout, tmp_path):
     loader = tc.shard(DataLoader(torch.ones(12)))
     checkpointer, drawn = tc.Checkpointer(tmp_path, loader=loader), []
     for step, _ in enumerate(loader, 1):
-        torch.rand(int(has_dropout))
+        drawn += torch.rand(8 * has_dropout, dtype=torch.float64).tolist()
         checkpointer.autosave(step)
         if step % every == 0:
-            drawn.append(torch.rand(4).tolist())
-    later = [number for numbers in drawn[1:] for number in numbers]
-    assert len(set(later)) == len(later)
+            list(DataLoader(torch.ones(1)))
+            drawn += torch.rand(4, dtype=torch.float64).tolist()
+    assert len(set(drawn)) == len(drawn)
 
 
 def _noise_after_calls(directory):
