@@ -262,6 +262,24 @@ def _compiled(is_whole):
     return {"": tc.full_state_dict(model)}
 
 
+def _graphs_of_a_compiled_step():
+    torch.compiler.reset()
+    model, graphs = tc.wrap_model(Segmenter()), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def step(x, y):
+        F.cross_entropy(model(x), y).backward()
+
+    for x, y in images(10 * JOINED):
+        step(x, y)
+    return len(graphs)
+
+
+@pytest.mark.integration
+def test_the_tracer_is_not_compiled_with_a_step():
+    assert max(on_ranks(2, _graphs_of_a_compiled_step)) <= 3
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_compiled_model(is_whole):

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -65,7 +66,42 @@ def after_a_backward_pass(model, x):
     return dice(p, x.sigmoid())
 
 
+def tasks(model, x):
+    """Two losses, whose counts differ between the ranks."""
+    output, chosen = model(x[:, 0]), x[:, 1] > 0
+    return torch.stack([output.square().mean(), output[chosen].exp().mean()])
+
+
+def with_learnt_weights(model, x):
+    weights = tc.unwrap(model).prototypes[0, :2]
+    return (tasks(model, x) * (-weights).exp() + weights).sum()
+
+
+def with_a_parameter_for_each_total(model, x):
+    output, prototypes = model(x), tc.unwrap(model).prototypes
+    return (output.mean(0) - prototypes).square().mean()
+
+
+def gathered_by_hand(values):
+    if not tc.is_distributed():
+        return values
+    parts = [torch.zeros_like(values) for _ in range(tc.get_world_size())]
+    dist.all_gather(parts, values.detach())
+    parts[tc.get_rank()] = values
+    return torch.cat(parts)
+
+
+def with_own_gathering(model, x):
+    embeddings = gathered_by_hand(model(x[:, 0]))
+    loss = F.cross_entropy(embeddings @ embeddings.T, torch.arange(2 * SIZE).roll(1))
+    return (loss + embeddings.sum(0).square().mean() / 100) * tc.get_world_size()
+
+
 LOSSES = {
+    "fixed task weights": lambda model, x: (tasks(model, x) * MATRIX[0, :2]).sum(),
+    "prototypes as task weights": with_learnt_weights,
+    "prototypes as targets": with_a_parameter_for_each_total,
+    "own gathering": with_own_gathering,
     "frozen teacher": lambda model, x: F.mse_loss(model(x[:, 0]), teacher(x[:, 0])),
     "fixed matrix": lambda model, x: F.mse_loss(model(x[:, 0]), x[:, 0] @ MATRIX.T),
     "causal mask": lambda model, x: F.mse_loss(model(x), (x + CAUSAL).softmax(-1)),
@@ -84,7 +120,7 @@ def _trained(losses=LOSSES):
     results = {}
     for name, loss in losses.items():
         model = Encoder()
-        model.prototypes.requires_grad_(name == "prototypes")
+        model.prototypes.requires_grad_(name.startswith("prototypes"))
         model = tc.wrap_model(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
         for (x,) in batches(2):

@@ -1,6 +1,8 @@
 """Which modules torch.compile has taken over."""
 
+import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 
@@ -10,6 +12,12 @@ def has_compiled_part(model: Any) -> bool:
         "_orig_mod" in dict(module.named_children()) or vars(module).get("_compiled_call_impl")
         for module in model.modules()
     )
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler may still trace it as part of its caller, which `untraced` would prevent."""
+    if skip := getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None):
+        skip(function.__code__)
 
 
 def is_called_by_compiled() -> bool:

@@ -25,6 +25,7 @@ _CURVES = {"sqrt", "rsqrt", "pow", "square", "exp", "log", "log2", "log10", "log
 # Of single values, the graph shows these well enough.
 _SHOWN = {"mul", "div", "abs", "reciprocal", "where", "nan_to_num", "clip", *_CURVES}
 _SHOWN |= {"clamp", "clamp_min", "clamp_max"}
+_WEIGHINGS = {"add", "sub", "mul", "div", "dot", "matmul"}
 _EPSILON = 1e-4  # So little beside a count only keeps it from being 0.
 _DEEPEST = 64
 
@@ -51,6 +52,10 @@ class Origin:
     depth: int = 0
     is_sure: bool = True  # Whether the samples' dimension was known where its totals were taken.
     is_of_matrix: bool = False  # Whether it pairs each sample with each.
+    is_stacked: bool = False  # Whether it holds several losses, which may have different counts.
+
+
+EXCHANGED = Origin()  # Of the tensors in a collective that the script calls itself.
 
 
 @dataclass
@@ -77,8 +82,16 @@ class Call:
         if origin and origin.formula:
             return origin.formula
         if tensor.requires_grad:  # A learnt weight. It is the same on all ranks, as is its mean.
-            return Total.of("mean", tensor) if tensor.numel() == 1 else None
+            return Total.of("mean", tensor) if self._is_weight(tensor) else None
         return tensor.clone()
+
+    def _is_weight(self, learnt: Tensor) -> bool:
+        """Whether it weighs the totals or adds to them, as one for each task of a loss does."""
+        size = max(tensor.numel() for tensor, _ in self.of_totals)
+        if learnt.numel() == 1 and self.name in ("mul", "div"):
+            return True
+        is_of_parameters = all(o is None for t, o in self.inputs if t is learnt)
+        return self.name in _WEIGHINGS and is_of_parameters and learnt.numel() <= size > 1
 
     def origin_of(self, result: Tensor) -> Origin:
         origin = Origin()
@@ -97,6 +110,8 @@ class Call:
         is_mixed = any(o and o.dim == GONE and t.dim() for t, o in self._with_gradients())
         if is_mixed and not (broadcasts(name) and dim >= 0 and tensor.shape == result.shape):
             return Origin()
+        if name.startswith(("cat", "concat")) and any(o is EXCHANGED for _, o in self.inputs):
+            return Origin()  # This rank's part, for its gradient, among those that were gathered.
         is_of_two = name in ("max", "min") and len(self.inputs) > 1
         if name in ALONG and tensor is self.inputs[0][0] and not is_of_two:
             dims = batch_dims.dims_of(name, self.args, self.kwargs)
@@ -180,8 +195,7 @@ class Call:
     def _from_totals(self, result: Tensor) -> Origin:
         name, origins = self.name, [origin for _, origin in self.of_totals]
         depth = 1 + max(origin.depth for origin in origins)
-        is_weighted = name in ("mul", "div") and all(each.numel() == 1 for each in self.learnt)
-        if (self.learnt and not is_weighted) or depth > _DEEPEST:
+        if not all(map(self._is_weight, self.learnt)) or depth > _DEEPEST:
             lost = (
                 t for t, o in self.of_totals if t.grad_fn and (t.numel() > 1 or result.numel() > 1)
             )
@@ -206,6 +220,8 @@ class Call:
             summed=sum(origin.summed for origin in origins) if is_sum else 0,
             depth=depth,
             is_sure=all(origin.is_sure for origin in origins),
+            is_stacked=result.numel() > 1
+            and any(t.numel() == 1 or o.is_stacked for t, o in self.of_totals),
         )
 
     def _divides_by_count(self) -> bool:
@@ -227,6 +243,9 @@ class Call:
 
     def _hides(self, result: Tensor) -> bool:
         """Whether the graph will not show what the call makes of the totals."""
+        is_stacked = self.name in _WEIGHINGS and any(o.is_stacked for _, o in self.of_totals)
+        if is_stacked and any(t.requires_grad or t.numel() > 1 for t, o in self.inputs if not o):
+            return True
         is_by_constant = self.name in ("mul", "div") and len(self.of_totals) == 1
         if self.is_linear() or (is_by_constant and not self._divisor()):
             return False

@@ -412,7 +412,8 @@ def _may_be_of_data(node: Node) -> bool:
 
 
 def _is_gathered(node: Node) -> bool:
-    return any(kind_of(each) == "_Gathered" for each in walk([node], set()))
+    """By ours or by the script's own autograd function. torch's Gather only picks elements."""
+    return any("gather" in kind_of(each).lower() != "gather" for each in walk([node], set()))
 
 
 def signed(number: int) -> int:

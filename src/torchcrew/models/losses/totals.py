@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchcrew.errors import UsageError
 from torchcrew.models.losses import exchange
@@ -35,6 +35,8 @@ class Total:
     @classmethod
     def of(cls, kind: str, result: Tensor, number: float = 1) -> "Total":
         edge = GradientEdge(result.grad_fn, result.output_nr) if result.grad_fn else None
+        if not edge and result.requires_grad and torch.is_grad_enabled():  # A parameter.
+            edge = get_gradient_edge(result)
         return cls(kind, result.detach().clone(), edge, number)
 
     def weight(self) -> Any:

@@ -16,12 +16,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
-from torchcrew.models.losses.origins import Call, Origin
+from torchcrew.models.losses.origins import EXCHANGED, Call, Origin
 from torchcrew.models.losses.terms import mark_formula
 from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
-from torchcrew.torch_private.compiled import has_compiled_part, is_called_by_compiled
+from torchcrew.torch_private.autograd import untraced
+from torchcrew.torch_private.compiled import (
+    has_compiled_part,
+    is_called_by_compiled,
+    never_compile_alone,
+)
 from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.modes import set_mode
 
@@ -47,6 +52,7 @@ class _Tracer(TorchFunctionMode):
         self.passes = self.passes_in_models = 0  # That are still to be followed.
         self.is_stacked = self._was_in_script = self._has_time_first = False
         self._has_lost_track = self._shapes_mislead = self._is_retained = False
+        self.has_gathered = False  # By torch.distributed, since the last backward pass.
         self._place = _Place.NOWHERE
         self._forms: set[object] = set()
         self._missed: dict[object, int] = {}  # Forms that came unfollowed, and the wait for each.
@@ -137,6 +143,7 @@ class _Tracer(TorchFunctionMode):
             if not self._is_retained:
                 self._origins.clear()
             self._judged.clear()
+            self.has_gathered &= self._is_retained
             self.passes -= 1
             self.passes_in_models = max(self.passes_in_models - 1, 0)
         if joined:  # A loop may have other losses in between.
@@ -166,6 +173,7 @@ class _Tracer(TorchFunctionMode):
             # Inside `Tensor.backward` torch has taken it out, and will put it back.
             self.is_stacked = is_on or not set_mode(self, False)
             if is_on:
+                never_compile_alone(_Tracer.__torch_function__)
                 set_mode(self, True)
 
     def _dim_in(self, tensor: Tensor) -> int:
@@ -209,6 +217,10 @@ class _Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self._place is _Place.NOWHERE:
             return func(*args, **kwargs)
+        return self._call(func, args, kwargs)
+
+    @untraced
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         name = _NAMES.get(name.strip("_"), name.strip("_"))
@@ -220,7 +232,8 @@ class _Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             for tensor in tensors:  # The script joins them itself.
-                self._note(tensor, Origin())
+                self._note(tensor, EXCHANGED)
+            self.has_gathered |= "gather" in name and any(t.is_floating_point() for t in tensors)
             return func(*args, **kwargs)
         if name in ("to", "type_as"):  # Without the tensor that only lends its type.
             result = func(*args, **kwargs)

@@ -402,7 +402,8 @@ def _account(
 
 def _statistic_in(term: Term) -> str | None:
     """By the graph, for a term that the tracer could not follow, such as one inside a model."""
-    return None if tracer.has_judged(term.node) else terms.statistic_in(term)
+    is_judged = tracer.has_gathered or tracer.has_judged(term.node)
+    return None if is_judged else terms.statistic_in(term)
 
 
 def _is_summed_loop(picked: list[Term], forward: MarkedForward) -> bool:
