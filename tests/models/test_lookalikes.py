@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchcrew as tc
@@ -153,3 +154,18 @@ def _gradient_of_a_lazy_term():
 
 def test_a_term_of_every_twelfth_step_is_followed_when_it_comes_again():
     assert_same(on_ranks(2, _gradient_of_a_lazy_term), [_gradient_of_a_lazy_term()] * 2)
+
+
+def _activations_alive():
+    """After an evaluation without `no_grad`."""
+    model, storages = tc.wrap_model(Encoder().layer), []
+    for (x,) in batches(5):
+        p = model(x).sigmoid()
+        storages.append(StorageWeakRef(p.untyped_storage()))
+        (dice(p, x.sigmoid()).exp() + p.square().mean()).item()
+        del p
+    return sum(not each.expired() for each in storages)
+
+
+def test_a_loss_without_a_backward_pass_is_freed():
+    assert on_ranks(2, _activations_alive) == [0, 0]

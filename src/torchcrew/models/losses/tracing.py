@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,6 +33,7 @@ from torchcrew.torch_private.modes import set_mode
 
 _PASSES = 8  # Backward passes that are followed after something new.
 _LONGEST_WAIT = 128  # For a loss that was not followed to come again, as a lazy penalty does.
+_JUDGED = "torchcrew.judged"  # On the node, since a set of nodes would keep their graphs alive.
 _NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
 _NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
 _UNFOLLOWED = {"backward", "grad", "set", "shape", "size", "dim", "requires_grad", "grad_fn"}
@@ -58,7 +60,6 @@ class _Tracer(TorchFunctionMode):
         self._missed: dict[object, int] = {}  # Forms that came unfollowed, and the wait for each.
         self._share, self._samples = shares.EVEN, 1
         self._origins: Any = WeakIdKeyDictionary()
-        self._judged: set[object] = set()
 
     def look_again(self) -> None:
         self.passes = max(self.passes, _PASSES)
@@ -142,7 +143,6 @@ class _Tracer(TorchFunctionMode):
             self._is_retained &= self.passes > 1
             if not self._is_retained:
                 self._origins.clear()
-            self._judged.clear()
             self.has_gathered &= self._is_retained
             self.passes -= 1
             self.passes_in_models = max(self.passes_in_models - 1, 0)
@@ -163,9 +163,9 @@ class _Tracer(TorchFunctionMode):
             if not is_of_model
         ]
 
-    def has_judged(self, node: object) -> bool:
+    def has_judged(self, node: Node) -> bool:
         """Whether the node is a total of samples that were followed all the way from a model."""
-        return node in self._judged
+        return _JUDGED in node.metadata  # type: ignore[operator]
 
     def _go(self, place: _Place) -> None:
         self._place, is_on = place, place is not _Place.NOWHERE
@@ -274,7 +274,7 @@ class _Tracer(TorchFunctionMode):
             if origin.needs_joining and not (is_passed_on and call.name in _PASSED_ON):
                 mark_formula(node, origin.formula)
             if origin.is_sure and not any(each.is_of_model for each in origin.statistics):
-                self._judged.add(node)
+                node.metadata[_JUDGED] = True  # type: ignore[index]
         return origin
 
 
