@@ -288,5 +288,5 @@ def test_a_run_that_pbs_has_queued_again_is_found_and_stopped_as_its_next_job(wo
     assert runs.find("7").state == "stopped"
 
     jobs["9.head"] = BatchState("waiting", "Q")
-    runs.stop(runs.Run(record, "running"))  # As it was seen just before it submitted the next.
+    runs.stop(runs.KnownRun(record, "running"))  # As it was seen just before it submitted the next.
     assert jobs["9.head"].phase == "ended"
