@@ -23,6 +23,7 @@ from tests.metrics.reading import stored_means
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[1]
 RELEASE = f"torchcrew-{tc.__version__}"
+CACHES = {"__pycache__", ".ruff_cache"}
 OUTSIDE = {"PYTHONPATH": None, "VIRTUAL_ENV": None}
 
 
@@ -31,8 +32,10 @@ def pip(*words):
 
 
 def content(folder):
-    files = (each for each in folder.rglob("*") if each.is_file() and each.suffix != ".pyc")
-    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+    files = {each.relative_to(folder): each for each in folder.rglob("*") if each.is_file()}
+    return {
+        name: each.read_bytes() for name, each in files.items() if CACHES.isdisjoint(name.parts)
+    }
 
 
 def needed(requirements, extras=()):
