@@ -176,6 +176,18 @@ def test_a_spare_displaces_nobody_and_ends_with_the_run():
     assert d.one(m.Ended).status == 3
 
 
+def test_a_host_that_is_back_before_its_spare_has_taken_over_is_named_as_the_spare():
+    run = Run(2, 2)
+    _, b, _ = run.join("abc")
+    assert "waiting as a spare: c" in run.said()
+    b.disconnect()
+    returned = Host(run, "b")
+    while returned.obey():
+        pass
+    run.live()
+    assert run.training == "ac" and run.said().count("waiting as a spare: b") == 1
+
+
 @pytest.mark.parametrize(("autosaves", "attempts"), [(False, 3), (True, 2)])
 def test_a_scripts_error_spends_no_spare_and_ends_the_run_when_it_repeats(autosaves, attempts):
     run = Run(2, 2, max_restarts=9)

@@ -39,6 +39,7 @@ class HostSelection:
         self._warming: dict[Node, Request] = {}
         self._warm: set[Node] = set()
         self._ready: set[Node] = set()  # Warm, and not in use.
+        self._named: set[Node] = set()  # Those of them that have been named as spares.
         self._ready_at = math.inf  # Since when there has been one.
         self._unfit: set[Node] = set()  # Used only if the run cannot go on otherwise.
         self._once_lost: set[str] = set()  # By name, since a host returns as a new node.
@@ -83,7 +84,12 @@ class HostSelection:
             self._ready.add(node)
             self._ready_at = min(self._ready_at, self._context.now)
             if sum(each.state is NodeState.ACTIVE for each in self._members) >= self._most:
-                self._subscribers.notify(NoticeCode.SPARES, hosts=node.name)
+                self._name_spares()
+
+    def _name_spares(self) -> None:
+        if new := self._ready - self._named:
+            self._subscribers.notify(NoticeCode.SPARES, hosts=_names(new))
+        self._named = set(self._ready)
 
     def set_aside(self, reasons: Mapping[Node, str]) -> bool:
         """Only if the run can go on without these nodes. Returns whether it can."""
@@ -167,9 +173,7 @@ class HostSelection:
         self._warm |= self._members
         self._ready = self._warm - self._members - self._unfit
         self._ready_at = self._context.now if self._ready else math.inf
-        if not before and self._ready:
-            self._subscribers.notify(NoticeCode.SPARES, hosts=_names(self._ready))
-        elif before and before != self._members:
+        if before and before != self._members:
             added = self._members - before
             returned = {node.name for node in added}
             gone = {node for node in before - self._members if node.name not in returned}
@@ -179,6 +183,7 @@ class HostSelection:
                 change=" and ".join(f"{word} {_names(each)}" for word, each in changes if each),
                 size=f"{counted(world_size, 'rank')} on {counted(len(nodes), 'host')}",
             )
+        self._name_spares()
 
     def _may_come(self) -> bool:
         """srun and mpiexec do not start an agent again, but one that was cut off may return."""
