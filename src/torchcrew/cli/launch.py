@@ -102,6 +102,7 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
             stopping=stopping,
             go_on=go_on,
             record_id=submitted or config.name,
+            is_submitted=bool(submitted),
         )
         with _slurm_signals(config, env, hub):
             status = run.execute()
@@ -132,7 +133,7 @@ def _record_handover(submitted: str, spec: RunSpec, dry_run: bool | None) -> Non
     from torchcrew.client.recorder import RunRecorder
 
     if not dry_run:
-        RunRecorder(submitted or new_name(), spec, None).close()
+        RunRecorder(submitted or new_name(), spec, None, is_submitted=bool(submitted)).close()
 
 
 def _hand_over(command: list[str], env: dict[str, str], dry_run: bool | None) -> int:

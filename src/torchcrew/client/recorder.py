@@ -17,6 +17,7 @@ from torchcrew.text import printable
 SIGN_OF_LIFE_SECONDS = 30.0
 CALL = "@parallelize"
 _GIT_SECONDS, _WRITE_SECONDS = 2.0, 5.0  # The longest that each may hold up the end.
+_SUBMISSION_SECONDS = 3.0
 _MOST_ATTEMPTS = 20
 _MOST_REPORT = 1 << 15
 _STOP_REASONS = (
@@ -78,7 +79,10 @@ def _hubs_launcher_records_here(record: RunRecord, hub: str) -> bool:
 class RunRecorder:
     """Writes one run's record, or goes on with the one that submit has begun under `run_id`."""
 
-    def __init__(self, run_id: str, spec: RunSpec, hub: HubAddress | None) -> None:
+    def __init__(
+        self, run_id: str, spec: RunSpec, hub: HubAddress | None, *, is_submitted: bool
+    ) -> None:
+        self._is_submitted = is_submitted
         self._events: queue.SimpleQueue[tuple[float, _Event] | None] = queue.SimpleQueue()
         self._secrets: list[str] = []
         self._stop_reason = ""
@@ -99,6 +103,10 @@ class RunRecorder:
         self._writer.join(_WRITE_SECONDS)
 
     def _write(self, run_id: str, spec: RunSpec, hub: HubAddress | None) -> None:
+        # A job can start before submit has heard its id, and this would write over that.
+        deadline = time.monotonic() + _SUBMISSION_SECONDS * self._is_submitted
+        while time.monotonic() < deadline and not run_records.last_written(run_id):
+            time.sleep(0.05)
         record = self._begin(run_id, spec, hub)
         run_records.write(record)
         run_records.prune()

@@ -65,6 +65,7 @@ class RunClient:
         go_on: str = GO_ON,
         on_notice: Callable[[m.Notice], None] | None = None,
         record_id: str | None = "",
+        is_submitted: bool = False,
     ) -> None:
         self.results: dict[int, bytearray] = {}
         self.ended: m.Ended | None = None
@@ -72,6 +73,7 @@ class RunClient:
         self._as_command, self._stopping, self._warm_only = as_command, stopping, warm_only
         self._on_notice, self._go_on = on_notice, go_on
         self._record_id = None if warm_only or record_id is None else record_id or new_name()
+        self._is_submitted = is_submitted
         self._recorder: RunRecorder | None = None
         self._started: m.Started | None = None
         self._report: Report | None = None
@@ -95,7 +97,12 @@ class RunClient:
             if self._record_id is not None:  # After the request, so that the start is no slower.
                 from torchcrew.client.recorder import RunRecorder
 
-                self._recorder = RunRecorder(self._record_id, self._spec, self._channel.address)
+                self._recorder = RunRecorder(
+                    self._record_id,
+                    self._spec,
+                    self._channel.address,
+                    is_submitted=self._is_submitted,
+                )
             while self.ended is None:
                 self._poll()
             if self.ended.preempted:

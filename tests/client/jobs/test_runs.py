@@ -207,6 +207,18 @@ def test_a_submitted_job_is_one_run_from_the_queue_to_its_end(work):
     assert states == [(second["id"], "failed", 3), (first["id"], "ended", None)]
 
 
+def test_a_job_that_starts_before_sbatch_has_answered_keeps_its_id(work):
+    start = "cat > script; bash script > out 2>&1 < /dev/null &"
+    sbatch = program(work, "sbatch", f"{start} until [ -e up ]; do sleep 0.05; done; echo 77")
+    program(work, "squeue", "echo 'RUNNING|a|None'")
+    env = {"PATH": f"{sbatch.parent}:{os.environ['PATH']}"}
+    script = "touch up; until [ -e finish ]; do sleep 0.05; done"
+    work.run("submit", "--scheduler", "slurm", "-n", "1", "sh", "-c", script, env=env)
+    work.write("finish", "")
+    wait_for(lambda: listed(work, env=env)[0]["state"] == "finished", "the run's end")
+    assert [run["job_id"] for run in listed(work, env=env)] == ["77"]
+
+
 @pytest.mark.parametrize(
     ("change", "dirty"),
     [
