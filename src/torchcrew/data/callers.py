@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sized
 from types import CodeType, FrameType
 
-Site = tuple[tuple[CodeType, int], ...]  # The calls that lead to a place in the code.
+from torchcrew.runtime.places import Place, place_in_code
+
+Site = tuple[Place, ...]  # The calls that lead to a place in the code.
 
 
 def _frames() -> Iterator[FrameType]:
@@ -26,7 +28,7 @@ def _generators() -> Iterator[FrameType]:
 
 
 def call_site() -> Site:
-    return tuple((frame.f_code, frame.f_lasti) for frame in _frames())
+    return tuple(map(place_in_code, _frames()))
 
 
 def empty_queues() -> list[Sized]:
