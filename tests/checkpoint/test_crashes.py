@@ -193,6 +193,7 @@ def _train_briefly(directory, late=False, batches=4):
 def _fail_after_two_trainings(folder):
     _train_briefly(folder / "first")
     _train_briefly(folder / "second")
+    tc.barrier()  # Or one rank may still hold its Checkpointer as the other fails.
     raise KeyError
 
 

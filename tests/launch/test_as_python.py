@@ -60,11 +60,11 @@ def test_exit_joins_threads_runs_atexit_and_flushes_everything(warm, way):
     warm.write(
         "leave.py",
         """
-        import atexit, csv, ctypes, gzip, os, tempfile, threading, time
+        import atexit, bz2, csv, ctypes, os, tempfile, threading, time
         rank = os.environ["RANK"]
         unclosed = open(f"unclosed{rank}", "w")
         unclosed.write("kept")
-        zipped = gzip.open(f"zipped{rank}.gz", "wt")
+        zipped = bz2.open(f"zipped{rank}.bz2", "wt")
         zipped.write("kept")
         scratch = tempfile.TemporaryDirectory(dir=".", prefix="scratch")
         named = tempfile.NamedTemporaryFile(dir=".", prefix="scratch")
@@ -84,9 +84,9 @@ def test_exit_joins_threads_runs_atexit_and_flushes_everything(warm, way):
     assert (warm.folder / "unclosed0").read_text() == "kept"
     assert not list(warm.folder.glob("scratch*"))
     if not way:  # Python itself finalizes nothing while a daemon thread holds the globals.
-        import gzip
+        import bz2
 
-        assert gzip.decompress((warm.folder / "zipped0.gz").read_bytes()) == b"kept"
+        assert bz2.decompress((warm.folder / "zipped0.bz2").read_bytes()) == b"kept"
         assert "finalized" in lines
 
 
