@@ -89,6 +89,11 @@ def home(value: object) -> str:
     return name if type(name) is str else ""
 
 
+def definer(value: object) -> str:
+    """As `home`, even for a function that has taken on another's name by functools.wraps."""
+    return str(value.__globals__.get("__name__")) if type(value) is FunctionType else home(value)
+
+
 def package_of(module: str) -> str:
     return module.partition(".")[0]
 

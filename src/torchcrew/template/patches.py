@@ -7,11 +7,11 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from torchcrew.template.effects import Effect
-from torchcrew.template.notes import Notes, home, is_torch, namespace, package_of
+from torchcrew.template.notes import Notes, definer, is_torch, namespace, package_of
 
 # Packages wrap these two, which are looked up at each use. Other functions of Python and of torch
 # may be bound anywhere, so a package that replaces one is left to the ranks.
@@ -82,7 +82,7 @@ class Patches:
                 continue
             for name, old in originals.items():
                 new = members.get(name)
-                source, key = _source(new), (id(owner), name, id(new))
+                source, key = definer(new), (id(owner), name, id(new))
                 is_foreign = source in notes.steps and package_of(source) != package_of(module)
                 if new is not old and is_foreign and key not in self._noted:
                     self._noted.add(key)
@@ -96,8 +96,3 @@ class Patches:
             is_foreign = originals.get(name) is value and package_of(module) != package_of(source)
             if is_foreign and type(each) is ModuleType:
                 yield each
-
-
-def _source(value: Any) -> str:
-    """Its module, even if it has taken on the original's name by functools.wraps."""
-    return str(value.__globals__.get("__name__")) if type(value) is FunctionType else home(value)

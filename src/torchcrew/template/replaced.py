@@ -6,10 +6,10 @@ where the template's import has taken the original.
 
 import sys
 from collections.abc import Collection, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 
 from torchcrew.template.hidden import Hidden
-from torchcrew.template.notes import home, is_torch, namespace, package_of
+from torchcrew.template.notes import definer, home, is_torch, namespace, package_of
 
 
 def outdated(
@@ -23,14 +23,18 @@ def outdated(
                 patches[source] = {} if source in own else _patches(source, own)
             for held in _held(hidden.modules[name]) if patches[source] else ():
                 new = patches[source].get(held.__name__, held)
-                is_original = _definer(held) not in own and _is_from(held, str(source))
+                is_original = definer(held) not in own and _is_from(held, str(source))
                 if new is not held and is_original and home(held) != name:
-                    yield name, f"{_definer(new)} has replaced {source}.{held.__name__}"
+                    yield name, f"{definer(new)} has replaced {source}.{held.__name__}"
 
 
 def _patches(source: str | int, own: Collection[str]) -> dict[str, object]:
     members = namespace(sys.modules.get(str(source))).copy()
-    return {key: value for key, value in members.items() if _definer(value) in own}
+    return {
+        key: value
+        for key, value in members.items()
+        if definer(value) in own and not issubclass(type(value), ModuleType)
+    }
 
 
 def _held(module: object) -> Iterator[type | FunctionType]:
@@ -45,10 +49,3 @@ def _held(module: object) -> Iterator[type | FunctionType]:
 def _is_from(value: type | FunctionType, source: str) -> bool:
     """A built-in may name a private module, or none."""
     return package_of(home(value)) in ("", package_of(source))
-
-
-def _definer(value: object) -> str:
-    """Its module, even if it has taken on the original's name by functools.wraps."""
-    if type(value) is FunctionType:
-        return str(value.__globals__.get("__name__"))
-    return home(value) if issubclass(type(value), type) else ""
