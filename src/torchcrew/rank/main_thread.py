@@ -15,7 +15,7 @@ from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.waits import calls_wait
 from torchcrew.torch_private.batches import awaited_batch, awaits_batch
 
-Place = tuple[str, int, str]  # A file, a line and a function.
+Line = tuple[str, int, str]  # Its file, its number and its function.
 
 
 class _Code(Enum):
@@ -74,7 +74,7 @@ class MainThread:
         own = sorted(os.sched_getaffinity(self._id)) if sys.platform == "linux" else []
         return zlib.crc32(repr((os.uname().nodename, own)).encode())
 
-    def working_at(self) -> Place | None:
+    def working_at(self) -> Line | None:
         """The user's innermost line, or the innermost of all. None while it waits."""
         stack = main = frames.stack(self._ident)
         loader = next((each for each in main if awaits_batch(each.f_code, each.f_globals)), None)
@@ -83,8 +83,8 @@ class MainThread:
             others = set(frames.threads()) - {self._ident, _thread.get_ident()}
             stack = next(filter(_is_hook, map(frames.stack, others)), main)
         frame = next((each for each in stack + main if _code_of(each) is _Code.USER), stack[0])
-        place = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
-        return None if self._waits(stack) else place
+        line = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+        return None if self._waits(stack) else line
 
     def _waits(self, stack: frames.Frames) -> bool:
         frame = next((each for each in stack if _code_of(each) is not _Code.STANDARD), stack[-1])

@@ -18,12 +18,7 @@ from torchcrew.protocol.warning_marks import mark_warnings
 from torchcrew.rank import frames, stacks
 from torchcrew.rank.imported import ImportedModules
 from torchcrew.rank.sampler import Sampler
-from torchcrew.rank.waits import (
-    WaitWatch,
-    awaits_workers,
-    group_members,
-    unless_world,
-)
+from torchcrew.rank.waits import WaitWatch, awaits_workers, group_members, unless_world
 from torchcrew.runtime import activity
 from torchcrew.system.processes import DUMP_SIGNAL, name_watcher_thread
 from torchcrew.text import printable
@@ -101,7 +96,7 @@ class Monitor:
             with suppress(Closed):
                 self._channel.send(message)
 
-    def stop(self, last: m.Message | None = None) -> None:
+    def stop(self) -> None:
         """Stop the thread for good, outside torch and between frames."""
         if self.is_ours():
             self._working.acquire(timeout=5)
@@ -109,8 +104,6 @@ class Monitor:
             if not self.spawn.fork:  # A later launch may fork, if what prevents it is gone.
                 changed = {name for name, _ in self._env.items() ^ dict(os.environ).items()}
                 self.send(m.Changed(sorted(map(printable, changed))))
-            if last:
-                self.send(last)
 
     def _listen(self) -> None:
         name_watcher_thread()

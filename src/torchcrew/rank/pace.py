@@ -10,7 +10,7 @@ from torchcrew.diagnosis.sources import to_stack
 from torchcrew.diagnosis.stragglers import Period, Tally
 from torchcrew.protocol import messages as m
 from torchcrew.rank.device_waits import IN_USE_SECONDS, DeviceWaits
-from torchcrew.rank.main_thread import Place
+from torchcrew.rank.main_thread import Line
 from torchcrew.torch_private import recorder
 
 RATE, FAST_RATE = 20, 80  # Samples a second: usually, and while the hub is in doubt.
@@ -19,7 +19,7 @@ _MOST_LINES = 12
 _KEPT_STEPS = 4096  # More than the CPU can be ahead of its device.
 _USUAL_PART = 0.78  # So what happens at every fifth step is rare, and at every fourth is not.
 
-_Seconds = dict[Place | None, float]  # At each line. None stands for waiting.
+_Seconds = dict[Line | None, float]  # At each line. None stands for waiting.
 
 
 class _Lengths:
@@ -55,10 +55,10 @@ class Pace:
         self._step_ends: deque[float] = deque(maxlen=_KEPT_STEPS)  # Of the optimizer's steps.
         self._calls = 0
         self._new_calls: list[tuple[float, int]] = []  # When, and how many.
-        self._samples: list[tuple[float, Place | None, float]] = []
+        self._samples: list[tuple[float, Line | None, float]] = []
         self._waits: dict[int, float] = {}  # By slot.
         self._lengths, self._device_lengths = _Lengths(), _Lengths()
-        self._frames: dict[Place, Sequence[Frame]] = {}
+        self._frames: dict[Line, Sequence[Frame]] = {}
         self._timed_at = self._read_at = now
         self._step_began = self._period_began = 0.0  # Until the first step has ended.
         # The step that has not ended, and the ones that have ended in this period.
@@ -75,10 +75,10 @@ class Pace:
         self._calls = count
 
     def on_sample(
-        self, slots: range, now: float, place: Place | None, batch: tuple[int, int] | None = None
+        self, slots: range, now: float, line: Line | None, batch: tuple[int, int] | None = None
     ) -> None:
-        self._samples.append((now, place, len(slots) / self.rate))
-        if place is None:
+        self._samples.append((now, line, len(slots) / self.rate))
+        if line is None:
             self._waits.update({slot * FAST_RATE // self.rate: 1 / self.rate for slot in slots})
         elif batch and self._feeds_steps(*batch):
             self._unfed += len(slots) / self.rate
@@ -144,14 +144,14 @@ class Pace:
             lengths = [(b - a) / count for (a, b), (_, count) in zip(spans, steps, strict=True)]
             limit = self._lengths.limit(lengths)
             sums = [self._rare if length > limit else self._usual for length in lengths]
-            for place, seconds in self._open.items():
-                sums[0][place] = sums[0].get(place, 0.0) + seconds
+            for line, seconds in self._open.items():
+                sums[0][line] = sums[0].get(line, 0.0) + seconds
             self._open, self._step_began = {}, ends[-1]
             self._steps += sum(count for _, count in steps)
         sums.append(self._open)
-        for when, place, seconds in samples:
+        for when, line, seconds in samples:
             own = sums[bisect.bisect_left(ends, when)]
-            own[place] = own.get(place, 0.0) + seconds
+            own[line] = own.get(line, 0.0) + seconds
 
     def _device_period(self, waits: Sequence[float]) -> Period | None:
         if not waits:
@@ -170,7 +170,7 @@ class Pace:
         usual, rare = (self._tally(each, scale) for each in (self._usual, self._rare))
         if self.is_relative:
             # The CPUs run ahead, so they disagree on the rare steps. Only a rest tells whose it is.
-            rest = sum(each for place, each in self._rare.items() if place)
+            rest = sum(each for line, each in self._rare.items() if line)
             usual.waited, rare.waited = usual.waited + rare.waited + rest, -rest
         seconds, self._period_began = end - self._period_began, end
         period = Period(seconds, steps, usual, rare, unfed=self._unfed)
@@ -179,10 +179,10 @@ class Pace:
         return period if seconds > 0 else None
 
     def _tally(self, seconds: _Seconds, scale: float) -> Tally:
-        lines = sorted(((each, place) for place, each in seconds.items() if place), reverse=True)
+        lines = sorted(((each, line) for line, each in seconds.items() if line), reverse=True)
         tally = Tally(seconds.get(None, 0.0))
-        for each, place in lines[:_MOST_LINES]:
-            if place not in self._frames:
-                self._frames[place] = to_stack([place], self._cwd)
-            tally.lines += [(frame, each * scale) for frame in self._frames[place]]
+        for each, line in lines[:_MOST_LINES]:
+            if line not in self._frames:
+                self._frames[line] = to_stack([line], self._cwd)
+            tally.lines += [(frame, each * scale) for frame in self._frames[line]]
         return tally

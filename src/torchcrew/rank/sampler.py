@@ -72,10 +72,10 @@ class Sampler:
 
     def _sample(self, slots: range, now: float) -> None:
         """There are several if the script has held the GIL, most likely at the line it is at."""
-        place = self._main.working_at()
+        line = self._main.working_at()
         if self._pace.is_relative and not self._device.is_idle():
-            place = None
-        self._pace.on_sample(slots, now, place, self._main.batch)
+            line = None
+        self._pace.on_sample(slots, now, line, self._main.batch)
         if not self._pace.has_optimizer:
             self._pace.on_calls(calls_made(), now)
 

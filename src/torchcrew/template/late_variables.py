@@ -24,7 +24,7 @@ from torchcrew.template.effects import Export
 from torchcrew.template.hidden import Hidden
 from torchcrew.template.hooks import BOOTSTRAP
 from torchcrew.template.notes import is_torch, package_of
-from torchcrew.template.replaced import outdated
+from torchcrew.template.outdated import outdated
 from torchcrew.torch_private.forking import GENERATED_MODULE
 
 _UNSHADOWED = {"__main__", "os", "site", "torchcrew", *sys.builtin_module_names}
