@@ -5,7 +5,7 @@ from types import ModuleType
 
 from torchcrew.models import batchnorm, modules, precision
 from torchcrew.models.ddp import config, gradient_check, parallel
-from torchcrew.models.losses import weighting
+from torchcrew.models.losses import marking
 
 _STORED: dict[str, dict[str, object]] = {
     "batchnorm": {
@@ -20,8 +20,8 @@ _STORED: dict[str, dict[str, object]] = {
     },
     "precision": {"_autocast": precision.autocast_forward},
     "weighting": {
-        "_unweigh_inputs": weighting.before_forward,
-        "_weigh_outputs": weighting.after_forward,
+        "_unweigh_inputs": marking.before_forward,
+        "_weigh_outputs": marking.after_forward,
     },
     "ddp": {},
     "ddp.choices": {"Choices": config.Choices},

@@ -6,7 +6,7 @@ import torchcrew as tc
 from tests.support.models import assert_same, make_loader
 from tests.support.ranks import on_ranks
 from torchcrew.models import batchnorm
-from torchcrew.models.losses import weighting
+from torchcrew.models.losses import marking
 
 
 class WithActivation(nn.BatchNorm2d):
@@ -75,7 +75,7 @@ def _pad_beside_torchs_layer():
     if tc.get_world_size() > 1:
         batchnorm.synchronise(net[1], batchnorm.Groups([None]), "cuda")
         assert type(net[1]) is nn.SyncBatchNorm and "forward" not in vars(net[1])
-        weighting.weigh_by_hooks(net)
+        marking.weigh_by_hooks(net)
     for x, _ in make_loader(2):
         net(x)
     return net[1].running_var

@@ -18,7 +18,7 @@ from torchcrew.models.ddp.agreement import torch_shortfall
 from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.fsdp.blocks import Layers, find_blocks
-from torchcrew.models.losses.weighting import weigh_by_hooks
+from torchcrew.models.losses.marking import weigh_by_hooks
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
 from torchcrew.models.meta import Unfilled, allocate, meta_names
 from torchcrew.models.places import all_places_in

@@ -69,7 +69,7 @@ def compare(
     """
     sums: dict[tuple[str, object], dict[str, int]] = {}
     for part in parts:
-        values = _read({name: checksum(t) for name, t in part.tensors.items() if is_plain(t)})
+        values = _read({name: checksum(t) for name, t in part.tensors.items() if is_readable(t)})
         for name, value in values.items():
             sums.setdefault((part.label, _shard_of(part.tensors[name])), {})[name] = value
     digests = {key: _digest(repr(values).encode()) for key, values in sums.items()}
@@ -97,7 +97,7 @@ def compare(
     return differences, notes
 
 
-def is_plain(tensor: Any) -> bool:
+def is_readable(tensor: Any) -> bool:
     """Whether its values can be read as they lie in memory. Quantised subclasses cannot."""
     if is_lazy(tensor):
         return False
@@ -124,14 +124,14 @@ def with_inf(tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 def _flagged(tensors: Mapping[str, Tensor], test: Callable[[Tensor], Tensor]) -> list[str]:
-    plain = {name: _real(t) for name, t in tensors.items() if is_plain(t)}
+    plain = {name: _real(t) for name, t in tensors.items() if is_readable(t)}
     flags = {n: test(t) for n, t in plain.items() if t.is_floating_point() and t.element_size() > 1}
     return [name for name, flag in _read(flags).items() if flag]
 
 
 def digest_of_inputs(inputs: Any) -> bytes:
     """Empty if there is no tensor among them."""
-    tensors = [tensor for tensor in leaves(inputs) if is_plain(tensor)][:_INPUT_TENSORS]
+    tensors = [tensor for tensor in leaves(inputs) if is_readable(tensor)][:_INPUT_TENSORS]
     starts = (_pieces(_real(tensor))[0] for tensor in tensors)
     copies = (torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t) for t in starts)
     return b"".join(_digest(copy.view(torch.uint8).numpy().data) for copy in copies)

@@ -18,7 +18,7 @@ from torchcrew.models.consistency.comparison import (
     checksum,
     compare,
     digest_of_inputs,
-    is_plain,
+    is_readable,
     with_nan,
 )
 from torchcrew.models.consistency.findings import CheckFailed, differ
@@ -189,7 +189,7 @@ class ModelMonitor:
         return {
             bare_name(model, name): buffer
             for name, buffer in model.named_buffers()
-            if id(buffer) not in own and name not in ignored_by_ddp(model) and is_plain(buffer)
+            if id(buffer) not in own and name not in ignored_by_ddp(model) and is_readable(buffer)
         }
 
     def judge(

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.models.consistency import findings
-from torchcrew.models.consistency.comparison import checksum, is_plain
+from torchcrew.models.consistency.comparison import checksum, is_readable
 from torchcrew.runtime.identity import is_main
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class OptimizerRecord:
         self.trains = list(dict.fromkeys(owners[id(p)] for p in parameters if id(p) in owners))
         for monitor in self.trains:
             monitor.require_sharded(set(map(id, parameters)))
-        self.outside = {id(p): p for p in parameters if id(p) not in owners and is_plain(p)}
+        self.outside = {id(p): p for p in parameters if id(p) not in owners and is_readable(p)}
         for key in self.outside.keys() - self.starts.keys():
             self.starts[key] = checksum(self.outside[key])
         if self.trains:

@@ -12,7 +12,7 @@ from torch import nn
 
 from torchcrew.models.ddp.base import Base
 from torchcrew.models.forwards import is_replaced, replace_forward
-from torchcrew.models.losses import weighting
+from torchcrew.models.losses import marking
 from torchcrew.models.wrapped import unwrap
 from torchcrew.runtime import rank_streams
 from torchcrew.runtime.nested import leaves
@@ -122,10 +122,10 @@ class PassThrough(Base):
         if self._is_in_call or not (trains and leaves((args, kwargs))):
             return function(*args, **kwargs)
         self._reductions.before_forward((args, kwargs))
-        weighting.before_forward(self, args, kwargs)
+        marking.before_forward(self, args, kwargs)
         self._is_in_call = True
         try:
-            return weighting.after_forward(self, args, function(*args, **kwargs))
+            return marking.after_forward(self, args, function(*args, **kwargs))
         finally:
             self._is_in_call = False
 

@@ -18,7 +18,7 @@ from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.synchronizer import Synchronizer
 from torchcrew.models.ddp.unexpected import UnexpectedGradients
 from torchcrew.models.ddp.watcher import accumulator_of
-from torchcrew.models.losses import terms, weighting
+from torchcrew.models.losses import marking, terms
 from torchcrew.models.reductions import Reductions, can_train
 from torchcrew.models.wrapped import bare_name
 from torchcrew.runtime.nested import leaves, map_leaves
@@ -123,7 +123,7 @@ class Base(ControlledDDP):
             vars(self)["_is_reached"] = False
             self._reductions.before_forward((inputs, kwargs))
         if self._weighs_samples:
-            weighting.before_forward(self, inputs, kwargs)
+            marking.before_forward(self, inputs, kwargs)
             vars(self)["_inputs"] = inputs
         return inputs, kwargs
 
@@ -156,7 +156,7 @@ class Base(ControlledDDP):
                 follow_losses(self._built, self.find_unused_parameters)
         if not self._weighs_samples:
             return output
-        return weighting.after_forward(self, vars(self).pop("_inputs", ()), output)
+        return marking.after_forward(self, vars(self).pop("_inputs", ()), output)
 
     def will_sync_module_buffers(self) -> bool:
         """Where there is nothing to overwrite, one rank alone can evaluate."""

@@ -17,7 +17,7 @@ from torchcrew.errors import UsageError
 from torchcrew.models.forwards import is_replaced
 from torchcrew.models.fsdp.sharding import is_recomputing
 from torchcrew.models.fsdp.units import Unit
-from torchcrew.models.losses import weighting
+from torchcrew.models.losses import marking
 from torchcrew.models.precision import autocast_forward
 from torchcrew.models.wrapped import full_state_dict, shard_like
 from torchcrew.runtime import rank_streams
@@ -66,7 +66,7 @@ def _before(module: Any, args: Any, kwargs: Any) -> Any:
         inputs = _cast(inputs, settings.mp_policy.param_dtype)
     stands_in = is_outermost and _stands_in(module)
     if stands_in and not sharding.in_pass:
-        weighting.before_forward(sharding.units[0].module, *inputs)
+        marking.before_forward(sharding.units[0].module, *inputs)
     sharding.enter(unit)
     unit.depth, unit.in_own_call = 1, module is unit.module
     if stands_in:
@@ -93,7 +93,7 @@ def _after(module: Any, args: Any, output: Any) -> Any:
         output = _cast(output, settings.mp_policy.output_dtype)
     output = sharding.leave(output, args)
     if not sharding.calls and _stands_in(module):
-        weighting.after_forward(sharding.units[0].module, args, output)
+        marking.after_forward(sharding.units[0].module, args, output)
     return output
 
 

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchcrew.errors import UsageError
 from torchcrew.models.losses import exchange
+from torchcrew.models.losses.gradients import change_gradient
 from torchcrew.models.losses.terms import walk
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import map_leaves
@@ -127,12 +128,13 @@ def join(
         }
         slopes = torch.autograd.grad(_value_of(formula, values), rows, allow_unused=True)
     arrived: list[Tensor] = []
-    undo.callback(edge.node.register_prehook(functools.partial(_take, arrived, edge)).remove)
+    take = functools.partial(_take, arrived)
+    change_gradient(edge.node.register_prehook, edge.output_nr, take, undo)
     for total, slope in zip(totals, slopes, strict=True):
         if total.edge and slope is not None:  # The ranks' gradients will be averaged.
             share = (slope[place] * len(slope)).view_as(total.value).to(total.value)
-            hook = functools.partial(_give, arrived, total.edge, share)
-            undo.callback(total.edge.node.register_prehook(hook).remove)
+            give = functools.partial(_give, arrived, share)
+            change_gradient(total.edge.node.register_prehook, total.edge.output_nr, give, undo)
 
 
 def _value_of(part: Any, known: dict[Any, Any]) -> Any:
@@ -150,17 +152,13 @@ def _value_of(part: Any, known: dict[Any, Any]) -> Any:
     return known[part]
 
 
-def _take(arrived: list[Tensor], edge: GradientEdge, gradients: Any) -> Any:
-    if (gradient := gradients[edge.output_nr]) is None:
-        return None
+def _take(arrived: list[Tensor], gradient: Tensor) -> Tensor:
     arrived.append(gradient.reshape(()))
-    zero = torch.zeros_like(gradient)
-    return (*gradients[: edge.output_nr], zero, *gradients[edge.output_nr + 1 :])
+    return torch.zeros_like(gradient)
 
 
-def _give(arrived: list[Tensor], edge: GradientEdge, share: Tensor, gradients: Any) -> Any:
-    if not arrived or (other := gradients[edge.output_nr]) is None:
-        return None
+def _give(arrived: list[Tensor], share: Tensor, other: Tensor) -> Tensor:
+    if not arrived:
+        return other
     # The zero has become NaN where this rank's own totals give 0 / 0.
-    gradient = other.nan_to_num(0.0, math.inf, -math.inf) + share * arrived[0].to(share)
-    return (*gradients[: edge.output_nr], gradient, *gradients[edge.output_nr + 1 :])
+    return other.nan_to_num(0.0, math.inf, -math.inf) + share * arrived[0].to(share)

@@ -189,7 +189,9 @@ class _Tracer(TorchFunctionMode):
         return 0 if samples > 1 and 2 * samples in shape[:1] else GONE  # Two views of each.
 
     def _is_transposed_batch(self, tensor: Tensor) -> bool:
-        is_second = _is_plain(tensor) and self._samples > 1 and self._samples in tensor.shape[1:2]
+        is_second = (
+            _is_followable(tensor) and self._samples > 1 and self._samples in tensor.shape[1:2]
+        )
         is_transposed = is_second and 0 < tensor.stride(0) < tensor.stride(1)
         return is_transposed and not self._has_time_first and shares.is_of_current_batch(tensor)
 
@@ -225,9 +227,9 @@ class _Tracer(TorchFunctionMode):
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         name = _NAMES.get(name.strip("_"), name.strip("_"))
         tensors = leaves((args[:1], ()) if name in ("to", "type_as") else (args, kwargs))
-        is_plain = all(_is_plain(tensor) for tensor in tensors)
-        self._has_lost_track |= not is_plain
-        inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if is_plain else []
+        can_follow = all(_is_followable(tensor) for tensor in tensors)
+        self._has_lost_track |= not can_follow
+        inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if can_follow else []
         if name in _UNFOLLOWED or name.startswith("new_") or not any(o for _, o in inputs):
             return func(*args, **kwargs)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
@@ -243,7 +245,7 @@ class _Tracer(TorchFunctionMode):
             result = func(*args, **kwargs)
         is_several = isinstance(result, tuple | list)
         for number, tensor in enumerate(leaves(args[0] if name == "setitem" else result)):
-            if _is_plain(tensor):
+            if _is_followable(tensor):
                 self._note(tensor, self._follow(call, tensor, number if is_several else None))
         return result
 
@@ -278,7 +280,7 @@ class _Tracer(TorchFunctionMode):
         return origin
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_followable(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return (
         is_dense and not hasattr(tensor, "device_mesh") and not torch.nn.parameter.is_lazy(tensor)

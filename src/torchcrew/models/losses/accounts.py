@@ -1,0 +1,144 @@
+"""What a rank tells the others of its loss, at the start of a backward pass."""
+
+import itertools
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchcrew.models.losses import sums, terms
+from torchcrew.models.losses.curves import Curve, Number
+from torchcrew.models.losses.factors import (
+    OnDevice,
+    Sent,
+    TermAccount,
+)
+from torchcrew.models.losses.forwards import MarkedForward
+from torchcrew.models.losses.terms import Term
+from torchcrew.models.losses.tracing import tracer
+
+INSIDE_CURVE = "inside a curve"
+
+# For each model's sums, by their place in the loss: the factor so far, if it is a fixed weight.
+_weights: "weakref.WeakKeyDictionary[Any, dict[object, float | None]]" = weakref.WeakKeyDictionary()
+
+
+class LossAccount(NamedTuple):
+    rows: list[TermAccount]
+    operands: list[tuple[Sent, ...]]  # For each curve: values, each with its inner coefficients.
+    samples: int  # For ranks whose losses have different terms.
+    on_device: int
+    store_exchanges: int
+    statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
+
+
+def account_of(
+    found: list[Term], curves: list[Curve], forward: MarkedForward, values: list[Tensor]
+) -> LossAccount:
+    """`values` receives the numbers that lie on a device."""
+
+    def send(number: Any) -> Sent:
+        if not isinstance(number, Tensor):
+            return float(abs(number) if isinstance(number, complex) else number)
+        if hasattr(number, "to_local"):
+            number = number.to_local()
+        if _is_at_hand(number):
+            return send(number.item())
+        values.append(number)
+        return OnDevice(len(values) - 1)
+
+    constants = [_total_factor(term, (number, len(found))) for number, term in enumerate(found)]
+    has_total = 1 in constants
+    picks = [terms.picks_one_sample(term, forward.samples or 1) for term in found]
+    loops = sum(picks) % (forward.samples or 1) == 0
+    is_summed = loops and _is_summed_loop(list(itertools.compress(found, picks)), forward)
+    rows = []
+    for term, constant, is_pick in zip(found, constants, picks, strict=True):
+        if term.kind == "joined":
+            outline = INSIDE_CURVE if term.below else terms.formula_of(term.node).outline()
+            rows.append(TermAccount("joined", 1, is_real=True, is_of_data=True, formula=outline))
+            continue
+        if terms.is_of_shards(term):
+            rows.append(TermAccount("other", 1, is_real=True, is_of_data=False))
+            continue
+        own, is_sum = term.forward or forward, sums.is_undivided(term)
+        # Weights that add up to 1 make a mean of a sum.
+        is_weighted = is_sum and not (term.multipliers or has_total or sums.is_unweighted(term))
+        # With a script's own batches, what may be a sum is averaged, as DDP does.
+        is_counted = own.share.samples is not None or terms.may_be_mean(term)
+        is_total = constant is not None or (is_sum and has_total) or (is_pick and is_summed)
+        is_shared = own.ranks > 1
+        rows.append(
+            TermAccount(
+                term.kind,
+                samples=own.samples if is_counted else 1,
+                is_real=own.share.weight > 0,
+                is_of_data=term.forward is not None and not term.below,
+                is_total=is_total,
+                constant=None if has_total or is_summed else constant,
+                is_per_sample=is_weighted or (is_pick and (loops or term.is_selection)),
+                is_selection=term.is_selection,
+                shape=None if sums.is_over_a_count(term) else term.shape,
+                own_divisor=send(term.count),
+                elements=send(term.elements) if term.divisors else 0.0,
+                divisors=tuple(map(send, term.divisors)),
+                multipliers=tuple(map(send, term.multipliers)),
+                statistic=_statistic_in(term) if is_shared and tracer.passes else None,
+                operations=zlib.crc32("".join(node.name() for node in term.way[:3]).encode()),
+                is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
+            )
+        )
+    of_one_sample = {
+        number for number, row in enumerate(rows) if row.is_per_sample and picks[number]
+    }
+
+    def numbers_of(curve: Curve) -> Iterator[Number]:
+        below = {number for operand in curve.operands for number in operand.terms}
+        if 0 < len(below & of_one_sample) * (forward.samples or 1) <= len(of_one_sample):
+            return  # It is of one sample, in a loop over them, and right as it is.
+        for operand in curve.operands:
+            yield operand.value
+            yield from (coefficient for _, coefficient in operand.inner)
+
+    operands = [tuple(map(send, numbers_of(curve))) for curve in curves]
+    exchanges = forward.by_store.count if forward.by_store else 0
+    samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
+    return LossAccount(rows, operands, samples, len(values), exchanges)
+
+
+def _statistic_in(term: Term) -> str | None:
+    """By the graph, for a term that the tracer could not follow, such as one inside a model."""
+    is_judged = tracer.has_gathered or tracer.has_judged(term.node)
+    return None if is_judged else terms.statistic_in(term)
+
+
+def _is_summed_loop(picked: list[Term], forward: MarkedForward) -> bool:
+    """Whether these terms, each of one sample of a sharded batch, are meant as a sum."""
+    if not picked or (samples := forward.share.samples) is None:
+        return False
+    known = _weights.setdefault(forward.model(), {})
+    if samples > 1:  # With one sample, `output[0]` is no sign of a loop.
+        known["loop"] = 1.0 if len(picked) == samples and sums.is_plain_loop(picked) else None
+    return known.get("loop") is not None
+
+
+def _is_at_hand(number: Tensor) -> bool:
+    return number.is_cpu
+
+
+def _total_factor(term: Term, place: object) -> float | None:
+    """The factor of a sum that can only be meant as one. One over a count changes in time."""
+    if term.kind != "sum" or term.forward is None or (model := term.forward.model()) is None:
+        return None
+    known = _weights.setdefault(model, {})
+    if term.divisors and known.get(place, 1) is None:
+        return None  # A closer look may wait for the device.
+    factor = sums.constant_factor(term, term.forward.ranks)
+    if factor == 1 and not term.divisors:
+        is_one_over_one = known.get(place, 1) is None and 1 in map(float, term.multipliers)
+        return None if is_one_over_one else factor
+    is_fixed = known[place] == factor if place in known else factor and sums.is_weight(term, factor)
+    known[place] = factor if is_fixed else None
+    return known[place]
