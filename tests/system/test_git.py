@@ -15,3 +15,8 @@ def test_a_run_from_another_repositorys_hook_has_its_own_commit(tmp_path, monkey
     monkeypatch.setenv("GIT_DIR", str(tmp_path / "other" / ".git"))
     monkeypatch.setenv("GIT_INDEX_FILE", str(tmp_path / "other" / ".git" / "index"))
     assert revision("train.py", str(tmp_path / "project")) == (commit, False)
+
+
+def test_a_script_has_the_commit_of_its_own_repository(tmp_path):
+    commit, _ = repository(tmp_path / "ml-packages"), repository(tmp_path / "other")
+    assert revision("../ml-packages/train.py", str(tmp_path / "other")) == (commit, False)

@@ -12,6 +12,7 @@ from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import Project, RunSpec
 from torchcrew.system.files import free_name
+from torchcrew.system.installed import in_site_packages
 
 
 class Mirror:
@@ -84,7 +85,7 @@ class Mirror:
 
     def _move(self, path: str) -> str:
         # A virtual environment inside the project is not copied, and stays where it is.
-        if f"{path}/".startswith(f"{self._root}/") and "-packages" not in path:
+        if f"{path}/".startswith(f"{self._root}/") and not in_site_packages(path):
             return f"{self._folder}{path[len(self._root) :]}"
         return path
 

@@ -308,8 +308,8 @@ def read_stdin() -> bytes:
 
 def _pass_on_stop(stop: RunFailed, *, has_returned: bool) -> None:
     """Raise it, unless the function has returned after should_stop(). The script's status tells."""
-    from torchcrew.diagnosis.sources import is_installed
     from torchcrew.system import exit_status
+    from torchcrew.system.installed import is_installed
 
     if not has_returned:
         exit_status.replace(stop.exit_code, after=stop)

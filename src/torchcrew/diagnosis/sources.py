@@ -1,4 +1,4 @@
-"""Telling the user's code from libraries, and reading stacks out of text."""
+"""Stacks as data: made from frames or read out of text, and printed again."""
 
 import linecache
 import os
@@ -6,25 +6,17 @@ import re
 
 from torchcrew.diagnosis.observations import Category, Frame, Raised, Stack
 from torchcrew.diagnosis.torch_output import categorize
+from torchcrew.system.installed import OUR_FOLDER, SITE_PACKAGES, STANDARD_LIBRARY, is_installed
 from torchcrew.text import printable
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LAUNCHER = tuple(
-    os.path.join(_OURS, part) for part in ("template/", "rank/", "torch_private/c10d_hooks.py")
+    os.path.join(OUR_FOLDER, part) for part in ("template/", "rank/", "torch_private/c10d_hooks.py")
 )
-_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
-_LIBRARY_ROOTS = (_STANDARD, os.path.join(_OURS, ""))
-_SITE = re.compile(r".*/(?:site|dist)-packages/")
 _FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _EXCEPTION = re.compile(r"^([A-Za-z_][\w.]*)(?:: (.*))?$", re.MULTILINE)
 _RAISE = re.compile(r"\n.*\braise ")
 _TORCH_RAISERS = re.compile(r".*/torch/(distributed|utils/data)/")
-
-
-def is_installed(path: str) -> bool:
-    """False for the files that a user edits, editable installs included."""
-    return path.startswith((*_LIBRARY_ROOTS, "<frozen")) or bool(_SITE.match(path))
 
 
 def to_stack(places: list[tuple[str, int, str]], cwd: str) -> Stack:
@@ -36,7 +28,9 @@ def to_stack(places: list[tuple[str, int, str]], cwd: str) -> Stack:
                 frames.clear()
         elif not file.startswith("<frozen"):
             user = not is_installed(file)
-            short = _SITE.sub("", file).removeprefix(os.path.join(cwd, "") if user else _STANDARD)
+            short = SITE_PACKAGES.sub("", file).removeprefix(
+                os.path.join(cwd, "") if user else STANDARD_LIBRARY
+            )
             code = linecache.getline(file, line).strip()[:200] if user else ""
             frames.append(Frame(printable(short), line, function, printable(code), user))
     return tuple(frames[-200:])

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol import messages as m
 from torchcrew.rank import stacks
 from torchcrew.rank.monitor import Monitor
+from torchcrew.system.installed import is_installed
 from torchcrew.text import printable
 
 _MOST_OUTPUT = 1 << 20

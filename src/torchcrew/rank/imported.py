@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 
-from torchcrew.diagnosis.sources import is_installed
+from torchcrew.system.installed import is_installed
 
 _NEVER = {*sys.stdlib_module_names, "torchcrew"}
 # Whether to report each of the template's modules. A look at one would copy its page into the rank.

@@ -9,10 +9,10 @@ import zlib
 from contextlib import suppress
 from enum import Enum, auto
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.rank import frames
 from torchcrew.rank.device_waits import DeviceWaits
 from torchcrew.rank.waits import calls_wait
+from torchcrew.system.installed import STANDARD_LIBRARY, in_site_packages, is_installed
 from torchcrew.torch_private.batches import awaited_batch, awaits_batch
 
 Line = tuple[str, int, str]  # Its file, its number and its function.
@@ -50,7 +50,7 @@ def _code_in(file: str) -> _Code:
             return code
     if not is_library:
         return _Code.USER
-    is_standard = file.startswith(os.path.dirname(os.__file__)) and "-packages/" not in file
+    is_standard = file.startswith(STANDARD_LIBRARY) and not in_site_packages(file)
     return _Code.STANDARD if is_standard else _Code.LIBRARY
 
 

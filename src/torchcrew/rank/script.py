@@ -9,8 +9,8 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source
 from types import CodeType, ModuleType
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import Command
+from torchcrew.system.installed import is_installed
 
 _CLOCK_TICK_NS = 20_000_000
 _template_main = sys.modules["__main__"]  # Its frames are still running, beneath the script's.

@@ -7,10 +7,11 @@ from itertools import islice
 from types import FrameType
 
 from torchcrew.diagnosis.observations import Category, Raised, Stack
-from torchcrew.diagnosis.sources import is_installed, place, to_stack
+from torchcrew.diagnosis.sources import place, to_stack
 from torchcrew.diagnosis.torch_output import categorize
 from torchcrew.errors import PeerLost
 from torchcrew.rank.frames import Frame, Frames
+from torchcrew.system.installed import is_installed
 from torchcrew.text import printable
 
 _MOST_TEXT = 32_000

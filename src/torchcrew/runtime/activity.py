@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torchcrew.diagnosis.breakpoints import file_calls_breakpoint
-from torchcrew.diagnosis.sources import is_installed
+from torchcrew.system.installed import is_installed
 
 _FOR_THE_DEBUGGER = timedelta(days=20)
 

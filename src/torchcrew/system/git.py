@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torchcrew.errors import TorchcrewError
 from torchcrew.system.files import scan
+from torchcrew.system.installed import in_site_packages
 
 # A hook of git sets these, and they would lead every command to its own repository and index.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
@@ -56,7 +57,7 @@ def revision(script: str, cwd: str) -> Revision:
     Of untracked files only code makes it dirty, since a run's own output would otherwise.
     """
     path = os.path.realpath(os.path.join(cwd, script))
-    own = os.path.isfile(path) and "-packages/" not in path
+    own = os.path.isfile(path) and not in_site_packages(path)
     for folder in dict.fromkeys([os.path.dirname(path)] * own + [cwd]):
         if found := _ask_quickly(
             folder, "rev-parse", "--show-toplevel", "--verify", "--quiet", "HEAD"

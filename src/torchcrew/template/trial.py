@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.system.import_env import matters_at_import
 from torchcrew.system.import_record import why_left
+from torchcrew.system.installed import is_installed
 from torchcrew.template.hooks import replaced
 from torchcrew.template.notes import is_torch, namespace, package_of
 from torchcrew.template.preload import CUDA_CHECK, EXTRAS, Loaded, last_line

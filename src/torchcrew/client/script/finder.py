@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 
-from torchcrew.diagnosis.sources import is_installed
 from torchcrew.protocol.spec import Command
+from torchcrew.system.installed import is_installed
 
 
 class ModuleFinder:
