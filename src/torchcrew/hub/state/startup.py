@@ -1,8 +1,6 @@
 """A job's start: wait for each host's agent, configure it, and say why if one does not come."""
 
 import math
-import re
-import sys
 from collections.abc import Sequence
 
 from torchcrew import __version__
@@ -15,7 +13,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.errors import HostStartError
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import HubConfig, SetupChanges
-from torchcrew.schedulers.mpi import TASK_FAILED
+from torchcrew.schedulers.start_failures import read_failure, shows_failed_task
 from torchcrew.text import some
 
 QUIET_SECONDS = 15
@@ -26,26 +24,6 @@ _LAST_OUTPUT_SECONDS = 0.5
 _OUTPUT_IN_FLIGHT = 1 << 20
 _LEAST_WINDOW = 1 << 14
 _MOST_KEPT = 1 << 15
-_MOST_QUOTED = 8
-# After any of these, srun or mpiexec would go on waiting for the other hosts.
-_TASK_FAILURES = (
-    r"srun: error: .*tasks? .*: (Exited|Killed|Segm|Abort)|launch failed"
-    r"|ssh: (Could not|connect to)|Permission denied \(|Host key verification failed"
-    f"|{re.escape(TASK_FAILED)}"
-)
-_HINTS = {
-    r"No module named '?torchcrew": f"Install torchcrew there, for {sys.executable}",
-    re.escape(sys.executable) + r".*(No such file|not found)|execve\(\)": (
-        f"Every host needs this Python, at {sys.executable}"
-    ),
-    r"Permission denied \(|Too many authentication": (
-        "ssh must work without a password prompt: set up a key with ssh-copy-id"
-    ),
-    r"Host key verification failed": "Connect once with ssh, and accept the host's key",
-    r"Could not resolve|Connection (refused|timed out)|No route to|is unreachable": (
-        "Check the host's name, and that ssh reaches it"
-    ),
-}
 
 
 class Startup:
@@ -177,7 +155,7 @@ class Startup:
         if not self.is_waiting() or len(output) >= _MOST_KEPT:
             return
         output = self._output[hosts[0]] = output + text
-        if len(hosts) > 1 and not self._failed_task and re.search(_TASK_FAILURES, output):
+        if len(hosts) > 1 and not self._failed_task and shows_failed_task(output):
             self._failed_task, self._fail_at = hosts, self._context.now + _LAST_OUTPUT_SECONDS
 
     def _blame(self, hosts: Sequence[str], reason: str) -> None:
@@ -188,7 +166,7 @@ class Startup:
         output = self._output.get(suspects[0]) or self._output.get(hosts[0], "")
         if self._config.starter == "pbs_tmrsh" and not output:
             reason += "; PBS puts the reason in the job's own output file"
-        failure = _start_failure(suspects, output, reason)
+        failure = HostStartError(*read_failure(suspects, output), reason)
         if not self._can_spare(len(absent)):
             self.fail(failure)
         elif absent:
@@ -205,20 +183,3 @@ class Startup:
         nodes = self._membership.nodes
         joining = {node.host.name for node in nodes if node.state is NodeState.JOINING}
         return [host for host in hosts if host in joining]
-
-
-def _start_failure(suspects: Sequence[str], output: str, reason: str) -> HostStartError:
-    lines, hint = _relevant_lines(output)
-    # The other absent hosts may merely be slower.
-    words = {word.partition(".")[0] for word in re.findall(r"[\w.-]+", " ".join(lines))}
-    blamed = [host for host in suspects if host.partition(".")[0] in words] or suspects
-    return HostStartError(blamed, lines[:_MOST_QUOTED], hint, reason)
-
-
-def _relevant_lines(output: str) -> tuple[list[str], str]:
-    """The lines that show the cause, which mpiexec buries under pages of advice, and a hint."""
-    lines = [line for line in dict.fromkeys(output.splitlines()) if line.strip(" -")]
-    for pattern, hint in _HINTS.items():
-        if any(re.search(pattern, line) for line in lines):
-            return [line for line in lines if re.search(f"{pattern}|{_TASK_FAILURES}", line)], hint
-    return lines[-_MOST_QUOTED:], ""
