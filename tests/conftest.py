@@ -30,9 +30,8 @@ def pytest_runtest_setup(item):
 def _own_state_folder(tmp_path_factory):
     """Keep what torchcrew records about runs out of the home folder."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
-    os.environ["SLURM_CONF"] = (
-        os.devnull
-    )  # Made-up jobs must reach no real Slurm. The bed resets it.
+    # Made-up jobs must reach no real Slurm. The bed resets it.
+    os.environ["SLURM_CONF"] = os.devnull
 
 
 @pytest.fixture

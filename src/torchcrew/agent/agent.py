@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from torchcrew.agent import rank_env
-from torchcrew.agent.attempt import LocalAttempt, wants_fork
+from torchcrew.agent.attempt import LocalAttempt
+from torchcrew.agent.forking import why_no_fork
 from torchcrew.agent.mirror import Mirror
 from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.streams import Send
@@ -187,7 +188,7 @@ class Agent:
     ) -> TemplateProcess:
         spec, host = plan.spec, self._config.host
         ours = template_env(env, spec.cwd, spec.early_variables)
-        fork, template = wants_fork(spec), self._template
+        fork, template = not why_no_fork(spec), self._template
         if template and not template.death:
             await wait_for_template(template, plan, host, send)  # An earlier run's work.
             await self._await_earlier_ranks(send)

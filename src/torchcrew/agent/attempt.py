@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from torchcrew.agent.forking import can_fork, changed_above_torch
 from torchcrew.agent.movement import MovementWatch
 from torchcrew.agent.preload_plan import PreloadPlan
 from torchcrew.agent.rank import RankProcess
@@ -20,10 +21,9 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.pieces import Pieces
-from torchcrew.protocol.spec import ANYTHING, RunSpec, pack
+from torchcrew.protocol.spec import pack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
-from torchcrew.system.import_env import matters_in_script
 from torchcrew.system.processes import FORWARDED
 from torchcrew.system.resources import oom_kills
 from torchcrew.text import signal_name
@@ -181,9 +181,9 @@ class LocalAttempt:
 
     def _may_fork(self) -> bool:
         spec = self._spec
-        if not _can_fork(spec):
+        if not can_fork(spec):
             return False
-        if cause := _changed_above_torch(spec) or self._template.summary.unforkable:
+        if cause := changed_above_torch(spec) or self._template.summary.unforkable:
             self._send(m.Notice(NoticeCode.FORK_OBSTACLE, {"cause": cause}))
         return not cause
 
@@ -220,23 +220,3 @@ class LocalAttempt:
 
     def _oom_killed(self) -> bool:
         return oom_kills() > self._oom_kills
-
-
-def wants_fork(spec: RunSpec) -> bool:
-    return not why_no_fork(spec)
-
-
-def why_no_fork(spec: RunSpec) -> str:
-    return _changed_above_torch(spec) if _can_fork(spec) else "each rank is a new process"
-
-
-def _can_fork(spec: RunSpec) -> bool:
-    return spec.fork and spec.command.kind != "program" and not spec.command.python_flags
-
-
-def _changed_above_torch(spec: RunSpec) -> str:
-    for name, before in spec.changing.items():
-        if "torch" not in before and (name == ANYTHING or matters_in_script(name, ())):
-            what = "its environment" if name == ANYTHING else name
-            return f"the script may change {what} before it imports torch"
-    return ""

@@ -13,10 +13,10 @@ from torchcrew.client.options import plan
 from torchcrew.client.options.launch import (
     PLACEMENT,
     LaunchOptions,
-    Parser,
     add_launch_options,
     launch_options,
 )
+from torchcrew.client.options.parser import Parser
 from torchcrew.cluster.device_choice import read_request
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.spec import HubConfig

@@ -11,7 +11,8 @@ from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.jobs.logs import show_recent_output
 from torchcrew.client.options.app import served_options
-from torchcrew.client.options.launch import Parser, launch_parser, parse_launch
+from torchcrew.client.options.launch import launch_parser, parse_launch
+from torchcrew.client.options.parser import Parser
 from torchcrew.client.options.preview import describe_run
 from torchcrew.client.run import RunClient
 from torchcrew.errors import UsageError

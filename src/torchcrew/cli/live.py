@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from torchcrew.cli.run_choice import add_run_choice, chosen_run
 from torchcrew.client.hub import request
-from torchcrew.client.options.launch import Parser
+from torchcrew.client.options.parser import Parser
 from torchcrew.client.run import read_stdin
 from torchcrew.client.terminal.debugger import HELP, Debugger
 from torchcrew.diagnosis.report import describe

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchcrew.client.options.launch import Parser
+from torchcrew.client.options.parser import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 
 if TYPE_CHECKING:

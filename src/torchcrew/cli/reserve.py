@@ -88,9 +88,8 @@ def submit(argv: list[str]) -> int:
     )
     args = parse_launch(parser, argv)
     typed = job_options(args)
-    for name in (
-        RENDEZVOUS_OPTIONS
-    ):  # The job inherits the environment, and would wait for other launchers.
+    # The job inherits the environment, and would wait for other launchers.
+    for name in RENDEZVOUS_OPTIONS:
         os.environ.pop(f"PET_{name.upper()}", None)
     launch = typed.with_variables(os.environ)
     if not launch.command:

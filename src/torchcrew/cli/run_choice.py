@@ -11,7 +11,7 @@ from torchcrew.cli.job import add_job_option
 from torchcrew.client.hub import dial_socket, request
 from torchcrew.client.jobs import runs as known_runs
 from torchcrew.client.jobs.job import connection, load
-from torchcrew.client.options.launch import Parser
+from torchcrew.client.options.parser import Parser
 from torchcrew.cluster.hosts import is_this_host
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol import messages as m

@@ -13,7 +13,7 @@ import msgspec
 from torchcrew.client.jobs import runs as known_runs
 from torchcrew.client.jobs.logs import show_log_file, show_recent_output
 from torchcrew.client.jobs.runs import KnownRun
-from torchcrew.client.options.launch import Parser
+from torchcrew.client.options.parser import Parser
 from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.system.run_records import AttemptRecord
 from torchcrew.text import counted, rank_list, say, some, visible

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from torchcrew.cli.run_choice import add_run_choice, chosen_run
 from torchcrew.client.hub import request
-from torchcrew.client.options.launch import Parser
+from torchcrew.client.options.parser import Parser
 from torchcrew.diagnosis.overview import Overview
 from torchcrew.errors import TorchcrewError
 from torchcrew.protocol import messages as m

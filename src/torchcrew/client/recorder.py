@@ -45,7 +45,7 @@ def new_record(run_id: str, words: Sequence[str], cwd: str, known: Sequence[str]
     """`known` has the values of secret variables."""
     from torchcrew.redaction import redact_command
 
-    command = list(map(printable, redact_command(words, known)))
+    command = redact_command(words, known)
     return RunRecord(id=run_id, command=command, cwd=printable(cwd), started=time.time())
 
 
@@ -174,4 +174,4 @@ class RunRecorder:
     def _clean(self, text: str) -> str:
         from torchcrew.redaction import redact
 
-        return printable(redact(text, self._secrets))[:_MOST_REPORT]
+        return redact(text, self._secrets)[:_MOST_REPORT]

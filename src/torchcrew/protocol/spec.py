@@ -163,9 +163,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     setup: tuple[str, ...] = ()
     served: bool = False
     batch: bool = False
-    host_shares: tuple[
-        HostShare, ...
-    ] = ()  # Of the batch job around the hub, which finds them itself.
+    host_shares: tuple[HostShare, ...] = ()  # Of the batch job. The hub finds them itself.
     idle_timeout: float | None = None
     keys: Keys | None = None
     project: Project | None = None

@@ -42,10 +42,10 @@ def in_slurm_step(env: Mapping[str, str]) -> bool:
 
 
 def _slurm_allocation(env: Mapping[str, str]) -> Allocation | None:
-    job_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
+    scheduler, job_id = batch_job(env)
     nodelist = env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
     nodelist = nodelist or env.get("SLURM_JOB_NODELIST_HET_GROUP_0")  # All that salloc sets.
-    if not job_id or not nodelist:
+    if scheduler != "slurm" or not nodelist:
         return None
     # The last task of an array has the array's own id, which scontrol takes to mean every task.
     if (array := env.get("SLURM_ARRAY_JOB_ID")) and (task := env.get("SLURM_ARRAY_TASK_ID")):

@@ -45,12 +45,16 @@ def socket_path(name: str, root: str = "") -> str:
     return os.path.join(checked_root(), name, "hub")
 
 
+def state_root(env: Mapping[str, str] = os.environ) -> str:
+    base = env.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(base, "torchcrew")
+
+
 def state_folder(name: str, env: Mapping[str, str] = os.environ) -> str:
     """A folder for records that outlast a run. It is made if need be, which may raise OSError."""
-    base = env.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    if not os.path.isabs(base):  # As for a container's user who has no home.
-        raise FileNotFoundError(errno.ENOENT, "there is no home folder", base)
-    root = os.path.join(base, "torchcrew")
+    root = state_root(env)
+    if not os.path.isabs(root):  # As for a container's user who has no home.
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder", root)
     for folder in (root, os.path.join(root, name)):
         os.makedirs(folder, mode=0o700, exist_ok=True)
     return folder

@@ -84,7 +84,7 @@ class WorkingCopy:
 
     def __init__(self, folder: Path, snapshot: Path, root: Path, times: Mapping[str, int]) -> None:
         self.folder, self.marker = folder, folder.with_suffix(".job")
-        self._snapshot, self._original_root = snapshot, root
+        self._snapshot = snapshot
         self.base = [root, *root.parents][: _LEVELS_ABOVE + 1][-1]
         self.root = self.place_of(root)
         self._times = {self.root / name: time for name, time in times.items()}

@@ -22,7 +22,7 @@ from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced
 from torchcrew.template.journal import Journal
 from torchcrew.template.notes import namespace
 from torchcrew.template.shortcuts import Results, taking_shortcuts
-from torchcrew.text import how_it_ended
+from torchcrew.text import how_it_ended, printable
 from torchcrew.torch_private import forking
 
 # What nearly every run imports sooner or later. A rank that needs one that fails sees its error.
@@ -165,8 +165,7 @@ def load(loaded: Loaded, packages: list[str]) -> m.TemplateReady:
 
 
 def last_line(error: BaseException) -> str:
-    text = traceback.format_exception_only(error)[-1].strip()
-    return text.encode(errors="backslashreplace").decode()
+    return printable(traceback.format_exception_only(error)[-1].strip())
 
 
 def count_devices(env: dict[str, bytes], loaded: Loaded) -> m.Devices:

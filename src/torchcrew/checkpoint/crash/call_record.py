@@ -66,10 +66,7 @@ class StateLayout:
         self.sharded = list(filter(is_sharded, modules))
         on_cpu = sum(p.numel() for p in self.parameters.values() if p.is_cpu and not is_lazy(p))
         self.needs_guard = on_cpu > _MOST_READ and available(Feature.TENSOR_VERSION)
-        self.last_notes = (
-            TensorNotes(),
-            TensorNotes(),
-        )  # Of the parameters, and of the optimizers' state.
+        self.last_notes = TensorNotes(), TensorNotes()  # Of parameters, and of optimizers' state.
         # What is needed to tell whether one rank's state can stand for that of a dead one.
         self.has_parts = any(local_optimizer(each) is not each for each in self.optimizers)
         self.unshared = self._unshared(modules)

@@ -30,6 +30,7 @@ from torchcrew.errors import TorchcrewError, UsageError
 from torchcrew.protocol.calls import refuse_while_importing
 from torchcrew.protocol.spec import Command, HubConfig, Project, RunSpec
 from torchcrew.system.files import StrPath
+from torchcrew.system.folders import state_root
 from torchcrew.system.processes import our_python
 from torchcrew.text import as_text, say
 
@@ -185,12 +186,11 @@ class JobRequest:
 
         # Not beside the job file: a job that cannot open its log fails, and that folder may be
         # one that only this host has.
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return BatchRequest(
             name="torchcrew",
             command=our_python("hub.main", "0"),
             cwd=None,
-            log_path=os.path.join(state, "torchcrew", f"{self.record.name}.log"),
+            log_path=os.path.join(state_root(), f"{self.record.name}.log"),
             env=dict(os.environ),
             nodes=plan.layout(self._options).hosts,
             options=self._passed,

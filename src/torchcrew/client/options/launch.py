@@ -9,21 +9,14 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from torchcrew.client.options import values
+from torchcrew.client.options.parser import Parser
 from torchcrew.cluster.hosts import MOST_RANKS
 from torchcrew.errors import UsageError
 from torchcrew.system.network import bare_address
 
 
-class Parser(argparse.ArgumentParser):
-    """The parser of one subcommand. It raises UsageError in place of exiting."""
-
-    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
-        super().__init__(
-            prog=f"torchcrew {command}", description=description, usage=usage, allow_abbrev=False
-        )
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
+class LaunchParser(Parser):
+    """The parser of a subcommand whose options are followed by the command to run."""
 
     def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
         """The leading options, and the command after them, which argparse must never see."""
@@ -292,13 +285,13 @@ def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **settings)
 
 
-def launch_parser(command: str, description: str = "", words: str = "COMMAND...") -> Parser:
-    parser = Parser(command, description, f"torchcrew {command} [options] {words}")
+def launch_parser(command: str, description: str = "", words: str = "COMMAND...") -> LaunchParser:
+    parser = LaunchParser(command, description, f"torchcrew {command} [options] {words}")
     add_launch_options(parser)
     return parser
 
 
-def parse_launch(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+def parse_launch(parser: LaunchParser, argv: Sequence[str]) -> argparse.Namespace:
     """The texts of the options, and in `command` the words after them.
 
     A torchrun command in COMMAND's place gives up its options.

@@ -179,9 +179,8 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
             f"({', '.join(host.name for host in hosts[:4])}); lower it, or add hosts"
         )
     has_spares = options.min_nodes is not None and not options.direct
-    if wanted.hosts == 1 and not (
-        config.slots_first or has_spares
-    ):  # As torchrun would, stay where we are.
+    # As torchrun would, stay where we are.
+    if wanted.hosts == 1 and not (config.slots_first or has_spares):
         hosts = [host for host in hosts if is_this_host(host.name, env)] or hosts
     config = replace(
         config, hosts=tuple(hosts if has_spares else hosts[: wanted.hosts][: wanted.total])

@@ -11,7 +11,7 @@ def describe_run(spec: RunSpec) -> list[str]:
 
 
 def describe_preload(spec: RunSpec) -> list[str]:
-    from torchcrew.agent.attempt import why_no_fork
+    from torchcrew.agent.forking import why_no_fork
     from torchcrew.agent.preload_plan import PreloadPlan
 
     plan = PreloadPlan(spec, unpack(spec.env))

@@ -16,10 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
-from torchcrew.client.terminal.console import (
-    Console,
-    Source,
-)
+from torchcrew.client.terminal.console import Console, Source
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
 from torchcrew.protocol.spec import STDERR, STDOUT, Streams
