@@ -15,8 +15,8 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.link import Link
 from torchcrew.system.event_loop import background
 from torchcrew.system.import_env import import_settings
+from torchcrew.system.import_progress import ImportProgress
 from torchcrew.system.processes import Descendants, remove_openmp_file
-from torchcrew.system.progress import ImportProgress
 from torchcrew.text import how_it_ended
 
 _MOST_OUTPUT = 1 << 14

@@ -18,6 +18,7 @@ from typing import NoReturn
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.channel import Channel, readable
 from torchcrew.protocol.errors import Closed
+from torchcrew.system.import_progress import ImportProgress
 from torchcrew.system.processes import (
     Descendants,
     die_with_parent,
@@ -26,7 +27,6 @@ from torchcrew.system.processes import (
     remove_openmp_file,
     stays_in_session,
 )
-from torchcrew.system.progress import ImportProgress
 from torchcrew.template import after_fork, batch, preload
 from torchcrew.template.heap import with_room_for_frames
 

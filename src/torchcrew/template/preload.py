@@ -15,7 +15,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import unpack
 from torchcrew.rank.imported import note_preloaded
 from torchcrew.rank.shutdown import skip_earlier_exit_handlers
-from torchcrew.system.progress import ImportProgress
+from torchcrew.system.import_progress import ImportProgress
 from torchcrew.template import exit_functions, side_effects
 from torchcrew.template.heap import fill_gaps
 from torchcrew.template.hooks import BOOTSTRAP, as_importlib, replaced

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.hub.simulation import Agent, Job
+from tests.hub.state.simulation import Agent, Job
 from torchcrew.errors import UsageError
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, PEER_LOST, Job, Peer
+from tests.hub.state.simulation import BAD_BATCH, PEER_LOST, Job, Peer
 from torchcrew import __version__
 from torchcrew.cluster.host_shares import HostShare
 from torchcrew.cluster.layout import Layout

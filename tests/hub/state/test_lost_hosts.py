@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, PEER_LOST, Job
+from tests.hub.state.simulation import BAD_BATCH, PEER_LOST, Job
 from torchcrew.hub.state import events
 from torchcrew.hub.state.attempt import AttemptPhase
 from torchcrew.protocol import messages as m

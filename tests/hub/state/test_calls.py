@@ -1,6 +1,6 @@
 """How a call's pieces reach the ranks."""
 
-from tests.hub.simulation import Job
+from tests.hub.state.simulation import Job
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.pieces import MOST_KEPT
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, Job
+from tests.hub.state.simulation import BAD_BATCH, Job
 from torchcrew.diagnosis.observations import SafeStep
 from torchcrew.protocol import messages as m
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import Client, Job
+from tests.hub.state.simulation import Client, Job
 from torchcrew.errors import TorchcrewError
 from torchcrew.hub.state import events
 from torchcrew.hub.state.subscribers import KEPT_OUTPUT

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.hub.simulation import Job
+from tests.hub.state.simulation import Job
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m

@@ -1,6 +1,6 @@
 """What the hub makes of the ranks' timings."""
 
-from tests.hub.simulation import Client, Job, fail
+from tests.hub.state.simulation import Client, Job, fail
 from torchcrew.diagnosis.observations import Frame
 from torchcrew.diagnosis.stragglers import Period, Tally
 from torchcrew.protocol import messages as m

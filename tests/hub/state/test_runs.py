@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, PEER_LOST, STOP, Client, Job, fail
+from tests.hub.state.simulation import BAD_BATCH, PEER_LOST, STOP, Client, Job, fail
 from torchcrew.cluster.layout import Layout
 from torchcrew.errors import UsageError
 from torchcrew.protocol import messages as m

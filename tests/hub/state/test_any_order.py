@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.hub.simulation import BAD_BATCH, PEER_LOST, Client, Job
+from tests.hub.state.simulation import BAD_BATCH, PEER_LOST, Client, Job
 from torchcrew.diagnosis.observations import SafeStep, Snapshot
 from torchcrew.protocol import messages as m
 
