@@ -20,7 +20,7 @@ _CACHE_LINE_BYTES = 64
 _NOTE_BYTES = 4096
 
 Barrier = Callable[[], object]  # Returns once every rank has called it.
-Place = tuple[int, tuple[int, ...], tuple[int, ...]]  # A piece's offset, shape and strides.
+Piece = tuple[int, tuple[int, ...], tuple[int, ...]]  # Its offset, shape and strides.
 
 
 class ChunkLayout:
@@ -30,7 +30,7 @@ class ChunkLayout:
         self._line = _CACHE_LINE_BYTES // templates[0].element_size()
         self._room = chunk_bytes // templates[0].element_size()
         self._splits: list[tuple[list[int] | None, list[int]] | None] = []
-        self.chunks: list[list[Place]] = [[]]
+        self.chunks: list[list[Piece]] = [[]]
         self.lengths = [0]
         for template in templates:
             self._add(template)
