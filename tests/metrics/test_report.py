@@ -182,6 +182,14 @@ def test_the_report_tells_live_from_crashed(tmp_path, capsys):
     assert log(live, 2)["loss"] == {0: 1, 1: 2}
 
 
+def test_a_script_that_ends_without_finalize_is_not_said_to_have_stopped(tmp_path, capsys):
+    script = "import torchcrew as tc; h = tc.History('out'); h.update({'loss': 1}); h.flush()"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
+    assert main(["report", str(tmp_path / "out")]) == 0
+    text = capsys.readouterr().out
+    assert "out (ended without finalize())" in text and "ended early" not in text
+
+
 def test_runs_are_overlaid_and_left_as_they_were(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log(tc.History("all/a/run", config={"lr": 0.25}), 3, 2, 1)

@@ -19,6 +19,7 @@ from torchcrew.system import run_records
 from torchcrew.system.exit_status import uncaught_from_now
 from torchcrew.text import signal_name
 
+NOT_FINALIZED = "the script ended without calling finalize()"
 _CLOCK_SECONDS = 5.0
 
 
@@ -28,6 +29,7 @@ class Kind(IntEnum):
     RAISED = 0
     STOPPED = 1
     CUT_OFF = 2  # From another rank.
+    EXITED = 3  # With no exception or signal.
 
 
 class EndingLine(msgspec.Struct):
@@ -51,10 +53,10 @@ def watch(directory: Path, rank: int, attempt: float) -> None:
     _uncaught = uncaught_from_now()
 
 
-def settle(directory: Path, error: BaseException | None = None) -> None:
+def settle(directory: Path, error: BaseException | None = None, *, at_exit: bool = False) -> None:
     """Record the ending now, if there is a reason for it."""
     owner, rank, attempt = _watched.pop(directory, (0, 0, 0.0))
-    if owner == os.getpid() and (reason := _reason(rank, error)):
+    if owner == os.getpid() and (reason := _reason(rank, error, at_exit)):
         ending = EndingLine(attempt, reason[0], time.time(), redact(reason[1]))
         # Its host may not have the directory, and the script's own error matters more.
         with suppress(OSError), (directory / formats.ENDINGS).open("ab") as file:
@@ -70,7 +72,7 @@ def read(directory: Path, attempt: formats.AttemptInfo) -> str:
                 found.append(msgspec.json.decode(line, type=EndingLine))
     own = [(each.kind, each.time, each.text) for each in found if each.attempt == attempt.started]
     kind, _, text = min(own, default=(Kind.CUT_OFF, 0, ""))
-    return (kind is Kind.CUT_OFF and _as_its_launcher_saw_it(attempt)) or text
+    return (kind >= Kind.CUT_OFF and _as_its_launcher_saw_it(attempt)) or text
 
 
 def _as_its_launcher_saw_it(attempt: formats.AttemptInfo) -> str:
@@ -86,14 +88,14 @@ def _as_its_launcher_saw_it(attempt: formats.AttemptInfo) -> str:
             if (each.run_id, str(each.number)) != wanted or not first < attempt.started < last:
                 continue
             if each.ended:
-                why = each.report or "the script ended without calling finalize()"
+                why = each.report or NOT_FINALIZED
                 return why.partition("\n")[0].removeprefix("Root cause: ")
             is_gone = record.launcher and record.launcher.is_alive() is False
             return "its launcher was killed, or its host went down" if is_gone else ""
     return ""
 
 
-def _reason(rank: int, error: BaseException | None) -> tuple[Kind, str] | None:
+def _reason(rank: int, error: BaseException | None, at_exit: bool) -> tuple[Kind, str] | None:
     if isinstance(error, KeyboardInterrupt):
         return Kind.STOPPED, f"it was interrupted: {str(error) or 'Ctrl-C'}"
     if error is not None:
@@ -104,10 +106,10 @@ def _reason(rank: int, error: BaseException | None) -> tuple[Kind, str] | None:
         return Kind.RAISED, f"rank {rank} raised {stacks.one_line(error)}{where}"
     if activity.stop_signal:
         return Kind.STOPPED, f"it was stopped by {signal_name(activity.stop_signal)}"
-    return None
+    return (Kind.EXITED, NOT_FINALIZED) if at_exit and rank == 0 else None
 
 
 @atexit.register
 def _settle_all() -> None:
     for directory in list(_watched):
-        settle(directory, _uncaught())
+        settle(directory, _uncaught(), at_exit=True)

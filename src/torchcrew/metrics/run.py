@@ -31,6 +31,7 @@ class RunStatus(Enum):
     FINISHED = "finished"
     RUNNING = "running"
     STOPPED = "stopped before its end"
+    NOT_FINALIZED = "ended without finalize()"
     UNKNOWN = "not finished"  # Its process is on another host.
 
 
@@ -70,6 +71,8 @@ class LoggedRun:
     def status(self) -> RunStatus:
         if self.info.finished:
             return RunStatus.FINISHED
+        if self.ending == endings.NOT_FINALIZED:
+            return RunStatus.NOT_FINALIZED
         if self.ending:
             return RunStatus.STOPPED
         attempt = self.info.attempts[-1] if self.info.attempts else None

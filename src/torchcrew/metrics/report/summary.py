@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchcrew.metrics.formats import Timer
-from torchcrew.metrics.run import LoggedRun, Series
+from torchcrew.metrics.run import LoggedRun, RunStatus, Series
 from torchcrew.metrics.text import duration, number
 from torchcrew.text import counted, rank_list, visible
 
@@ -84,7 +84,8 @@ def warnings(runs: Sequence[LoggedRun]) -> list[str]:
 
 
 def _warnings(run: LoggedRun) -> list[str]:
-    found = [f"The run ended early: {visible(run.ending)}"] if run.ending else []
+    is_explained = run.ending and run.status() is RunStatus.STOPPED
+    found = [f"The run ended early: {visible(run.ending)}"] if is_explained else []
     for name, (step, ranks) in run.first_nonfinite.items():
         count = int(np.sum(~np.isfinite(run.metrics[name].mean)))
         found.append(
