@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.stragglers import SCRIPT
 from tests.support.commands import TORCHCREW, Workplace, wait_for
+from torchcrew.diagnosis.overview import Overview, RankFigures
 
 HOST = socket.gethostname().partition(".")[0]
 CASES = {
@@ -113,3 +114,10 @@ def test_counting_steps_does_not_break_the_graph_of_a_compiled_optimizer(warm):
 
 def test_without_a_run_it_says_so(work):
     assert "no run of yours is live" in work.run("top", status=1).stderr
+
+
+def test_a_run_that_makes_no_step_is_not_called_healthy():
+    stuck = [RankFigures(0, HOST, 0.0, waiting=1.0), RankFigures(1, HOST, 0.0, waiting=0.0)]
+    assert "torchcrew stacks" in Overview(stuck).lines(40)[-1]
+    moving = [RankFigures(rank, HOST, 5.0, waiting=0.1) for rank in range(2)]
+    assert Overview(moving).lines(40)[-1] == "No straggler so far."

@@ -83,6 +83,8 @@ class Overview(Struct, frozen=True):
             return ["No rank has been measured yet. Only Python scripts are, not other programs."]
         if self.straggler:
             return self.straggler.describe(self.ranks[self.straggler.rank].host)
+        if not any(each.steps_per_second for each in self.ranks):
+            return ["No rank has finished a step lately. torchcrew stacks shows where they are."]
         if self.moving_delays >= _NOTABLE_DELAYS:
             return [
                 f"No straggler. Delays that move from rank to rank cost {self.moving_delays:.0%} "
