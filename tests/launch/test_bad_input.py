@@ -25,6 +25,7 @@ from torchcrew.cli.main import COMMANDS
             {},
             "unknown option --nprocs-per-node; did you mean --nproc-per-node?",
         ),
+        ("--lr 0.2 t.py", {}, "unknown option --lr; a script's own options go after its name"),
         ("--tee 4 t.py", {}, "1 (stdout), 2 (stderr) or 3 (both)"),
         ("--stall-after soon t.py", {}, "'soon' must be a number of seconds"),
         ("--master-port 70000 t.py", {}, "over the limit of 65,535"),
@@ -89,6 +90,11 @@ def test_a_script_without_a_command_gets_a_hint(work):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help(work, command):
     assert work.run(command, "--help").stdout.startswith(f"usage: torchcrew {command}")
+
+
+@pytest.mark.parametrize(("command", "flag"), [("submit", "--hosts"), ("run", "--direct")])
+def test_help_offers_no_option_that_the_command_refuses(work, command, flag):
+    assert flag not in work.run(command, "--help").stdout
 
 
 def test_the_package_and_the_launcher_load_no_torch(work):

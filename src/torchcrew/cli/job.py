@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchcrew.client.jobs import job_file
 from torchcrew.client.jobs.job import connection, load, plan_run
 from torchcrew.client.jobs.logs import show_recent_output
-from torchcrew.client.options.app import served_options
+from torchcrew.client.options.app import FIXED_WHEN_SERVED, NEVER_SERVED, served_options
 from torchcrew.client.options.launch import launch_parser, parse_launch
 from torchcrew.client.options.parser import Parser
 from torchcrew.client.options.preview import describe_run
@@ -31,6 +31,7 @@ def run(argv: list[str]) -> int:
         "Run on the hosts that torchcrew serve has reserved, with the code and the environment "
         "as they are now. COMMAND and the options default to those given to serve.",
         "[COMMAND...]",
+        refused=(*FIXED_WHEN_SERVED, *NEVER_SERVED),
     )
     add_job_option(parser)
     args = parse_launch(parser, argv)

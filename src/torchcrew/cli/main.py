@@ -9,12 +9,12 @@ from torchcrew import __version__
 COMMANDS = {
     "launch": ("launch", "run a script on every accelerator of this machine or allocation"),
     "submit": ("reserve", "the same as a Slurm or PBS batch job"),
-    "serve": ("reserve", "reserve hosts and keep torch loaded on them"),
-    "run": ("job", "run on the reserved hosts"),
+    "serve": ("reserve", "start a served job, which keeps hosts with torch loaded"),
+    "run": ("job", "run a script on the served job, with no wait for imports"),
     "runs": ("runs", "list past and live runs, and why each ended"),
-    "status": ("job", "show a run, or the reserved job"),
-    "logs": ("job", "show the output of a run, or of the reserved job's latest"),
-    "stop": ("job", "end a run, or release the reserved hosts"),
+    "status": ("job", "show a run, or the served job"),
+    "logs": ("job", "show the output of a run, or of the served job's latest"),
+    "stop": ("job", "end a run, or the served job"),
     "top": ("top", "show the speed of a live run's ranks, and name a straggler"),
     "stacks": ("live", "show where every rank of a live run is"),
     "debug": ("live", "attach to ranks that are paused at breakpoint()"),
@@ -42,7 +42,7 @@ def main(argv: "list[str] | None" = None) -> int:
 
         serve_as_init()
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
-    if name in ("-h", "--help"):
+    if name in ("-h", "--help", "help"):
         print(_usage())
     elif name == "--version":
         print(f"torchcrew {__version__}")

@@ -13,7 +13,7 @@ from torchcrew.client.jobs import submitted
 from torchcrew.client.jobs.serve import SCHEDULERS, JobRequest
 from torchcrew.client.jobs.submit import launch_request
 from torchcrew.client.options import handover, plan
-from torchcrew.client.options.app import App, job_options, served_options
+from torchcrew.client.options.app import NEVER_SERVED, App, job_options, served_options
 from torchcrew.client.options.command import parse_command
 from torchcrew.client.options.launch import LaunchOptions, launch_parser, parse_launch
 from torchcrew.client.options.rendezvous import RENDEZVOUS_OPTIONS
@@ -27,6 +27,7 @@ from torchcrew.schedulers.starters import check_starter
 from torchcrew.system.run_records import ID_VARIABLE
 from torchcrew.text import say
 
+_NAMED_HOSTS = ("hosts", "hostfile")
 # For these, "true" and "false" are names like any other.
 _TEXT_OPTIONS = (
     *("job-name", "name", "J", "N", "comment", "output", "o", "error", "chdir", "mail-user"),
@@ -76,6 +77,7 @@ def submit(argv: list[str]) -> int:
         "submit",
         "Run a launch as a batch job, and print the job's id and its log's path. The job gets "
         "SIGUSR1 before its time limit, and is requeued if the script then saves and stops.",
+        refused=_NAMED_HOSTS,
     )
     group = parser.add_argument_group("the batch job")
     group.add_argument(
@@ -131,7 +133,7 @@ def _check_batch_launch(launch: LaunchOptions, scheduler: str, counts: range | N
     hosts = max(counts) if counts else None
     handover.check_direct(launch)
     check_starter(launch.starter, scheduler, direct=bool(launch.direct))
-    if named := launch.given(("hosts", "hostfile")):
+    if named := launch.given(_NAMED_HOSTS):
         raise UsageError(f"{scheduler} picks the hosts; drop {named[0]}, or use torchcrew launch")
     if reason := handover.needs_torchrun(launch):
         handover.torchrun_command(launch, Command("program"), reason)
@@ -157,6 +159,7 @@ def serve(argv: list[str]) -> int:
         "Reserve hosts and import torch on them, so that torchcrew run starts at once. COMMAND "
         "and the options of a launch become the defaults of each run.",
         "[COMMAND...]",
+        refused=NEVER_SERVED,
     )
     job = parser.add_argument_group("the job")
     job.add_argument("--scheduler", choices=SCHEDULERS, help="default: local, or ssh with hosts")
@@ -171,7 +174,7 @@ def serve(argv: list[str]) -> int:
     add_job_option(parser)
     args = parse_launch(parser, argv)
     options = served_options(args)
-    scheduler = args.scheduler or ("ssh" if options.given(("hosts", "hostfile")) else "local")
+    scheduler = args.scheduler or ("ssh" if options.given(_NAMED_HOSTS) else "local")
     cfg = {**_scheduler_options(args.scheduler_options), "setup": args.setup}
     app = App(options.without("dry_run"))
     request = JobRequest(new_name(), app, scheduler, cfg, args.idle_timeout)

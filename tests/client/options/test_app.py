@@ -105,7 +105,7 @@ def test_an_appdef_of_torchxs_ddp_component_is_served_and_run(work):
         ("torchrun train.py", {}, "must be a list of words"),
         (None, {}, "must be a list of words"),
         (["torchrun", "--numa-binding=node", "train.py"], {}, "which a served job cannot do"),
-        (["--direct", "train.py"], {}, "--direct has no hub"),
+        (["--direct", "train.py"], {}, "drop --direct"),
         (["torchrun", "--nproc-per-node=0", "train.py"], {}, "must be at least 1"),
         (["torchrun", "--fast", "train.py"], {}, "--fast"),
         (["torchrun", "trian.py"], {}, "there is no script trian.py"),

@@ -25,6 +25,8 @@ from torchcrew.errors import UsageError
 from torchcrew.text import say
 
 _LAUNCHES = re.compile(r"torchrun|torch\.distributed\.run|python[\d.]*|torchcrew|.*\.py")
+FIXED_WHEN_SERVED = ("hosts", "hostfile", "starter", "starter_option", "agent_prefix")
+NEVER_SERVED = ("direct", "torchrun")
 _STARTERS = ("srun", "mpirun", "mpiexec")
 
 
@@ -127,7 +129,9 @@ def served_options(args: argparse.Namespace) -> LaunchOptions:
     if reason := handover.needs_torchrun(with_variables(options)):
         raise UsageError(f"{reason}, which a served job cannot do; use torchcrew launch")
     if options.direct:
-        raise UsageError("--direct has no hub, and a served job is one; use torchcrew launch")
+        raise UsageError(
+            "a served job starts its ranks itself; drop --direct, or use torchcrew launch"
+        )
     return options
 
 
@@ -139,7 +143,7 @@ def with_variables(options: LaunchOptions) -> LaunchOptions:
 def run_options(argv: Sequence[str], own: LaunchOptions) -> LaunchOptions:
     """A run's own options over those that the job file holds as `argv`."""
     defaults = launch_options(vars(parse_launch(launch_parser("serve"), argv)))
-    for name in ("hosts", "hostfile", "starter", "starter_option", "agent_prefix"):
+    for name in FIXED_WHEN_SERVED:
         if getattr(own, name) not in (None, getattr(defaults, name)):
             raise UsageError(f"{flag(name)}: a job's hosts are fixed when it is served; drop it")
     return with_variables(own.over(defaults))

@@ -40,8 +40,12 @@ class LaunchParser(Parser):
         from difflib import get_close_matches
 
         known = list(self._option_string_actions)
-        close = [name for name in known if name.startswith(flag)] or get_close_matches(flag, known)
-        self.error(f"unknown option {flag}" + (f"; did you mean {close[0]}?" if close else ""))
+        close = [name for name in known if name.startswith(flag)]
+        # The dashes would make any two short names look alike.
+        by_word = {name.lstrip("-"): name for name in known}
+        close += [by_word[word] for word in get_close_matches(flag.lstrip("-"), by_word, 1, 0.75)]
+        hint = f"did you mean {close[0]}?" if close else "a script's own options go after its name"
+        self.error(f"unknown option {flag}; {hint}")
 
 
 def _completed(start: str) -> str:
@@ -117,11 +121,11 @@ class LaunchOptions:
 
     prefix: bool | None = _ours("start each line with its rank")
     preload: tuple[str, ...] | None = _ours(
-        "more packages to import once for all ranks", "PACKAGES", values.packages, repeats=True
+        "more modules to import once for all ranks", "MODULES", values.packages, repeats=True
     )
     no_preload: bool | None = _ours("import only torch, and --preload's, ahead of the script")
     no_fork: bool | None = _ours("start each rank as a new interpreter")
-    direct: bool | None = _ours("have srun or mpiexec start each rank, with no hub")
+    direct: bool | None = _ours("have srun or mpiexec start each rank; no reports")
     stall_after: float | None = _ours(
         "report a wait of this long (20; 0 is never)", "SECONDS", values.seconds
     )
@@ -270,7 +274,10 @@ def launch_options(texts: Mapping[str, Any]) -> LaunchOptions:
     return LaunchOptions(**given, command=tuple(texts.get("command", ())))
 
 
-def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
+def add_launch_options(
+    parser: Parser, only_group: str | None = None, refused: Sequence[str] = ()
+) -> None:
+    """The `refused` ones are left out of the help, but read, so that an error can say why."""
     titles = [only_group] if only_group else dict.fromkeys(each.group for each in _FLAGS.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
     for name, option in _FLAGS.items():
@@ -280,14 +287,17 @@ def add_launch_options(parser: Parser, only_group: str | None = None) -> None:
                 if option.metavar
                 else {"action": "store_const", "const": "1"}
             )
-            group.add_argument(*option.short.split(), flag(name), help=option.summary, **settings)
+            summary = argparse.SUPPRESS if name in refused else option.summary
+            group.add_argument(*option.short.split(), flag(name), help=summary, **settings)
             if option.in_torchrun and "_" in name:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **settings)
 
 
-def launch_parser(command: str, description: str = "", words: str = "COMMAND...") -> LaunchParser:
+def launch_parser(
+    command: str, description: str = "", words: str = "COMMAND...", refused: Sequence[str] = ()
+) -> LaunchParser:
     parser = LaunchParser(command, description, f"torchcrew {command} [options] {words}")
-    add_launch_options(parser)
+    add_launch_options(parser, refused=refused)
     return parser
 
 
