@@ -11,6 +11,7 @@ import pytest
 import torchcrew
 from tests.cluster.login import PROBE, facts
 from tests.examples.running import EXAMPLES
+from tests.support import manual
 from tests.support.commands import TORCHCREW, wait_for
 
 USUAL = """
@@ -128,7 +129,7 @@ def test_an_option_reaches_the_starter(login):
 
 @pytest.mark.long
 @pytest.mark.timeout(1200)
-def test_the_example_and_a_prefix_under_apptainer(login):
+def test_the_example_and_the_manual_under_apptainer(login):
     if not shutil.which("micromamba"):
         pytest.skip("micromamba fetches Apptainer from conda-forge")
     tools, image = login.folder / "apptainer", login.folder / "image"
@@ -157,3 +158,11 @@ def test_the_example_and_a_prefix_under_apptainer(login):
     log = run_job(login, "examples/slurm_container.sh", image, "--epochs=1", env=env)
     assert "Report: runs/digits/report.html" in log
     assert all(host in login.read("runs/digits/run.json") for host in ("node1", "node2"))
+
+    (login.folder / "train.sif").symlink_to(image)
+    manual.write_scripts(login)
+    for block in manual.with_setting("under Apptainer"):
+        manual.run(login, block, ["salloc", "-Q", "-N2"], env=env)
+        assert sorted(manual.hosts_that_ran(login)) == ["node1", "node2"], block.name
+        for path in login.folder.glob("ran-on-*"):
+            path.unlink()

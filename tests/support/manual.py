@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("examples/*.md")])
 FENCED = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-# Each has its test in tests/test_docs.py or tests/cluster/test_docs.py.
+# Each has its test in tests/test_docs.py or under tests/cluster/.
 SETTINGS = {
     "python": (
         "on two ranks",
@@ -36,6 +36,7 @@ SETTINGS = {
         "with sbatch",
         "with qsub",
         "on each host",
+        "under Apptainer",
     ),
 }
 # It notes each rank that has reached all the others.
@@ -77,10 +78,13 @@ def blocks(page):
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 
 
+def with_setting(*settings):
+    return [block for block in BLOCKS if block.setting in settings]
+
+
 def for_each_block(*settings):
     """Run a test for each block that has one of the settings."""
-    chosen = [block for block in BLOCKS if block.setting in settings]
-    return pytest.mark.parametrize("block", chosen, ids=lambda block: block.name)
+    return pytest.mark.parametrize("block", with_setting(*settings), ids=lambda block: block.name)
 
 
 def prose(page):
