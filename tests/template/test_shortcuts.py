@@ -16,7 +16,7 @@ LISTER = """
             return {frozenset(): {"model": {file.read()}}}
 """
 PROGRAM = """
-    import contextlib, dataclasses, json, re, sys, warnings
+    import contextlib, dataclasses, json, os, re, sys, warnings
     from torchcrew.template.shortcuts import Results, taking_shortcuts
     results = Results()
     plain = contextlib.nullcontext(lambda name: None)
@@ -33,12 +33,15 @@ PROGRAM = """
             re.compile("(")
         except re.error as error:
             failure = str(error)
+        paths = ("linked/model.py", "linked/../models/model.py", "alias.py", "linked/missing.py")
+        resolved = [os.path.realpath(f"{os.getcwd()}/{path}") for path in paths]
     results.save()
     print(json.dumps([
         list(listed["model"]), repr(kinds[59](3)), kinds[0](1) == kinds[0](1),
         kinds[0].__init__.__code__ is kinds[1].__init__.__code__, "exec" in vars(dataclasses),
         repr(patterns), patterns[0].match("éÉ4").groupdict(), bool(patterns[1].match(b"a\\n")),
         [(each.filename, each.lineno, str(each.message)) for each in warned], failure,
+        resolved,
     ]))
 """
 
@@ -47,6 +50,8 @@ def test_kept_results_are_pythons_own_and_follow_an_edit_and_survive_damage(work
     work.write("transformers/__init__.py", "")
     work.write("transformers/utils/import_utils.py", LISTER)
     model, script = work.write("models/model.py", "Bert"), work.write("imports.py", PROGRAM)
+    (work.folder / "linked").symlink_to("models")
+    (work.folder / "alias.py").symlink_to("linked/model.py")
 
     def run(*words):
         env = {"XDG_STATE_HOME": work.folder / "state"}

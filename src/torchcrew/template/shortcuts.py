@@ -2,7 +2,8 @@
 
 Python keeps a module's bytecode, but compiles each dataclass's methods and each regular expression
 anew, and transformers reads all of its models' sources twice to list their names. Those results
-are kept in a file, each under a digest of what it depends on. No hook outlasts an import.
+are kept in a file, each under a digest of what it depends on. And `inspect` resolves the links in
+every module's path, where once for each folder will do. No hook outlasts an import.
 """
 
 import _sre  # type: ignore[import-not-found]
@@ -15,7 +16,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torchcrew.system.files import scan, write_whole
@@ -83,6 +84,8 @@ def taking_shortcuts(results: Results) -> Iterator[Callable[[str], None]]:
     with ExitStack() as stack:
         stack.enter_context(replaced(dataclasses, "exec", partial(_execute, results)))
         stack.enter_context(diverted(_RE_COMPILER, "compile", partial(_compile_pattern, results)))
+        resolve_folder = cache(os.path.realpath)
+        stack.enter_context(diverted(os.path, "realpath", partial(_resolve, resolve_folder)))
         on_module(_LISTER_MODULE)
         yield on_module
 
@@ -109,6 +112,14 @@ def _compile_pattern(results: Results, compile_: Any, pattern: object, flags: in
     if is_plain and (arguments := results.get((pattern, int(flags)), translate)):
         return _sre.compile(pattern, *arguments)
     return compile_(pattern, flags)
+
+
+def _resolve(resolve_folder: Callable[[str], str], resolve: Any, *args: Any, **options: Any) -> Any:
+    path = args[0] if len(args) == 1 and not options else None
+    if type(path) is str and path[:1] == "/" and path.endswith(".py") and not os.path.islink(path):
+        folder, name = os.path.split(path)
+        return os.path.join(resolve_folder(folder), name)
+    return resolve(*args, **options)
 
 
 def _list(results: Results, version: int, lister: Any, module_path: str) -> object:
