@@ -52,17 +52,20 @@ def timed(argv):
     return timed_output(argv)[:2]
 
 
-def timed_output(argv):
+def timed_output(argv, tries=3):
     """Wall and CPU seconds, the latter of all of its processes, and the output.
 
-    Gloo sometimes aborts a rank of torchrun's as Python exits. Such a turn is repeated.
+    torchrun's turn is repeated if Gloo aborts a rank as Python exits, or if it hangs until a
+    `timeout` command ends it.
     """
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), perf_counter()
     try:
         done = run(argv)
     except SystemExit as failure:
-        if ABORTED_AT_EXIT in str(failure) and "ChildFailedError" in str(failure):
-            return timed_output(argv)
+        aborted = ABORTED_AT_EXIT in str(failure) and "ChildFailedError" in str(failure)
+        hung = argv[0] == "timeout" and "ended with status 124" in str(failure)
+        if (aborted or hung) and tries > 1:
+            return timed_output(argv, tries - 1)
         raise
     wall, after = perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
     return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout

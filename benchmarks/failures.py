@@ -2,7 +2,7 @@
 
 Watching is the CPU time of everything that we add to a running job (the client, the hub, the
 fork server, the store and each rank's monitor thread), as a part of one core, over some seconds of
-two-rank DDP steps. The same steps are also timed under both launchers in turn, which is noisier.
+two-rank DDP steps.
 A failure is timed from the `raise` to the command's exit, and a restart from the `raise` to the
 next attempt's first steps, at four ranks; each is the median of three. Launcher memory is the
 peak resident size of the client and the hub, with a reader that pauses after each 64 kB.
@@ -44,8 +44,8 @@ def _watching(steps):
         launcher.stdout.readline()
         client = psutil.Process(launcher.pid)
         before, start = _watcher_seconds(client), time.monotonic()
-        step = float(launcher.stdout.readline())
-        return (_watcher_seconds(client) - before) / (time.monotonic() - start), step
+        launcher.stdout.readline()
+        return (_watcher_seconds(client) - before) / (time.monotonic() - start)
 
 
 def _restart(launcher):
@@ -76,8 +76,7 @@ def measure(quick: bool = False) -> str:
     steps, turns = ("100", range(1)) if quick else ("1500", range(3))
     samples = [
         (
-            *_watching(steps),
-            float(run(torchrun(2, SUBJECTS, "steady", steps)).stdout.split()[1]),
+            _watching(steps),
             _restart(ours),
             _restart(torchrun),
             _failure("fail_once"),
@@ -86,7 +85,7 @@ def measure(quick: bool = False) -> str:
         for _ in turns
     ]
     medians = map(statistics.median, zip(*samples, strict=True))
-    share, step, their_step, restart, their_restart, plain, deaf = medians
+    share, restart, their_restart, plain, deaf = medians
     small, large = (_peak_megabytes(lines // (20 if quick else 1)) for lines in (10**5, 10**6))
     return table(
         ("what", "torchcrew", "torchrun", "times as fast"),
@@ -95,12 +94,6 @@ def measure(quick: bool = False) -> str:
             f"{restart:.2f} s",
             f"{their_restart:.2f} s",
             f"{their_restart / restart:.0f}",
-        ),
-        (
-            "a step",
-            f"{step * 1e3:.2f} ms",
-            f"{their_step * 1e3:.2f} ms",
-            f"{their_step / step:.2f}",
         ),
         ("watching", f"{share:.2%} of a core", "", ""),
         ("a plain failure ends the run in", f"{plain:.2f} s", "", ""),

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import sys
 import time
 
@@ -50,18 +49,16 @@ def fail_among_the_deaf():
 
 
 def steady():
-    """Prints the median seconds of a step."""
+    """Prints a line when its steps have become steady, and one after the last."""
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
-    batch, seconds = torch.randn(256, 512), []
+    batch = torch.randn(256, 512)
     for step in range(int(sys.argv[2])):
-        start = time.perf_counter()
         model(batch).sum().backward()
-        seconds.append(time.perf_counter() - start)
         if step == 20 and RANK == 0:
             print("steady")
     if RANK == 0:
-        print(statistics.median(seconds))
+        print("done")
     time.sleep(0.5)  # For the reading of this process's clocks.
     os._exit(0)
 

@@ -3,7 +3,7 @@
 Two hosts with two ranks each run `benchmarks/five_steps.py`. Both launches start inside one
 allocation, so neither waits in the queue. The warm run is `torchcrew run`, from the login host to
 a job that `torchcrew serve` holds. Each time runs from the start of the command to its exit, and
-is the median of three turns.
+is the median of three turns. A turn in which torchrun hangs is repeated.
 
 The hosts are those of the test bed: network namespaces that share this machine's cores. With cores
 of their own, torchrun's imports would overlap more, and the cold ratio would be smaller.
@@ -22,7 +22,7 @@ LAYOUT = ["--nnodes=2", "--nproc-per-node=2"]
 
 
 def _in_allocation(rounds):
-    torchrun = ["srun", Path(sys.executable).with_name("torchrun"), *LAYOUT]
+    torchrun = ["timeout", "40", "srun", Path(sys.executable).with_name("torchrun"), *LAYOUT]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400", FIVE_STEPS]
     cold = [*TORCHCREW, "launch", *LAYOUT, FIVE_STEPS]
     run([*TORCHCREW, "serve", "--scheduler=slurm", *LAYOUT, FIVE_STEPS])
