@@ -91,7 +91,8 @@ def test_launchers_join_from_inside_containers_that_have_no_srun(login, box):
     [("salloc -Q -N2", ""), ("", "--hosts node1,node2"), ("salloc -Q -N2", "--direct")],
 )
 def test_a_prefix_puts_each_hosts_ranks_in_a_container(login, box, inside, flags):
-    words = ["launch", *flags.split(), "--agent-prefix", box, *IN_THE_IMAGE]
+    relative = f"./{box.relative_to(login.folder)}"  # As an image's path often is.
+    words = ["launch", *flags.split(), "--agent-prefix", relative, *IN_THE_IMAGE]
     assert sorted(login.run(*words, inside=inside.split()).stdout.splitlines()) == BOTH
 
 

@@ -6,6 +6,8 @@ from msgspec import Struct
 WRAPPED = "TORCHCREW_WRAPPED"
 # An image need not have the launcher's Python, and then its own runs the agent.
 _ANY_PYTHON = f'export {WRAPPED}=1; test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
+# A served job's host may lack the folder, and any other is named when the run finds it missing.
+_IN_FOLDER = 'cd "$0" 2>/dev/null; exec "$@"'
 
 
 class Wrapping(Struct, frozen=True):
@@ -13,9 +15,11 @@ class Wrapping(Struct, frozen=True):
 
     prefix: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    folder: str = ""  # Where the prefix was typed. Its paths, and what it mounts, depend on that.
 
     def around(self, command: list[str]) -> list[str]:
         """A command of our Python, as it runs on a host. Either part may enter a container."""
         if not (self.prefix or self.options):
             return command
-        return [*self.prefix, "/bin/sh", "-c", _ANY_PYTHON, *command]
+        enter = ["/bin/sh", "-c", _IN_FOLDER, self.folder] if self.folder else []
+        return [*enter, *self.prefix, "/bin/sh", "-c", _ANY_PYTHON, *command]

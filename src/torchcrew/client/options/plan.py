@@ -208,7 +208,8 @@ def placement(options: LaunchOptions, env: Mapping[str, str]) -> HubConfig:
 
 def wrapping(options: LaunchOptions) -> Wrapping:
     words = [word for text in options.starter_option or () for word in starter_words(text)]
-    return Wrapping(tuple(shlex.split(options.agent_prefix or "")), tuple(words))
+    prefix = tuple(shlex.split(options.agent_prefix or ""))
+    return Wrapping(prefix, tuple(words), working_directory() if prefix else "")
 
 
 def with_keys(config: HubConfig) -> HubConfig:
