@@ -123,8 +123,9 @@ def test_the_starters_options_come_after_ours_and_the_prefix_before_the_agent():
     )
     assert parsed(shlex.join(options.argv())) == options
     (start,) = agent_starts("srun", ["a"], ["agent"], {}, wrapping=plan.wrapping(options))
-    place = start.argv.index("box")
-    assert start.argv[place - 3 : place + 2] == ["--comment=a b", "-c", "2", "box", "c d"]
+    place, prefix = start.argv.index("--comment=a b"), start.argv.index("box")
+    assert start.argv[place : place + 4] == ["--comment=a b", "-c", "2", "/bin/sh"]
+    assert place < prefix and start.argv[prefix + 1] == "c d" and start.argv[-1] == "agent"
 
 
 @pytest.mark.parametrize(
