@@ -36,7 +36,8 @@ def test_each_block_is_run_or_is_output_or_says_why_not():
 
 @for_each_block("on two ranks")
 def test_a_python_block_runs_on_two_ranks(warm, block):
-    assert "Traceback" not in warm.run("run", warm.write("block.py", block.code)).stderr
+    said = warm.run("run", warm.write("block.py", block.code)).stderr
+    assert "Traceback" not in said and "torchcrew:0:" not in said  # Our warnings begin so.
 
 
 @pytest.mark.integration
