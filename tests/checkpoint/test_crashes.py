@@ -147,14 +147,24 @@ def test_a_save_leaves_the_failure_and_its_status_as_they_are(warm, fault, statu
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [[sys.executable], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]],
-    ids=["python", "torchrun"],
+    ("launcher", "fault", "text"),
+    [
+        ([sys.executable], "1 / 0", "ZeroDivisionError"),
+        ([sys.executable], "sys.exit('no data')", "no data"),
+        ([*TORCHRUN, "--standalone", "--nproc-per-node=2"], "1 / 0", "ZeroDivisionError"),
+        pytest.param(
+            [*TORCHRUN, "--standalone", "--nproc-per-node=2"],
+            "sys.exit(5)",
+            "ChildFailedError",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["python", "python, exit", "torchrun", "torchrun, exit"],
 )
-def test_it_saves_without_our_launcher(work, launcher):
+def test_it_saves_without_our_launcher(work, launcher, fault, text):
     work.write("train.py", SCRIPT)
-    done = work.execute([*launcher, "train.py", "out", "1 / 0"])
-    assert (done.returncode, "ZeroDivisionError" in done.stderr) == (1, True)
+    done = work.execute([*launcher, "train.py", "out", fault])
+    assert (done.returncode, text in done.stderr) == (1, True)
     assert done.stderr.count("The run is safe at step 3, saved at the failure") == 1, done.stderr
     assert [path.name for path in work.folder.glob("out/step-*")] == ["step-00000003"]
 

@@ -1,5 +1,8 @@
 """A resume is exact although it skips what followed the save in the loop's body."""
 
+import random
+import signal
+
 import pytest
 import torch
 from torch import nn
@@ -50,6 +53,49 @@ def _resumed(directory, deed):
 def test_an_evaluation_after_the_call(ranks, deed, tmp_path):
     for whole, resumed in on_ranks(ranks, _resumed, tmp_path, deed):
         assert resumed == (4, *whole[1:])
+
+
+def _interrupted(directory, how, deed):
+    """Step 4 is followed by an evaluation. The run is stopped at its call, or fails after it."""
+    tc.seed_everything(0)
+    model = tc.wrap_model(nn.Sequential(nn.Linear(4, 16), nn.Dropout()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+    loader, history = tc.shard(DataLoader(torch.randn(12, 4))), tc.History()
+    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "history": history}
+    checkpointer = tc.Checkpointer(directory, loader=loader, **state)
+    start = step = checkpointer.restore()
+    for x in loader:
+        assert (how, step) != ("crash", 4)
+        optimizer.zero_grad()
+        model(x + random.random()).square().mean().backward()
+        optimizer.step()
+        step += 1
+        if (how, step) == ("stop", 4):
+            signal.raise_signal(signal.SIGUSR1)
+        checkpointer.autosave(step)
+        if step % 2 == 0:
+            list(DataLoader(torch.ones(1)))
+            if deed == "logs":
+                history.update({"score": step}, step=step)
+            elif deed == "draws":
+                random.random()
+            else:
+                plateau.step(-step)
+    history.flush()
+    return start, {name: history[name] for name in history}, tc.unwrap(model)[0].weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "deed"), [(2, "steps a scheduler"), (1, "logs"), (1, "draws")], ids=str
+)
+@pytest.mark.parametrize("how", ["stop", "crash"])
+def test_a_stop_or_a_crash_loses_no_evaluation(ranks, how, deed, tmp_path):
+    whole = on_ranks(ranks, _interrupted, tmp_path / "whole", None, deed)
+    with pytest.raises(tc.RunFailed, match="SIGUSR1" if how == "stop" else "safe at step 4"):
+        on_ranks(ranks, _interrupted, tmp_path / "run", how, deed)
+    resumed = on_ranks(ranks, _interrupted, tmp_path / "run", None, deed)
+    assert resumed == [(4, *each[1:]) for each in whole]
 
 
 @pytest.mark.parametrize("has_dropout", [True, False])

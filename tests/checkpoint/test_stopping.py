@@ -76,7 +76,7 @@ def test_a_signal_saves_and_the_launch_says_how_to_go_on(warm, name):
     run = stopped(warm, number, "run", "--max-restarts=1", "train.py", "out", 0)
     assert run.process.returncode == 128 + number, run.err
     step = saved_step(warm)
-    assert step == max(3, *(int(word) for word in run.out.split()[:2] + run.out.split()[3:])) + 1
+    assert step == max(3, *(int(word) for word in run.out.split()[:2] + run.out.split()[3:]))
     assert f"saved step {step} in" in run.err and f"stopped by {name} before its end" in run.err
     assert "run the same command again" in run.err
     assert "Root cause" not in run.err and "restart" not in run.err

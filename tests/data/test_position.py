@@ -81,15 +81,43 @@ def filtered(loader):
     return ([batch] for batch in loader if batch[0][0] // 4 not in (0, 3))
 
 
-def threaded(loader):
+def threaded(loader, change=lambda batch: batch):
     batches = queue.Queue(2)
 
     def fill():
-        for batch in itertools.chain(loader, [None]):
+        for batch in itertools.chain(map(change, loader), [None]):
             batches.put(batch)
 
     threading.Thread(target=fill, daemon=True).start()
     return ([batch] for batch in iter(batches.get, None))
+
+
+def copied_by_a_thread(loader):
+    return threaded(loader, copy.deepcopy)
+
+
+class Early:
+    """Holds two batches, and lets go of the loader's iterator as soon as that has ended."""
+
+    def __init__(self, loader):
+        self.batches, self.held = iter(loader), []
+        self.load()
+        self.load()
+
+    def load(self):
+        try:
+            self.held.append(next(self.batches))
+        except StopIteration:
+            self.batches = iter(())
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.load()
+        if not self.held:
+            raise StopIteration
+        return [self.held.pop(0)]
 
 
 class Augmented(TensorDataset):
@@ -147,8 +175,7 @@ def _stops_that_go_wrong(draw, **options):
     whole = Run(draw, **options)
     events = whole.train()
     assert len(events) == (10 if draw is filtered else 14)
-    # Behind a thread, nothing tells a pass's last step from the time after it.
-    states = [s for s in whole.states[:9] if draw is not threaded or len(s[2]) != 6]
+    states = whole.states[:9]
     return [len(state[2]) for state in states if Run(draw, **options).train(state) != events]
 
 
@@ -164,6 +191,9 @@ LOOPS = {
     "grouped": (grouped, {"keeps": True}),
     "filtered": (filtered, {}),
     "threaded": (threaded, {"noisy": False}),
+    "copied by a thread": (copied_by_a_thread, {"noisy": False, "every": 4}),
+    "threaded and saved at the top": (threaded, {"noisy": False, "at_top": True}),
+    "letting go early": (Early, {"noisy": False}),
 }
 
 
@@ -263,6 +293,16 @@ def test_an_evaluation_resumes_after_the_batch_that_it_has_seen(draw):
             assert listed(resumed(loader)) == whole[seen:]
 
 
+def test_a_save_before_the_first_step_does_not_lose_the_batch_at_hand(tmp_path):
+    loader, optimizer = numbers(), torch.optim.SGD(nn.Linear(1, 1).parameters())
+    checkpointer = tc.Checkpointer(tmp_path, optimizer=optimizer, loader=loader)
+    for _ in loader:
+        checkpointer.save(0)
+        break
+    checkpointer.restore()
+    assert listed(loader) == listed(numbers())
+
+
 def test_batches_that_are_drawn_by_hand_count():
     loader = numbers()
     batches = iter(loader)
@@ -282,7 +322,7 @@ def test_a_look_at_a_batch_uses_up_neither_an_epoch_nor_a_restored_pass(capsys):
     assert next(held).tolist() == whole[2]
     assert next(iter(again)).tolist() == whole[2]
     assert listed(again) == whole[2:]
-    assert capsys.readouterr().err == "torchcrew: the loader resumes in pass 1, at step 3\n"
+    assert capsys.readouterr().err == "torchcrew: the loader resumes in pass 1, at batch 3\n"
 
 
 def test_a_pass_that_is_left_early_resumes_until_it_is_ended():

@@ -3,15 +3,19 @@
 import itertools
 import math
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from torchcrew.checkpoint import saving
 from torchcrew.checkpoint.agreement import Bid, current_agreement
 from torchcrew.checkpoint.failures import say_on_main
+from torchcrew.data.loader import ShardedLoader, call_after_body, will_end_body
 from torchcrew.runtime import activity, preemption
+from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.identity import is_distributed, is_main
 from torchcrew.text import signal_name
 
@@ -26,6 +30,7 @@ _numbers = itertools.count()  # For schedules, in the order of their first calls
 _due: set[int] = set()  # Those whose save the ranks have agreed on.
 # Those that were called last, by number. Weak references would end at another call on each rank.
 _recent: "dict[int, Schedule]" = {}
+_signal = 0  # For which the ranks have saved, and are about to exit.
 
 
 def interval(cost: float, step: float, pause: float) -> float:
@@ -41,8 +46,8 @@ def interval(cost: float, step: float, pause: float) -> float:
 class Schedule:
     """Decides, alike on every rank, what each call of one Checkpointer's `autosave` does."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path, loaders: Iterable[ShardedLoader] = ()) -> None:
+        self._directory, self._loaders = directory, weakref.WeakSet(loaders)
         self._number: int | None = None
         self._call = 0  # The latest, among those of all schedules.
         self._step: int | None = None
@@ -69,9 +74,8 @@ class Schedule:
         previous, self._step = step - 1 if self._step is None else self._step, step
         agreed = self._agree(self._number, by_clock=every is None)
         _due.update(agreed.due)
-        activity.stop_signal = activity.stop_signal or agreed.signal
-        if activity.stop_signal:
-            self._stop(step, save, before)
+        if number := activity.stop_signal or _signal or agreed.signal:
+            self._stop(step, save, before, number)
         elif self._number in _due or (every and step // every != previous // every):
             self._proposed = False
             _due.discard(self._number)
@@ -110,14 +114,29 @@ class Schedule:
         cost = math.inf if self._writer else self._cost
         return elapsed >= interval(cost, min(self._gaps), self._longest_gap) and is_main()
 
-    def _stop(self, step: int, save: Callable[..., None], before: int) -> None:
-        """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step."""
+    def _stop(self, step: int, save: Callable[..., None], before: int, number: int) -> None:
+        """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step.
+
+        A resume begins with the next batch, so the rest of the loop's body runs first.
+        """
+        global _signal
+        earlier = activity.stop_signal
+        activity.stop_signal = _signal = number
         save(step, blocking=True)
         is_first, self._stopped_at = self._stopped_at is None, step
-        in_loop = (e for e in _recent.values() if (e._call > before if before else e._step == step))
-        waiting = is_first and any(each._stopped_at != step for each in in_loop)
-        name = signal_name(activity.stop_signal)
+        in_loop = [e for e in _recent.values() if (e._call > before if before else e._step == step)]
         with suppress(OSError):  # The terminal may have been closed.
-            say_on_main(f"saved step {step} in {self._directory}, after {name}")
-        if not waiting:
-            raise SystemExit(128 + activity.stop_signal)
+            say_on_main(f"saved step {step} in {self._directory}, after {signal_name(number)}")
+        if not is_first:
+            self._exit()
+        if all(each._stopped_at == step for each in in_loop):
+            looping = [loader for e in in_loop for loader in e._loaders if will_end_body(loader)]
+            if not all(all_gather(bool(looping))):
+                self._exit()
+            for loader in looping:
+                call_after_body(loader, self._exit)
+        activity.stop_signal = earlier  # Until then, the signal can interrupt a long evaluation.
+
+    def _exit(self, loader: ShardedLoader | None = None) -> NoReturn:
+        activity.stop_signal = _signal
+        raise SystemExit(128 + _signal)

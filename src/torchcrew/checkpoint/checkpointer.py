@@ -22,6 +22,7 @@ from torchcrew.checkpoint.settings import (
     unscheduled_settings,
 )
 from torchcrew.checkpoint.step_end import StepEnd
+from torchcrew.data.loader import ShardedLoader, expect_training
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.saved import find_fault, find_nan, nan_fault, placeholders_in
 from torchcrew.runtime import activity, updates
@@ -50,11 +51,12 @@ class Checkpointer:
         self._directory = write_through(_as_path(directory, "Checkpointer")).resolve()
         keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
-        self._schedule = Schedule(self._directory)
+        loaders = [each for each in state.values() if isinstance(each, ShardedLoader)]
+        self._schedule = Schedule(self._directory, loaders)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
         self._placeholders = placeholders_in(state)
         self._crash = CrashSaver(self._run, state, self._placeholders)
-        self._step_end = StepEnd(state, self.save)
+        self._step_end = StepEnd(state, loaders, self.save, self._crash.amend)
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "
@@ -65,6 +67,7 @@ class Checkpointer:
         self._has_restored = self._has_saved = False
         if optimizers_in(state):  # It may have been built late in the run, just for a save.
             self._start.trainable = {}
+            expect_training(loaders)
 
     def save(self, step: int, *, blocking: bool = True, name: str | None = None) -> None:
         """Save the state as it is now, then remove this run's checkpoints beyond `keep`.
@@ -123,7 +126,8 @@ class Checkpointer:
         save waits for no rank and no device.
 
         After SIGTERM, SIGUSR1, SIGUSR2, SIGHUP or a first Ctrl-C, all ranks save at one call and
-        raise SystemExit, with 128 plus the signal's number.
+        raise SystemExit, with 128 plus the signal's number. In a loop over a sharded loader that
+        this Checkpointer holds, the rest of the loop's body runs first.
         """
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)

@@ -1,85 +1,115 @@
 """What follows a save in the loop's body, such as an evaluation, and a resume would skip.
 
 The seeds that its loaders draw are given back. If it draws other numbers, which may serve training,
-or changes the state, the step is saved again.
+or changes the state, the step is saved again, and noted again for a save at a failure.
 """
 
 import functools
+import pickle
+import random
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.random.mtrand import get_bit_generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchcrew.checkpoint.capture import State, all_parameters
 from torchcrew.data.loader import ShardedLoader, call_after_body, is_in_body, place_of
-from torchcrew.runtime import updates
+from torchcrew.runtime import preemption, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.nested import map_leaves
 from torchcrew.runtime.rank_streams import TorchStates, get_torch_states, set_torch_states
 from torchcrew.torch_private.gradients import version_of
 
+_LONGEST = 64  # Each step would be slowed by more than the length of a longer list or dict.
 # The CPU generator's state before and after each of the latest seeds that loaders drew.
 _seedings: deque[tuple[bytes, bytes]] = deque(maxlen=32)
+_passes = 0  # Over any DataLoader.
+
+
+class _Moment:
+    """Enough of the state at a call to tell whether the rest of the loop's body has changed it."""
+
+    def __init__(self, state: State, loaders: list[ShardedLoader], *, thorough: bool) -> None:
+        self._state, self._thorough = state, thorough
+        self.torch, self.updates, self._passes = get_torch_states(), updates.total, _passes
+        self.places = {loader: place_of(loader) for loader in loaders}
+        self._marks, self._logged = _marks(state, thorough), _logged(state)
+        self._others = _other_generators()
+
+    def is_outdated(self, *, by_draws: bool) -> bool:
+        """A History counts only after an evaluation or at a stop, as it may log each step here."""
+        keeps_log = self._passes != _passes or preemption.received()
+        return bool(
+            (by_draws and _has_drawn(self.torch, get_torch_states()))
+            or (by_draws and self._others != _other_generators())
+            or (keeps_log and self._logged != _logged(self._state))
+            or self._marks != _marks(self._state, self._thorough)
+        )
+
+    def is_same_step(self, loader: ShardedLoader) -> bool:
+        return self.updates == updates.total and self.places.get(loader) == place_of(loader)
 
 
 class StepEnd:
     """Follows one Checkpointer's loaders from a call to the end of the loop's body."""
 
-    def __init__(self, state: State, save: Callable[..., None]) -> None:
-        self._state, self._save = state, weakref.WeakMethod(save)
-        self._loaders = [each for each in state.values() if isinstance(each, ShardedLoader)]
-        self._at_call: tuple[TorchStates, int, list[ShardedLoader]] | None = None
+    def __init__(
+        self,
+        state: State,
+        loaders: list[ShardedLoader],
+        save: Callable[..., None],
+        record_again: Callable[[], None],
+    ) -> None:
+        self._state, self._loaders = state, loaders
+        self._save, self._record_again = weakref.WeakMethod(save), record_again
+        self._at_call: _Moment | None = None
         self._at_start: TorchStates | None = None  # Of the step.
-        self._at_save: TorchStates = {}
-        self._saved: tuple[int, int, dict[ShardedLoader, object], list[Any]] | None = None
+        self._saved: tuple[int, _Moment] | None = None
 
     def note_call(self) -> None:
         """Of `autosave`."""
         if looping := list(filter(is_in_body, self._loaders)):
             _watch_seeds()
-            self._at_call = get_torch_states(), updates.total, looping
+            self._at_call = _Moment(self._state, looping, thorough=False)
             self._follow(looping)
 
     def note_save(self, step: int) -> None:
         if self._loaders:
-            places = {loader: place_of(loader) for loader in self._loaders}
-            self._saved = step, updates.total, places, _marks(self._state)
-            self._at_save = get_torch_states()
+            self._saved = step, _Moment(self._state, self._loaders, thorough=True)
             self._follow(self._loaders)
 
     def give_back_numbers(self) -> TorchStates | None:
         """Undo what loaders drew since the call, if nothing else did. Returns any states read."""
-        if self._at_call is None:
-            return None
-        states, count, looping = self._at_call
-        if count != updates.total or not any(map(is_in_body, looping)):
+        call = self._at_call
+        if not call or call.updates != updates.total or not any(map(is_in_body, call.places)):
             return None
         now = get_torch_states()
         # After a step that has drawn nothing, the loaders would get the same seeds each time.
-        if states in (now, self._at_start) or _has_drawn(states, now):
+        if call.torch in (now, self._at_start) or _has_drawn(call.torch, now):
             return now
-        set_torch_states(states)
-        return states
+        set_torch_states(call.torch)
+        return call.torch
 
     def _follow(self, loaders: list[ShardedLoader]) -> None:
         for loader in loaders:
             call_after_body(loader, self._after_body)
 
     def _after_body(self, loader: ShardedLoader) -> None:
-        was_called = self._at_call is not None
+        call = self._at_call
         self._at_start, self._at_call = self.give_back_numbers(), None
+        if call and call.is_outdated(by_draws=True) and call.is_same_step(loader):
+            self._record_again()
         if self._saved is None or (save := self._save()) is None:
             return
-        (step, count, places, marks), self._saved = self._saved, None
-        if count == updates.total and places[loader] == place_of(loader):
-            has_drawn = was_called and _has_drawn(self._at_save, get_torch_states())
-            if any(all_gather(has_drawn or marks != _marks(self._state))):
-                save(step, blocking=False)
+        (step, saved), self._saved = self._saved, None
+        if saved.is_same_step(loader) and any(all_gather(saved.is_outdated(by_draws=bool(call)))):
+            save(step, blocking=False)
 
 
 @functools.cache
@@ -89,6 +119,8 @@ def _watch_seeds() -> None:
 
     @functools.wraps(begin)
     def watched(loader: DataLoader[Any]) -> Any:
+        global _passes
+        _passes += 1
         before = torch.default_generator.get_state().numpy().tobytes()
         batches = begin(loader)
         if before != (after := torch.default_generator.get_state().numpy().tobytes()):
@@ -107,28 +139,42 @@ def _has_drawn(then: TorchStates, now: TorchStates) -> bool:
     return then | {"cpu": state} != now
 
 
-def _marks(state: State) -> list[Any]:
-    """They change with the state that steers training. A History only records it."""
-    marks: list[Any] = list(map(version_of, all_parameters(state).values()))
+def _other_generators() -> object:
+    return random.getstate(), pickle.dumps(get_bit_generator().state)
+
+
+def _logged(state: State) -> list[int]:
+    return [each.torchcrew_updates() for each in state.values() if _is_history(each)]
+
+
+def _is_history(value: object) -> bool:
+    return hasattr(value, "torchcrew_updates")
+
+
+def _marks(state: State, thorough: bool) -> list[Any]:
+    """They change with the state that steers training. Only `thorough` ones wait for a device."""
+    marks: list[Any] = list(map(version_of, all_parameters(state).values())) if thorough else []
 
     def add(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if isinstance(value, list | dict):
+            marks.append(len(value))
+        elif not isinstance(value, Tensor):
             marks.append(repr(value))
-        elif type(value) is Tensor and value.numel() == 1:
+        elif thorough and type(value) is Tensor and value.numel() == 1:
             marks.append(repr(value.item()))
         else:
             marks.append(0 if value.is_inference() else version_of(value))
         return value
 
+    def is_marked(value: Any) -> bool:
+        is_long = not thorough and isinstance(value, list | dict) and len(value) > _LONGEST
+        return is_long or isinstance(value, int | float | str | Tensor)
+
     for value in state.values():
         if isinstance(value, Optimizer):
-            map_leaves(add, [{**each, "params": ()} for each in value.param_groups], _is_marked)
-        elif not (
-            isinstance(value, nn.Module | ShardedLoader) or hasattr(value, "torchcrew_state_later")
-        ):
-            map_leaves(add, value.state_dict(), _is_marked)
+            map_leaves(add, [{**each, "params": ()} for each in value.param_groups], is_marked)
+        elif isinstance(value, torch.GradScaler) and not thorough:
+            continue  # Its state dict waits for the device.
+        elif not (isinstance(value, nn.Module | ShardedLoader) or _is_history(value)):
+            map_leaves(add, value.state_dict(), is_marked)
     return marks
-
-
-def _is_marked(value: Any) -> bool:
-    return isinstance(value, int | float | str) or torch.is_tensor(value)

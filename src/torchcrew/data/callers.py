@@ -2,10 +2,12 @@
 
 import inspect
 import itertools
+import queue
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Sized
 from types import CodeType, FrameType
+from typing import Any
 
 from torchcrew.runtime.places import Place, place_in_code
 
@@ -29,6 +31,22 @@ def _generators() -> Iterator[FrameType]:
 
 def call_site() -> Site:
     return tuple(map(place_in_code, _frames()))
+
+
+def site_in_script() -> Site:
+    """The same for all of torchcrew's calls that one line of the script leads to."""
+    own = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("torchcrew."))
+    return tuple(map(place_in_code, own))
+
+
+def reachable_queues() -> set["queue.Queue[Any]"]:
+    """Those that the running functions name, or hold as attributes of `self`."""
+    values: list[object] = []
+    for frame in _frames():
+        values += frame.f_locals.values()
+        values += getattr(frame.f_locals.get("self"), "__dict__", {}).values()
+        values += map(frame.f_globals.get, frame.f_code.co_names)
+    return {each for each in values if type(each) is queue.Queue}
 
 
 def empty_queues() -> list[Sized]:

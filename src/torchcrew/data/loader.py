@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchcrew.data.agreement import check_datasets, fingerprint
-from torchcrew.data.callers import Site, call_site, keep_while_drawing
+from torchcrew.data.callers import Site, call_site, keep_while_drawing, site_in_script
 from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
 from torchcrew.data.progress import Draw, LoaderPass, Progress
@@ -98,12 +98,14 @@ class ShardedLoader:
         self._seed = seed
         self._epoch: int | None = None  # The number that `epochs` is at.
         self._shapes: list[list[int]] | None = None
+        self._expects_training = False
+        self._body_sites: set[Site] = set()  # Where a loop with a prefetcher has taken the state.
         self._go_to(_ResumePoint(), is_restored=False)
 
     def _go_to(self, start: _ResumePoint, *, is_restored: bool, trains: bool = False) -> None:
         self._start = self._next = start
         self._is_restored = is_restored  # Whether `_next` is a restored place.
-        self._progress = Progress(trains)
+        self._progress = Progress(trains, may_begin_training=self._expects_training)
         self._latest: LoaderPass | None = None
         self._ended: LoaderPass | None = None  # By `end_pass`.
         # What the latest pass began from: `_next`, `_is_restored`, and if that, the random state.
@@ -210,11 +212,11 @@ class ShardedLoader:
             for epoch in range(self._next.epoch - self._next.extra_passes, count):
                 self._epoch, first = epoch, self._next.epoch
                 yield epoch
-                self._end_body()
                 if self._is_look(held=True) and self._next.epoch > first + 1:
                     self._rewind()
                 elif self._next.epoch > first:
                     self.end_pass()
+                self._end_body()
         finally:
             self._epoch = None
 
@@ -327,11 +329,20 @@ class ShardedLoader:
         if self._latest and self._latest.is_left and not self._latest.is_exhausted:
             return self._next
         is_last = step.last or (this.is_exhausted and used.number == this.last_draw)
-        if this.is_left and (is_last or not this.is_exhausted):
+        if not self._is_in_step(this, is_last) and (is_last or not this.is_exhausted):
             return _ResumePoint.after(this)
         is_last &= self._stream is None  # A stream is read again, which moves its generators on.
         layout = this.layout and list(this.layout)
         return _ResumePoint(this.number, step.position, is_last, this.number - this.epoch, layout)
+
+    def _is_in_step(self, this: LoaderPass, is_last: bool) -> bool:
+        """A prefetcher may leave a pass before its last step, which the calling line then tells."""
+        if not self._progress.may_be_ahead() or this is self._ended:
+            return not this.is_left
+        site = site_in_script()
+        if not is_last and (this.is_exhausted or not this.is_left):
+            self._body_sites.add(site)
+        return not this.is_left or (this.is_exhausted and site in self._body_sites)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass continue from `state`, which may come from another world size."""
@@ -350,7 +361,7 @@ class ShardedLoader:
         self._go_to(start, is_restored=True, trains=state.get("trains", False))
         if is_main():
             done = -(-start.position // self._source.stride())
-            where = f"after its last step, step {done}" if start.is_last else f"at step {done + 1}"
+            where = "after its last batch" if start.is_last else f"at batch {done + 1}"
             say(f"the loader resumes in pass {start.epoch - start.extra_passes + 1}, {where}")
 
     def _why_not_past(self, a_pass: LoaderPass) -> str | None:
@@ -406,6 +417,17 @@ def is_in_body(loader: ShardedLoader) -> bool:
     """Whether the script is inside a loop over the loader."""
     latest = loader._latest
     return bool(loader._current and latest and not (latest.is_released or latest.is_left))
+
+
+def will_end_body(loader: ShardedLoader) -> bool:
+    """Whether the loop will come back for more itself, and not through another thread."""
+    return is_in_body(loader) and not loader._progress.is_threaded()
+
+
+def expect_training(loaders: Iterable[ShardedLoader]) -> None:
+    """Tell them that there is an optimizer, before it has taken a step."""
+    for loader in loaders:
+        loader._expects_training = loader._progress.may_begin_training = True
 
 
 def place_of(loader: ShardedLoader) -> object:

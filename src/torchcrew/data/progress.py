@@ -21,6 +21,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchcrew.data.callers import Site, call_site, empty_queues
+from torchcrew.data.handover import Handover
 from torchcrew.data.steps import LoaderStep, on_main_thread
 from torchcrew.errors import UsageError
 from torchcrew.runtime import shares
@@ -66,8 +67,9 @@ class Draw:
 class Progress:
     """Follows the draws from one loader, and the steps of all optimizers."""
 
-    def __init__(self, trains: bool = False) -> None:
+    def __init__(self, trains: bool = False, *, may_begin_training: bool = False) -> None:
         self.steps = 0
+        self.may_begin_training = may_begin_training  # Whether an optimizer is known of.
         self.trains = trains  # Whether optimizer steps follow its draws.
         self.refusal: str | None = None  # Raised by the next step.
         self._draws: deque[Draw] = deque(maxlen=_DRAWS_KEPT)
@@ -77,6 +79,7 @@ class Progress:
         self._is_settled = False  # Whether there has been a step since the latest draw.
         self._is_exhausted = False
         self._thread = threading.get_ident()  # The one that draws.
+        self._handover: Handover | None = None  # If that is another than the loop's.
         self._burst = 0  # The draws since the latest work.
         self._is_opening = False  # Whether that burst began a pass, with nothing in hand.
         self._opening = 0  # The length of the latest that did.
@@ -92,7 +95,7 @@ class Progress:
     def note_draw(self, a_pass: LoaderPass, step: LoaderStep, batch: Any) -> None:
         self._end_burst()
         if not a_pass.drawn:
-            self._thread = threading.get_ident()
+            self._note_thread()
             if not (self.steps or self._is_filling_up()):
                 self._burst = 0  # Those draws served another end.
             is_idle = self._used == self._count or not self.steps or self._queued() == 0
@@ -112,6 +115,14 @@ class Progress:
             self._steps_at_draw = self.steps
         tensors = [weakref.ref(tensor) for tensor in leaves(batch)] if self._marks else []
         self._draws.append(Draw(self._count, a_pass, step, tensors))
+
+    def _note_thread(self) -> None:
+        """A thread that goes on from one pass to the next may still have batches in its queue."""
+        if on_main_thread():
+            self._handover = None
+        elif not (self._handover and self._handover.thread is threading.current_thread()):
+            self._handover = Handover(lambda: self._count, lambda: autograd_work() + self.steps)
+        self._thread = threading.get_ident()
 
     def note_end(self) -> bool:
         """A draw found no batch. Returns whether the loop has still to train on earlier ones."""
@@ -140,8 +151,9 @@ class Progress:
         self._end_burst()
         draws = list(self._draws)
         used = self._used
-        if draws and (self._queues or not self._is_settled):
+        if draws and (self._queues or self._handover or not self._is_settled):
             used = max(used, draws[-1].number - self._ahead(draws) - self._waiting())
+        used = min(used, self._handed_over())
         return next((draw for draw in reversed(draws) if draw.number <= used), None)
 
     def note_step(self, optimizer: object) -> None:
@@ -160,15 +172,19 @@ class Progress:
             used = count - self._ahead(draws)
             # No draws keep time here, so each step is taken to use a batch at least.
             is_in_tail = self._is_exhausted and self._is_settled and self._queued() is None
-            if is_in_tail or self._is_threaded():
+            if is_in_tail or self.is_threaded():
                 used = max(used, self._used_by.get(id(optimizer), 0) + 1)
-            self._used = max(self._used, min(used, count))
+            self._used = max(self._used, min(used, count, self._handed_over()))
         self._used_by[id(optimizer)] = self._used
         self._is_settled = True
 
     def may_train(self) -> bool:
         """Whether there has been autograd work, or a prefetcher holds all that was drawn."""
         return self._opening > 0 or self._is_filling_up()
+
+    def may_be_ahead(self) -> bool:
+        """Whether there may be a prefetcher."""
+        return self._opening > 1 or self.is_threaded()
 
     def _is_filling_up(self) -> bool:
         """Whether a prefetcher draws on across the end of a pass."""
@@ -208,23 +224,30 @@ class Progress:
             if len(self._sites) == _SITES_KEPT:
                 self._marks = len(set(self._sites)) > 1 or not on_main_thread()
 
-    def _is_threaded(self) -> bool:
+    def is_threaded(self) -> bool:
         return self._thread != threading.get_ident()
+
+    def _handed_over(self) -> int:
+        """The latest draw that can have reached the loop."""
+        return self._handover.latest(worked_on=self.trains) if self._handover else self._count
 
     def _ahead(self, draws: list[Draw]) -> int:
         """How many batches were drawn after the one that the loop is at."""
         if (queued := self._queued()) is not None:
             return queued
-        ahead = len(draws) if self._is_threaded() else self._lead() - self._is_exhausted
+        ahead = len(draws) if self.is_threaded() else self._lead() - self._is_exhausted
         if not self._bursts:  # Too early to tell by them, but a wrapped model may know.
             ahead = max(ahead, shares.unused_steps(draws[-1].of_pass))
-        if ahead <= 0 or (self._opening > 1 and not self._is_threaded() and self._filled()):
+        if ahead <= 0 or (self._opening > 1 and not self.is_threaded() and self._filled()):
             return max(ahead, 0)  # It may hold copies.
         return max(self._alive(draws[-ahead - 1 :]) - 1, 0)
 
     def _waiting(self) -> int:
         """The batches that the loop has at hand, if it is at the top of its body."""
-        if not self.trains or self._is_threaded() or (self._is_exhausted and self._lead() <= 0):
+        trains = self.trains or (
+            self.may_begin_training and not self.steps and torch.is_grad_enabled()
+        )
+        if not trains or self.is_threaded() or (self._is_exhausted and self._lead() <= 0):
             return 0
         if not self.steps:
             return int(self._burst == self._lead() + 1)

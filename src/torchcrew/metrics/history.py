@@ -178,6 +178,10 @@ class History:
             state.update(directory=str(self._store.path), mark=list(self._store.mark))
         return state
 
+    def torchcrew_updates(self) -> int:
+        """For a Checkpointer: a number that grows with each update."""
+        return self._journal.updates
+
     def torchcrew_state_later(self) -> Callable[[], dict[str, Any]]:
         """For `autosave`: what makes the present state dict, which waits for device and disk."""
         twin, journal = copy.copy(self), self._journal.copy_later()

@@ -158,7 +158,9 @@ def _interrupt_if_late(number: int, deadline: float) -> None:
     if number == signal.SIGINT and not activity.launch and is_main():
         with suppress(OSError):
             say("stopping after this step, with time to save. Another Ctrl-C interrupts it now")
-    while time.monotonic() < deadline or activity.expected_waits:  # Such as a save.
+    while (now := time.monotonic()) < deadline or activity.expected_waits:
+        if activity.expected_waits:  # Such as a save, after which the loop's body may end at once.
+            deadline = max(deadline, now + 1)
         time.sleep(0.1)
     if main.ident and main.is_alive() and not (activity.stop_signal or activity.cut_short):
         waited = time.monotonic() - began

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 
 _requested: int | None = None  # By the SystemExit that has ended the script.
+_listeners: list[Callable[[int], None]] = []
 _uncaught: Callable[[], BaseException | None]  # Set by `watch`.
 _replacements: list[tuple[int, int, BaseException | None]] = []  # With the pid and the error.
 
@@ -38,6 +39,8 @@ def watch() -> None:
         value = code.__get__(error)
         if sys._getframe().f_back is None:
             _requested = value & 0xFF if isinstance(value, int) else int(value is not None)
+            while _listeners:
+                _listeners.pop()(_requested)
         return value
 
     [members] = gc.get_referents(vars(SystemExit))  # The dict behind the class's read-only view.
@@ -79,6 +82,12 @@ def _have_exit_raise() -> None:
             fields = (ctypes.c_void_p * 5).from_address(id(each) + object.__basicsize__)
             definition.doc = Definition.from_address(fields[0] or 0).doc
             fields[0], fields[1], fields[4] = ctypes.addressof(definition), id(raise_exit), None
+
+
+def call_at_request(listener: Callable[[int], None]) -> None:
+    """Give it the status of a SystemExit that ends the script, while its frames are still alive."""
+    watch()
+    _listeners.append(listener)
 
 
 def requested() -> int:

@@ -92,8 +92,9 @@ class CallRecord:
 
     layout: StateLayout
 
-    def __init__(self, number: int, step: int) -> None:
+    def __init__(self, number: int, step: int, *, after_body: bool = False) -> None:
         self.number, self.step = number, step  # Calls are numbered alike on all ranks.
+        self.key = 2 * number + after_body  # A call may have a second record, of its step's end.
         self.obstacle = ""
         self.copies = DeviceCopies()
         self.gradients = TensorNotes()
@@ -218,11 +219,12 @@ class CallRecorder:
     def forget_layout(self) -> None:
         self._layout = None
 
-    def record(self, step: int, start: Outline) -> CallRecord:
-        self._number += 1
-        if self._number == TELLING_CALL:
-            refuse_late_schedulers(self._state)
-        record = CallRecord(self._number, step)
+    def record(self, step: int, start: Outline, *, after_body: bool = False) -> CallRecord:
+        if not after_body:
+            self._number += 1
+            if self._number == TELLING_CALL:
+                refuse_late_schedulers(self._state)
+        record = CallRecord(self._number, step, after_body=after_body)
         try:
             with torch.no_grad():
                 states = {name: _state_now(value) for name, value in self._state.items()}
@@ -233,7 +235,7 @@ class CallRecorder:
                     self._orders = seen_orders(self._state)
                 record.take(states, self._layout, self._state, self._orders or {})
         except Exception as error:  # noqa: BLE001 - A run that may never fail goes on. Told if it does.
-            record = CallRecord(self._number, step)
+            record = CallRecord(self._number, step, after_body=after_body)
             record.obstacle = describe(error)
         return record
 

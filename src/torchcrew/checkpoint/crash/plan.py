@@ -43,7 +43,7 @@ class Offer(Struct, frozen=True):
 class WriteOrder(Struct):
     """What one rank is to write."""
 
-    number: int  # The call's.
+    record: int  # Its key.
     folder: str
     renamed: dict[str, str] = {}  # As in a Capture.
     writes: list[tuple[str, Piece]] = []  # Each with its key in the checkpoint.
@@ -51,7 +51,7 @@ class WriteOrder(Struct):
 
 
 def plan(
-    offers: Mapping[int, Offer], lost: Sequence[int], number: int, folder: str
+    offers: Mapping[int, Offer], lost: Sequence[int], record: int, folder: str
 ) -> dict[int, WriteOrder]:
     """Each live rank's order. Raises CheckpointError with the reason if the state is torn."""
     for rank, offer in offers.items():
@@ -59,7 +59,7 @@ def plan(
             raise CheckpointError(offer.obstacle + (f" on rank {rank}" if len(offers) > 1 else ""))
     if len({offer.step for offer in offers.values()}) > 1:
         raise CheckpointError("the ranks gave autosave different steps")
-    orders = {rank: WriteOrder(number, folder) for rank in offers}
+    orders = {rank: WriteOrder(record, folder) for rank in offers}
     if lost:
         _require_replicas(offers, lost)
         orders[min(offers)].stands_for = list(lost)

@@ -46,6 +46,7 @@ from torchcrew.protocol import messages as m
 from torchcrew.runtime import activity, groups, updates
 from torchcrew.runtime.collectives import broadcast
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
+from torchcrew.system import exit_status
 from torchcrew.system.files import write_whole
 from torchcrew.text import say
 from torchcrew.torch_private.autograd import untraced
@@ -73,7 +74,7 @@ class CrashSaver:
         self._token = ""
         self._records: list[CallRecord] = []
         self._steps_at_call = 0
-        self._last_save: tuple[int, int | None] = 0, None  # The call before it, and its step.
+        self._last_save: tuple[int, int | None] = 0, None  # The record before it, and its step.
         self._wake, self._done = threading.Event(), threading.Event()
         self._gone: set[int] = set()
         self._has_ended = False  # The script has, so this rank makes no more calls.
@@ -101,17 +102,24 @@ class CrashSaver:
             return
         records = [*self._records, self._recorder.record(step, start)]
         # The call before the last is of use when some ranks have taken one step more than others.
-        ready = [index for index, record in enumerate(records) if record.is_ready()]
-        self._records = records[min(ready[-2:], default=0) :][-_MOST_RECORDS:]
-        self._steps_at_call = self._steps()
+        ready = sorted({record.number for record in records if record.is_ready()})
+        oldest = min(ready[-2:], default=0)
+        self._records = [each for each in records if each.number >= oldest][-_MOST_RECORDS:]
+        self._steps_at_call, self._start = self._steps(), start
         if self not in activity.savers:
             self._watch()
+
+    def amend(self) -> None:
+        """The rest of the loop's body has changed the state since the latest call."""
+        if self._records and not self._wake.is_set():
+            record = self._recorder.record(self._records[-1].step, self._start, after_body=True)
+            self._records = [*self._records, record]
 
     def note_save(self, step: int) -> None:
         """It is newer than the calls so far, also those of another Checkpointer."""
         for saver in self, *activity.savers:
             if isinstance(saver, CrashSaver) and saver.directory == self.directory:
-                saver._last_save = saver._call(), step
+                saver._last_save = saver._key(), step
 
     def note_restore(self) -> None:
         self._records = []
@@ -156,6 +164,9 @@ class CrashSaver:
 
     def _call(self) -> int:
         return self._records[-1].number if self._records else 0
+
+    def _key(self) -> int:
+        return self._records[-1].key if self._records else 0
 
     def _steps(self) -> int:
         return updates.steps_begun(self._optimizers)
@@ -211,7 +222,7 @@ class CrashSaver:
         held.open(records)
         has_stepped = self._steps() != self._steps_at_call
         offers = {
-            each.number: held.offer(each, has_stepped or each.number != self._call())
+            each.key: held.offer(each, has_stepped or each.number != self._call())
             for each in records
         }
         self._post(self._rank, "offer", offers)
@@ -262,16 +273,16 @@ class CrashSaver:
         lost = sorted(set(range(self._size)) - set(live))
         folder, newest = folders.unfinished_folder(self.directory), self._newest()
         reasons: list[str] = []
-        for number in sorted(set.intersection(*map(set, offers.values())), reverse=True):
-            if number <= self._last_save[0] and newest.step == self._last_save[1]:
+        for key in sorted(set.intersection(*map(set, offers.values())), reverse=True):
+            if key <= self._last_save[0] and newest.step == self._last_save[1]:
                 return msgspec.structs.replace(newest, obstacle=next(iter(reasons), ""))
             try:
-                of_call = {rank: each[number] for rank, each in offers.items()}
-                orders = plan(of_call, lost, number, folder.name)
+                of_call = {rank: each[key] for rank, each in offers.items()}
+                orders = plan(of_call, lost, key, folder.name)
             except CheckpointError as obstacle:
                 reasons.append(str(obstacle))
                 continue
-            step = offers[self._rank][number].step
+            step = offers[self._rank][key].step
             try:
                 self._publish(step, orders, folder, write)
             finally:
@@ -307,7 +318,7 @@ class CrashSaver:
         self._run.prune(manifest)
 
     def _write(self, order: WriteOrder, records: list[CallRecord], held: HeldState) -> None:
-        (record,) = (each for each in records if each.number == order.number)
+        (record,) = (each for each in records if each.key == order.record)
         folder, notes = self.directory / order.folder, record.describe({})[1]
         description, pieces = record.describe(order.renamed)[0], dict(order.writes)
 
@@ -387,5 +398,11 @@ def _hook_into_process() -> None:
         for saver in list(activity.savers):
             saver.wait()
 
+    def before_exit(status: int) -> None:
+        if status and not activity.stop_signal:
+            activity.save_at_failure()
+
+    if not activity.launch:  # Our launcher sees the status itself.
+        exit_status.call_at_request(before_exit)
     register_optimizer_step_pre_hook(before_step)
     os.register_at_fork(after_in_child=activity.savers.clear)
