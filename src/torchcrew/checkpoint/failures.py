@@ -30,7 +30,8 @@ def run_on_all_ranks(context: str, action: Callable[[], T]) -> T:
     try:
         result = action()
     except Exception as error:  # noqa: BLE001 - The others would wait for ever. Raised below.
-        cause = error
+        # Our own error is told in full below, and a report would show it twice.
+        cause = error.__cause__ if isinstance(error, TorchcrewError) else error
         if isinstance(error, DamagedCheckpoint):
             failure = DamagedCheckpoint(str(error))
         else:
