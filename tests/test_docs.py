@@ -96,6 +96,13 @@ def test_the_readmes_script_prints_the_same_loss_at_every_world_size(warm):
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-3)
 
 
+def test_the_quick_start_keeps_its_last_step(warm):
+    script = warm.write("train.py", first_block(DOCS / "quickstart.md", "python"))
+    first, second = (warm.run("run", script).stdout for _ in range(2))
+    assert "step 105  loss=" in first and "loss=" not in second
+    assert (warm.folder / "runs/first/checkpoints/step-00000105").is_dir()
+
+
 def test_the_readmes_report_is_what_a_failure_prints(warm):
     script = """
         import torch, torch.distributed as dist
