@@ -330,6 +330,28 @@ def test_without_locks_saves_work_and_spare_a_save_that_may_be_under_way(
     assert run.restore() == 2 and names(tmp_path) == [fresh.name, "step-00000002"]
 
 
+def test_without_locks_a_second_live_run_is_refused_too(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(lock, "_TOUCH_SECONDS", 0.02)
+    monkeypatch.setattr(lock, "_TOUCHES_AWAITED", 1000)
+    first, second = lock.FolderLock(tmp_path), lock.FolderLock(tmp_path)
+    first.acquire()
+    with pytest.raises(tc.TorchcrewError, match=f"saving there, from process {os.getpid()}"):
+        second.acquire()
+    first.release()
+    second.acquire()
+    left_by_a_kill = (tmp_path / lock.NAME).read_bytes()
+    second.release()
+    (tmp_path / lock.NAME).write_bytes(left_by_a_kill)
+    monkeypatch.setattr(lock, "_TOUCHES_AWAITED", 3)
+    run = Run(tmp_path)
+    run.save(1)
+    assert run.restore() == 1
+
+
 @pytest.mark.parametrize(
     "moment", [(manifest, "read_manifest"), (restoring, "_open"), (restoring, "_load")]
 )

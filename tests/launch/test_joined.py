@@ -78,11 +78,12 @@ def test_a_launcher_that_does_not_fit_is_told_why_and_the_others_go_on(work, lau
 def test_two_jobs_with_no_id_on_one_port_do_not_mix(work, launch, port):
     for folder in "ab":
         work.write(f"{folder}/train.py", f"print('{folder}')")
-    first = launch("--no-fork", "a/train.py")
+    first = launch("--no-fork", "a/train.py", USER="ada")
     wait_for(lambda: listening(port), "the hub")
-    other = launch("--no-fork", "b/train.py")
-    assert (other.wait(), other.out) == (2, "") and "an --rdzv-id" in other.err
-    second = launch("--no-fork", "a/train.py")
+    for script, user in ("b/train.py", "ada"), ("a/train.py", "bob"):
+        other = launch("--no-fork", script, USER=user)
+        assert (other.wait(), other.out) == (2, "") and "an --rdzv-id" in other.err
+    second = launch("--no-fork", "a/train.py", USER="ada")
     assert (first.wait(), second.wait(), first.out + second.out) == (0, 0, "a\na\n")
 
 

@@ -43,6 +43,8 @@ SERVER = """
     import encodings.idna, os, socket
     from torchcrew.system.gate import guard
     from torchcrew.system.network import listen
+    if {without_sock_diag}:
+        socket.AF_NETLINK = socket.AF_UNSPEC
     os.setuid({uid})
     hidden, gate = guard(listen(0, loopback=True))
     gate.start_thread()
@@ -113,13 +115,26 @@ def test_ranks_started_by_hand_have_one_too_and_leave_no_process(work):
 
 
 @needs_root
-def test_an_ordinary_user_can_keep_others_out(work):
-    work.write("server.py", SERVER.format(uid=STRANGER + 1))
+@pytest.mark.parametrize("without_sock_diag", [False, True])
+def test_an_ordinary_user_can_keep_others_out(work, without_sock_diag):
+    work.write("server.py", SERVER.format(uid=STRANGER + 1, without_sock_diag=without_sock_diag))
     server = work.start("server.py", program=[sys.executable])
     server.expect("\n")
     port = int(server.out.split()[1])
     for _ in range(8):  # Left alone, the kernel would give the server every other connection.
         assert (call(STRANGER, port, b"\x01"), call(STRANGER + 1, port, b"\x01")) == ("", "01")
+
+
+@needs_root
+def test_without_a_gate_a_host_that_has_another_user_is_refused(work):
+    unknown_option = "from torchcrew.system import gate; gate._SO_ATTACH_REUSEPORT_CBPF = 9999"
+    env = {"PYTHONPATH": work.write("old/sitecustomize.py", unknown_option).parent}
+    words = "launch", "-n", 2, "sh", "-c", "echo ran"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=STRANGER):
+        refused = work.run(*words, env=env, status=2)
+        assert not refused.stdout and "TORCHCREW_OPEN_STORE=1" in refused.stderr
+        assert work.run(*words, env=env | {"TORCHCREW_OPEN_STORE": 1}).stdout == "ran\nran\n"
+        assert work.run(*words).stdout == "ran\nran\n"
 
 
 @needs_root

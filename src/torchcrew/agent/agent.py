@@ -26,6 +26,7 @@ from torchcrew.protocol.spec import RunSpec, SetupChanges, pack, unpack
 from torchcrew.system.event_loop import background
 from torchcrew.system.folders import make_folder
 from torchcrew.system.network import check_gloo_interfaces, interface_names, listen
+from torchcrew.system.other_users import refuse_open_store
 from torchcrew.system.resources import may_have_accelerators, usable_cpus
 
 _SLOW_EXIT_SECONDS = 60.0
@@ -147,6 +148,8 @@ class Agent:
         answer = m.Prepared(cpus=usable_cpus())
         answer.address = _address_of(spec.interface) if spec.interface else ""
         if request.first:
+            if request.alone:
+                refuse_open_store(env)
             self._listener = _bind_store(spec, request.alone)
             answer.port = self._listener.getsockname()[1]
         plan = PreloadPlan(spec, env)

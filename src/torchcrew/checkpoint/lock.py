@@ -1,8 +1,10 @@
 """The lock that keeps a second live run from saving into a directory.
 
 The operating system holds it for the process, so it ends with the process, however that ends.
+On a file system without locks, the holder shows that it lives by touching the file.
 """
 
+import _thread
 import contextlib
 import fcntl
 import io
@@ -14,11 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from torchcrew.checkpoint.failures import CheckpointError
 
 NAME = ".torchcrew-lock"
 _WAIT_SECONDS = 2.0  # For a run that is just exiting.
+_TOUCH_SECONDS, _TOUCHES_AWAITED = 2.0, 3
 # The variables that name a run, and those that count its attempts.
 _ATTEMPTS = {
     "TORCHELASTIC_RUN_ID": "TORCHELASTIC_RESTART_COUNT",
@@ -31,6 +35,7 @@ class _Holder(msgspec.Struct):
 
     process: str = ""
     attempts: dict[str, int] = {}
+    touches: bool = False
 
     def follows(self, other: "_Holder") -> bool:
         return any(count > other.attempts.get(run, count) for run, count in self.attempts.items())
@@ -42,6 +47,7 @@ class FolderLock:
     def __init__(self, directory: Path) -> None:
         self._path = directory / NAME
         self._file: io.FileIO | None = None
+        self._toucher = 0  # The process that keeps touching the file, in place of a lock.
         self._found = self._holder()
         self.has_saved = False  # Set on every rank, of which one holds the lock for all.
 
@@ -57,8 +63,10 @@ class FolderLock:
             except BlockingIOError:
                 self._wait_for_holder(deadline)
             except OSError:
+                self._refuse_if_touched()
+                self._begin_touching()
                 return False
-        return True
+        return not self._toucher
 
     def check_attempt(self) -> None:
         """Raise if the run has gone on without this process, as when its host was cut off."""
@@ -70,9 +78,12 @@ class FolderLock:
             )
 
     def release(self) -> None:
+        if self._toucher == os.getpid() and self._is_held():
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, 0)
         if self._file:
             self._file.close()
-        self._file = None
+        self._file, self._toucher = None, 0
 
     __del__ = release
 
@@ -96,6 +107,24 @@ class FolderLock:
             self._file.truncate(0)
             self._file.write(msgspec.json.encode(_this_process()))
 
+    def _refuse_if_touched(self) -> None:
+        holder = self._holder()
+        if holder.touches and not _this_process().follows(holder):
+            with contextlib.suppress(OSError):
+                first = _last_touch(self._path)
+                for _ in range(_TOUCHES_AWAITED):
+                    time.sleep(_TOUCH_SECONDS)
+                    if _last_touch(self._path) != first and self._holder().touches:
+                        raise self._refusal(holder)
+
+    def _begin_touching(self) -> None:
+        with contextlib.suppress(OSError):  # The save reports what is wrong with the folder.
+            self._path.unlink(missing_ok=True)  # So an earlier holder sees that it has lost it.
+            self._file, self._toucher = io.FileIO(self._path, "a"), os.getpid()
+            self._file.write(msgspec.json.encode(replace(_this_process(), touches=True)))
+            os.fsync(self._file)
+            _thread.start_new_thread(_touch_until_closed, (self._file,))
+
     def _holder(self) -> _Holder:
         """The latest, whether or not it still lives."""
         try:
@@ -108,11 +137,26 @@ class FolderLock:
         if _this_process().follows(holder):  # Its host may be cut off, and not yet know.
             self._path.unlink(missing_ok=True)
         elif time.monotonic() > deadline:
-            raise CheckpointError(
-                f"another run is saving there, from {holder.process}. Give each run a directory "
-                f"of its own, or end the other one first. If its host is down, remove {self._path}"
-            ) from None
+            raise self._refusal(holder) from None
         time.sleep(0.05)
+
+    def _refusal(self, holder: _Holder) -> CheckpointError:
+        return CheckpointError(
+            f"another run is saving there, from {holder.process}. Give each run a directory "
+            f"of its own, or end the other one first. If its host is down, remove {self._path}"
+        )
+
+
+def _touch_until_closed(file: io.FileIO) -> None:
+    while not file.closed:
+        with contextlib.suppress(OSError, ValueError):
+            os.utime(file.fileno())
+        time.sleep(_TOUCH_SECONDS)
+
+
+def _last_touch(path: Path) -> int:
+    with path.open("rb") as file:  # NFS then asks its server.
+        return os.fstat(file.fileno()).st_mtime_ns
 
 
 def _this_process() -> _Holder:
@@ -135,14 +179,14 @@ def lock_of(directory: Path) -> FolderLock:
 @contextlib.contextmanager
 def released_locks() -> Iterator[None]:
     """Give up this process's locks for a while."""
-    held = [lock for lock in list(_locks.values()) if lock._is_held()]
+    held = [(lock, lock._toucher) for lock in list(_locks.values()) if lock._is_held()]
     _release_all()
     try:
         yield
     finally:
-        for lock in held:
+        for lock, touched in held:
             with contextlib.suppress(OSError):  # The next save tries again, and reports it.
-                lock._lock()
+                lock._begin_touching() if touched else lock._lock()
 
 
 def _release_all() -> None:

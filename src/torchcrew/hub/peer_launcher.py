@@ -52,6 +52,9 @@ class _AgentEnd:
         self.on_message: Callable[[Any], None] = lambda message: None
 
 
+_ORIGIN = ("USER", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
 class PeerLauncher:
     """Lives as long as its client. At the endpoint, it runs the hub as well."""
 
@@ -141,7 +144,7 @@ class PeerLauncher:
 
     def _join_message(self, address: str) -> m.Join:
         rendezvous, spec = self._rendezvous, self._spec
-        words = (os.path.basename(spec.command.target), *spec.command.args)
+        words = (spec.cwd, os.path.basename(spec.command.target), *spec.command.args)
         text = b""
         if spec.command.kind == "script":
             with suppress(OSError), open(os.path.join(spec.cwd, spec.command.target), "rb") as file:
@@ -154,6 +157,7 @@ class PeerLauncher:
             spec.layout,
             hashlib.sha256(ascii(words).encode()).hexdigest(),
             hashlib.sha256(text).hexdigest(),
+            {name: ascii(spec.env[name]) for name in _ORIGIN if spec.env.get(name)},
         )
         return m.Join(0, __version__, address, LOOPBACK, launcher=launcher)
 

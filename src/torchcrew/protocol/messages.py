@@ -265,9 +265,10 @@ class LauncherInfo(Struct, frozen=True):
     job_id: str
     settings: dict[str, str]  # Those that all must share.
     layout: Layout
-    # Digests of the script's name and arguments, and of its text. They tell jobs with no id apart.
-    command: str = ""
-    script: str = ""
+    # These tell jobs with no id apart.
+    command: str = ""  # A digest of the folder, and of the script's name and arguments.
+    script: str = ""  # One of its text.
+    origin: dict[str, str] = {}  # The variables that name its user and its scheduler's job.
 
 
 class Join(Message):

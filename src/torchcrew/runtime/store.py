@@ -1,5 +1,6 @@
 """Host torch's key-value store. On one host it is for this user alone."""
 
+import os
 import socket
 from contextlib import suppress
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from torchcrew.system.gate import guard
 from torchcrew.system.network import LOOPBACK, listen
+from torchcrew.system.other_users import refuse_open_store
 
 _kept: list[object] = []  # A gate serves until this process ends, so its store must too.
 
@@ -24,6 +26,8 @@ def host_store(
     if isinstance(where, socket.socket):
         address, port = where.getsockname()[:2]
         if address == LOOPBACK:
+            if in_rank:  # Otherwise the agent has looked.
+                refuse_open_store(os.environ)
             where, gate = guard(where)
         descriptor = where.detach()
     assert isinstance(port, int)

@@ -8,6 +8,7 @@ This file also runs as a program, so it imports only the standard library.
 """
 
 import ctypes
+import functools
 import itertools
 import os
 import resource
@@ -23,6 +24,7 @@ _SO_ATTACH_REUSEPORT_CBPF = 51
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _TCP_LISTEN = 4, 20, 10
 _IP_HEADER = -0x100000  # SKF_NET_OFF, where a BPF program finds it.
 _ALL = 0xFFFFFFFF
+_ANY = ("0.0.0.0", 0)
 _SOURCES = 0x7F000002  # The first of the loopback addresses that relayed connections come from.
 
 
@@ -93,21 +95,31 @@ def guard(listener: socket.socket) -> tuple[socket.socket, Gate | None]:
     get every connection. Where the kernel cannot do its part, the server gets `listener` itself.
     """
     address = listener.getsockname()
-    if sys.platform != "linux" or _owner(address, ("0.0.0.0", 0), listening=True) is None:
+    if not is_possible():
         return listener, None
     # While this is bound, only our own user can bind its port, on any address.
     reserved = socket.socket()
     reserved.bind(("", 0))
     for each in (reserved, listener):
         each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    try:
-        # The rule needs a second socket, and a stranger may reach that before the rule holds.
-        with socket.create_server(address, reuse_port=True) as discarded:
-            _steer(discarded, reserved.getsockname()[1])
-    except OSError:
-        reserved.close()
-        return listener, None
+    # The rule needs a second socket, and a stranger may reach that before the rule holds.
+    with socket.create_server(address, reuse_port=True) as discarded:
+        _steer(discarded, reserved.getsockname()[1])
     return socket.create_server(address, reuse_port=True), Gate(listener, reserved)
+
+
+@functools.cache
+def is_possible() -> bool:
+    """Whether this kernel can do its part."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        if sys.platform != "linux" or _owner(probe.getsockname(), _ANY, listening=True) is None:
+            return False
+    try:
+        with socket.create_server(("127.0.0.1", 0), reuse_port=True) as probe:
+            _steer(probe, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _steer(sock: socket.socket, source_port: int) -> None:
@@ -126,7 +138,27 @@ def _steer(sock: socket.socket, source_port: int) -> None:
 
 
 def _owner(own: tuple[str, int], peer: tuple[str, int], *, listening: bool = False) -> int | None:
-    """The uid of the socket with these two ends, by sock_diag(7). None if no process holds it."""
+    """The uid of the socket with these two ends. None if no process holds it."""
+    found = _ask_sock_diag(own, peer) or _read_table(own, peer)
+    # A socket that has been closed has no inode, and would pass for root's.
+    return found[1] if found and found[2] and (found[0] == _TCP_LISTEN) == listening else None
+
+
+def _read_table(own: tuple[str, int], peer: tuple[str, int]) -> tuple[int, int, int] | None:
+    """As `_ask_sock_diag`, more slowly, for a kernel without that module."""
+    ends = [
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+        for host, port in (own, peer)
+    ]
+    with suppress(OSError), open("/proc/net/tcp") as table:
+        for row in map(str.split, table):
+            if row[1:3] == ends:
+                return int(row[3], 16), int(row[7]), int(row[9])
+    return None
+
+
+def _ask_sock_diag(own: tuple[str, int], peer: tuple[str, int]) -> tuple[int, int, int] | None:
+    """The socket's state, uid and inode."""
     hosts = socket.inet_aton(own[0]), socket.inet_aton(peer[0])
     request = (
         struct.pack("=BBxxI", socket.AF_INET, socket.IPPROTO_TCP, _ALL)
@@ -140,9 +172,7 @@ def _owner(own: tuple[str, int], peer: tuple[str, int], *, listening: bool = Fal
             kind, state, uid, inode = struct.unpack_from("=4xH11xB62xII", kernel.recv(4096))
     except (OSError, struct.error):
         return None
-    # A socket that has been closed has no inode, and would pass for root's.
-    found = kind == _SOCK_DIAG_BY_FAMILY and inode and (state == _TCP_LISTEN) == listening
-    return int(uid) if found else None
+    return (state, uid, inode) if kind == _SOCK_DIAG_BY_FAMILY else None
 
 
 def _copy(source: socket.socket, target: socket.socket) -> None:

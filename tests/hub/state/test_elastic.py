@@ -327,6 +327,17 @@ def test_a_second_job_that_starts_on_the_port_at_the_same_moment_is_turned_away(
     assert late.connected == ("script" in difference)  # It has been edited meanwhile.
 
 
+@pytest.mark.parametrize("rank", [None, 1])
+@pytest.mark.parametrize("name", ["USER", "SLURM_JOB_ID"])
+def test_the_same_command_of_another_user_or_job_is_turned_away(name, rank):
+    run = Run(None, 2)
+    Host(run, "a", rank=rank and 0, origin={name: "1"})
+    other = Host(run, "x", rank=rank, origin={name: "2"})
+    Host(run, "b", rank=rank)  # As when ssh has started it from the job.
+    run.live()
+    assert run.training == "ab" and f"another {name}" in str(other.one(m.Refusal).error)
+
+
 def test_another_jobs_host_gives_up_its_node_rank_to_the_right_one():
     run = Run(None, 3)
     _, other = Host(run, "a", rank=0), Host(run, "x", rank=1, command="lr=2")

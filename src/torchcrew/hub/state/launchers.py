@@ -30,8 +30,8 @@ class Launchers:
         differs = theirs.command != ours.command or (theirs.script != ours.script and not is_late)
         if not (reason or ours.job_id) and theirs.node_rank is None and differs:
             reason = (
-                f"the launcher on {theirs.host} has another script or other arguments than the one "
-                f"on {ours.host}, and nothing says that they are one run; {_KEEP_APART}"
+                f"the launcher on {theirs.host} has another folder, script or arguments than the "
+                f"one on {ours.host}, and nothing says that they are one run; {_KEEP_APART}"
             )
         if reason:
             self.refuse(connection, reason)
@@ -54,9 +54,9 @@ class Launchers:
         if new != own or held == own or _why_refused(join, ours, None):
             return ""
         return (
-            f"the launcher on {holder.name} is likely another job's: it has another script or "
-            f"other arguments than the ones on {ours.host} and on {theirs.host}, which has come "
-            f"for the same node rank; {_KEEP_APART}"
+            f"the launcher on {holder.name} is likely another job's: it has another folder, "
+            f"script or arguments than the ones on {ours.host} and on {theirs.host}, which has "
+            f"come for the same node rank; {_KEEP_APART}"
         )
 
     def admit(self, connection: Connection, join: m.Join) -> None:
@@ -106,6 +106,12 @@ def _why_refused(join: m.Join, ours: m.LauncherInfo, holder: Node | None) -> str
             f"{ours.job_id or '(none)'}; give one run's launchers the same --rdzv-id, and each run "
             "a port of its own"
         )
+    for name in () if ours.job_id else theirs.origin:
+        if ours.origin.get(name) not in (None, theirs.origin[name]):
+            return (
+                f"{newcomer} has another {name} than {hub}, and nothing says that they are one "
+                f"run; {_KEEP_APART}"
+            )
     for flag in {**ours.settings, **theirs.settings}:
         if theirs.settings.get(flag) != ours.settings.get(flag):
             return (
