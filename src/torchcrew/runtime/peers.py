@@ -9,16 +9,17 @@ import secrets
 import socket
 import sys
 import tempfile
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
 import torch.distributed as dist
 
 from torchcrew.errors import PeerLost
+from torchcrew.runtime.awake import stay_awake
 from torchcrew.runtime.groups import backends
 from torchcrew.runtime.objects import gather_objects
 from torchcrew.text import rank_list
@@ -55,7 +56,6 @@ class Peers:
         self.sockets: dict[int, socket.socket] = {}
         self._group: Any = weakref.ref(group)  # An ended group must be able to go.
         self._position, self._activity = group.rank(), activity
-        self._has_own_core = len(self.ranks) <= (os.cpu_count() or 1)
         self.close = weakref.finalize(self, _close_all, self.sockets)
         self.close.atexit = False  # An exit handler of the user's may still train.
         _everyone.add(self)
@@ -102,12 +102,10 @@ class Peers:
             except OSError:
                 raise self._lost(rank) from None
         missing, heard = dict(self.sockets), dict.fromkeys(self.ranks, word)
-        sleep_from = time.perf_counter() + (eager and self._has_own_core) * _EAGER_SECONDS
+        has_heard_all = partial(self._listen, missing, heard)
+        stay_awake(has_heard_all, eager * _EAGER_SECONDS, len(self.ranks))
         waited = 0.0  # Counted in naps, so that time spent suspended is not held against a peer.
-        while self._listen(missing, heard):
-            if time.perf_counter() < sleep_from:
-                os.sched_yield()
-                continue
+        while missing:
             limit = timeout or timeout_of(self._group())  # A debugger may lengthen it.
             if waited >= limit:
                 raise PeerLost(
@@ -118,10 +116,11 @@ class Peers:
             nap = min(_NAP_SECONDS, limit - waited)
             if not wait(list(missing.values()), nap):
                 waited += nap
+            has_heard_all()
         return list(heard.values())
 
     def _listen(self, missing: dict[int, socket.socket], heard: dict[int, bytes]) -> bool:
-        """Move the words that have arrived into `heard`. Is anyone still missing?"""
+        """Move the words that have arrived into `heard`. Have all?"""
         for rank, connection in list(missing.items()):
             size = len(heard[rank])
             try:
@@ -136,7 +135,7 @@ class Peers:
                 raise self._lost(rank)
             heard[rank] = word
             del missing[rank]
-        return bool(missing)
+        return not missing
 
     def _lost(self, rank: int) -> PeerLost:
         return PeerLost(

@@ -7,6 +7,7 @@ activation checkpointing repeat it. If it was drawn from, the replaced stream th
 number, which keeps the ranks alike however much each drew.
 """
 
+import ctypes
 import functools
 import hashlib
 import pickle
@@ -41,7 +42,8 @@ _WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
 
 
 def get_torch_states() -> TorchStates:
-    states = {"cpu": torch.default_generator.get_state().numpy().tobytes()}
+    state = torch.default_generator.get_state()
+    states = {"cpu": ctypes.string_at(state.data_ptr(), state.nbytes)}  # Faster than by NumPy.
     if module := _accelerator_of(device := get_device()):
         states[device.type] = module.get_rng_state(device).numpy().tobytes()
     return states
@@ -68,9 +70,8 @@ def _own_seed(content: bytes) -> int:
     return _OWN_SEED << 48 | int.from_bytes(digest[:6], "little")
 
 
-def _seed_torch(states: TorchStates) -> None:
-    """Give torch's generators a seed that comes from their `states` and this rank's share."""
-    torch.default_generator.manual_seed(seed := _own_seed(b"".join(states.values())))
+def _seed_torch(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
     if module := _accelerator_of(device := get_device()):
         module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
@@ -82,10 +83,19 @@ def _seeded_by_script() -> bool:
 class _TorchFork:
     """Puts the rank's own streams in torch's generators, and keeps those that they replace."""
 
+    # The latest one's origin, seed and start. In a loop that draws nothing, they stay the same.
+    _latest: tuple[object, int, TorchStates] = None, 0, {}
+
     def __init__(self) -> None:
         self.replaced = get_torch_states()
-        _seed_torch(self.replaced)
-        self.start = get_torch_states()
+        origin = get_data_split()[0], get_device(), b"".join(self.replaced.values())
+        known, seed, self.start = _TorchFork._latest
+        if origin == known:
+            _seed_torch(seed)
+        else:
+            _seed_torch(seed := _own_seed(origin[-1]))
+            self.start = get_torch_states()
+            _TorchFork._latest = origin, seed, self.start
 
     def was_used(self) -> bool:
         return get_torch_states() != self.start
@@ -207,7 +217,7 @@ def begin_pass(a_pass: object, *, restored: bool, position: int) -> None:
 def continue_pass() -> None:
     """Call it at each step, since a script that seeds torch in a pass makes the ranks alike."""
     if _fork and not _forwards and _seeded_by_script():
-        _seed_torch(get_torch_states())
+        _seed_torch(_own_seed(b"".join(get_torch_states().values())))
 
 
 def end_pass(a_pass: object, *, trained: bool, may_resume: bool = False) -> None:

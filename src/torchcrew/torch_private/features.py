@@ -67,6 +67,8 @@ class Feature(Enum):
         f"{_DDP}.__init__[_module_parameters, _has_rebuilt_buckets, _use_python_reducer]",
         f"{_DDP}.__init__[_delay_all_reduce_params, _ddp_params_and_buffers_to_ignore]",
         f"{_DDP}.forward[_pre_forward, _post_forward, _delay_all_reduce_all_params]",
+        f"{_DDP}.forward[_run_ddp_forward]",
+        "torch.autograd:_profiler_enabled",
         f"{_DDP}._pre_forward[_join_config]",
         f"{_DDP}._post_forward[_static_graph_delay_allreduce_enqueued]",
         f"{_DDP}._ddp_init_helper"

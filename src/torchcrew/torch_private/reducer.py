@@ -207,6 +207,14 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
             self._replace_reducer(plan, *arguments)
         self._on_build(parameters, expect_sparse_gradient)
 
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """As torch's, which takes the time to label each call even when no profiler runs."""
+        is_observed = torch.compiler.is_compiling() or torch.autograd._profiler_enabled()
+        if is_observed or self._delay_all_reduce_all_params:
+            return super().forward(*inputs, **kwargs)
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
     @untraced
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs = self._before_forward(inputs, kwargs)

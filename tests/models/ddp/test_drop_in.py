@@ -58,6 +58,61 @@ def test_weights_and_buffers_equal_torchs_bit_for_bit(shared):
     on_ranks(2, train_beside_stock, shared)
 
 
+def train_small_over_gloo(dtype, **options):
+    """Past the checked steps, with one rank that measures, and then under join()."""
+    models = Stock(mlp().to(dtype), **options), wrap(mlp().to(dtype), False, **options)
+    for model in models:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def train(steps, model=model, optimizer=optimizer):
+            for step in steps:
+                optimizer.zero_grad()
+                model(batch(step=step).to(dtype)).square().mean().backward()
+                optimizer.step()
+
+        train(range(7))
+        if tc.is_main() and model is models[1]:
+            model.start_iteration()
+        train(range(7, 9))
+        with model.join(divide_by_initial_world_size=dtype != torch.float64):
+            train(range(tc.get_rank()))
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
+
+
+def train_small_models():
+    train_small_over_gloo(torch.float32, bucket_cap_mb=0.0002)
+    train_small_over_gloo(torch.float64, gradient_as_bucket_view=True)
+    train_small_over_gloo(torch.bfloat16, find_unused_parameters=True)
+    assert_training_is_right(wrap(mlp(), False, static_graph=True, bucket_config=TINY_BUCKETS))
+    model = wrap(mlp(), False)
+    with model.join():  # The first rank never runs forward.
+        for _ in range(tc.get_rank()):
+            loss_of(model).backward()
+    assert_step_is_right(model)
+    model = wrap(mlp(), False)
+    assert_step_is_right(model)
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    assert_step_is_right(model)
+
+
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.integration)])
+def test_small_models_over_gloo_equal_torchs_bit_for_bit(world_size):
+    on_ranks(world_size, train_small_models)
+
+
+def profile_a_step():
+    model = wrap(mlp(), True)
+    with torch.autograd.profiler.profile() as profile:
+        assert_step_is_right(model)
+    return [event.name for event in profile.function_events].count(
+        "DistributedDataParallel.forward"
+    )
+
+
+def test_a_profile_shows_the_forward_pass():
+    assert on_ranks(2, profile_a_step) == [1, 1]
+
+
 def compress():
     for overlap in (True, False):
         for hook in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):

@@ -214,7 +214,7 @@ def wait_in_vain(shared, by_hand, side):
             model.sync_gradients() if by_hand else loss_of(model).backward()
     torch.distributed.barrier(side)
     if not (tc.is_main() or shared):  # Gloo's collective is still open.
-        torch.distributed.all_reduce(torch.zeros(6 if by_hand else 216))
+        torch.distributed.all_reduce(torch.zeros(6)) if by_hand else loss_of(model).backward()
 
 
 def wait_in_vain_everywhere(shared):

@@ -161,6 +161,27 @@ def test_reducing_during_backward_leaves_what_backward_still_reads_alone():
     on_ranks(2, train_aliasing)
 
 
+class Twins(nn.Module):
+    """Its two gradients lie in the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(32)), nn.Parameter(torch.ones(32))
+
+    def forward(self, x):
+        return (self.a.view(4, 8) + self.b.view(4, 8)) * x
+
+
+def train_twins():
+    model = wrap(Twins(), True)
+    assert_step_is_right(model)
+    assert model.module.a.grad.data_ptr() == model.module.b.grad.data_ptr()
+
+
+def test_gradients_that_share_memory_are_averaged_once():
+    on_ranks(2, train_twins)
+
+
 def train_beyond_the_buffer(threads):
     torch.set_num_threads(threads)
     model = wrap(mlp(width=700), True)

@@ -24,6 +24,7 @@ from tests.models.ddp.models import (
     wrap,
 )
 from tests.support.ranks import on_ranks
+from torchcrew.models.ddp import synchronizer
 
 LAYER_MB = 72 * 4 / 2**20
 
@@ -126,6 +127,7 @@ def test_reduction_starts_during_backward_only_with_overlap(shared, hooked):
 
 
 def ask_late():
+    synchronizer._SMALL_BYTES = 0  # A small model has the comm hook from the start.
     model = wrap(mlp(), False)
     assert_training_is_right(model)
     assert model._sync._by_reducer.hook is None and not model._sync.watcher.sees_gradients

@@ -101,8 +101,9 @@ class Base(ControlledDDP):
         earlier, group = self._built, self.process_group
         reducer = None if group is None else self.reducer
         table = self._table(parameters, sparse)
+        is_replaceable = self._obstacle_to_rebuilding() is None
         self._built = Synchronizer(
-            table, self._choices, group, reducer, self._shm, self._reductions
+            table, self._choices, group, reducer, self._shm, self._reductions, is_replaceable
         )
         if earlier is not None:
             self._built.succeed(earlier)
@@ -123,7 +124,7 @@ class Base(ControlledDDP):
             vars(self)["_is_reached"] = False
             self._reductions.before_forward((inputs, kwargs))
         if self._weighs_samples:
-            marking.before_forward(self, inputs, kwargs)
+            marking.before_forward(self, inputs, kwargs, self._managed[-1].requires_grad)
             vars(self)["_inputs"] = inputs
         return inputs, kwargs
 
@@ -317,7 +318,8 @@ class Base(ControlledDDP):
         return [tuple(index_of[id(p)] for p in bucket) for bucket in buckets_of(self.reducer)]
 
     def _before_builtin_hook(self) -> None:
-        if self._sync.has_miscounted_reducer:
+        sync = self._sync
+        if sync.has_miscounted_reducer or (sync.has_unasked_hook and not sync.user_hook):
             self._rebuild()
         self._sync.has_builtin_hook = True
 

@@ -91,9 +91,9 @@ class ShmBuffer:
         self.position = position
         self.size = size
         self.chunk_bytes = PAIR_CHUNK_BYTES if size == 2 else GROUP_CHUNK_BYTES
-        self.total_bytes = self.chunk_bytes * (4 if size == 2 else size + 1)
+        self.total_bytes = self.chunk_bytes * (2 if size == 2 else size + 1)
         self.memory = torch.empty(0, dtype=torch.uint8)
-        self.turn = 0
+        self.own_slot = position  # Of a pair.
 
     def plan(self, templates: Sequence[Tensor]) -> "PairPlan | GroupPlan":
         """Make every view that averaging such tensors needs, once."""
@@ -118,27 +118,29 @@ class ShmBuffer:
 class PairPlan:
     """The plan for two ranks: each adds up the whole chunk, and moves no more memory by that.
 
-    They alternate between two pairs of slots. A rank cannot be two signals ahead of its peer,
-    so one signal per chunk is enough.
+    At each signal they trade slots. So one signal per chunk is enough, and a rank writes to the
+    slot that it has just read, which lies in its own core's cache.
     """
 
     def __init__(
         self, buffer: ShmBuffer, layout: ChunkLayout, slots: Sequence[Tensor], scale: Tensor
     ) -> None:
         self._buffer, self._layout, self._scale = buffer, layout, scale
-        views = [layout.views(slot) for slot in slots]
-        self._turns = (views[:2], views[2:])
+        self._slots = [layout.views(slot) for slot in slots]
 
     def run(self, tensors: Sequence[Tensor], barrier: Barrier) -> None:
-        buffer, scale = self._buffer, self._scale
-        for index, pieces in enumerate(self._layout.pieces(tensors)):
-            slots = self._turns[buffer.turn]
-            buffer.turn ^= 1
-            for piece, ours in zip(pieces, slots[buffer.position][index], strict=True):
+        buffer, scale, slots = self._buffer, self._scale, self._slots
+        apart = _apart(tensors)
+        for index, pieces in enumerate(self._layout.pieces(apart)):
+            for piece, ours in zip(pieces, slots[buffer.own_slot][index], strict=True):
                 torch.mul(piece, scale, out=ours)
             barrier()
-            for piece, first, second in zip(pieces, slots[0][index], slots[1][index], strict=True):
-                torch.add(first, second, out=piece)
+            buffer.own_slot ^= 1
+            for piece, theirs in zip(pieces, slots[buffer.own_slot][index], strict=True):
+                piece.mul_(scale).add_(theirs)
+        for tensor, mean in zip(tensors, apart, strict=True):
+            if mean is not tensor:
+                tensor.copy_(mean)
 
 
 class GroupPlan:
@@ -167,6 +169,15 @@ class GroupPlan:
             barrier()
             for piece, result in zip(pieces, self._means[index], strict=True):
                 piece.copy_(result)
+
+
+def _apart(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """With copies of those that share an earlier one's memory, as the gradients of a + b can."""
+    first: dict[int, int] = {}
+    return [
+        each if first.setdefault(each.untyped_storage().data_ptr(), n) == n else each.clone()
+        for n, each in enumerate(tensors)
+    ]
 
 
 def _add_up(terms: list[Tensor], result: Tensor, precision: torch.dtype) -> None:

@@ -13,9 +13,15 @@ from torchcrew.errors import UsageError
 from torchcrew.models.ddp.averager import Averager, Pending
 from torchcrew.models.ddp.config import OverlapConfig
 from torchcrew.models.ddp.watcher import Stamp, UnusedParameters, Watcher, Work, stamp, unused_error
+from torchcrew.runtime.awake import stay_awake
 from torchcrew.runtime.groups import backends
-from torchcrew.torch_private.autograd import after_backward, may_share_memory, untraced
+from torchcrew.runtime.identity import get_local_world_size
+from torchcrew.torch_private.autograd import after_backward, in_backward, may_share_memory, untraced
 from torchcrew.torch_private.reducer import is_finalized
+
+# Gloo hands a reduction from thread to thread. If the rank sleeps meanwhile, waking them and it can
+# take longer than a small reduction itself.
+_AWAKE_SECONDS = 0.01
 
 
 class HeldRoute:
@@ -208,17 +214,24 @@ class UserHook:
 class CommHook:
     """The one comm hook that torch's reducer takes, with the user's chained behind it.
 
-    It times reductions, bounds them, and holds them back until backward has finished. A Python
-    hook slows every step, so it is only installed for whoever needs one of these.
+    It times reductions, bounds them, holds them back until backward has finished, and keeps a CPU
+    rank awake for them. It costs a pass over the gradients, so it is only installed for whoever
+    needs one of these.
     """
 
-    def __init__(self, group: dist.ProcessGroup, config: OverlapConfig, watcher: Watcher) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, config: OverlapConfig, watcher: Watcher, is_everywhere: bool
+    ) -> None:
         self._group = group
+        self._is_everywhere = is_everywhere  # Every rank of a group over Gloo has it.
+        self._received: dict[object, Tensor] = {}  # New memory would cost page faults.
         self._config = config
         self._watcher = watcher
         self._held: list[tuple[dist.GradBucket, Future[Tensor]]] = []
         self._works: list[Work] = []
         self._must_wait = False
+        self._latest: Future[Tensor] | None = None  # On the CPU.
+        self._local_ranks = get_local_world_size()
         self._user: UserHook | None = None
         self.joining = False
 
@@ -229,8 +242,10 @@ class CommHook:
         is_power_sgd = any(kind.__name__ == "PowerSGDState" for kind in type(user.state).__mro__)
         self._must_wait = is_power_sgd and backends(self._group).get(device.type) == "gloo"
 
+    @untraced
     def __call__(self, state: None, bucket: dist.GradBucket) -> "Future[Tensor]":
-        if not self._watcher.running:
+        is_unfollowed = self._config.enabled and not self._is_watched() and in_backward()
+        if not (self._watcher.running or is_unfollowed):
             # A joined rank, or the first step of a static graph: the caller waits next.
             future = self._launch(bucket)
             if self._config.sync_timeout_secs is not None or bucket.is_last():
@@ -248,9 +263,13 @@ class CommHook:
         self._held.append((bucket, promise))
         return promise
 
+    @untraced
     def finish(self) -> None:
         """Start what was held back, and wait for all of it."""
         self._release()
+        latest, self._latest = self._latest, None
+        if latest is not None:
+            stay_awake(latest.done, _AWAKE_SECONDS, self._local_ranks)
         works, self._works = self._works, []
         for work in works:
             work.wait(self._config.sync_timeout_secs)
@@ -266,10 +285,8 @@ class CommHook:
         buffer = bucket.buffer()
         work = Work(buffer.device) if self._is_watched() else None
         if self._user is None:
-            # The same arithmetic as torch's, since other ranks may be running without this hook.
-            buffer.mul_(1 / self._group.size())
-            handle = dist.all_reduce(buffer, group=self._group, async_op=True)
-            future = handle.get_future().then(lambda done: done.value()[0])
+            future = self._average(buffer)
+            self._latest = future if buffer.is_cpu else None
         else:
             future = self._user.function(self._user.state, bucket)
         if work is not None:
@@ -281,7 +298,28 @@ class CommHook:
             future.wait()
         if work is not None and self._watcher.running:
             self._watcher.timeline.pauses.append((work.span[0], stamp(buffer.device)))
-        return future  # type: ignore[no-any-return]
+        return future
+
+    def _average(self, buffer: Tensor) -> "Future[Tensor]":
+        """The same arithmetic as torch's, since other ranks may be running without this hook."""
+        group = self._group
+        buffer.mul_(1 / group.size())
+        # Under join(), a rank that has had no input has no hook.
+        if self._is_everywhere and group.size() == 2 and not self._watcher.reductions.is_irregular:
+            return self._swap_and_add(buffer)
+        handle = dist.all_reduce(buffer, group=group, async_op=True)
+        return handle.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    def _swap_and_add(self, buffer: Tensor) -> "Future[Tensor]":
+        """The sum over two ranks in one round. Gloo's all_reduce sends as many bytes in several."""
+        # Not by its index, which is 0 for all buckets in the first step of a static graph.
+        bucket = buffer.data_ptr(), buffer.numel(), buffer.dtype
+        if (theirs := self._received.get(bucket)) is None:
+            theirs = self._received[bucket] = torch.empty_like(buffer)
+        sizes = [buffer.numel()] * 2
+        sizes[self._group.rank()] = 0
+        swapped = self._group.alltoall_base(theirs, buffer, sizes, sizes).get_future()
+        return swapped.then(lambda done: buffer.add_(done.value()[0]))  # type: ignore[no-any-return]
 
     def _is_watched(self) -> bool:
         return self._watcher.measuring or self._config.sync_timeout_secs is not None

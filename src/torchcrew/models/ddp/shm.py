@@ -174,7 +174,6 @@ class ShmCommunicator:
         try:
             collective()
         except (OutOfStep, UnusedParameters):  # All ranks stopped at the same signal.
-            self._buffer.turn = 0
             self._exchange.finished += 1
             raise
         except BaseException as error:

@@ -8,16 +8,19 @@ from torch import Tensor
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.averager import Averager, Registered
-from torchcrew.models.ddp.buckets import ParameterTable, assign
-from torchcrew.models.ddp.config import Choices
+from torchcrew.models.ddp.buckets import ParameterTable, assign, bytes_of
+from torchcrew.models.ddp.config import MIB, Choices
 from torchcrew.models.ddp.routes import CommHook, HeldRoute, ReducerRoute, SharedRoute, UserHook
 from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.watcher import Route, Timeline, Watcher
 from torchcrew.models.reductions import Reductions
+from torchcrew.runtime.groups import backends
 from torchcrew.torch_private.reducer import install_hook, is_finalized
 
 # A parameter that is never used shows in the first step. After these, torch's reducer runs alone.
 _CHECKED_STEPS = 5
+# Up to this size, Gloo's time goes mostly to waiting, and the comm hook saves more than it costs.
+_SMALL_BYTES = 4 * MIB
 
 
 class Synchronizer:
@@ -31,6 +34,7 @@ class Synchronizer:
         reducer: dist.Reducer | None,
         shm: ShmCommunicator | None,
         reductions: Reductions,
+        is_replaceable: bool,
     ) -> None:
         overlap = choices.overlap
         self.table = table
@@ -48,6 +52,8 @@ class Synchronizer:
         self._shared = SharedRoute(watcher, self._averager, overlap)
         self._by_reducer = None if reducer is None else ReducerRoute(watcher, reducer, overlap)
         self._always_hooked = not overlap.enabled or overlap.sync_timeout_secs is not None
+        # Only a new reducer gets rid of a hook, as join() and a built-in hook may have to.
+        self._is_small = is_replaceable and _is_small_over_gloo(table, group)
         # The hooks sit on the module, which may outlive its wrapper and be wrapped again.
         self._close = weakref.finalize(self, watcher.close)
         self._close.atexit = False
@@ -56,6 +62,10 @@ class Synchronizer:
     def has_miscounted_reducer(self) -> bool:
         """A reducer that expects unused parameters counts gradients even while it is bypassed."""
         return self._held.has_run
+
+    @property
+    def has_unasked_hook(self) -> bool:
+        return self._is_small and self._by_reducer is not None and bool(self._by_reducer.hook)
 
     @property
     def is_new(self) -> bool:
@@ -100,7 +110,7 @@ class Synchronizer:
         route: Any = self._by_reducer
         if route.hook is None:
             assert self.group is not None and self._reducer is not None
-            route.hook = CommHook(self.group, self._choices.overlap, self.watcher)
+            route.hook = CommHook(self.group, self._choices.overlap, self.watcher, self._is_small)
             install_hook(self._reducer, route.hook)
         hook: CommHook = route.hook
         return hook
@@ -143,7 +153,7 @@ class Synchronizer:
         if bypass:
             return self._shared
         route.tolerant = tolerant
-        wants_hook = self._always_hooked or self.watcher.measuring
+        wants_hook = self._always_hooked or self._is_small or self.watcher.measuring
         if wants_hook and not (self._choices.divides_by_active_ranks or self.has_builtin_hook):
             self._install_hook()
         if route.hook is not None:
@@ -159,3 +169,9 @@ class Synchronizer:
         watcher.timeline.backward = backward
         watcher.timeline.works = works
         watcher.reduced(since, disarm=False)
+
+
+def _is_small_over_gloo(table: ParameterTable, group: dist.ProcessGroup | None) -> bool:
+    is_dense = all(each.is_cpu for each in table.parameters) and not any(table.sparse)
+    is_gloo = group is not None and group.size() > 1 and backends(group).get("cpu") == "gloo"
+    return is_dense and is_gloo and sum(map(bytes_of, table.parameters)) <= _SMALL_BYTES

@@ -26,7 +26,8 @@ def weigh_by_hooks(model: nn.Module, peers: Groups | None = None) -> None:
 
 
 @untraced
-def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+def before_forward(model: nn.Module, args: Any, kwargs: Any, is_trainable: bool = False) -> None:
+    """A caller that knows of a trainable parameter saves the search for one."""
     if not dist.is_initialized():
         return
     if tracer.is_stacked:
@@ -39,7 +40,7 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     is_waiting = model in latest and latest[model].is_recent and latest[model].has_graph
     if not torch.is_grad_enabled() and (is_waiting or not model.training):
         return
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    if not (is_trainable or any(parameter.requires_grad for parameter in model.parameters())):
         latest.pop(model, None)  # Its backward pass does not communicate.
         return
     if model not in latest:
@@ -49,8 +50,9 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     if samples is None:
         samples = next((each.size(0) for each in inputs if each.dim()), 1)
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        groups = [None if model.process_group is dist.group.WORLD else model.process_group]
-        by_store, reduces = exchange.store_exchange_of(groups[0]), model.require_backward_grad_sync
+        group = model.process_group
+        groups = [None if group is dist.group.WORLD else group]
+        by_store, reduces = exchange.store_exchange_of(group), model.require_backward_grad_sync
     else:
         groups = vars(model).get("_weighed_over", Groups([None])).groups
         by_store, reduces = None, True

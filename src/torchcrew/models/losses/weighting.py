@@ -6,6 +6,7 @@ which mixes the ranks' gradients.
 """
 
 import functools
+import pickle
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,8 +35,9 @@ from torchcrew.runtime import shares
 from torchcrew.runtime.devices import get_device
 from torchcrew.torch_private.layers import is_joining
 
-# The latest plain mean that needed no weighing: all that its account depends on, and the account.
-_unweighed: tuple[object, LossAccount] | None = None
+# The latest plain mean that needed no weighing: all that its account depends on, the account, and
+# its pickle.
+_unweighed: tuple[object, LossAccount, bytes] | None = None
 
 
 @functools.cache
@@ -112,7 +114,7 @@ def _weigh(
     elif not values and all(each == account for each in accounts):
         factors = [forward.ranks if row.is_total else 1 for row in account.rows]
         if outline:
-            _unweighed = outline, account
+            _unweighed = outline, account, pickle.dumps(account)
     else:
         everyones = _compare(accounts, found, curves, _table(accounts, values, forward), undo)
         factors = [each[place].item() if each.is_cpu else each[place] for each in everyones]
@@ -169,13 +171,18 @@ def _exchange(
         return by_store.gather(account, in_step) or [], dist.get_rank(group)
     forward.is_spent = True
     by_store.close()
-    all_same = getattr(model, "_all_same", None)
-    if all_same and all_same(repr(account).encode()) and not account.on_device:
+    all_same, message = getattr(model, "_all_same", None), _pickled(account)
+    if all_same and all_same(message) and not account.on_device:
         accounts, place = [account], 0
     else:
-        accounts, place = exchange.gather(account, forward.groups)
+        messages, place = exchange.gather(message, forward.groups)
+        accounts = [account if each == message else pickle.loads(each) for each in messages]
     by_store.reopen([each.store_exchanges for each in accounts])
     return accounts, place
+
+
+def _pickled(account: LossAccount) -> bytes:
+    return _unweighed[2] if _unweighed and account is _unweighed[1] else pickle.dumps(account)
 
 
 def _table(
