@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator, Sized
 from types import CodeType, FrameType
 from typing import Any
 
-from torchcrew.runtime.places import Place, place_in_code
+from torchcrew.runtime.positions import Position, position_of
 
-Site = tuple[Place, ...]  # The calls that lead to a place in the code.
+Site = tuple[Position, ...]  # The calls that lead to a place in the code.
 
 
 def _frames() -> Iterator[FrameType]:
@@ -30,13 +30,13 @@ def _generators() -> Iterator[FrameType]:
 
 
 def call_site() -> Site:
-    return tuple(map(place_in_code, _frames()))
+    return tuple(map(position_of, _frames()))
 
 
 def site_in_script() -> Site:
     """The same for all of torchcrew's calls that one line of the script leads to."""
     own = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith("torchcrew."))
-    return tuple(map(place_in_code, own))
+    return tuple(map(position_of, own))
 
 
 def reachable_queues() -> set["queue.Queue[Any]"]:

@@ -27,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import leaves
-from torchcrew.runtime.places import Place, place_in_code
+from torchcrew.runtime.positions import Position, position_of
 from torchcrew.runtime.shares import get_data_split
 from torchcrew.torch_private.autograd import untraced
 from torchcrew.torch_private.compiled import has_compiled_part
@@ -195,7 +195,7 @@ _lock = threading.RLock()  # A prefetcher's thread may begin or end a pass.
 _passes: dict[object, _Opening] = {}
 _fork: _PassFork | None = None
 _forwards: list[_Forward] = []
-_is_choice: dict[Place, bool] = {}  # By the place in the code that draws.
+_is_choice: dict[Position, bool] = {}  # By the place in the code that draws.
 
 
 def begin_pass(a_pass: object, *, restored: bool, position: int) -> None:
@@ -359,7 +359,7 @@ class _ChoiceWatcher(TorchFunctionMode):
         caller = sys._getframe(1)
         # Decided once, because in an uneven step some rank may hold a single sample.
         is_single = drawn.dim() == 0 or (drawn.numel() == 1 and self._samples != 1)
-        is_choice = _is_choice.setdefault(place_in_code(caller), is_single)
+        is_choice = _is_choice.setdefault(position_of(caller), is_single)
         is_choice &= drawn.numel() == 1 and kwargs.get("generator") is None
         if not is_choice or _is_checkpointed():
             return drawn

@@ -2,13 +2,13 @@
 
 import sys
 
-from torchcrew.runtime.places import place_in_code
+from torchcrew.runtime.positions import position_of
 
 
 def test_a_call_keeps_its_place_when_python_specialises_it():
     def callers():
         while True:
-            yield place_in_code(sys._getframe(1))
+            yield position_of(sys._getframe(1))
 
     places, seen = callers(), set()
     for _ in range(200):
