@@ -68,7 +68,7 @@ def random_cases(shared):
     ("world_size", "shared"),
     [(2, True), (3, True), (4, True), (2, False), slow(3, False), slow(4, False)],
 )
-def test_random_models_get_the_joined_batchs_gradients_with_identical_bits(world_size, shared):
+def test_random_models_get_the_gradients_of_one_process_with_identical_bits(world_size, shared):
     first, *others = on_ranks(world_size, random_cases, shared)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
