@@ -47,7 +47,7 @@ class FolderLock:
     def __init__(self, directory: Path) -> None:
         self._path = directory / NAME
         self._file: io.FileIO | None = None
-        self._toucher = 0  # The process that keeps touching the file, in place of a lock.
+        self._touches = False  # In place of a lock.
         self._found = self._holder()
         self.has_saved = False  # Set on every rank, of which one holds the lock for all.
 
@@ -66,7 +66,7 @@ class FolderLock:
                 self._refuse_if_touched()
                 self._begin_touching()
                 return False
-        return not self._toucher
+        return not self._touches
 
     def check_attempt(self) -> None:
         """Raise if the run has gone on without this process, as when its host was cut off."""
@@ -78,12 +78,14 @@ class FolderLock:
             )
 
     def release(self) -> None:
-        if self._toucher == os.getpid() and self._is_held():
-            with contextlib.suppress(OSError):
-                os.truncate(self._path, 0)
-        if self._file:
-            self._file.close()
-        self._file, self._toucher = None, 0
+        file, touched, self._file, self._touches = self._file, self._touches, None, False
+        if file:
+            try:  # The modules that it could use may be gone at exit.
+                with file:
+                    if touched:  # So that the next run need not wait for a touch.
+                        file.truncate(0)
+            except OSError:
+                pass
 
     __del__ = release
 
@@ -120,7 +122,7 @@ class FolderLock:
     def _begin_touching(self) -> None:
         with contextlib.suppress(OSError):  # The save reports what is wrong with the folder.
             self._path.unlink(missing_ok=True)  # So an earlier holder sees that it has lost it.
-            self._file, self._toucher = io.FileIO(self._path, "a"), os.getpid()
+            self._file, self._touches = io.FileIO(self._path, "a"), True
             self._file.write(msgspec.json.encode(replace(_this_process(), touches=True)))
             os.fsync(self._file)
             _thread.start_new_thread(_touch_until_closed, (self._file,))
@@ -179,8 +181,9 @@ def lock_of(directory: Path) -> FolderLock:
 @contextlib.contextmanager
 def released_locks() -> Iterator[None]:
     """Give up this process's locks for a while."""
-    held = [(lock, lock._toucher) for lock in list(_locks.values()) if lock._is_held()]
-    _release_all()
+    held = [(lock, lock._touches) for lock in list(_locks.values()) if lock._is_held()]
+    for lock in list(_locks.values()):
+        lock.release()
     try:
         yield
     finally:
@@ -189,10 +192,11 @@ def released_locks() -> Iterator[None]:
                 lock._begin_touching() if touched else lock._lock()
 
 
-def _release_all() -> None:
+def _release_in_fork() -> None:
     for lock in list(_locks.values()):
+        lock._touches = False  # The parent goes on.
         lock.release()
 
 
 # A fork shares the lock, and a loader's worker may outlive a killed rank.
-os.register_at_fork(after_in_child=_release_all)
+os.register_at_fork(after_in_child=_release_in_fork)

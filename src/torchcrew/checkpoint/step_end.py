@@ -172,7 +172,9 @@ def _marks(state: State, thorough: bool) -> list[Any]:
 
     for value in state.values():
         if isinstance(value, Optimizer):
-            map_leaves(add, [{**each, "params": ()} for each in value.param_groups], is_marked)
+            groups = value.param_groups
+            settings = [{**each, "params": ()} if thorough else each.get("lr") for each in groups]
+            map_leaves(add, settings, is_marked)
         elif isinstance(value, torch.GradScaler) and not thorough:
             continue  # Its state dict waits for the device.
         elif not (isinstance(value, nn.Module | ShardedLoader) or _is_history(value)):
