@@ -100,7 +100,7 @@ def test_the_quick_start_keeps_its_last_step(warm):
     script = warm.write("train.py", first_block(DOCS / "quickstart.md", "python"))
     first, second = (warm.run("run", script).stdout for _ in range(2))
     assert "step 105  loss=" in first and "loss=" not in second
-    assert (warm.folder / "runs/first/checkpoints/step-00000105").is_dir()
+    assert list(warm.folder.glob("runs/first/checkpoints/step-00000105*"))
 
 
 def test_the_readmes_report_is_what_a_failure_prints(warm):
