@@ -2,6 +2,7 @@
 
 import random
 import signal
+import time
 
 import pytest
 import torch
@@ -82,6 +83,7 @@ def _interrupted(directory, how, deed):
                 random.random()
             else:
                 plateau.step(-step)
+                time.sleep(tc.get_rank() * (how == "crash" and step == 4))  # Rank 0 fails first.
     history.flush()
     return start, {name: history[name] for name in history}, tc.unwrap(model)[0].weight.tolist()
 

@@ -56,7 +56,7 @@ class Checkpointer:
         self._run = RunFolder(self._directory, keep, models_in(state).values())
         self._placeholders = placeholders_in(state)
         self._crash = CrashSaver(self._run, state, self._placeholders)
-        self._step_end = StepEnd(state, loaders, self.save, self._crash.amend)
+        self._step_end = StepEnd(state, loaders, self.save, self._crash.note_body_end)
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "

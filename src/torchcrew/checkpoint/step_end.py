@@ -5,7 +5,6 @@ or changes the state, the step is saved again, and noted again for a save at a f
 """
 
 import functools
-import pickle
 import random
 import weakref
 from collections import deque
@@ -16,6 +15,7 @@ import torch
 from numpy.random.mtrand import get_bit_generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchcrew.checkpoint.capture import State, all_parameters
@@ -64,10 +64,10 @@ class StepEnd:
         state: State,
         loaders: list[ShardedLoader],
         save: Callable[..., None],
-        record_again: Callable[[], None],
+        on_end: Callable[[bool], None],
     ) -> None:
         self._state, self._loaders = state, loaders
-        self._save, self._record_again = weakref.WeakMethod(save), record_again
+        self._save, self._on_end = weakref.WeakMethod(save), on_end
         self._at_call: _Moment | None = None
         self._at_start: TorchStates | None = None  # Of the step.
         self._saved: tuple[int, _Moment] | None = None
@@ -103,8 +103,8 @@ class StepEnd:
     def _after_body(self, loader: ShardedLoader) -> None:
         call = self._at_call
         self._at_start, self._at_call = self.give_back_numbers(), None
-        if call and call.is_outdated(by_draws=True) and call.is_same_step(loader):
-            self._record_again()
+        if call:
+            self._on_end(call.is_outdated(by_draws=True) and call.is_same_step(loader))
         if self._saved is None or (save := self._save()) is None:
             return
         (step, saved), self._saved = self._saved, None
@@ -140,7 +140,8 @@ def _has_drawn(then: TorchStates, now: TorchStates) -> bool:
 
 
 def _other_generators() -> object:
-    return random.getstate(), pickle.dumps(get_bit_generator().state)
+    numpy = get_bit_generator().state["state"].values()
+    return random.getstate(), [each if type(each) is int else each.tobytes() for each in numpy]
 
 
 def _logged(state: State) -> list[int]:
@@ -175,6 +176,8 @@ def _marks(state: State, thorough: bool) -> list[Any]:
             groups = value.param_groups
             settings = [{**each, "params": ()} if thorough else each.get("lr") for each in groups]
             map_leaves(add, settings, is_marked)
+        elif isinstance(value, LRScheduler) and not thorough and hasattr(value, "last_epoch"):
+            marks.append(value.last_epoch)
         elif isinstance(value, torch.GradScaler) and not thorough:
             continue  # Its state dict waits for the device.
         elif not (isinstance(value, nn.Module | ShardedLoader) or _is_history(value)):

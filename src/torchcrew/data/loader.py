@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
@@ -164,7 +165,7 @@ class ShardedLoader:
 
     def _run(self, this: LoaderPass, start: _ResumePoint) -> Iterator[Any]:
         device, progress = get_device(), self._progress
-        moves = device.type != "cpu"
+        moves, is_finalizing = device.type != "cpu", sys.is_finalizing
         steps = self._source.steps(self._seed, start.epoch, start.position, start.layout)
         try:
             for step, batch in () if start.is_last else steps:
@@ -190,7 +191,8 @@ class ShardedLoader:
             self._end_streams(this)  # A traceback keeps the iterator alive.
             raise
         finally:
-            shares.end_pass(this)
+            if not is_finalizing():  # By then, this module's variables may be gone.
+                shares.end_pass(this)
         self._current, this.is_exhausted = None, True
         if not (this.drawn and progress.note_end()):
             self._leave(this)

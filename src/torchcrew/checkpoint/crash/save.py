@@ -73,7 +73,7 @@ class CrashSaver:
         self._optimizers = list(optimizers_in(state).values())
         self._token = ""
         self._records: list[CallRecord] = []
-        self._steps_at_call = 0
+        self._steps_at_call = self._body_ended = 0
         self._last_save: tuple[int, int | None] = 0, None  # The record before it, and its step.
         self._wake, self._done = threading.Event(), threading.Event()
         self._gone: set[int] = set()
@@ -109,11 +109,12 @@ class CrashSaver:
         if self not in activity.savers:
             self._watch()
 
-    def amend(self) -> None:
-        """The rest of the loop's body has changed the state since the latest call."""
-        if self._records and not self._wake.is_set():
+    def note_body_end(self, has_changed: bool) -> None:
+        """Of the loop, with whether that has changed the state since the latest call."""
+        if has_changed and self._records and self._target:
             record = self._recorder.record(self._records[-1].step, self._start, after_body=True)
             self._records = [*self._records, record]
+        self._body_ended = self._call()
 
     def note_save(self, step: int) -> None:
         """It is newer than the calls so far, also those of another Checkpointer."""
@@ -240,21 +241,23 @@ class CrashSaver:
 
     def _await_ranks(self) -> list[int]:
         """Wait for the other ranks, and for this one to reach their call. Returns who has come."""
-        self._post(self._rank, "here", (self._reach(), self._has_ended))
-        came: dict[int, tuple[int, bool]] = {}
+        self._post(self._rank, "here", (self._reach(), self._has_ended, self._key()))
+        came: dict[int, tuple[int, bool, int]] = {}
 
         def have_all_come() -> bool:
             late = self._awaited("here", range(self._size))
             for rank in set(range(self._size)) - {*late, *came}:
                 with suppress(FileNotFoundError):
-                    came[rank] = self._read(rank, "here", tuple[int, bool])
-            last_calls = [call for call, has_ended in came.values() if has_ended]
-            self._target = min(last_calls, default=max(call for call, _ in came.values()))
+                    came[rank] = self._read(rank, "here", tuple[int, bool, int])
+            last_calls = [call for call, has_ended, _ in came.values() if has_ended]
+            self._target = min(last_calls, default=max(call for call, *_ in came.values()))
             return not late
 
         def has_caught_up() -> bool:
             due = [record for record in self._records if record.number <= self._target]
-            is_there = self._has_ended or self._call() >= self._target
+            needs_body = any(key == 2 * self._target + 1 for *_, key in came.values())
+            reached = self._body_ended if needs_body else self._call()
+            is_there = self._has_ended or reached >= self._target
             return is_there and all(record.is_ready() for record in due)
 
         self._until(have_all_come, _ARRIVAL_SECONDS)
