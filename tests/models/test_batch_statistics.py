@@ -154,6 +154,11 @@ PER_SAMPLE = {
         logits.mean((2, 3)) @ WEIGHTS.diag().T, y[:, 0, 0]
     ),
     "own pairs": lambda logits, y: torch.mm((pair := embedded(logits))[0], pair[1].T).diag().mean(),
+    "shifted": lambda logits, y: F.cross_entropy(logits - logits.max(), y),
+    "shifted, by hand": lambda logits, y: (
+        (e := (logits - logits.max().detach()).exp()) / e.sum(1, keepdim=True) * hot(y)
+    ).mean(),
+    "cosines": lambda logits, y: F.cosine_similarity(*embedded(logits)).mean(),
     "a count plus epsilon": lambda logits, y: (logits[:, 0] * y).sum() / (y.sum() + 1e-12),
 }
 GATHERED = {
@@ -161,6 +166,7 @@ GATHERED = {
     "hardest": lambda logits, y: gathered(logits.square().mean((1, 2, 3))).topk(2).values.mean(),
     "dice": lambda logits, y: by_class(gathered(logits), gathered(y)).mean(),
     "negatives": lambda logits, y: negatives(gathered(logits), gathered(y)),
+    "sum": lambda logits, y: gathered(logits).tanh().sum(),
     "advantages": with_gathered_advantages,
 }
 REFUSED = {
@@ -171,6 +177,17 @@ REFUSED = {
     "product": negatives,
     "product of differences": lambda logits, y: (logits[:, None] - logits[None]).abs().mean(),
     "sum of centred values": lambda logits, y: (logits - logits.mean(0)).square().mean(),
+    "max without a gradient": lambda logits, y: (logits / logits.detach().max()).mean(),
+    "product of cosines": lambda logits, y: F.cosine_similarity(
+        logits.flatten(1)[:, None], logits.flatten(1)[None], -1
+    ).mean(),
+    "sum inside a mean": lambda logits, y: logits[:, 0].tanh().sum(0).mean(),
+    "roll": lambda logits, y: (logits * logits.roll(1, 0)).mean(),
+    "corrcoef": lambda logits, y: torch.stack(logits[:, :2, 0, 0].unbind(1)).corrcoef()[0, 1],
+    "sum through item": lambda logits, y: (logits - logits.mean().item()).square().mean(),
+    "sum as class weights": lambda logits, y: F.cross_entropy(
+        logits, y, weight=1 / (1 + y.flatten().bincount(minlength=CLASSES).double())
+    ),
     "std of targets": lambda logits, y: (logits[:, 0] * standardised(y.double())).mean(),
 }
 

@@ -107,6 +107,9 @@ LOSSES = {
     "fixed matrix": lambda model, x: F.mse_loss(model(x[:, 0]), x[:, 0] @ MATRIX.T),
     "causal mask": lambda model, x: F.mse_loss(model(x), (x + CAUSAL).softmax(-1)),
     "pairs": lambda model, x: model(torch.cat([x[:, 0], x[:, 1]])).log_softmax(1)[:, 0].mean(),
+    "pairs taken apart": lambda model, x: (
+        model(torch.cat([x[:, 0], x[:, 1]])).mean(1).view(2, -1).log_softmax(0)[0].mean()
+    ),
     "tokens": lambda model, x: model(x[:, :3].flatten(0, 1)).log_softmax(1)[:, 0].mean(),
     "time-first input": lambda model, x: model(x.transpose(0, 1)).amax(0).mean(),
     "time-first output": lambda model, x: model(x, "time first").amax(0).mean(),
@@ -154,6 +157,20 @@ def _gradient_of_a_lazy_term():
 
 def test_a_term_of_every_twelfth_step_is_followed_when_it_comes_again():
     assert_same(on_ranks(2, _gradient_of_a_lazy_term), [_gradient_of_a_lazy_term()] * 2)
+
+
+def _two_views():
+    """The last batch, doubled, is as long as the one before."""
+    x = torch.arange(5.0 * SIZE).double().sin().view(5, SIZE)
+    model = tc.wrap_model(Encoder().layer)
+    for (batch,) in tc.shard(DataLoader(TensorDataset(x), 4 // tc.get_world_size())):
+        model.zero_grad()
+        model(torch.cat([batch, batch.cos()])).tanh().mean().backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_two_views_of_a_short_batch_are_not_taken_for_the_batch_before():
+    assert_same(on_ranks(2, _two_views), [_two_views()] * 2)
 
 
 def _activations_alive():

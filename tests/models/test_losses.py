@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Normal
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -99,6 +100,26 @@ def weighted(logits, y):
     return logits[..., 0].tanh() * rewards(y)
 
 
+def filled_in(logits, y):
+    losses = torch.zeros(3, dtype=torch.float64)
+    losses[0] = entropy(logits, y)
+    losses[1] += logits.square().mean()
+    losses[0] *= 1.5
+    return losses.sum()
+
+
+def in_a_vector_of_one(logits, y):
+    loss = torch.zeros(1, dtype=torch.float64)
+    loss += entropy(logits, y)
+    return (loss + logits.square().mean()).sum()
+
+
+def with_a_sum_over_weights(model, x, y):
+    weight = tc.unwrap(model).embed.weight
+    logits, divergence = model(x, y, lambda logits, _: (logits, weight.T.square().sum()))["loss"]
+    return entropy(logits, y) + divergence
+
+
 OF_LOGITS = {
     "ignored": entropy,
     "class weights": functools.partial(entropy, weight=CLASS_WEIGHTS),
@@ -172,12 +193,27 @@ OF_LOGITS = {
         sum(row.square().mean().sqrt() for row in logits.split(1)) / len(y)
     ),
     "sum times the ranks": lambda logits, y: each(logits, y).sum() * tc.get_world_size(),
+    "over a constant, times the ranks": lambda logits, y: (
+        logits.square().sum() / 101 * tc.get_world_size()
+    ),
     "by hand": lambda logits, y: each(logits, y).sum() / tc.all_reduce(tokens(y), "mean"),
     "as Hugging Face": lambda logits, y: (
         entropy(logits, y, reduction="sum") / tc.all_reduce(tokens(y)) * tc.get_world_size()
     ),
     "mean, weighed by hand": lambda logits, y: (
         entropy(logits, y) * (tokens(y) / tc.all_reduce(tokens(y), "mean"))
+    ),
+    "filled in": filled_in,
+    "in a vector of one": in_a_vector_of_one,
+    "concatenated": lambda logits, y: torch.cat(
+        [entropy(logits, y).view(1), logits.square().mean()[None]]
+    ).sum(),
+    "log-density": lambda logits, y: (
+        -0.01 * Normal(logits, 2.0).log_prob(logits.new_ones(())).sum()
+    ),
+    "a weight over the batch size": lambda logits, y: logits.square().sum() * (0.0137 / len(y)),
+    "rows, often none": lambda logits, y: (
+        logits[y == 2].square().sum() / (y == 2).sum().clamp(min=1)
     ),
     "checkpointed": lambda logits, y: checkpoint(entropy, logits, y, use_reentrant=False),
 }
@@ -191,11 +227,12 @@ OF_MODEL = {
         entropy(model(x), y) + 0.1 * whole(sum(p.square().sum() for p in model.parameters()))
     ),
     "gradient penalty": gradient_penalty,
+    "a sum over weights": with_a_sum_over_weights,
     "learnt weight": lambda model, x, y: (
         entropy(model(x), y) * (-tc.unwrap(model).log_variance).exp()
     ),
 }
-ONLY_DDP = {"gradient penalty", "learnt weight"}
+ONLY_DDP = {"gradient penalty", "learnt weight", "a sum over weights"}
 
 
 def trained(model, batches, loss):
@@ -496,6 +533,7 @@ def _weighted_sums():
     x, y = next(iter(sharded(6)))
     losses = [
         lambda values: -values.sum(),
+        lambda values: (values.tanh() / rewards(y)).sum(),
         lambda values: 0.1 * values.sum() + values.square().mean(),
     ]
     errors = [error_of(loss(weighted(model(x), y)).backward) for loss in losses]
@@ -507,7 +545,7 @@ def test_a_sum_whose_weights_may_make_it_a_mean_is_refused():
     for errors in on_ranks(2, _weighted_sums):
         assert [("get_world_size" in each, "divide last" in each) for each in errors] == [
             (True, True)
-        ] * 3
+        ] * 4
 
 
 def _loop_over_time():

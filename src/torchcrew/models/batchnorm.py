@@ -36,6 +36,14 @@ class Groups:
         return self  # A process group cannot be copied.
 
 
+def tracking_instance_norms(model: nn.Module) -> list[nn.Module]:
+    """Those that keep running statistics, which are means over the batch."""
+    kinds = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+    return [
+        each for each in model.modules() if isinstance(each, kinds) and each.track_running_stats
+    ]
+
+
 def is_synchronised(layer: nn.Module) -> bool:
     return isinstance(layer, nn.SyncBatchNorm) or is_replaced(layer, joined_forward)
 
@@ -94,7 +102,20 @@ class _Joined(TorchFunctionMode):
     ) -> Any:
         if func is nn.functional.batch_norm and kwargs["training"]:
             return _normalise(self.peers, *args, **kwargs)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is nn.functional.instance_norm and kwargs["running_mean"] is not None:
+            _join_running(self.peers, len(result), kwargs["running_mean"], kwargs["running_var"])
+        return result
+
+
+@torch.no_grad()
+def _join_running(peers: Groups, samples: int, mean: Tensor, variance: Tensor) -> None:
+    """InstanceNorm has moved its statistics towards their mean over this rank's samples."""
+    count = samples if current_share().weight > 0 else 0
+    sums = count * torch.cat([mean.new_ones(1), mean, variance]).double()
+    total, means, variances = _Sum.apply(sums, peers).split([1, len(mean), len(mean)])
+    for buffer, joined in (mean, means), (variance, variances):
+        buffer.copy_(torch.where(total > 0, joined / total, buffer))
 
 
 class _Sum(torch.autograd.Function):

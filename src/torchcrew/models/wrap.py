@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parameter import is_lazy
 
 from torchcrew.errors import UsageError
-from torchcrew.models.batchnorm import Groups, synchronise
+from torchcrew.models.batchnorm import Groups, synchronise, tracking_instance_norms
 from torchcrew.models.consistency.monitor import watch
 from torchcrew.models.ddp.agreement import torch_shortfall
 from torchcrew.models.ddp.config import group_of
@@ -118,7 +118,7 @@ class _Changes:
     dtype: torch.dtype | None
 
     def apply(self) -> None:
-        for layer in batchnorm_layers(self.model):
+        for layer in (*batchnorm_layers(self.model), *tracking_instance_norms(self.model)):
             if self.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm):
                 synchronise(layer, self.peers, self.device_type)
         if self.dtype:

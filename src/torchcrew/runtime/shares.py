@@ -71,6 +71,11 @@ class _FollowedPass:
         yield from (self.steps[-back] for back in range(min(self.unused(), len(self.steps)), 0, -1))
         yield from again if self.is_due else ()
 
+    def of_size(self, sizes: Sequence[int]) -> list[_DrawnStep]:
+        """The likely steps that fit. Two views of a short last batch are not the batch before."""
+        past = self.taken if self.unused() and not self.draws_ahead else None
+        return [s for s in self.likely() if s is not past and s.sizes.intersection(sizes)]
+
     def is_under_way(self) -> bool:
         return not self.has_ended or (self.is_followed and self.unused() > 0)
 
@@ -141,11 +146,7 @@ def _find_step(passes: list[_FollowedPass], inputs: Any) -> tuple[_FollowedPass,
                 return known, step
     # A prefetcher may begin the next pass before the loop has finished this one.
     running.sort(key=lambda known: not (known.has_ended and known.steps[-1].share.padded))
-    fitting = {
-        known: steps
-        for known in running or passes
-        if (steps := [step for step in known.likely() if step.sizes.intersection(sizes[:1])])
-    }
+    fitting = {known: steps for known in running or passes if (steps := known.of_size(sizes[:1]))}
     choices = fitting or {known: list(known.likely()) for known in running}
     padded = {steps[0 if known.taken else -1].share.padded for known, steps in choices.items()}
     if not fitting and len(padded) > 1 and torch.is_grad_enabled():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchcrew.models.losses import sums, terms
+from torchcrew.models.losses import doubts, hidden, sums, terms
 from torchcrew.models.losses.curves import Curve, Number
 from torchcrew.models.losses.factors import (
     OnDevice,
@@ -31,6 +31,7 @@ class LossAccount(NamedTuple):
     samples: int  # For ranks whose losses have different terms.
     on_device: int
     store_exchanges: int
+    missed: int  # A checksum of its divisors in those exchanges to which not all ranks came.
     statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
 
 
@@ -55,7 +56,7 @@ def account_of(
     loops = sum(picks) % (forward.samples or 1) == 0
     is_summed = loops and _is_summed_loop(list(itertools.compress(found, picks)), forward)
     rows = []
-    for term, constant, is_pick in zip(found, constants, picks, strict=True):
+    for number, (term, constant, is_pick) in enumerate(zip(found, constants, picks, strict=True)):
         if term.kind == "joined":
             outline = INSIDE_CURVE if term.below else terms.formula_of(term.node).outline()
             rows.append(TermAccount("joined", 1, is_real=True, is_of_data=True, formula=outline))
@@ -80,7 +81,8 @@ def account_of(
                 constant=None if has_total or is_summed else constant,
                 is_per_sample=is_weighted or (is_pick and (loops or term.is_selection)),
                 is_selection=term.is_selection,
-                shape=None if sums.is_over_a_count(term) else term.shape,
+                is_over_a_count=(is_over_a_count := sums.is_over_a_count(term)),
+                shape=None if is_over_a_count else term.shape,
                 own_divisor=send(term.count),
                 elements=send(term.elements) if term.divisors else 0.0,
                 divisors=tuple(map(send, term.divisors)),
@@ -90,6 +92,8 @@ def account_of(
                 is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
             )
         )
+        if is_shared and term.forward and not (term.kind == "mean" or is_total):
+            rows[-1] = _with_doubts(rows[-1], term, (number, len(found)))
     of_one_sample = {
         number for number, row in enumerate(rows) if row.is_per_sample and picks[number]
     }
@@ -103,13 +107,36 @@ def account_of(
             yield from (coefficient for _, coefficient in operand.inner)
 
     operands = [tuple(map(send, numbers_of(curve))) for curve in curves]
-    exchanges = forward.by_store.count if forward.by_store else 0
+    store = forward.by_store
+    exchanges, missed = (store.count, store.missed) if store else (0, 0)
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
-    return LossAccount(rows, operands, samples, len(values), exchanges)
+    return LossAccount(rows, operands, samples, len(values), exchanges, missed)
+
+
+def _with_doubts(row: TermAccount, term: Term, place: object) -> TermAccount:
+    """The row with what tells whether a divisor is as it seems."""
+    ranks, model = term.forward.ranks, term.forward.model()
+    if (inside := hidden.inside(term.node)) and not sums.is_divided_by_hand(term, ranks):
+        is_bare = not (inside.counts or term.divisors or term.multipliers or term.below)
+        return row._replace(
+            hidden_counts=tuple(sorted({float(each) for each in inside.counts})),
+            is_hidden_sum=inside.sums and is_bare and term.forward.share.samples is not None,
+        )
+    if term.kind != "sum" or model is None:
+        return row
+    is_open = doubts.is_open(model, place, tracer.has_judged(term.node))
+    found = sums.constants_in_doubt(term, ranks) if is_open else None
+    if found is None or any(map(tracer.has_read, found[0])):
+        return row
+    divisors, factors = map(tuple, found)
+    return row._replace(in_doubt=doubts.Constants(divisors, factors, doubts.updates))
 
 
 def _statistic_in(term: Term) -> str | None:
     """By the graph, for a term that the tracer could not follow, such as one inside a model."""
+    is_bare = not (term.divisors or term.multipliers or term.below)
+    if is_bare and term.forward and term.forward.share.samples and tracer.averages_sums(term.node):
+        return "sum"
     is_judged = tracer.has_gathered or tracer.has_judged(term.node)
     return None if is_judged else terms.statistic_in(term)
 

@@ -17,13 +17,14 @@ _SWAPS = {"transpose", "swapaxes", "swapdims"}
 _REORDERS = {"movedim", "moveaxis", "tensordot", "inner", "einsum", "rot90"}
 _PICKS = {"select": 1, "narrow": 1, "unbind": 1, "index_select": 1}  # The place of `dim`.
 _PICKS |= {"split": 2, "chunk": 2, "tensor_split": 2, "split_with_sizes": 2}
+_OF_MATRICES = {"cov", "corrcoef", "pdist", "svd", "linalg_svd", "linalg_svdvals"}
 # The place of `dim` among the arguments of those that work along it.
 ALONG = dict.fromkeys(("sum", "nansum", "mean", "count_nonzero", "any", "all", "prod"), 1)
 ALONG |= dict.fromkeys(("var", "std", "var_mean", "std_mean", "median", "logsumexp"), 1)
 ALONG |= dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "sort", "argsort"), 1)
 ALONG |= dict.fromkeys(("softmax", "log_softmax", "cumsum", "logcumsumexp"), 1)
 ALONG |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "normalize"), 2)
-ALONG |= dict.fromkeys(("topk", "kthvalue", "quantile"), 2)
+ALONG |= dict.fromkeys(("topk", "kthvalue", "quantile", "cosine_similarity"), 2)
 
 
 def argument(args: Sequence[Any], kwargs: dict[str, Any], place: int, *names: str) -> Any:
@@ -36,10 +37,27 @@ def dims_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]
     ndim, dims = args[0].dim(), argument(args, kwargs, ALONG[name], "dim", "axis")
     if dims is None and name in ("topk", "kthvalue", "sort", "argsort", "softmax", "log_softmax"):
         dims = -1
+    if dims is None and name == "cosine_similarity":
+        dims = 1
     if type(dims) is int:
         dims = [dims]
     is_given = isinstance(dims, Sequence) and len(dims) > 0
     return [each % max(ndim, 1) for each in dims] if is_given else list(range(ndim))
+
+
+def mixes(name: str, args: Sequence[Any], kwargs: dict[str, Any], ndim: int, dim: int) -> bool:
+    """Whether an operation that `ALONG` lacks mixes its first argument's elements along `dim`."""
+    if name in ("roll", "flip"):
+        dims = kwargs.get("dims", args[2:] if name == "roll" else args[1:])
+        dims = [dims] if type(dims) is int else dims
+        return any(each % ndim == dim for each in (dims[0] if _is_listed(dims) else dims))
+    if name == "batch_norm":
+        return dim != 1 and bool(kwargs.get("training"))
+    return name in _OF_MATRICES and dim >= ndim - 2
+
+
+def _is_listed(values: Sequence[Any]) -> bool:
+    return len(values) == 1 and isinstance(values[0], Sequence)
 
 
 def moved(name: str, args: Any, kwargs: Any, tensor: Tensor, dim: int, result: Tensor) -> int:
@@ -73,6 +91,10 @@ def moved(name: str, args: Any, kwargs: Any, tensor: Tensor, dim: int, result: T
         return place if result.size(place) == tensor.size(dim) else UNKNOWN
     is_alike = (dim == 0 or result.dim() == tensor.dim()) and name not in _REORDERS
     return dim if is_alike and result.size(dim) == tensor.size(dim) else UNKNOWN
+
+
+def is_reshape(name: str) -> bool:
+    return name in _RESHAPES
 
 
 def broadcasts(name: str) -> bool:

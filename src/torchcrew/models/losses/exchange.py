@@ -3,6 +3,7 @@
 import pickle
 import time
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,9 @@ from torchcrew.torch_private.groups import store_of
 
 Group = dist.ProcessGroup | None
 
-# How long a rank waits under no_sync, if the others are known to keep in step, and if not.
+# How long a rank waits for the others, until they have once come to such a backward pass.
 _TIMEOUT = 60.0
-_FIRST_TIMEOUT = 5.0
+_PARTIAL_TIMEOUT = 5.0  # In one that adds nothing to what is reduced.
 _REDUCTIONS_EXPECTED = 100  # For so many after an exchange, a rank says that it comes to none.
 
 
@@ -65,12 +66,17 @@ class StoreExchange:
         self.reductions = 0
         self.count = 0  # Since the latest reduction.
         self._expected_until = 0
-        self._has_succeeded = False
+        self.missed = 0  # A checksum of what it could not compare since then.
+        self._shared = 0  # How many exchanges all ranks came to before that reduction.
+        self._kinds_shared: set[object] = set()
         self._is_off = self._has_waited_in_vain = False
         self._spent: list[str] = []
 
-    def gather(self, value: Any, in_step: bool) -> list[Any] | None:
-        """Every rank's value, or None on all ranks. `in_step` says that all should come."""
+    def gather(self, value: Any, kind: object) -> list[Any] | None:
+        """Every rank's value, or None on all ranks. Ranks that shared a `kind` of pass will again.
+
+        It is None for a pass that adds nothing to what is reduced.
+        """
         self.count += 1
         if self._is_off or self._store is None:
             return None
@@ -78,8 +84,8 @@ class StoreExchange:
         store.set(f"{key}/{self._rank}", pickle.dumps(value))
         if store.add(f"{key}/arrived", 1) == self._size:
             store.compare_set(key, "", "on")
-        elif not self._has_waited_in_vain:
-            self._wait(key, _TIMEOUT if in_step or self._has_succeeded else _FIRST_TIMEOUT)
+        elif not self._has_waited_in_vain or self.count <= self._shared:
+            self._wait(key, self._patience(kind))
         if store.compare_set(key, "", "off") != b"on":
             self._is_off = True
             return None
@@ -87,8 +93,12 @@ class StoreExchange:
         for spent in self._spent:  # Every rank is past them.
             store.delete_key(spent)
         self._spent = [f"{key}/{self._rank}", *([key, f"{key}/arrived"] * (self._rank == 0))]
-        self._has_succeeded = True
+        self._kinds_shared.add(kind)
         return [pickle.loads(each) for each in values]
+
+    def miss(self, divisors: object) -> None:
+        """This rank has gone on with its own divisors."""
+        self.missed = zlib.crc32(repr(divisors).encode(), self.missed)
 
     def close(self) -> None:
         """This rank has reached a backward pass that reduces: nobody is to wait for it."""
@@ -101,21 +111,28 @@ class StoreExchange:
         if any(counts):
             self._expected_until = self.reductions + _REDUCTIONS_EXPECTED
         self._has_waited_in_vain &= len(set(counts)) > 1
-        self._is_off, self.count = False, 0
+        self._is_off, self.count, self.missed, self._shared = False, 0, 0, min(counts)
         self.reductions += 1
 
     def _key(self, number: int) -> str:
         return f"torchcrew/losses/{self.reductions}/{number}"
+
+    def _patience(self, kind: object) -> float:
+        if kind is None:
+            return _TIMEOUT if kind in self._kinds_shared else _PARTIAL_TIMEOUT
+        # Ranks that wait for this one in a collective must not time out first.
+        longest: float = self._store.timeout.total_seconds() / 2
+        return longest if kind in self._kinds_shared else min(longest, _TIMEOUT)
 
     def _wait(self, key: str, seconds: float) -> None:
         start = time.monotonic()
         while not self._store.check([key]):
             if (waited := time.monotonic() - start) > seconds:
                 self._has_waited_in_vain = True
-                if seconds == _TIMEOUT:
+                if seconds != _PARTIAL_TIMEOUT:
                     say(
                         f"rank {dist.get_rank()} waited {seconds:g} s for the others to run this "
-                        "backward pass under no_sync, and goes on with its own loss's divisors"
+                        "backward pass under no_sync, and takes it for one of its own"
                     )
                 return
             time.sleep(min(waited / 8, 0.02))

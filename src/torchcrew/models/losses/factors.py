@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchcrew.errors import UsageError
+from torchcrew.models.losses.doubts import Constants
 
 
 class OnDevice(NamedTuple):
@@ -35,6 +36,7 @@ class TermAccount(NamedTuple):
     constant: float | None = None  # Its factor, if only that says so.
     is_per_sample: bool = False  # It is of one sample, or its divisor is among its weights.
     is_selection: bool = False
+    is_over_a_count: bool = False  # See sums.is_over_a_count.
     shape: tuple[int, ...] | None = ()
     own_divisor: Sent = 1.0
     elements: Sent = 0.0
@@ -43,6 +45,9 @@ class TermAccount(NamedTuple):
     statistic: str | None = None  # See terms.statistic_in.
     is_ambiguous: bool = False  # See sums.may_be_weighted_mean.
     operations: int = 0  # A checksum of its last ones, by which a new loss is noticed.
+    in_doubt: Constants | None = None
+    hidden_counts: tuple[float, ...] = ()  # See hidden.Inside.
+    is_hidden_sum: bool = False
     formula: str = ""  # The outline of a term whose totals are joined.
 
     def form(self) -> tuple[str, int, int]:
@@ -164,8 +169,12 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
         if first.kind == "sum":
             # A rank without elements often divides by 1, where it should count as 0.
             is_own = _alike(divisor, elements.clamp(min=1))
-            by_own_count = by_own_count | is_own | (divisor != divisor[0]).any()
-            divisor = torch.where(is_own, elements, divisor)
+            differs = (divisor != divisor[0]).any()
+            by_own_count = by_own_count | is_own | differs
+            is_no_size = table.column([row.is_over_a_count or row.samples > 1 for row in rows])
+            may_be_clamped = is_no_size.bool() & (divisor == 1)
+            is_empty = may_be_clamped & (elements == 0) & (differs | (len(first.divisors) == 1))
+            divisor = torch.where(is_own | is_empty, elements, divisor)
             if is_padded:
                 is_times_ranks = len(rows) in first.multipliers
                 total = elements.sum() if is_times_ranks else elements.mean()
@@ -186,6 +195,10 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
         if is_padded:
             summed.append((count, _alike(scale, count / count.mean())))
     factors = _shares(weights * real) * real
+    if is_padded and first.kind == "sum" and len(rows) in first.multipliers:
+        # The script has undone the averaging of a sum over a constant.
+        is_constant = ~by_own_count & (elements % outer != 0).all() & (not first.is_over_a_count)
+        factors = torch.where(is_constant, real, factors)
     for counts, by_hand in summed:  # The script has counted the repeats too.
         true = (real * counts).sum()
         factors = torch.where(by_hand & (true > 0), real * counts.sum() / true, factors)
@@ -203,7 +216,7 @@ def _without_hand_weights(scale: Tensor, count: Tensor, outer: Tensor, samples: 
     is_inverse = (
         (scale <= 1) & ((ratio - ratio.round()).abs() <= (1e-6 * ratio).clamp(max=0.005))
     ).all()
-    is_weight = is_inverse | _in_proportion(scale, samples)
+    is_weight = is_inverse | _in_proportion(scale, samples) | _in_proportion(1 / scale, samples)
     weights = torch.where(is_weight & (scale > 0).all(), whole / scale, whole)
     weights = torch.where(_in_proportion(scale, count), outer, weights)
     return torch.where(_in_proportion(scale, whole), 1.0, weights)

@@ -26,6 +26,7 @@ _CURVES = {"sqrt", "rsqrt", "pow", "square", "exp", "log", "log2", "log10", "log
 _SHOWN = {"mul", "div", "abs", "reciprocal", "where", "nan_to_num", "clip", *_CURVES}
 _SHOWN |= {"clamp", "clamp_min", "clamp_max"}
 _WEIGHINGS = {"add", "sub", "mul", "div", "dot", "matmul"}
+_SHIFTLESS = {"softmax", "log_softmax", "cross_entropy"}
 _EPSILON = 1e-4  # So little beside a count only keeps it from being 0.
 _DEEPEST = 64
 
@@ -36,6 +37,8 @@ class Statistic(NamedTuple):
     name: str
     witness: Tensor  # A number for each operand.
     is_of_model: bool = False  # There, the samples may have been lost track of.
+    is_firm: bool = False  # Whether it has a gradient, and the samples' dimension was known.
+    is_shift: bool = False  # Whether it is a maximum that has only been subtracted.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ class Origin:
     is_stacked: bool = False  # Whether it holds several losses, which may have different counts.
 
 
+SPREAD = "sum, mean or norm"  # The name of a total that goes back into each sample's values.
 EXCHANGED = Origin()  # Of the tensors in a collective that the script calls itself.
 
 
@@ -99,11 +103,27 @@ class Call:
             origin = self._from_samples(result)
         elif self.of_totals:
             origin = self._from_totals(result)
-        earlier = {id(each): each for _, o in self.inputs if o for each in o.statistics}
         first = self.inputs[0][1]
         if self.name in ("diag", "diagonal") and first and first.is_of_matrix:
             return Origin(0, statistics=first.statistics[:-1])
-        return replace(origin, statistics=(*earlier.values(), *origin.statistics)[-8:])
+        return replace(origin, statistics=(*self._earlier(), *origin.statistics)[-8:])
+
+    def _earlier(self) -> list[Statistic]:
+        """The inputs' statistics, without a maximum that only kept an exponential in range."""
+        found = [each for _, o in self.inputs if o for each in o.statistics]
+        keys = [id(each.witness) for each in found if each.is_shift or self.name == "add"]
+        if self.name in _SHIFTLESS:
+            found = [each for each in found if not each.is_shift]
+        elif self.name in ("add", "sub", "div"):  # It cancels if both operands have it.
+            cancelled = {
+                id(s.witness) for s in found if s.is_shift and keys.count(id(s.witness)) > 1
+            }
+            found = [each for each in found if id(each.witness) not in cancelled]
+        tensor, last = self.inputs[-1]
+        if self.name == "sub" and self.of_samples and last and tensor.numel() == 1:
+            shifts = {id(each.witness) for each in last.statistics if "max" in each.name}
+            found = [s._replace(is_shift=True) if id(s.witness) in shifts else s for s in found]
+        return list({id(each.witness): each for each in found}.values())
 
     def _from_samples(self, result: Tensor) -> Origin:
         name, (tensor, dim) = self.name, max(self.of_samples, key=_trust)
@@ -113,15 +133,24 @@ class Call:
         if name.startswith(("cat", "concat")) and any(o is EXCHANGED for _, o in self.inputs):
             return Origin()  # This rank's part, for its gradient, among those that were gathered.
         is_of_two = name in ("max", "min") and len(self.inputs) > 1
-        if name in ALONG and tensor is self.inputs[0][0] and not is_of_two:
+        is_first = tensor is self.inputs[0][0]
+        if name in ("cosine_similarity", "pairwise_distance") and self._has_two_batches():
+            return _pairs([each for each, _ in self.of_samples])
+        is_batch = (
+            is_first and tensor.requires_grad and dim >= 0 and tensor.size(dim) == self.samples
+        )
+        if is_batch and batch_dims.mixes(name, self.args, self.kwargs, tensor.dim(), dim):
+            return Origin(UNKNOWN, statistics=(Statistic(name, _witness(tensor)),))
+        if name in ALONG and is_first and not is_of_two:
             dims = batch_dims.dims_of(name, self.args, self.kwargs)
             if dim in dims or len(dims) == tensor.dim():
                 return self._across(tensor, dim, math.prod(map(tensor.size, dims)), result)
-        elif not result.dim() and name.endswith(("_loss", "kl_div", "entropy", "with_logits")):
+        elif not result.dim() and is_loss(name):
             kind = "sum" if self.kwargs.get("reduction") == "sum" else "loss"
             count = len(tensor) if self.kwargs.get("reduction") == "batchmean" else tensor.numel()
             return Origin(
                 formula=Total.of(kind, result, count),
+                statistics=self._spread_totals(),
                 summed=count * (kind == "sum"),
                 is_sure=dim >= 0,
             )
@@ -139,7 +168,17 @@ class Call:
         if broadcasts(name) and len(known) > 1 and min(result.shape[each] for each in known) > 1:
             return _pairs([each for _, each in places])
         moved = batch_dims.moved(name, self.args, self.kwargs, tensor, dim, result)
+        if batch_dims.is_reshape(name) and moved >= 0 and self.samples > 1:
+            first, second = (*result.shape[moved:], 1)[:2]
+            if first != self.samples == second and first * second == tensor.size(dim):
+                moved = UNKNOWN  # Several views of each sample are taken apart.
         return Origin(moved, statistics=self._spread_totals())
+
+    def _has_two_batches(self) -> bool:
+        """Whether the operands' samples lie along two dimensions, once they are broadcast."""
+        return (
+            len({dim - t.dim() for t, dim in self.of_samples if dim >= 0 and t.size(dim) > 1}) > 1
+        )
 
     def _with_gradients(self) -> list[tuple[Tensor, Origin | None]]:
         return [(t, o) for t, o in self.inputs if t.grad_fn and not (o and o.formula)]
@@ -156,11 +195,11 @@ class Call:
                 summed=count * (kind == "sum"),
                 is_sure=dim >= 0,
             )
-        # A maximum without a gradient often only keeps an exponential in range.
-        is_exempt = self.name in ("any", "all") or ("max" in self.name and not result.requires_grad)
-        if is_exempt or dim < 0 or not result.is_floating_point():
+        if self.name in ("any", "all") or dim < 0 or not result.is_floating_point():
             return Origin()
-        return Origin(statistics=(Statistic(self.name, _witness(tensor)),))
+        # A maximum often only keeps an exponential in range.
+        is_firm = result.requires_grad and "max" not in self.name.replace("softmax", "")
+        return Origin(statistics=(Statistic(self.name, _witness(tensor), is_firm=is_firm),))
 
     def _product(self, operands: Any, inputs: list[str], output: str, result: Tensor) -> Origin:
         dims = {id(tensor): dim for tensor, dim in self.of_samples if dim >= 0}
@@ -178,18 +217,19 @@ class Call:
 
     def _spread_totals(self) -> tuple[Statistic, ...]:
         """Totals that go back into each sample's values. The graph shows a single count."""
-        is_loss = self.name.endswith(("_loss", "entropy", "with_logits"))
         found = []
-        for tensor, origin in self.of_totals if broadcasts(self.name) or is_loss else ():
+        for tensor, origin in self.of_totals if broadcasts(self.name) or is_loss(self.name) else ():
             assert origin.formula is not None
             parts = (
                 origin.formula.parts() if isinstance(origin.formula, Formula) else [origin.formula]
             )
             is_one_total = sum(isinstance(p, Total) and p.kind != "count" for p in parts) == 1
             is_count = is_one_total and not (tensor.dim() or tensor.grad_fn or origin.is_curved)
-            may_be_of_each = tensor.dim() > 0 and not origin.is_sure
+            is_by_class = self.name == "cross_entropy" and tensor is self.kwargs.get("weight")
+            may_be_of_each = tensor.dim() > 0 and not (origin.is_sure or is_by_class)
             if not (may_be_of_each or (is_count and self.name in ("mul", "div"))):
-                found.append(Statistic("sum, mean or norm", _witness(tensor)))
+                is_firm = origin.is_sure and tensor.requires_grad
+                found.append(Statistic(SPREAD, _witness(tensor), is_firm=is_firm))
         return tuple(found)
 
     def _from_totals(self, result: Tensor) -> Origin:
@@ -232,6 +272,14 @@ class Call:
         is_half = count == 2 and origin.depth > 0  # Of two sums.
         return count > 0 and count % self.samples == origin.summed % count == 0 and not is_half
 
+    def averages_sums(self) -> bool:
+        """Whether it is like `errors.sum(0).mean()`, which the graph shows as a mean."""
+        if self.name != "mean" or not self.of_totals:
+            return False
+        tensor, origin = self.of_totals[0]
+        is_plain = origin.is_sure and origin.depth == 0 and origin.summed == self.samples > 1
+        return is_plain and tensor.dim() > 0 and self.samples not in tensor.shape
+
     def is_linear(self) -> bool:
         if self.name in ("mul", "div"):
             return len(self.inputs) == len(self.of_totals) == 1 and not self._divisor()
@@ -265,6 +313,10 @@ class Call:
             and result.requires_grad
             and (offset > _EPSILON or any(each.is_curved or _is_mean(each) for each in constants))
         )
+
+
+def is_loss(name: str) -> bool:
+    return name.endswith(("_loss", "kl_div", "entropy", "with_logits"))
 
 
 def _is_mean(origin: Origin) -> bool:

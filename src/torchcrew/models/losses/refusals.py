@@ -1,15 +1,64 @@
 """The losses that no weighing makes right. All ranks hold all accounts, so all raise."""
 
+import math
+
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.findings import are_checks_on
-from torchcrew.models.losses import totals
+from torchcrew.models.losses import doubts, totals
 from torchcrew.models.losses.accounts import INSIDE_CURVE, LossAccount
+from torchcrew.models.losses.factors import TermAccount
+from torchcrew.models.losses.forwards import MarkedForward
 
 
-def refuse_unweighable(accounts: list[LossAccount]) -> None:
+def refuse_unweighable(accounts: list[LossAccount], forward: MarkedForward) -> None:
     _refuse_ambiguous_sums(accounts)
     _refuse_statistics(accounts)
     _refuse_unlike_formulas(accounts)
+    _refuse_missed_passes(accounts)
+    if len({len(each.rows) for each in accounts}) != 1:
+        return
+    for number, column in enumerate(zip(*(each.rows for each in accounts), strict=True)):
+        rows = [row for row in column if row.is_real] or list(column)
+        if any(row.hidden_counts or row.is_hidden_sum for row in rows) and are_checks_on():
+            _refuse_hidden_divisors(rows)
+        if any(row.kind == "sum" for row in rows) and (model := forward.model()) is not None:
+            place = number, len(accounts[0].rows)
+            doubts.judge(model, place, [row.in_doubt for row in rows], forward.ranks)
+
+
+def _refuse_hidden_divisors(rows: list[TermAccount]) -> None:
+    """A term that hides its divisor is weighed by the samples, so each count must follow those."""
+
+    def is_shared(count: float, own: TermAccount, other: TermAccount) -> bool:
+        scaled = count * other.samples / (own.samples or 1)
+        return any(n == count or math.isclose(n, scaled, rel_tol=1e-6) for n in other.hidden_counts)
+
+    where = "This loss comes from a custom autograd function or a reentrant checkpoint"
+    if any(row.is_hidden_sum for row in rows):
+        raise UsageError(
+            f"{where}, which hides that it is a sum, so the ranks' gradients would be averaged. "
+            "Have that code return each element's loss and add them up afterwards, or pass "
+            "use_reentrant=False to the checkpoint"
+        )
+    if not all(row.hidden_counts and row.divisors == rows[0].divisors for row in rows):
+        return
+    pairs = [(rows[0], other) for other in rows] + [(own, rows[0]) for own in rows]
+    if not all(is_shared(n, own, other) for own, other in pairs for n in own.hidden_counts):
+        raise UsageError(
+            f"{where}, which takes a count that differs between the ranks, and hides what it "
+            "divides by. Have that code return a sum and divide it afterwards, as in "
+            "total / mask.sum(), or pass use_reentrant=False to the checkpoint"
+        )
+
+
+def _refuse_missed_passes(accounts: list[LossAccount]) -> None:
+    came_all = len({each.store_exchanges for each in accounts}) == 1
+    if came_all and len({each.missed for each in accounts}) > 1:
+        raise UsageError(
+            "A rank came so late to a backward pass under no_sync that the others had stopped "
+            "waiting, and the ranks' losses have different divisors, so the gradients are not "
+            "those of the global batch. Call torchcrew.barrier() after long work on one rank"
+        )
 
 
 def _refuse_ambiguous_sums(accounts: list[LossAccount]) -> None:

@@ -16,6 +16,8 @@ from torchcrew.models.losses.terms import (
     Term,
     constant_of,
     has_batch_dimension,
+    is_of_gathered,
+    is_of_weights,
     kind_of,
     signed,
 )
@@ -38,6 +40,12 @@ def is_over_a_count(term: Term) -> bool:
     """Whether the term is a sum that an integer tensor divides, as `mask.sum()` does."""
     computed = (each for each in term.divisors if not _is_written(each))
     return term.kind == "sum" and not all(torch.as_tensor(n).is_floating_point() for n in computed)
+
+
+def is_divided_by_hand(term: Term, ranks: int) -> bool:
+    """Whether the script divides the term by a tensor, or undoes the averaging of the ranks."""
+    written = (float(each) for each in term.multipliers if _is_written(each))
+    return not all(map(_is_written, term.divisors)) or ranks in written
 
 
 def is_unweighted(term: Term) -> bool:
@@ -102,6 +110,38 @@ def constant_factor(term: Term, ranks: int) -> float | None:
     return math.prod(abs(float(each)) for each in weights) / divisor if divisor else None
 
 
+def constants_in_doubt(term: Term, ranks: int) -> tuple[list[float], list[float]] | None:
+    """The divisors and factors of a sum over a sharded batch. None if one looks like a count."""
+    samples = term.forward.share.samples
+    if not (samples and _is_sum(term) and all(map(_is_written, term.divisors))):
+        return None
+    kinds = ((node, kind_of(node)) for node in _linear_way(term))
+    inner = [constant_of(node, kind) for node, kind in kinds if kind in ("Mul", "Div")]
+    if term.below or (_inner_factors(term) is None and not all(map(_is_number, inner))):
+        return None
+    divisors = [size for each in term.divisors if (size := abs(float(each))) != 1]
+    sizes = (abs(float(each)) for each in (*term.multipliers, *filter(_is_number, inner)))
+    factors = [size for size in sizes if size != 1 and not _is_loss_scale(size)]
+    if 0 in (*divisors, *factors) or ranks in factors or not (divisors or factors):
+        return None
+    counts = (*divisors, math.prod(divisors), *(1 / each for each in factors))
+    if any(round(count, 4) % samples == 0 < round(count, 4) for count in counts):
+        return None
+    known = samples, math.prod(term.shape or ())
+    if any(n and _digits(each * n) < _digits(each) > 2 for each in factors for n in known):
+        return None  # As in `total * (0.7 / len(x))`.
+    return divisors, factors
+
+
+def _is_number(constant: Any) -> bool:
+    return constant is not None and math.prod(getattr(constant, "shape", ())) == 1
+
+
+def _digits(number: float) -> int:
+    """How many it takes to write it, up to 8."""
+    return next((n for n in range(1, 8) if math.isclose(number, float(f"{number:.{n}g}"))), 8)
+
+
 def is_weight(term: Term, factor: float) -> bool:
     """Whether a sum's constant factor is one that people write, and not one over a count."""
     samples = term.forward.share.samples or 1
@@ -109,7 +149,7 @@ def is_weight(term: Term, factor: float) -> bool:
     if term.divisors:
         whole = not any(getattr(each, "is_floating_point", bool)() for each in term.divisors)
         return whole and math.prod(abs(float(each)) for each in term.divisors) < samples
-    if count in (0, samples, term.elements) or not math.isclose(factor, float(f"{factor:.2g}")):
+    if count in (0, samples, term.elements) or _digits(factor) > 2:
         return False
     return count % samples != 0 or factor == 0.5 or math.log10(count).is_integer()
 
@@ -125,10 +165,18 @@ def _is_sum(term: Term) -> bool:
     # In a ratio it does not matter, as long as all sums are treated alike.
     if not all(operand.is_sole and len(operand.terms) == 1 for operand in term.below):
         return False
-    if any(kind_of(node) == "Div" for node in _linear_way(term)):
+    if any(kind_of(node) == "Div" and not _is_by_many(node) for node in _linear_way(term)):
+        return False
+    if is_of_gathered(term.node) or is_of_weights(term):
         return False
     means = (node for node in term.way if kind_of(node) == "Mean")
     return all(_keeps_samples(node, term.forward.samples or 1) for node in means)
+
+
+def _is_by_many(quotient: Node) -> bool:
+    """Whether its elements are divided by constants of their own, such as a sentence's length."""
+    divisor = constant_of(quotient, "Div")
+    return divisor is not None and not _is_number(divisor)
 
 
 def _keeps_samples(mean: Node, samples: int) -> bool:
@@ -140,12 +188,20 @@ def _keeps_samples(mean: Node, samples: int) -> bool:
 
 def _linear_way(term: Term) -> Iterator[Node]:
     """The way as far as a factor on it is a factor of the whole term."""
-    return itertools.takewhile(lambda node: kind_of(node) in _PROPORTIONAL, term.way)
+    return itertools.takewhile(_is_proportional, term.way)
+
+
+def _is_proportional(node: Node) -> bool:
+    if (kind := kind_of(node)) in ("Add", "Sub"):  # Of a constant, as in a log-density.
+        return all(child is not None for child, _ in node.next_functions)
+    return kind in _PROPORTIONAL
 
 
 def _inner_factors(term: Term) -> list[Tensor] | None:
     """The single numbers that multiply a sum's elements. None if weights may add up to 1."""
-    factors = []
+    factors: list[Tensor] = []
+    if any(kind_of(node) == "Div" for node in _linear_way(term)):
+        return None
     for node in (node for node in _linear_way(term) if kind_of(node) == "Mul"):
         constant = constant_of(node, "Mul")
         if constant is None:
@@ -192,7 +248,7 @@ def _leaves_some_out(term: Term) -> bool:
             target = saved(node, "target")
             if (target == signed(saved(node, "ignore_index"))).any():
                 return True
-        mask = constant_of(node, kind)
+        mask = constant_of(node, kind) if kind == "Mul" else None
         if kind in ("MaskedFill", "Where", "Nansum") or (torch.is_tensor(mask) and mask.dim()):
             return True
     return term.is_selection

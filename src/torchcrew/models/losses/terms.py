@@ -29,6 +29,7 @@ LINEAR = {
 _IDENTITIES = {"_DDPSink", "_Tie", "BackwardHookFunction"}
 _NONE, _MEAN, _SUM = 0, 1, 2  # The values of a built-in loss's `reduction`.
 _SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
+_FILLS = {"torch::autograd::CopySlices", "AsStrided", "Cat", "View", "Unsqueeze", "Add", "Mul"}
 _LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
 _STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Topk"}
 _CURVED = {"Mul", "Div", "Pow", "Log", "Sqrt", "Abs", "Relu", "Clamp", "ClampMin"}
@@ -230,16 +231,48 @@ def _stacked(term: Term, kind: str) -> list[Term] | None:
     if shape is None:
         return None
     size = math.prod(shape)
-    if size == 1 and len(shape) == 0:
-        return _children(term, term.node)
     node = _first_child(term.node)
+    if size == 1 and (len(shape) == 0 or _is_single(node)):
+        return _children(term, term.node)
     if node and kind_of(node) == "Mul" and constant_of(node, "Mul") is not None:
         node = _first_child(node)
     if node and kind_of(node) == "Stack" and len(node.next_functions) == size:
         divisors = (*term.divisors, size) if kind == "Mean" else term.divisors
         parts = _children(term, node, divisors=divisors)
         return [_times(part, 1 / size if kind == "Mean" else 1) for part in parts]
-    return None
+    return None if term.below else _filled_in(term, size)
+
+
+def _filled_in(term: Term, size: int) -> list[Term] | None:
+    """The single values that were written into a vector, or concatenated."""
+    # A write in place may have divided them, so none of them is a bare sum.
+    start = term.changed(divisors=(*term.divisors, torch.tensor(size, device="cpu")))
+    parts, seen, stack = [], set(), _children(start, term.node)
+    while stack:
+        part = stack.pop()
+        if part.parent[0] is not term.node and _is_single(part.node):  # type: ignore[index]
+            parts.append(part)
+        elif (kind_of(part.node) or part.node.name()) not in _FILLS or mark_of(part.node):
+            return None
+        elif part.node not in seen:
+            seen.add(part.node)
+            stack += _children(part, part.node)
+    is_loop = not parts or picks_one_sample(_traced(parts[0], set()), size)
+    return None if is_loop else parts
+
+
+def _is_single(node: Any, depth: int = _WAY_LENGTH) -> bool:
+    """Whether the node's result is made of nothing but whole means and sums."""
+    if node is None:
+        return False
+    kind = kind_of(node)
+    if kind in ("Mean", "Sum"):
+        return saved(node, "dim") is None
+    if kind not in ("Add", "Sub", "Rsub", "Neg", "Mul", "Div"):
+        return _reduction_of(node, kind) in (_MEAN, _SUM)
+    children = (child for child, _ in node.next_functions if child is not None)
+    is_by_one = math.prod(getattr(constant_of(node, kind), "shape", ())) == 1
+    return depth > 0 and is_by_one and all(_is_single(each, depth - 1) for each in children)
 
 
 def _first_child(node: Node) -> Node | None:
@@ -411,9 +444,32 @@ def _may_be_of_data(node: Node) -> bool:
     return len(kinds) > 2 * _WAY_LENGTH or any(kind.endswith(takes_data) for kind in kinds)
 
 
+def is_of_weights(term: Term) -> bool:
+    """Whether a sum is over parameters, as a Bayesian model's divergence from its prior is."""
+    if not term.shape or _may_be_of_data(term.node):
+        return False
+    leaves = (node.variable for node in walk([term.node], set()) if hasattr(node, "variable"))
+    return all(leaf.numel() >= math.prod(term.shape) for leaf in leaves)
+
+
+def is_of_gathered(node: Node | None) -> bool:
+    """Whether its first operand holds all ranks' samples, so that each rank has the whole term."""
+    for _ in range(3 * _WAY_LENGTH):
+        if node is None or mark_of(node):
+            break
+        if _gathers(node):
+            return True
+        node = _first_child(node)
+    return False
+
+
 def _is_gathered(node: Node) -> bool:
-    """By ours or by the script's own autograd function. torch's Gather only picks elements."""
-    return any("gather" in kind_of(each).lower() != "gather" for each in walk([node], set()))
+    return any(map(_gathers, walk([node], set())))
+
+
+def _gathers(node: Node) -> bool:
+    """As ours or the script's own autograd function does. torch's Gather only picks elements."""
+    return "gather" in kind_of(node).lower() != "gather"
 
 
 def signed(number: int) -> int:

@@ -5,6 +5,7 @@ on only while the loss has totals to join.
 """
 
 import enum
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
-from torchcrew.models.losses.origins import EXCHANGED, Call, Origin
+from torchcrew.models.losses.hidden import HiddenCalls
+from torchcrew.models.losses.origins import EXCHANGED, SPREAD, Call, Origin, Statistic
 from torchcrew.models.losses.terms import mark_formula
 from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
@@ -32,7 +34,8 @@ from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.modes import set_mode
 
 _PASSES = 8  # Backward passes that are followed after something new.
-_LONGEST_WAIT = 128  # For a loss that was not followed to come again, as a lazy penalty does.
+_FIRST_WAIT = 128  # For a loss that was not followed to come again, as a lazy penalty does.
+_NUMBERS_KEPT = 64
 _JUDGED = "torchcrew.judged"  # On the node, since a set of nodes would keep their graphs alive.
 _NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
 _NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
@@ -57,7 +60,12 @@ class _Tracer(TorchFunctionMode):
         self.has_gathered = False  # By torch.distributed, since the last backward pass.
         self._place = _Place.NOWHERE
         self._forms: set[object] = set()
-        self._missed: dict[object, int] = {}  # Forms that came unfollowed, and the wait for each.
+        self._missed: dict[object, int] = {}  # Forms that came unfollowed, each at which pass.
+        self._awaited: dict[object, int] = {}  # Until which pass.
+        self._count = 0  # Of backward passes.
+        self._are_inputs_clear = False  # Whether only their first dimension fits the batch.
+        self._hidden = HiddenCalls()
+        self._read: dict[float, tuple[Statistic, ...]] = {}  # Numbers taken out of tensors.
         self._share, self._samples = shares.EVEN, 1
         self._origins: Any = WeakIdKeyDictionary()
 
@@ -79,6 +87,11 @@ class _Tracer(TorchFunctionMode):
             if (dim := self._dim_in(tensor)) != GONE and not self._known(tensor):
                 self._note(tensor, Origin(1 if self._is_transposed_batch(tensor) else dim))
         self._has_lost_track = False
+        self._are_inputs_clear = share.samples is not None and all(
+            self._dim_in(each) == 0 and samples not in each.shape[1:2] and each.size(0) == samples
+            for each in inputs
+            if each.dim()
+        )
         self._go(_Place.MODEL)
 
     def leave_model(self, outputs: Sequence[Tensor]) -> None:
@@ -96,7 +109,7 @@ class _Tracer(TorchFunctionMode):
                 self._shapes_mislead |= by_shape != dim
             else:
                 dim = max(dim, UNKNOWN) if by_shape == GONE else by_shape
-            self._note(tensor, Origin(dim))
+            self._note(tensor, Origin(dim, statistics=known.statistics if known else ()))
         self._go(_Place.SCRIPT)
 
     def pause(self) -> None:
@@ -115,6 +128,7 @@ class _Tracer(TorchFunctionMode):
     def enter_backward(self, retains_graph: bool) -> None:
         self._is_retained = retains_graph and self._place is _Place.SCRIPT
         self.stop()
+        self._hidden.settle()
 
     def leave_backward(self) -> None:
         """A graph that was retained may give another loss."""
@@ -136,10 +150,17 @@ class _Tracer(TorchFunctionMode):
 
     def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
         """A backward pass begins, from a loss that has this `form` on the ranks."""
-        self._missed = {f: wait - 1 for f, wait in self._missed.items() if wait and f != form}
-        if form not in self._forms and not self.passes:
-            self._missed[form] = _LONGEST_WAIT
+        self._count += 1
+        self._awaited = {f: end for f, end in self._awaited.items() if end > self._count}
+        is_new = form not in self._forms
+        if is_new and not self.passes:
+            gap = self._count - self._missed.get(form, self._count)
+            self._missed[form] = self._count
+            self._awaited[form] = self._count + max(_FIRST_WAIT, 2 * gap)
         if self.passes:
+            self._forms.add(form)
+            self._awaited.pop(form, None)
+            self._read.clear()
             self._is_retained &= self.passes > 1
             if not self._is_retained:
                 self._origins.clear()
@@ -151,21 +172,32 @@ class _Tracer(TorchFunctionMode):
             parts = (part for each in joined for part in each.parts())
             if self._shapes_mislead or any(getattr(part, "is_of_model", False) for part in parts):
                 self.passes_in_models = self.passes
-        if self._missed or form not in self._forms:
-            self._forms.add(form)
+        if self._awaited or is_new:
             self.look_again()
 
     def statistics_in(self, loss: Tensor) -> list[tuple[str, list[float]]]:
         origin = self._known(loss) or Origin()
         return [
             (name, witness.tolist())
-            for name, witness, is_of_model in origin.statistics
+            for name, witness, is_of_model, *_ in origin.statistics
             if not is_of_model
         ]
+
+    def has_read(self, number: float) -> bool:
+        """Whether the script took this number out of a tensor, as with `item()`."""
+        return self._read_as(number) is not None
+
+    def _read_as(self, number: float) -> tuple[Statistic, ...] | None:
+        """An epsilon may have been added since."""
+        alike = (s for value, s in self._read.items() if math.isclose(value, number, rel_tol=1e-6))
+        return next(alike, None)
 
     def has_judged(self, node: Node) -> bool:
         """Whether the node is a total of samples that were followed all the way from a model."""
         return _JUDGED in node.metadata  # type: ignore[operator]
+
+    def averages_sums(self, node: Node) -> bool:
+        return bool(node.metadata.get(_JUDGED))  # type: ignore[attr-defined]
 
     def _go(self, place: _Place) -> None:
         self._place, is_on = place, place is not _Place.NOWHERE
@@ -226,6 +258,29 @@ class _Tracer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         name = _NAMES.get(name.strip("_"), name.strip("_"))
+        if torch.is_grad_enabled():
+            self._hidden.settle()
+        result = self._followed(func, name, args, kwargs)
+        if name in ("item", "int", "float") and type(result) in (int, float):
+            self._note_number(result, args[0])
+        if torch.is_grad_enabled():  # The call may have ended a `no_grad` block.
+            self._hidden.settle()
+        else:
+            origin = self._known(result) if type(result) is Tensor else None
+            self._hidden.note(name, args, kwargs, result, origin)
+        return result
+
+    def _note_number(self, number: float, tensor: Tensor) -> None:
+        origin = self._known(tensor) or Origin()
+        statistics = origin.statistics
+        if origin.formula and origin.is_sure and self._place is _Place.SCRIPT:
+            statistics += (Statistic(SPREAD, torch.tensor([number], device="cpu")),)
+        if len(self._read) >= _NUMBERS_KEPT:
+            del self._read[next(iter(self._read))]
+        # A number with few digits may as well be one that is written in the script.
+        self._read[number] = () if math.isclose(number, round(number, 3)) else statistics
+
+    def _followed(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         tensors = leaves((args[:1], ()) if name in ("to", "type_as") else (args, kwargs))
         can_follow = all(_is_followable(tensor) for tensor in tensors)
         self._has_lost_track |= not can_follow
@@ -257,13 +312,14 @@ class _Tracer(TorchFunctionMode):
         if origin.formula and number is not None:  # Of several results, as in a loop over classes.
             item = Formula(operator.getitem, ((origin.formula, number), {}))
             origin = replace(origin, formula=item)
+        if self._read and call.name in ("add", "sub", "div") and call.of_samples:
+            read = (s for n in call.args if type(n) is float for s in self._read_as(n) or ())
+            spread = (s for s in read if call.name != "div" or s.name != SPREAD)  # Else a count.
+            origin = replace(origin, statistics=(*origin.statistics, *spread))
         if self._share.samples is None:
             origin = replace(origin, statistics=())
         elif self._place is _Place.MODEL and origin.statistics:
-            marked = (
-                s if s.is_of_model else s._replace(is_of_model=True) for s in origin.statistics
-            )
-            origin = replace(origin, statistics=tuple(marked))
+            origin = replace(origin, statistics=self._in_model(origin.statistics, call))
         if call.name in ("add", "sub", "mul") and origin.dim >= 0:
             for tensor, known in call.inputs:  # Such as targets, which may be added up next.
                 if (not known or known.dim == UNKNOWN) and tensor.shape == result.shape:
@@ -276,8 +332,20 @@ class _Tracer(TorchFunctionMode):
             if origin.needs_joining and not (is_passed_on and call.name in _PASSED_ON):
                 mark_formula(node, origin.formula)
             if origin.is_sure and not any(each.is_of_model for each in origin.statistics):
-                node.metadata[_JUDGED] = True  # type: ignore[index]
+                node.metadata[_JUDGED] = call.averages_sums()  # type: ignore[index]
         return origin
+
+    def _in_model(self, statistics: Sequence[Statistic], call: Call) -> tuple[Statistic, ...]:
+        """Layers do much that the rules do not know. So a new one counts only beyond doubt."""
+        earlier = {id(each.witness) for _, o in call.inputs if o for each in o.statistics}
+        is_square = any(t.shape[:2] == (self._samples,) * 2 for t, _ in call.inputs)
+        is_clear = self._are_inputs_clear and not (is_square or self._has_lost_track)
+        return tuple(
+            each
+            if id(each.witness) in earlier or (each.is_firm and is_clear)
+            else each._replace(is_of_model=True)
+            for each in statistics
+        )
 
 
 def _is_followable(tensor: Tensor) -> bool:

@@ -78,7 +78,7 @@ def _outline_of(roots: Roots) -> tuple[object, Any]:
     outline, forward = terms.outline_of(roots[0][0])
     if forward is None:
         return None, None
-    exchanges = forward.by_store.count if forward.by_store else 0
+    exchanges = (forward.by_store.count, forward.by_store.missed) if forward.by_store else 0
     return (outline, forward.share, forward.samples, exchanges), forward
 
 
@@ -104,13 +104,21 @@ def _weigh(
     joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
     formulas = [terms.formula_of(node) for node, _ in joined]
     forms = {
-        (len(each.operands), *((r.form(), r.operations) for r in each.rows)) for each in accounts
+        (bool(each.operands), frozenset((row.form(), row.operations) for row in each.rows))
+        for each in accounts
     }
     tracer.end_pass(frozenset(forms), formulas)
-    refuse_unweighable(accounts)
+    refuse_unweighable(accounts, forward)
     factors: list[Any]
     if not accounts:  # The others may never come. The loader's counts are all that is known.
-        factors = [(term.forward or forward).share.weight for term in found]
+        weights = ((term.forward or forward).share.weight for term in found)
+        factors = [
+            forward.ranks * (weight > 0) if row.is_total else weight
+            for row, weight in zip(account.rows, weights, strict=True)
+        ]
+        if forward.by_store and is_whole and not forward.is_synced:
+            divisors = [(row.own_divisor, row.divisors) for row in account.rows]
+            forward.by_store.miss((divisors, account.operands, [float(each) for each in values]))
     elif not values and all(each == account for each in accounts):
         factors = [forward.ranks if row.is_total else 1 for row in account.rows]
         if outline:
@@ -167,8 +175,8 @@ def _exchange(
     if model is None or is_joining(model):
         return [], 0
     if forward.is_spent or not (forward.is_synced and is_whole):
-        in_step = is_whole and not forward.is_spent and forward.share.samples is not None
-        return by_store.gather(account, in_step) or [], dist.get_rank(group)
+        kind = (forward.share.samples is None,) if is_whole and not forward.is_spent else None
+        return by_store.gather(account, kind) or [], dist.get_rank(group)
     forward.is_spent = True
     by_store.close()
     all_same, message = getattr(model, "_all_same", None), _pickled(account)

@@ -1,0 +1,69 @@
+"""The counts that a loss takes inside a custom autograd function or a reentrant checkpoint.
+
+Both run without a graph, so the tracer shows this module every call that has none.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchcrew.models.losses.origins import Origin, is_loss
+
+_KEY = "torchcrew.hidden"
+_COUNTS_KEPT = 256
+
+
+class Inside(NamedTuple):
+    """What a stretch of calls without a graph has shown."""
+
+    counts: list[Any]  # Whatever may have become a divisor.
+    sums: bool  # Whether the result is a sum over the samples.
+
+
+class HiddenCalls:
+    """Collects the calls, until one with a graph shows that their results have got a node."""
+
+    def __init__(self) -> None:
+        self._counts: deque[Any] = deque(maxlen=_COUNTS_KEPT)
+        # If nothing is seen to divide, a kernel may divide by these.
+        self._read: deque[int] = deque(maxlen=_COUNTS_KEPT)
+        self._results: Any = WeakIdKeyDictionary()
+
+    def note(self, name: str, args: Any, kwargs: Any, result: Any, origin: Origin | None) -> None:
+        if (count := _count_in(name, args, kwargs, result)) is not None:
+            self._counts.append(count)
+        if name == "item" and type(result) is int:
+            self._read.append(result)
+        if type(result) is Tensor and result.numel() == 1 and not result.requires_grad:
+            self._results[result] = bool(origin and origin.summed)
+
+    def settle(self) -> None:
+        if not (self._counts or self._read or self._results):
+            return
+        for result, sums in list(self._results.items()):
+            if result.grad_fn:
+                result.grad_fn.metadata[_KEY] = Inside(list(self._counts or self._read), sums)
+        for each in self._counts, self._read, self._results:
+            each.clear()
+
+
+def inside(node: Node) -> Inside | None:
+    return node.metadata.get(_KEY)  # type: ignore[attr-defined, no-any-return]
+
+
+def _count_in(name: str, args: Any, kwargs: Any, result: Any) -> Any:
+    if name == "div" and isinstance(divisor := args[-1], int | float | Tensor):
+        if not isinstance(divisor, Tensor):
+            return divisor
+        return None if divisor.dim() or divisor.is_complex() else divisor.detach().clone()
+    is_mean = name == "mean" or (is_loss(name) and kwargs.get("reduction") == "mean")
+    if not (is_mean and args and type(result) is Tensor and result.dim() == 0):
+        return None
+    if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
+        kept = args[1] != kwargs.get("ignore_index", -100)
+        weights = kwargs.get("weight")
+        return kept.sum() if weights is None else (weights[args[1] * kept] * kept).sum()
+    return args[0].numel()
