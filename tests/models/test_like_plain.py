@@ -493,6 +493,28 @@ def built_on_the_meta_device(way, wrap, samples):
     return fit_plainly(model, samples)
 
 
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2, nn.LayerNorm(4)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        padding = torch.tensor([[False, False], [False, True]])
+        return self.head(self.encoder(torch.stack([x, -x]), src_key_padding_mask=padding).mean(1))
+
+
+@script("frozen", "trained")
+def padded_positions_of_an_encoder(way, wrap, samples):
+    """In evaluation, torch's fast path puts zeros there, unless the encoder gets gradients."""
+    net = Pooled()
+    net.encoder.eval().requires_grad_(way == "trained")
+    model = wrap(net)
+    weights = fit_plainly(model, samples)
+    with torch.no_grad():
+        return weights, model.eval()(PROBE), copy.deepcopy(model)(PROBE)
+
+
 def run(name, wrap, numbers):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)

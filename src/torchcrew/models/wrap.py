@@ -17,6 +17,7 @@ from torchcrew.models.consistency.monitor import watch
 from torchcrew.models.ddp.agreement import torch_shortfall
 from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
+from torchcrew.models.encoders import keep_padding_zero
 from torchcrew.models.fsdp.blocks import Layers, find_blocks
 from torchcrew.models.losses.marking import weigh_by_hooks
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
@@ -97,6 +98,7 @@ def wrap_model(
             is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
         fork_in_forward(model)
+        keep_padding_zero(model)
         watch(model, mesh, options)
     if is_unfilled:
         Unfilled(model)
