@@ -1,6 +1,7 @@
 """Sharding of a map-style dataset by its sampler's indices, so a rank loads only its samples."""
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +24,10 @@ from torchcrew.data.steps import (
     on_main_thread,
     spread,
 )
+from torchcrew.data.transfer import collate_to_send
 from torchcrew.errors import UsageError
-from torchcrew.runtime.collectives import all_gather
+from torchcrew.runtime import step_values
+from torchcrew.runtime.groups import cpu_group
 from torchcrew.runtime.shares import EVEN, Share, get_data_split
 
 # Samples drawn at a time from torch's own samplers, which do not react to training. Changing the
@@ -81,6 +84,8 @@ class IndexedSource:
         self._loader = copy_loader(
             loader, **{"batch_sampler" if self._batched else "sampler": self._feed}
         )
+        if loader.num_workers and type(loader) is DataLoader:  # A subclass may call it itself.
+            self._loader.collate_fn = functools.partial(collate_to_send, loader.collate_fn)
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._source), self.stride())
@@ -200,7 +205,8 @@ def _check_agreement(epoch: int, items: Iterable[Any]) -> None:
     # Only whole numbers print alike on every rank.
     flat = itertools.chain.from_iterable(i if isinstance(i, list) else [i] for i in items)
     order = derive([int(item) for item in flat if hasattr(item, "__index__") and _is_one(item)])
-    epochs, orders = zip(*all_gather((epoch, order)), strict=True)
+    told = step_values.gather((epoch, order), cpu_group(), "draws from a sharded loader")
+    epochs, orders = zip(*told, strict=True)
     if len(set(epochs)) > 1:
         raise UsageError(
             f"The ranks are in different passes over a sharded loader, {list(epochs)}, so their "
