@@ -55,10 +55,10 @@ def inside(node: Node) -> Inside | None:
 
 
 def _count_in(name: str, args: Any, kwargs: Any, result: Any) -> Any:
-    if name == "div" and isinstance(divisor := args[-1], int | float | Tensor):
-        if not isinstance(divisor, Tensor):
-            return divisor
-        return None if divisor.dim() or divisor.is_complex() else divisor.detach().clone()
+    if name == "div" and len(args) == 2:
+        if type(divisor := args[1]) is Tensor and not (divisor.dim() or divisor.is_complex()):
+            return divisor.detach().clone()
+        return divisor if type(divisor) in (int, float) else None
     is_mean = name == "mean" or (is_loss(name) and kwargs.get("reduction") == "mean")
     if not (is_mean and args and type(result) is Tensor and result.dim() == 0):
         return None
