@@ -31,7 +31,7 @@ class _Outgoing:
 
     def __reduce__(self) -> tuple[Any, ...]:
         pickler = ForkingPickler(file := io.BytesIO())
-        pickler.dispatch_table[UntypedStorage] = _reduce  # type: ignore[index]
+        pickler.dispatch_table[UntypedStorage] = _reduce
         pickler.dump(self.batch)
         return pickle.loads, (file.getvalue(),)
 

@@ -10,14 +10,11 @@ _yield_core = ctypes.CDLL(None).sched_yield
 _CORES = os.cpu_count() or 1
 
 
-def stay_awake(is_over: Callable[[], bool], seconds: float, ranks: int) -> bool:
-    """Ask `is_over` for at most `seconds`, and return its last answer.
+def stay_awake(is_over: Callable[[], bool], seconds: float, ranks: int) -> None:
+    """Ask `is_over` for at most `seconds`, until it says so.
 
     Any thread that wants the core gets it. If this host's `ranks` must share cores, it asks once.
     """
     deadline = time.perf_counter() + (seconds if ranks <= _CORES else 0)
-    while not is_over():
-        if time.perf_counter() >= deadline:
-            return False
+    while not is_over() and time.perf_counter() < deadline:
         _yield_core()
-    return True

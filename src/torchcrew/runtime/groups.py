@@ -1,6 +1,7 @@
 """The process groups that carry our own messages, and how groups end."""
 
 import threading
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,6 +20,7 @@ _DESTROY_SECONDS = 10.0
 timeout = DEFAULT_TIMEOUT  # That of the default group, if setup() started it.
 
 _side_groups: dict[tuple[str, dist.ProcessGroup], dist.ProcessGroup] = {}
+_with_cpu: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()  # Each step asks.
 
 
 def has_group() -> bool:
@@ -47,7 +49,11 @@ def cpu_group() -> dist.ProcessGroup:
     """A group of all ranks that takes CPU tensors. Call it on every rank."""
     group = world()
     # Only a group that the script started itself can lack a CPU backend.
-    return group if "cpu" in backends(group) else _side_group("cpu", None)
+    if group not in _with_cpu:
+        if "cpu" not in backends(group):
+            return _side_group("cpu", None)
+        _with_cpu.add(group)
+    return group
 
 
 def untimed_group() -> dist.ProcessGroup:

@@ -38,10 +38,10 @@ for step in range(3):
 """
 
 
-def launch(warm, fault, *options):
-    script = warm.write("train.py", SCRIPT)
+def launch(warm, fault, *options, script=SCRIPT, ranks=3):
+    script = warm.write("train.py", script)
     run = warm.run(
-        "run", "-n", 3, *options, script, fault, env={"TORCHCREW_DEVICE": "cpu"}, status=None
+        "run", "-n", ranks, *options, script, fault, env={"TORCHCREW_DEVICE": "cpu"}, status=None
     )
     assert "Root cause: " in run.stderr, run.stderr
     return run.returncode, run.stderr[run.stderr.index("Root cause: ") :]
@@ -66,6 +66,14 @@ def test_a_killed_rank_is_blamed_and_leaves_no_file(warm):
     held = (warm.folder / "held.txt").read_text().splitlines()
     assert held or sys.platform != "linux"
     assert [path for path in held if Path(path).exists()] == []
+
+
+def test_a_killed_rank_is_blamed_when_two_swap_their_gradients_over_gloo(warm):
+    script = SCRIPT.replace("bucket_config=tc.BucketConfig(enabled=False)", "shared_memory=False")
+    script = script.replace('assert model.get_overlap_stats()["transport"] == "shared memory"', "")
+    status, report = launch(warm, "kill", script=script, ranks=2)
+    assert_blames_rank_1(report, "was killed by SIGKILL")
+    assert status == 128 + 9
 
 
 def test_a_hanging_rank_is_named_with_the_reduction_that_it_has_not_entered(warm):

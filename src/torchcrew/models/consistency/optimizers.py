@@ -127,7 +127,7 @@ def watch_optimizers() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or not monitors:
         return
-    if optimizer not in records:
-        records[optimizer] = OptimizerRecord(optimizer)
+    if (record := records.get(optimizer)) is None:
+        record = records[optimizer] = OptimizerRecord(optimizer)
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    records[optimizer].before_step(optimizer, has_closure)
+    record.before_step(optimizer, has_closure)

@@ -230,7 +230,8 @@ class CommHook:
         self._held: list[tuple[dist.GradBucket, Future[Tensor]]] = []
         self._works: list[Work] = []
         self._must_wait = False
-        self._latest: Future[Tensor] | None = None  # On the CPU.
+        # Ends the last bucket's reduction on the CPU. A callback would have to wait for the GIL.
+        self._conclude: Callable[[], None] | None = None
         self._local_ranks = get_local_world_size()
         self._user: UserHook | None = None
         self.joining = False
@@ -267,9 +268,9 @@ class CommHook:
     def finish(self) -> None:
         """Start what was held back, and wait for all of it."""
         self._release()
-        latest, self._latest = self._latest, None
-        if latest is not None:
-            stay_awake(latest.done, _AWAKE_SECONDS, self._local_ranks)
+        conclude, self._conclude = self._conclude, None
+        if conclude is not None:
+            conclude()
         works, self._works = self._works, []
         for work in works:
             work.wait(self._config.sync_timeout_secs)
@@ -285,8 +286,7 @@ class CommHook:
         buffer = bucket.buffer()
         work = Work(buffer.device) if self._is_watched() else None
         if self._user is None:
-            future = self._average(buffer)
-            self._latest = future if buffer.is_cpu else None
+            future = self._average(buffer, bucket.is_last())
         else:
             future = self._user.function(self._user.state, bucket)
         if work is not None:
@@ -300,26 +300,40 @@ class CommHook:
             self._watcher.timeline.pauses.append((work.span[0], stamp(buffer.device)))
         return future
 
-    def _average(self, buffer: Tensor) -> "Future[Tensor]":
+    def _average(self, buffer: Tensor, is_last: bool) -> "Future[Tensor]":
         """The same arithmetic as torch's, since other ranks may be running without this hook."""
         group = self._group
         buffer.mul_(1 / group.size())
         # Under join(), a rank that has had no input has no hook.
         if self._is_everywhere and group.size() == 2 and not self._watcher.reductions.is_irregular:
-            return self._swap_and_add(buffer)
-        handle = dist.all_reduce(buffer, group=group, async_op=True)
-        return handle.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+            handle, addend = self._swap(buffer), buffer
+        else:
+            handle, addend = dist.all_reduce(buffer, group=group, async_op=True), None
 
-    def _swap_and_add(self, buffer: Tensor) -> "Future[Tensor]":
-        """The sum over two ranks in one round. Gloo's all_reduce sends as many bytes in several."""
+        def sum_of(done: "Future[list[Tensor]]") -> Tensor:
+            return done.value()[0] if addend is None else addend.add_(done.value()[0])
+
+        if not (is_last and buffer.is_cpu) or self._is_watched():
+            return handle.get_future().then(sum_of)
+        promise: Future[Tensor] = Future()
+
+        def conclude() -> None:
+            stay_awake(handle.is_completed, _AWAKE_SECONDS, self._local_ranks)
+            handle.wait()
+            promise.set_result(sum_of(handle.get_future()))
+
+        self._conclude = conclude
+        return promise
+
+    def _swap(self, buffer: Tensor) -> dist.Work:
+        """Get the other rank's in one round. Gloo's all_reduce sends as many bytes in several."""
         # Not by its index, which is 0 for all buckets in the first step of a static graph.
         bucket = buffer.data_ptr(), buffer.numel(), buffer.dtype
         if (theirs := self._received.get(bucket)) is None:
             theirs = self._received[bucket] = torch.empty_like(buffer)
         sizes = [buffer.numel()] * 2
         sizes[self._group.rank()] = 0
-        swapped = self._group.alltoall_base(theirs, buffer, sizes, sizes).get_future()
-        return swapped.then(lambda done: buffer.add_(done.value()[0]))  # type: ignore[no-any-return]
+        return self._group.alltoall_base(theirs, buffer, sizes, sizes)
 
     def _is_watched(self) -> bool:
         return self._watcher.measuring or self._config.sync_timeout_secs is not None
