@@ -49,6 +49,10 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         """Whether the next backward pass is reduced in another way."""
         raise NotImplementedError
 
+    def _reduces_all_at_once(self) -> bool:
+        """Whether it is sure that nothing is reduced before backward has ended."""
+        raise NotImplementedError
+
     def _before_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         raise NotImplementedError
 
@@ -213,7 +217,10 @@ class ControlledDDP(nn.parallel.DistributedDataParallel):
         if is_observed or self._delay_all_reduce_all_params:
             return super().forward(*inputs, **kwargs)
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
-        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+        # torch tells the compiler to cut its graphs between buckets by setting an attribute of the
+        # class. That empties Python's cache of all the others.
+        run = self.module if self._reduces_all_at_once() else self._run_ddp_forward
+        return self._post_forward(run(*inputs, **kwargs))
 
     @untraced
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:

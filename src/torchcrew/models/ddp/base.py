@@ -247,6 +247,10 @@ class Base(ControlledDDP):
             and "buffer_hook" not in vars(self)
         )
 
+    def _reduces_all_at_once(self) -> bool:
+        is_one_bucket = self._built is not None and len(self._built.buckets) == 1
+        return is_one_bucket and self._shm is not None and self._bypasses_reducer()
+
     def _is_out_of_date(self) -> bool:
         """Whether the reducer no longer fits the parameters. Cheap enough to ask in every step."""
         trainable = [parameter.requires_grad for parameter in self._managed]
