@@ -128,14 +128,16 @@ def _loader(data):
 def _count(directory):
     for data in "even", "dropped", "stream":
         loader, run = _loader(data), Counter()
-        own = {"samples": Counter(), "tokens": Counter(), "shifted": Counter()}
+        own = {"samples": Counter(), "tokens": Counter(), "shifted": Counter(), "views": Counter()}
         boxes = {name: Box(counter) for name, counter in own.items()}
         checkpointer = tc.Checkpointer(
             directory / data, loader=loader, run=run, box=Box(run), own=own["tokens"], **boxes
         )
         for step, x in enumerate((x for _ in range(2) for x in loader), 1):
             run.update(tokens=tc.all_reduce(x.numel()), samples=8, unpadded=41)
-            for name, count in zip(own, (len(x), x.numel(), x[:, 1:].numel()), strict=True):
+            for name, count in zip(
+                own, (len(x), x.numel(), x[:, 1:].numel(), 7 * len(x)), strict=True
+            ):
                 own[name]["seen"] += count
             if step in (7, 8):
                 checkpointer.save(step)
@@ -154,7 +156,7 @@ def test_a_count_for_the_whole_run_comes_back_at_another_size_and_a_ranks_own_do
     for data, step in itertools.product(("even", "dropped", "stream"), (7, 8)):  # noqa: B007
         restore(run=(run := Counter()), box=(box := Box(Counter())))
         assert run == box.state == {"tokens": 48 * step, "samples": 8 * step, "unpadded": 41 * step}
-        for name, each in ("samples", 4), ("tokens", 24), ("shifted", 20):
+        for name, each in ("samples", 4), ("tokens", 24), ("shifted", 20), ("views", 28):
             assert f"{name}.seen ({each * step})" in error_of(restore, **{name: Box(Counter())})
     assert "subclass of dict" in error_of(restore, own={"seen": 0})
     restore(own=(own := Totals(seen=0)))

@@ -74,9 +74,7 @@ def _save_objects(directory):
     tc.Checkpointer(directory, optimizer=optimizer, norm=norm, **objects).save(2)
 
 
-def test_at_another_size_equal_objects_come_back_and_the_rest_is_merged_or_refused(
-    tmp_path, capsys
-):
+def test_at_another_size_equal_objects_come_back_and_the_rest_is_merged_or_refused(tmp_path):
     on_ranks(2, _save_objects, tmp_path)
     equal, norm = Box({"updates": 0}), nn.BatchNorm1d(1)
     tc.Checkpointer(tmp_path, equal=equal, norm=norm).restore()
@@ -86,9 +84,11 @@ def test_at_another_size_equal_objects_come_back_and_the_rest_is_merged_or_refus
     differing, counting = Box(), Box({"seen": {"samples": 0}, "tokens": torch.tensor(0)})
     message = error_of(tc.Checkpointer(tmp_path, differing=differing).restore)
     assert "differed in differing.total." in message and differing.state is None
-    tc.Checkpointer(tmp_path, counting=counting).restore()
+    restore = tc.Checkpointer(tmp_path, counting=counting).restore
+    assert "counting.seen.samples (160), counting.tokens (999) may count" in error_of(restore)
+    counting.merge_state_dicts = lambda states: states[0]
+    restore()
     assert counting.state == {"seen": {"samples": 160}, "tokens": 999}
-    assert "gets counting.seen.samples, counting.tokens as saved" in capsys.readouterr().err
 
     differing.merge_state_dicts = lambda states: {"total": sum(each["total"] for each in states)}
     tc.Checkpointer(tmp_path, differing=differing).restore()

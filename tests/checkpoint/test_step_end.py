@@ -100,6 +100,77 @@ def test_a_stop_or_a_crash_loses_no_evaluation(ranks, how, deed, tmp_path):
     assert resumed == [(4, *each[1:]) for each in whole]
 
 
+def _steered(directory, how=None):
+    """Each third step is followed by an evaluation that lowers the rate."""
+    tc.seed_everything(0)
+    model, best = tc.wrap_model(nn.Linear(4, 2)), {"step": 0}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+    loader = tc.shard(DataLoader(torch.randn(24, 4)))
+    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "best": best}
+    checkpointer = tc.Checkpointer(directory, loader=loader, **state)
+    start = step = checkpointer.restore()
+    for x in loader:
+        assert (how, step) != ("crash after it", 9)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        if (how, step := step + 1) == ("stop in it", 9):
+            signal.raise_signal(signal.SIGUSR1)
+        checkpointer.autosave(step, every=9 if how == "save and crash in it" else 4)
+        if step % 3 == 0:
+            assert step != 9 or not str(how).endswith("in it")
+            if step == 9 and tc.is_main():
+                best["step"] = step
+            elif step != 9:
+                plateau.step(-step)
+            tc.barrier()
+        if step == 8 and how == "save and crash in it":
+            checkpointer.save(step)
+    return start, best, tc.unwrap(model).weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("how", "safe"),
+    [("crash in it", 8), ("save and crash in it", 8), ("stop in it", 8), ("crash after it", 9)],
+)
+def test_a_step_whose_evaluation_steers_counts_only_with_that(how, safe, tmp_path):
+    whole = on_ranks(2, _steered, tmp_path / "whole")
+    with pytest.raises(tc.RunFailed, match=f"safe at step {safe}"):
+        on_ranks(2, _steered, tmp_path / "run", how)
+    assert on_ranks(2, _steered, tmp_path / "run") == [(safe, *each[1:]) for each in whole]
+
+
+def _short_epochs(directory, stops=False):
+    tc.seed_everything(0)
+    model = tc.wrap_model(nn.Linear(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    loader = tc.shard(DataLoader(torch.randn(24, 4), shuffle=True))
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    checkpointer = tc.Checkpointer(directory, **state)
+    start = step = checkpointer.restore()
+    for _ in loader.epochs(3):
+        for x in loader:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            if (step := step + 1) == 4 and stops:
+                signal.raise_signal(signal.SIGUSR1)
+            checkpointer.autosave(step)
+            if step % 4 == 0:
+                break
+        scheduler.step()
+    return start, step, tc.unwrap(model).weight.tolist()
+
+
+def test_a_break_after_the_call_still_ends_the_epoch(tmp_path):
+    whole = on_ranks(2, _short_epochs, tmp_path / "whole")
+    with pytest.raises(tc.RunFailed, match="SIGUSR1"):
+        on_ranks(2, _short_epochs, tmp_path / "run", True)
+    assert on_ranks(2, _short_epochs, tmp_path / "run") == [(4, *each[1:]) for each in whole]
+
+
 @pytest.mark.parametrize("has_dropout", [True, False])
 @pytest.mark.parametrize("every", [1, 3])
 def test_numbers_that_may_serve_training_do_not_come_again(every, has_dropout, tmp_path):

@@ -62,7 +62,11 @@ def _faults():
         outcome(Samples(lambda n: (torch.ones(3) * n, (n + rank) % 4))),
         outcome(split),
         outcome(range(40 * rank, 40 * rank + 40)),
+        outcome(Samples(lambda n: (n, n + 1000 * rank))),
     ]
+    tc.seed_everything(0, per_rank=True)
+    datasets.append(outcome(TensorDataset(torch.randn(40, 2), torch.randint(2, (40,)))))
+    tc.seed_everything(0)
     streams = [
         outcome(Generated(lambda: order)),
         outcome(Generated(lambda: [(n + rank) % 5 for n in range(5)]), **forked),
@@ -76,7 +80,7 @@ def _faults():
 
 def test_data_that_differs_between_ranks_is_refused_on_every_rank():
     for datasets, streams, late, unchecked in on_ranks(2, _faults):
-        assert ["in the same order" in error for error in datasets] == [True] * 7
+        assert ["in the same order" in error for error in datasets] == [True] * 9
         assert ["the same samples" in error for error in streams] == [True] * 3
         assert "differs at step 2" in late
         assert unchecked == ""
@@ -86,7 +90,7 @@ def _harmless():
     rank = tc.get_rank()
     tc.seed_everything(0, per_rank=True)
     unseeded, by_rank = np.random.default_rng(), random.Random(rank)
-    quiet = [
+    return [
         outcome(Samples(lambda n: (torch.rand(3), np.random.rand(), random.random(), n))),
         outcome(Samples(lambda n: (unseeded.random(3), n))),
         outcome(Samples(lambda n: n * by_rank.choice([-1, 1]))),
@@ -96,10 +100,7 @@ def _harmless():
         outcome(Generated(lambda: (by_rank.randrange(60) for _ in range(400)))),
         outcome(Generated(lambda: (torch.rand(2) + n for n in range(100)))),
     ]
-    return quiet, outcome(TensorDataset(torch.randn(40, 2), torch.randint(2, (40,))))
 
 
 def test_augmentation_and_streams_that_split_themselves_cause_no_word():
-    (quiet, made_up), other_rank = on_ranks(2, _harmless)
-    assert (quiet, "") == other_rank == ([""] * 8, "")
-    assert made_up.count("\n") == 1 and "WARNING" in made_up and "setup(seed=)" in made_up
+    assert on_ranks(2, _harmless) == [[""] * 8] * 2

@@ -210,6 +210,21 @@ def test_any_loop_resumes_from_any_step(world_size):
         assert {name: stops for name, stops in found.items() if stops} == {}
 
 
+def test_copies_that_a_thread_hands_over_unseen_are_refused():
+    def unseen(loader, change):
+        batches = queue.SimpleQueue()
+        thread = threading.Thread(target=lambda: [batches.put(change(each)) for each in loader])
+        thread.start()
+        thread.join()
+        return ([batches.get()] for _ in range(len(loader)))
+
+    whole = Run(lambda loader: unseen(loader, lambda batch: batch), noisy=False, every=2)
+    assert len(whole.train()) == 14
+    run = Run(lambda loader: unseen(loader, copy.deepcopy), noisy=False)
+    assert "queue.Queue" in error_of(run.train) and len(run.states) == 1
+    assert "end_pass()" in error_of(Run(plain).train, run.states[0])
+
+
 def test_a_prefetcher_that_draws_across_passes_resumes_at_the_end_of_one():
     def train(steps, state=None):
         run = Run(plain)

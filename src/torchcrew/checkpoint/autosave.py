@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchcrew.checkpoint import saving
 from torchcrew.checkpoint.agreement import Bid, current_agreement
 from torchcrew.checkpoint.failures import say_on_main
 from torchcrew.data.loader import ShardedLoader, call_after_body, will_end_body
-from torchcrew.runtime import activity, preemption
+from torchcrew.runtime import activity, preemption, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.identity import is_distributed, is_main
 from torchcrew.text import signal_name
@@ -48,6 +48,7 @@ class Schedule:
 
     def __init__(self, directory: Path, loaders: Iterable[ShardedLoader] = ()) -> None:
         self._directory, self._loaders = directory, weakref.WeakSet(loaders)
+        self._has_loaders = bool(self._loaders)
         self._number: int | None = None
         self._call = 0  # The latest, among those of all schedules.
         self._step: int | None = None
@@ -58,11 +59,18 @@ class Schedule:
         self._gaps = deque([0.0], maxlen=2)  # Before the latest calls. One may be an evaluation.
         self._longest_gap = 0.0
         self._proposed = False
+        # A save that waits: its step, the optimizers' steps by then, and the method that makes it.
+        self._waiting: tuple[int, int, weakref.WeakMethod[Any]] | None = None
         self._stopped_at: int | None = None  # The step that it has saved since the signal.
         preemption.protect_loader_workers()  # The first epoch's start before the first call.
 
-    def follow(self, step: int, every: int | None, save: Callable[..., None]) -> None:
-        """Do what this call is to do: nothing, `save(step, blocking=...)`, or that and exit."""
+    def follow(
+        self, step: int, every: int | None, save: Callable[..., None], *, late: bool = False
+    ) -> None:
+        """Do what this call is to do: nothing, `save(step, blocking=...)`, or that and exit.
+
+        If any rank says `late`, the save waits for the end of the loop's body.
+        """
         preemption.listen(interrupting=True)
         if self._number is None:
             self._number = next(_numbers)
@@ -75,15 +83,43 @@ class Schedule:
         agreed = self._agree(self._number, by_clock=every is None)
         _due.update(agreed.due)
         if number := activity.stop_signal or _signal or agreed.signal:
-            self._stop(step, save, before, number)
+            self._stop(step, save, before, number, late)
+        elif self._waiting:  # The body's end has not come.
+            self._save(step, save)
         elif self._number in _due or (every and step // every != previous // every):
             self._proposed = False
             _due.discard(self._number)
-            self._since = time.monotonic()
-            save(step, blocking=False)
-            self._cost = time.monotonic() - self._since
-            self._writer = saving.background_save(self._directory)
+            if not self._put_off(step, save, late):
+                self._save(step, save)
         self._returned = time.monotonic()
+
+    def _save(self, step: int, save: Callable[..., None]) -> None:
+        self._since, self._waiting = time.monotonic(), None
+        save(step, blocking=bool(_signal))
+        self._cost = time.monotonic() - self._since
+        self._writer = saving.background_save(self._directory)
+        if _signal:
+            with suppress(OSError):  # The terminal may have been closed.
+                say_on_main(f"saved step {step} in {self._directory}, after {signal_name(_signal)}")
+
+    def _put_off(self, step: int, save: Callable[..., None], late: bool) -> bool:
+        """Collective. Returns whether the save is left to the end of the loop's body."""
+        if not self._has_loaders:
+            return False
+        looping = list(filter(will_end_body, self._loaders))
+        are_late, are_looping = zip(*all_gather((late, bool(looping))), strict=True)
+        if not (any(are_late) and all(are_looping)):
+            return False
+        self._waiting = step, updates.total, weakref.WeakMethod(save)
+        for loader in looping:
+            call_after_body(loader, self._save_waiting)
+        return True
+
+    def _save_waiting(self, loader: ShardedLoader) -> None:
+        if self._waiting:
+            step, steps_then, reference = self._waiting
+            if steps_then == updates.total and (save := reference()):
+                self._save(step, save)
 
     def _measure(self) -> None:
         if self._returned is not None:
@@ -114,7 +150,9 @@ class Schedule:
         cost = math.inf if self._writer else self._cost
         return elapsed >= interval(cost, min(self._gaps), self._longest_gap) and is_main()
 
-    def _stop(self, step: int, save: Callable[..., None], before: int, number: int) -> None:
+    def _stop(
+        self, step: int, save: Callable[..., None], before: int, number: int, late: bool
+    ) -> None:
         """Save. Exit once the loop's other Checkpointers, called since `before`, hold this step.
 
         A resume begins with the next batch, so the rest of the loop's body runs first.
@@ -122,11 +160,10 @@ class Schedule:
         global _signal
         earlier = activity.stop_signal
         activity.stop_signal = _signal = number
-        save(step, blocking=True)
         is_first, self._stopped_at = self._stopped_at is None, step
+        if not (is_first and self._put_off(step, save, late)):
+            self._save(step, save)
         in_loop = [e for e in _recent.values() if (e._call > before if before else e._step == step)]
-        with suppress(OSError):  # The terminal may have been closed.
-            say_on_main(f"saved step {step} in {self._directory}, after {signal_name(number)}")
         if not is_first:
             self._exit()
         if all(each._stopped_at == step for each in in_loop):

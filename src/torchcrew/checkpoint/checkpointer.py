@@ -22,7 +22,7 @@ from torchcrew.checkpoint.settings import (
     unscheduled_settings,
 )
 from torchcrew.checkpoint.step_end import StepEnd
-from torchcrew.data.loader import ShardedLoader, expect_training
+from torchcrew.data.loader import ShardedLoader, expect_training, will_end_body
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.saved import find_fault, find_nan, nan_fault, placeholders_in
 from torchcrew.runtime import activity, updates
@@ -51,12 +51,14 @@ class Checkpointer:
         self._directory = write_through(_as_path(directory, "Checkpointer")).resolve()
         keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
-        loaders = [each for each in state.values() if isinstance(each, ShardedLoader)]
+        self._loaders = loaders = [
+            each for each in state.values() if isinstance(each, ShardedLoader)
+        ]
         self._schedule = Schedule(self._directory, loaders)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
         self._placeholders = placeholders_in(state)
         self._crash = CrashSaver(self._run, state, self._placeholders)
-        self._step_end = StepEnd(state, loaders, self.save, self._crash.note_body_end)
+        self._step_end = StepEnd(self._run, state, loaders, self.save, self._crash.note_body_end)
         if not state:
             raise UsageError(
                 "Checkpointer has nothing to save. Name the state, as in "
@@ -131,9 +133,10 @@ class Checkpointer:
         """
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)
-        self._crash.remember(step, self._start)
+        late = self._run.changes_late and any(map(will_end_body, self._loaders))
+        self._crash.remember(step, self._start, awaits_body=late)
         self._step_end.note_call()
-        self._schedule.follow(step, every, self.save)
+        self._schedule.follow(step, every, self.save, late=late)
 
     def restore(self, which: int | str | None = None) -> int:
         """Load a checkpoint and return its step: by default the newest, or 0 if there is none.

@@ -25,14 +25,18 @@ def counts_in(saved: Any, built: Any, path: KeyPath, steps: int) -> Iterator[tup
         yield dotted(path), int(saved)
 
 
-def counts_of_a_rank(
+def may_be_of_a_rank(
+    count: int,
     loader: ShardedLoader,
     place: Mapping[str, Any],
     shapes: Sequence[Sequence[int]],
     ranks: int,
     steps: int,
-) -> set[float]:
-    """What a rank would have counted of its batches, in the pass or in all, on reaching `place`."""
+) -> bool:
+    """Whether a rank may have counted this of its batches, in the pass or in all, up to `place`.
+
+    A count of its own that equals the other ranks' has grown by the same for each sample.
+    """
     position, passes = place.get("position", 0), place.get("epoch", 0)
     global_batch = ranks * next((shape[0] for shape in shapes if shape), 1)
     if isinstance(loader.sampler, Sized):
@@ -41,12 +45,14 @@ def counts_of_a_rank(
     else:
         samples = steps * global_batch if passes else position
     if ranks == 1:  # Any count is the whole run's too, so only the plainest is suspected.
-        return {position, samples}
+        return count in (position, samples)
     units = {1}
     for _, *sample in (shape for shape in shapes if len(shape) > 1):
         units |= {math.prod(sample), sample[0], sample[0] - 1}  # The last for shifted targets.
-    own = {total * unit / ranks for total in (position, samples) for unit in units}
-    return own - {samples * unit for unit in units}
+    if count in {samples * unit for unit in units}:
+        return False
+    is_of_pass = count * ranks in {position * unit for unit in units}
+    return is_of_pass or (samples > 0 and count * ranks % samples == 0)
 
 
 def _is_whole(value: Any) -> bool:

@@ -41,6 +41,7 @@ class Manifest(_ManifestHeader):
     nan: bool = False  # Whether training has left NaN or Inf in its state.
     at_failure: bool = False  # Saved as the run failed, and not by a call of the script's.
     lost: list[int] = []  # The ranks that had died by then. Each has a copy of another's state.
+    changes_late: bool = False  # Whether the loop's body has changed the state after autosave.
     writer: str = ""  # A random name of the run that saved it. Version 1 has none.
     # Its history: each writer's checkpoints up to this sequence number.
     history: dict[str, int] = {}

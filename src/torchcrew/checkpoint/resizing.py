@@ -8,7 +8,7 @@ import torch
 
 from torchcrew.checkpoint.adapters import DictState
 from torchcrew.checkpoint.capture import State, kind_of
-from torchcrew.checkpoint.counts import counts_in, counts_of_a_rank
+from torchcrew.checkpoint.counts import counts_in, may_be_of_a_rank
 from torchcrew.checkpoint.failures import CheckpointError, some
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import KeyPath, decode, decode_plain, dotted, encode, encode_plain
@@ -66,10 +66,10 @@ def merge_entries(
             steps = max(step, saved[0].get("updates", 0))
             counts = _counts(name, value, nodes[0], reader, steps)
             is_of_run = len(saved) == 1 and isinstance(value, DictState)
-            own = _own_counts(state, saved, steps) if counts and not is_of_run else ()
-            if suspects := [f"{key} ({count})" for key, count in counts.items() if count in own]:
+            own = (key for key in counts if _may_be_own(counts[key], state, saved, steps))
+            if not is_of_run and (suspects := [f"{key} ({counts[key]})" for key in own]):
                 problem = f"{some(suspects)} may count one rank's data, and not the whole run's"
-            else:
+            elif len(saved) == 1:
                 totals += counts
         if problem and strict:
             raise CheckpointError(
@@ -144,15 +144,15 @@ def _counts(name: str, value: Any, node: Any, reader: TensorReader, steps: int) 
     return dict(counts_in(saved, value.state_dict(), (name,), steps))
 
 
-def _own_counts(state: State, saved: list[Description], steps: int) -> set[float]:
-    """The numbers that a rank gets by counting what the saved loaders gave it."""
-    found: set[float] = set()
+def _may_be_own(count: int, state: State, saved: list[Description], steps: int) -> bool:
+    """Whether a rank may have got it by counting its own data. Only a saved loader can deny it."""
+    verdicts = []
     for name, loader in state.items():
         if isinstance(loader, ShardedLoader) and name in saved[0]["entries"]:
             place = _items(saved[0]["entries"][name]["state"])
             shapes = saved[0].get("changes", {}).get("batches", {}).get(name, [])
-            found |= counts_of_a_rank(loader, place, shapes, len(saved), steps)
-    return found
+            verdicts.append(may_be_of_a_rank(count, loader, place, shapes, len(saved), steps))
+    return any(verdicts) if verdicts else len(saved) > 1
 
 
 def carry_random_state(saved: list[Any], step: int) -> None:

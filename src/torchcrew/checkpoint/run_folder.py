@@ -42,6 +42,7 @@ class RunFolder:
         self._lock = lock_of(directory)
         self._of_models = [_lineages.setdefault(model, {}) for model in models]
         self._lineage: _Lineage | None = None
+        self.changes_late = False  # As in a manifest.
 
     @property
     def damaged(self) -> set[str]:
@@ -66,6 +67,7 @@ class RunFolder:
                 history[writer] = max(last, history.get(writer, 0))
         lineage.history, lineage.step = history, restored.step
         lineage.damaged.update(damaged)
+        self.changes_late |= restored.changes_late
 
     def begin_save(self, step: int, context: str, *, name: str | None, nan: bool) -> Manifest:
         """Collective. Take the lock, remove leftovers, and return a manifest without files."""
@@ -129,9 +131,9 @@ class RunFolder:
         history = {writer: last for writer, last in lineage.history.items() if writer in writers}
         history[lineage.writer] = sequence
         size = get_world_size()
-        return Manifest(
-            FORMAT, VERSION, step, sequence, size, {}, writer=lineage.writer, history=history
-        )
+        manifest = Manifest(FORMAT, VERSION, step, sequence, size, {}, history=history)
+        manifest.writer, manifest.changes_late = lineage.writer, self.changes_late
+        return manifest
 
 
 def _going_back(step: int, newest: Manifest, lineage: _Lineage) -> str:

@@ -1,7 +1,8 @@
 """What follows a save in the loop's body, such as an evaluation, and a resume would skip.
 
 The seeds that its loaders draw are given back. If it draws other numbers, which may serve training,
-or changes the state, the step is saved again, and noted again for a save at a failure.
+or changes the state, the step is saved again, and noted again for a save at a failure. Once it has
+changed the state, a step counts as whole only at the body's end.
 """
 
 import functools
@@ -12,20 +13,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from numpy.random.mtrand import get_bit_generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchcrew.checkpoint.capture import State, all_parameters
-from torchcrew.data.loader import ShardedLoader, call_after_body, is_in_body, place_of
+from torchcrew.checkpoint.run_folder import RunFolder
+from torchcrew.data.loader import (
+    ShardedLoader,
+    call_after_body,
+    has_broken_off,
+    is_in_body,
+    place_of,
+)
 from torchcrew.runtime import preemption, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.nested import map_leaves
-from torchcrew.runtime.rank_streams import TorchStates, get_torch_states, set_torch_states
+from torchcrew.runtime.rank_streams import (
+    TorchStates,
+    get_torch_states,
+    numpy_mark,
+    set_torch_states,
+)
 from torchcrew.torch_private.gradients import version_of
 
+_SCALARS = frozenset((int, float, bool, str))
 _LONGEST = 64  # Each step would be slowed by more than the length of a longer list or dict.
 # The CPU generator's state before and after each of the latest seeds that loaders drew.
 _seedings: deque[tuple[bytes, bytes]] = deque(maxlen=32)
@@ -42,15 +55,16 @@ class _Moment:
         self._marks, self._logged = _marks(state, thorough), _logged(state)
         self._others = _other_generators()
 
-    def is_outdated(self, *, by_draws: bool) -> bool:
+    def has_changed(self) -> bool:
+        return self._marks != _marks(self._state, self._thorough)
+
+    def has_drawn(self, now: TorchStates) -> bool:
+        return _has_drawn(self.torch, now) or self._others != _other_generators()
+
+    def has_logged(self) -> bool:
         """A History counts only after an evaluation or at a stop, as it may log each step here."""
-        keeps_log = self._passes != _passes or preemption.received()
-        return bool(
-            (by_draws and _has_drawn(self.torch, get_torch_states()))
-            or (by_draws and self._others != _other_generators())
-            or (keeps_log and self._logged != _logged(self._state))
-            or self._marks != _marks(self._state, self._thorough)
-        )
+        matters = self._passes != _passes or preemption.received()
+        return bool(matters) and self._logged != _logged(self._state)
 
     def is_same_step(self, loader: ShardedLoader) -> bool:
         return self.updates == updates.total and self.places.get(loader) == place_of(loader)
@@ -61,12 +75,13 @@ class StepEnd:
 
     def __init__(
         self,
+        run: RunFolder,
         state: State,
         loaders: list[ShardedLoader],
         save: Callable[..., None],
         on_end: Callable[[bool], None],
     ) -> None:
-        self._state, self._loaders = state, loaders
+        self._run, self._state, self._loaders = run, state, loaders
         self._save, self._on_end = weakref.WeakMethod(save), on_end
         self._at_call: _Moment | None = None
         self._at_start: TorchStates | None = None  # Of the step.
@@ -103,12 +118,24 @@ class StepEnd:
     def _after_body(self, loader: ShardedLoader) -> None:
         call = self._at_call
         self._at_start, self._at_call = self.give_back_numbers(), None
+        now = self._at_start or get_torch_states()
+        # A resume would go on with the pass that the loop has left.
+        has_left = call is not None and call.updates == updates.total and has_broken_off(loader)
         if call:
-            self._on_end(call.is_outdated(by_draws=True) and call.is_same_step(loader))
+            has_changed = call.has_changed()
+            is_outdated = has_changed or call.has_drawn(now) or call.has_logged()
+            is_outdated = is_outdated and call.is_same_step(loader)
+            self._run.changes_late |= has_changed and is_outdated
+            self._on_end(is_outdated or has_left)
         if self._saved is None or (save := self._save()) is None:
             return
         (step, saved), self._saved = self._saved, None
-        if saved.is_same_step(loader) and any(all_gather(saved.is_outdated(by_draws=bool(call)))):
+        if saved.updates != updates.total:
+            return
+        is_outdated = saved.is_same_step(loader) and (
+            saved.has_changed() or (bool(call) and saved.has_drawn(now)) or saved.has_logged()
+        )
+        if any(all_gather(is_outdated or has_left)):
             save(step, blocking=False)
 
 
@@ -132,6 +159,8 @@ def _watch_seeds() -> None:
 
 def _has_drawn(then: TorchStates, now: TorchStates) -> bool:
     """Whether torch's generators have given anything but loaders' seeds."""
+    if then == now:
+        return False
     state = then["cpu"]
     for before, after in list(_seedings):
         if before == state != now["cpu"]:
@@ -140,8 +169,7 @@ def _has_drawn(then: TorchStates, now: TorchStates) -> bool:
 
 
 def _other_generators() -> object:
-    numpy = get_bit_generator().state["state"].values()
-    return random.getstate(), [each if type(each) is int else each.tobytes() for each in numpy]
+    return random.getstate(), numpy_mark()
 
 
 def _logged(state: State) -> list[int]:
@@ -160,7 +188,7 @@ def _marks(state: State, thorough: bool) -> list[Any]:
         if isinstance(value, list | dict):
             marks.append(len(value))
         elif not isinstance(value, Tensor):
-            marks.append(repr(value))
+            marks.append(value if value == value else None)  # NaN equals nothing.
         elif thorough and type(value) is Tensor and value.numel() == 1:
             marks.append(repr(value.item()))
         else:
@@ -171,15 +199,23 @@ def _marks(state: State, thorough: bool) -> list[Any]:
         is_long = not thorough and isinstance(value, list | dict) and len(value) > _LONGEST
         return is_long or isinstance(value, int | float | str | Tensor)
 
+    def add_all(values: Any) -> None:
+        items = values.values() if type(values) is dict else values
+        is_flat = type(values) in (dict, list) and len(items) <= _LONGEST
+        if is_flat and _SCALARS.issuperset(map(type, items)):  # The usual case, and much faster.
+            marks.extend([each if each == each else None for each in items])
+        else:
+            map_leaves(add, values, is_marked)
+
     for value in state.values():
         if isinstance(value, Optimizer):
             groups = value.param_groups
             settings = [{**each, "params": ()} if thorough else each.get("lr") for each in groups]
-            map_leaves(add, settings, is_marked)
+            add_all(settings)
         elif isinstance(value, LRScheduler) and not thorough and hasattr(value, "last_epoch"):
             marks.append(value.last_epoch)
         elif isinstance(value, torch.GradScaler) and not thorough:
             continue  # Its state dict waits for the device.
         elif not (isinstance(value, nn.Module | ShardedLoader) or _is_history(value)):
-            map_leaves(add, value.state_dict(), is_marked)
+            add_all(value.state_dict())
     return marks

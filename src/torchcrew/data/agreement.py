@@ -23,8 +23,8 @@ from torchcrew.text import say
 
 Fingerprint = tuple[int, ...]  # A checksum of each field of a sample.
 
-_COMPARED, _REPEATS, _SEARCHED = 8, 8, 4096  # Samples of a dataset.
-_SECONDS = 5.0  # For each of the three.
+_COMPARED, _REPEATS = 8, 8  # Samples of a dataset.
+_SECONDS = 5.0  # For each of the two.
 _ELEMENTS = 1024  # Of a large array.
 STREAM_SAMPLES = 16384  # Of each rank's stream.
 _ENOUGH = 16  # So many equal samples are no chance.
@@ -83,43 +83,19 @@ def check_datasets(loader: DataLoader[Any], size: int) -> None:
     for index, row in rows.items():
         for rank, sample in enumerate(row):
             if _differing(sample, row[0], width) - changing:
-                fields = set().union(*(_differing(r[rank], r[0], width) for r in rows.values()))
-                others_agree = len(fields | changing) < width
-                _judge(loader, size, index, rank, sorted(fields - changing), others_agree)
-                return
+                raise UsageError(
+                    f"Sample {index} of the dataset ({type(loader.dataset).__name__}) differs "
+                    f"between rank 0 and rank {rank}, so a pass would cover no rank's dataset. "
+                    "Give shard the whole dataset, in the same order, on every rank: sort what "
+                    "comes from a set or from listing a folder, and call setup(seed=) before data "
+                    f"is made or split at random. {_OFF}"
+                )
 
 
 def _differing(one: Fingerprint, other: Fingerprint, width: int) -> set[int]:
     if len(one) != len(other):
         return set(range(width))
     return {field for field, pair in enumerate(zip(one, other, strict=True)) if len(set(pair)) > 1}
-
-
-def _judge(
-    loader: DataLoader[Any], size: int, index: int, rank: int, fields: list[int], others_agree: bool
-) -> None:
-    """Tell the same samples in another order from data that each rank has made up."""
-    samples = _load(loader, _spread(size, _SEARCHED)) if get_rank() in (0, rank) else []
-    keys = [derive([sample[field : field + 1] for field in fields]) for sample in samples]
-    found, seeds = zip(*all_gather((keys, torch.initial_seed())), strict=True)
-    pairs, known = list(zip(found[0], found[rank], strict=False)), set(found[0])
-    is_moved = any(ours != theirs and theirs in known for ours, theirs in pairs)
-    is_thorough = len(pairs) == size or len(pairs) ** 2 >= 10 * size
-    difference = (
-        f"Sample {index} of the dataset ({type(loader.dataset).__name__}) differs between "
-        f"rank 0 and rank {rank}"
-    )
-    if is_moved or not is_thorough or (seeds[0] == seeds[rank] and not others_agree):
-        raise UsageError(
-            f"{difference}, so a pass would repeat some samples and miss others. Give shard the "
-            "whole dataset, in the same order, on every rank: sort what comes from a set or from "
-            f"listing a folder, and call setup(seed=) before a random split. {_OFF}"
-        )
-    if is_main():
-        say(
-            f"WARNING: {difference}, and each rank trains on only a part of its own data. If the "
-            "data is made at random, call setup(seed=) first"
-        )
 
 
 def _spread(size: int, count: int) -> list[int]:

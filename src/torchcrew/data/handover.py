@@ -21,6 +21,11 @@ class Handover:
         for each in reachable_queues():
             self._follow(each)
 
+    @property
+    def has_queue(self) -> bool:
+        """Whether the loop has taken a batch from one."""
+        return self._taken is not None
+
     def latest(self, *, worked_on: bool) -> int:
         """The latest draw that can have reached the loop, or that it can have worked on."""
         if self._taken is None:

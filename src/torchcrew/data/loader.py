@@ -32,6 +32,12 @@ from torchcrew.runtime.seeds import get_random_state, set_random_state
 from torchcrew.text import say
 
 _STATE_VERSION = 2
+_UNACCOUNTED = (
+    "A thread has drawn more batches than the loop has taken steps, and the loader cannot see "
+    "which of them the loop has got, so a resume would skip some. Hand them over through a "
+    "queue.Queue, or use the DataLoader's num_workers. To go on from a checkpoint with the next "
+    "pass, call the loader's end_pass() after restoring it"
+)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class ShardedLoader:
         yield from self._run(this := self._begin(passes), start)
         if not this.drawn and start.position and self._epoch is None:
             # The state was saved in the last step, and this loop does not come back to close it.
-            self._progress.refusal = self._why_not_past(this)
+            self._progress.refusal = self._progress.refusal or self._why_not_past(this)
             before = self._before
             self._leave(this)
             start = self._next
@@ -233,6 +239,8 @@ class ShardedLoader:
 
         After a restore, this drops the rest of the pass that was saved.
         """
+        if self._is_restored:
+            self._progress.refusal = None
         if self._is_restored and self._next.position:
             start = self._next
             self._start = self._next = _ResumePoint(
@@ -305,7 +313,11 @@ class ShardedLoader:
         reached = self._reached(used)
         passes = [self._latest, used and used.of_pass]
         begun = [each.generators for each in passes if each and each.number == reached.epoch]
+        is_unaccounted = bool(used and self._progress.is_unaccounted(used))
+        if is_unaccounted:  # Not now, since a save writes first.
+            self._progress.refusal = _UNACCOUNTED
         return {
+            **({"unaccounted": True} if is_unaccounted else {}),
             "version": _STATE_VERSION,
             "seed": self._seed,
             **dataclasses.asdict(reached),
@@ -351,7 +363,7 @@ class ShardedLoader:
         fields = [field.name for field in dataclasses.fields(_ResumePoint)]
         by_version = {1: fields[:2], _STATE_VERSION: [*fields, "trains", "draws", "generators"]}
         keys = by_version.get(state.get("version", 0)) if isinstance(state, dict) else None
-        if not keys or state.keys() != {"version", "seed", *keys}:
+        if not keys or state.keys() - {"unaccounted"} != {"version", "seed", *keys}:
             raise UsageError(
                 f"{state!r:.200} is not the state of a sharded loader, up to version "
                 f"{_STATE_VERSION}. Pass what state_dict() returned, and upgrade torchcrew if a "
@@ -361,6 +373,8 @@ class ShardedLoader:
         set_generator_states(self._stream, state.get("generators", {}))
         start = _ResumePoint(**{name: state[name] for name in fields if name in state})
         self._go_to(start, is_restored=True, trains=state.get("trains", False))
+        if state.get("unaccounted"):
+            self._progress.refusal = _UNACCOUNTED
         if is_main():
             done = -(-start.position // self._source.stride())
             where = "after its last batch" if start.is_last else f"at batch {done + 1}"
@@ -419,6 +433,12 @@ def is_in_body(loader: ShardedLoader) -> bool:
     """Whether the script is inside a loop over the loader."""
     latest = loader._latest
     return bool(loader._current and latest and not (latest.is_released or latest.is_left))
+
+
+def has_broken_off(loader: ShardedLoader) -> bool:
+    """Whether the latest pass has been ended before its last batch."""
+    ended = loader._ended
+    return ended is not None and ended is loader._latest and not ended.is_exhausted
 
 
 def will_end_body(loader: ShardedLoader) -> bool:

@@ -85,6 +85,8 @@ class Progress:
         self._opening = 0  # The length of the latest that did.
         self._sites: list[Site] = []  # Of its first draws.
         self._bursts: Counter[int] = Counter()  # The lengths of the others.
+        self._steps_by: Counter[int] = Counter()  # By optimizer.
+        self._leads = 0  # The steps at which later batches than the loop's were seen to wait.
         self._marks = True
         self._queues: list[Sized] = []  # Those that may be a prefetcher's.
         self._queued_at_end = 0
@@ -163,6 +165,7 @@ class Progress:
             refusal, self.refusal = self.refusal, None
             raise UsageError(refusal)
         self.steps += 1
+        self._steps_by[id(optimizer)] += 1
         if self.steps == 1:
             self.trains, self.loop_code = True, {code for code, _ in call_site()}
         if self._used < self._count:
@@ -170,6 +173,7 @@ class Progress:
             count = draws[-1].number
             self._end_burst()
             used = count - self._ahead(draws)
+            self._leads += used < count
             # No draws keep time here, so each step is taken to use a batch at least.
             is_in_tail = self._is_exhausted and self._is_settled and self._queued() is None
             if is_in_tail or self.is_threaded():
@@ -177,6 +181,15 @@ class Progress:
             self._used = max(self._used, min(used, count, self._handed_over()))
         self._used_by[id(optimizer)] = self._used
         self._is_settled = True
+
+    def is_unaccounted(self, used: Draw) -> bool:
+        """Whether a thread may hold copies of batches that count as used, for all that is seen."""
+        if not self._handover or self._handover.has_queue or used.number < self._count:
+            return False
+        # A thread that copies holds two batches only for a moment.
+        keeps_originals = self._leads * 8 > self.steps
+        steps = max(self._steps_by.values(), default=0)
+        return self.trains and not keeps_originals and used.number > steps
 
     def may_train(self) -> bool:
         """Whether there has been autograd work, or a prefetcher holds all that was drawn."""

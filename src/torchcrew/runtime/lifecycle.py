@@ -27,6 +27,7 @@ from torchcrew.runtime.seeds import check_seed, seed_everything
 from torchcrew.system.network import check_gloo_interfaces, interface_towards, is_loopback, resolve
 from torchcrew.system.resources import affinity, usable_cpus
 from torchcrew.text import say_once
+from torchcrew.torch_private import old_fsdp
 
 _ready: dist.ProcessGroup | None = None  # The group that setup() has started or adopted.
 
@@ -201,6 +202,7 @@ def _mark_ready() -> None:
     global _ready
     groups.keep_groups()  # Now, because the script may destroy the group itself.
     _ready = groups.world()
+    old_fsdp.average_by_summing()  # Also for the script's own fully_shard.
 
 
 def _cleanup_at_exit(owner: int) -> None:

@@ -39,6 +39,7 @@ _DRAWS = {"rand", "randn", "randint", "normal", "bernoulli"}
 _DRAWS |= {"uniform_", "normal_", "bernoulli_", "random_"}
 # Watching for choices slows every operation, so it lasts for this many forward passes in training.
 _WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
+_MT19937_BYTES = 625 * 4  # Its key and its position.
 
 
 def get_torch_states() -> TorchStates:
@@ -137,9 +138,29 @@ class _PassFork:
         return {
             "torch": get_torch_states(),
             "torch_start": self.torch.start,
-            "numpy": np.random.get_state(legacy=False),
+            "numpy": _numpy_state(),
             "numpy_start": self.numpy_start,
         }
+
+
+def numpy_mark(bits: Any = None) -> bytes:
+    """It changes with each draw from NumPy's generator, and is much faster to read than a state."""
+    bits = bits or get_bit_generator()
+    if type(bits) is np.random.MT19937:
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return pickle.dumps(bits.state)
+
+
+def _numpy_state(bits: Any = None) -> dict[str, Any]:
+    """Of the global generator, or of `bits` as they would be there. Callers share the result."""
+    mark, (known, state) = numpy_mark(bits), _numpy_states.get(bits is None, (b"", {}))
+    if mark != known or state["has_gauss"]:  # That number is used up without a draw.
+        if bits is None:
+            state = dict(np.random.get_state(legacy=False))
+        else:
+            state = {**bits.state, "has_gauss": 0, "gauss": 0.0}
+        _numpy_states[bits is None] = mark, state
+    return state
 
 
 def _numpy_digest(bits: Any = None) -> bytes:
@@ -195,6 +216,7 @@ _lock = threading.RLock()  # A prefetcher's thread may begin or end a pass.
 _passes: dict[object, _Opening] = {}
 _fork: _PassFork | None = None
 _forwards: list[_Forward] = []
+_numpy_states: dict[bool, tuple[bytes, dict[str, Any]]] = {}  # The latest, each with its mark.
 _is_choice: dict[Position, bool] = {}  # By the place in the code that draws.
 
 
@@ -280,10 +302,9 @@ def read_streams() -> dict[str, Any]:
     """The states that `common_streams` would show, read without touching any generator."""
     with _lock:
         if _forwards or not _fork:
-            numpy = np.random.get_state(legacy=False)
-            return {"numpy": numpy, "torch": get_torch_states(), **vars(_streams)}
+            return {"numpy": _numpy_state(), "torch": get_torch_states(), **vars(_streams)}
         return {
-            "numpy": {**_fork.common_bits.state, "has_gauss": 0, "gauss": 0.0},
+            "numpy": _numpy_state(_fork.common_bits),
             "torch": dict(_fork.torch.replaced),
             **vars(_streams),
             "own": _fork.saved(),

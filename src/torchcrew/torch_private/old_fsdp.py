@@ -53,10 +53,23 @@ def gather_for_recomputation() -> None:
     kind._pre_forward = gather_first
 
 
-def average_by_summing(unit: Any) -> None:
+@functools.cache
+def average_by_summing() -> None:
     """Asked for a mean, the reduce-scatter of torch 2.8's Gloo returns the sum, without a word."""
-    if torch.__version__.startswith("2.8."):
-        unit.set_force_sum_reduction_for_comms(True)
+    if not torch.__version__.startswith("2.8."):
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    collectives: Any = _fsdp_collectives
+    factors = collectives._get_gradient_divide_factors
+
+    def summing(
+        shards: Any, replicas: Any, dtype: Any, device: str, factor: Any, sums: bool
+    ) -> Any:
+        is_gloo = device == "cpu" or torch.distributed.get_backend(shards) == "gloo"
+        return factors(shards, replicas, dtype, device, factor, sums or is_gloo)
+
+    collectives._get_gradient_divide_factors = summing
 
 
 def _hide_gathers_from_autograd() -> None:

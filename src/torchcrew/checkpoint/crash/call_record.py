@@ -96,6 +96,7 @@ class CallRecord:
         self.number, self.step = number, step  # Calls are numbered alike on all ranks.
         self.key = 2 * number + after_body  # A call may have a second record, of its step's end.
         self.obstacle = ""
+        self.awaits_body = False  # The rest of the loop's body may yet change this step's state.
         self.copies = DeviceCopies()
         self.gradients = TensorNotes()
         self._gradients: dict[str, Note] = {}

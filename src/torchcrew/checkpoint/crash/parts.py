@@ -45,6 +45,10 @@ class HeldState:
     def offer(self, record: CallRecord, has_stepped: bool) -> Offer:
         if record.obstacle:
             return Offer(record.step, record.obstacle)
+        if record.awaits_body:
+            return Offer(
+                record.step, "the loop changes the state after autosave, and was cut short"
+            )
         meshes: dict[tuple[int, ...], int] = {}
         cause = "the device had failed or was stuck" if self._stuck else ""
         try:

@@ -10,6 +10,7 @@ No collective works by then, so a thread of each rank takes part through files i
 
 import _thread
 import atexit
+import copy
 import functools
 import hashlib
 import math
@@ -95,12 +96,13 @@ class CrashSaver:
         else:
             self._token = broadcast(secrets.token_hex(8))
 
-    def remember(self, step: int, start: Outline) -> None:
+    def remember(self, step: int, start: Outline, *, awaits_body: bool) -> None:
         if self._steps() == self._steps_at_call:  # Otherwise the new record is the one to save.
             self.hold()
         if self._done.is_set():
             return
         records = [*self._records, self._recorder.record(step, start)]
+        records[-1].awaits_body = awaits_body
         # The call before the last is of use when some ranks have taken one step more than others.
         ready = sorted({record.number for record in records if record.is_ready()})
         oldest = min(ready[-2:], default=0)
@@ -114,6 +116,8 @@ class CrashSaver:
         if has_changed and self._records and self._target:
             record = self._recorder.record(self._records[-1].step, self._start, after_body=True)
             self._records = [*self._records, record]
+        elif self._records and not has_changed:
+            self._records[-1].awaits_body = False
         self._body_ended = self._call()
 
     def note_save(self, step: int) -> None:
@@ -219,6 +223,13 @@ class CrashSaver:
     def _save(self, *, leads: bool) -> SafeStep | None:
         present = self._await_ranks()
         records = [record for record in self._records if record.is_ready()]
+        for record in list(records):
+            # Another rank has changed its state after the call, and this one has not.
+            has_ended = record.key % 2 == 0 and record.number <= self._body_ended
+            is_asked = record.key + 1 in set(present.values()) - {each.key for each in records}
+            if has_ended and is_asked:
+                records.append(copy.copy(record))
+                records[-1].key += 1
         held = HeldState(self._rank, self._placeholders.with_inf)
         held.open(records)
         has_stepped = self._steps() != self._steps_at_call
@@ -228,7 +239,7 @@ class CrashSaver:
         }
         self._post(self._rank, "offer", offers)
         if leads:
-            return self._lead(present, lambda order: self._write(order, records, held))
+            return self._lead(sorted(present), lambda order: self._write(order, records, held))
         self._until(lambda: not self._awaited("order", [self._rank]))
         try:
             self._write(self._read(self._rank, "order", WriteOrder), records, held)
@@ -239,8 +250,8 @@ class CrashSaver:
         self._until(lambda: False)
         return None
 
-    def _await_ranks(self) -> list[int]:
-        """Wait for the other ranks, and for this one to reach their call. Returns who has come."""
+    def _await_ranks(self) -> dict[int, int]:
+        """Wait for the others, and for this rank to reach their call. Returns each one's record."""
         self._post(self._rank, "here", (self._reach(), self._has_ended, self._key()))
         came: dict[int, tuple[int, bool, int]] = {}
 
@@ -256,6 +267,7 @@ class CrashSaver:
         def has_caught_up() -> bool:
             due = [record for record in self._records if record.number <= self._target]
             needs_body = any(key == 2 * self._target + 1 for *_, key in came.values())
+            needs_body |= bool(due) and due[-1].awaits_body
             reached = self._body_ended if needs_body else self._call()
             is_there = self._has_ended or reached >= self._target
             return is_there and all(record.is_ready() for record in due)
@@ -267,7 +279,7 @@ class CrashSaver:
         is_whole = len(came.keys() - self._gone) == self._size
         if (writing := saving.background_save(self.directory)) and writing.is_alive():
             writing.join(self.seconds / 3 if is_whole else 1)
-        return sorted(came)
+        return {rank: key for rank, (*_, key) in came.items()}
 
     def _lead(self, present: list[int], write: Callable[[WriteOrder], None]) -> SafeStep:
         self._until(lambda: not self._awaited("offer", present))

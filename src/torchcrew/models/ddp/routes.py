@@ -143,6 +143,10 @@ class ReducerRoute:
         # The reducer notes when each gradient arrives, so no hook of ours has to.
         self._marks = self._reducer.get_backward_stats()
 
+    def has_begun(self) -> bool:
+        """Whether a gradient has arrived since `arm`."""
+        return self._reducer.get_backward_stats() != self._marks
+
     def gradient_ready(self, index: int) -> None:
         pass
 
@@ -163,6 +167,12 @@ class ReducerRoute:
     def settle(self) -> None:
         self._check(None, strict=True)
 
+    def require_finished(self) -> None:
+        """Raise if a backward pass that no hook has followed left the reduction half done."""
+        if not is_finalized(self._reducer):
+            self._watcher.reductions.catch_up()
+            raise self._unused(is_counted=True)
+
     def _check(self, since: Stamp, strict: bool) -> None:
         watcher = self._watcher
         if not is_finalized(self._reducer):
@@ -180,11 +190,12 @@ class ReducerRoute:
         marks = zip(self._marks, self._reducer.get_backward_stats(), strict=True)
         return [index for index, (before, now) in enumerate(marks) if before == now]
 
-    def _unused(self) -> UnusedParameters:
+    def _unused(self, *, is_counted: bool = False) -> UnusedParameters:
         watcher, unmarked = self._watcher, self._unmarked()
         watcher.route, watcher.iteration_open = None, False
         if not self.tolerant:
             self._complete(unmarked)
+        if not (self.tolerant or is_counted):
             watcher.reductions.add()  # As on the ranks that left nothing out.
         watcher.used = self._everything - set(unmarked)
         unused = {dist.get_rank(): [watcher.table.names[index] for index in unmarked]}

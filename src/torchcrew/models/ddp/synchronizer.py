@@ -1,10 +1,12 @@
 """Everything that is built around one of torch's reducers, and replaced with it."""
 
+import functools
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchcrew.errors import UsageError
 from torchcrew.models.ddp.averager import Averager, Registered
@@ -15,12 +17,16 @@ from torchcrew.models.ddp.shm import ShmCommunicator
 from torchcrew.models.ddp.watcher import Route, Timeline, Watcher
 from torchcrew.models.reductions import Reductions
 from torchcrew.runtime.groups import backends
+from torchcrew.torch_private.autograd import in_backward, untraced
 from torchcrew.torch_private.reducer import install_hook, is_finalized
 
 # A parameter that is never used shows in the first step. After these, torch's reducer runs alone.
 _CHECKED_STEPS = 5
 # Up to this size, Gloo's time goes mostly to waiting, and the comm hook saves more than it costs.
 _SMALL_BYTES = 4 * MIB
+
+# Those whose latest backward pass runs without hooks, and is checked before an optimizer's step.
+_unfollowed: "weakref.WeakSet[ReducerRoute]" = weakref.WeakSet()
 
 
 class Synchronizer:
@@ -95,6 +101,8 @@ class Synchronizer:
     def detach(self) -> None:
         """Stop following backward."""
         self.is_attached = False
+        if self._by_reducer is not None:
+            _unfollowed.discard(self._by_reducer)
         self.watcher.reductions.catch_up()
         self._close()
 
@@ -121,6 +129,9 @@ class Synchronizer:
         self.watcher.reductions.catch_up()
         if self.watcher.route is not None:
             self.watcher.route.settle()
+        elif self._by_reducer is not None and self._by_reducer in _unfollowed:
+            _unfollowed.discard(self._by_reducer)
+            self._by_reducer.require_finished()
 
     def expect_backward(
         self, output: object, *, reduce: bool, bypass: bool, tolerant: bool, joining: bool
@@ -132,9 +143,11 @@ class Synchronizer:
         is_asked = self._choices.has_overlap_config or watcher.measuring or self.user_hook
         if not (bypass or tolerant or is_asked or self.is_new or watcher.reductions.is_due):
             watcher.skip_backward(reduce)
-            if reduce and (reducer := self._reducer) is not None:
-                marks = reducer.get_backward_stats()  # It notes when each gradient arrives.
-                watcher.reductions.expect(lambda: reducer.get_backward_stats() != marks)
+            if reduce and (route := self._by_reducer) is not None:
+                route.arm()
+                watcher.reductions.expect(route.has_begun)
+                _check_before_steps()
+                _unfollowed.add(route)
             return
         if bypass or tolerant:
             watcher.watch_gradients()
@@ -169,6 +182,16 @@ class Synchronizer:
         watcher.timeline.backward = backward
         watcher.timeline.works = works
         watcher.reduced(since, disarm=False)
+
+
+@functools.cache
+def _check_before_steps() -> None:
+    @untraced
+    def before_step(optimizer: object, args: Any, kwargs: Any) -> None:
+        for route in () if in_backward() else list(_unfollowed):
+            route.require_finished()
+
+    register_optimizer_step_pre_hook(before_step)
 
 
 def _is_small_over_gloo(table: ParameterTable, group: dist.ProcessGroup | None) -> bool:

@@ -27,7 +27,6 @@ from torchcrew.models.meta import allocate
 from torchcrew.models.places import Place, all_places_in, copy_attributes, places_in
 from torchcrew.models.wrapped import reshard, shard_like
 from torchcrew.runtime.collectives import all_gather
-from torchcrew.runtime.groups import backends
 from torchcrew.runtime.identity import get_world_size
 from torchcrew.torch_private import old_fsdp
 from torchcrew.torch_private.layers import batchnorm_layers, unsaved_buffers
@@ -84,6 +83,7 @@ def shard_model(
 ) -> None:
     """Shard `blocks` and then the rest of `model`, in place. `options` go to fully_shard."""
     old_fsdp.gather_for_recomputation()
+    old_fsdp.average_by_summing()
     if mesh.device_type == "cpu":
         old_fsdp.enable_on_cpu()
         draw_whole_tensors()
@@ -123,7 +123,6 @@ def _shard(
     prepare(scalars)
     for scalar in (place.get() for place in scalars):
         scalar.data = scalar.data if scalar.is_meta else scalar.data.to(mesh.device_type)
-    over_gloo = backends(mesh.get_group(mesh.ndim - 1)).get(mesh.device_type) == "gloo"
     with ExitStack() as stack:
         _hide(scalars, stack)
         if isinstance(model, nn.ModuleList | nn.ModuleDict):  # FSDP refuses these.
@@ -132,8 +131,6 @@ def _shard(
         for unit in [*companions, *(units[block] for block in blocks), units[model]]:
             prepare(unit.places)
             unit.shard(mesh=mesh, mp_policy=_policy(kinds.get(unit), settings), **settings.options)
-            if over_gloo:
-                old_fsdp.average_by_summing(unit.module)
             if unit in companions:
                 _hide(unit.places, stack)
     for module, unit in unit_of.items():
