@@ -100,7 +100,7 @@ def test_a_stop_or_a_crash_loses_no_evaluation(ranks, how, deed, tmp_path):
     assert resumed == [(4, *each[1:]) for each in whole]
 
 
-def _steered(directory, how=None):
+def _steered(directory, how=None, which=None):
     """Each third step is followed by an evaluation that lowers the rate."""
     tc.seed_everything(0)
     model, best = tc.wrap_model(nn.Linear(4, 2)), {"step": 0}
@@ -109,7 +109,7 @@ def _steered(directory, how=None):
     loader = tc.shard(DataLoader(torch.randn(24, 4)))
     state = {"model": model, "optimizer": optimizer, "plateau": plateau, "best": best}
     checkpointer = tc.Checkpointer(directory, loader=loader, **state)
-    start = step = checkpointer.restore()
+    start = step = checkpointer.restore(which)
     for x in loader:
         assert (how, step) != ("crash after it", 9)
         optimizer.zero_grad()
@@ -139,6 +139,15 @@ def test_a_step_whose_evaluation_steers_counts_only_with_that(how, safe, tmp_pat
     with pytest.raises(tc.RunFailed, match=f"safe at step {safe}"):
         on_ranks(2, _steered, tmp_path / "run", how)
     assert on_ranks(2, _steered, tmp_path / "run") == [(safe, *each[1:]) for each in whole]
+
+
+def test_a_step_whose_evaluation_was_cut_short_is_kept_for_whoever_asks(tmp_path):
+    whole = on_ranks(2, _steered, tmp_path / "whole")
+    with pytest.raises(tc.RunFailed, match=r"restore\(9\) loads that step"):
+        on_ranks(2, _steered, tmp_path / "run", "crash in it")
+    resumed = on_ranks(2, _steered, tmp_path / "run", None, 9)
+    # That evaluation would only have noted its step.
+    assert resumed == [(9, {"step": 0}, weights) for _, _, weights in whole]
 
 
 def _short_epochs(directory, stops=False):

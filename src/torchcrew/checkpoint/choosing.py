@@ -15,7 +15,8 @@ def candidates(directory: Path, which: Which) -> list[FolderEntry]:
     """In the order in which to try them. It is empty only if `which` is None."""
     found = folders.scan(directory) or _require_no_other(directory, which)
     if isinstance(which, int):
-        chosen = sorted((e for e in found if e.step == which), key=lambda e: e.has_nan)
+        of_step = (entry for entry in found if entry.step == which)
+        chosen = sorted(of_step, key=lambda entry: (entry.has_nan, entry.is_cut_short))
     elif which in (None, LATEST):
         chosen = found
     else:

@@ -36,6 +36,10 @@ class FolderEntry:
     def has_nan(self) -> bool:
         return bool(self.manifest and self.manifest.nan)
 
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self.manifest and self.manifest.cut_short)
+
 
 def scan(directory: Path) -> list[FolderEntry]:
     """Whatever is named like a checkpoint, the newest first."""

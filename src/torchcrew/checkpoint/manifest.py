@@ -42,9 +42,15 @@ class Manifest(_ManifestHeader):
     at_failure: bool = False  # Saved as the run failed, and not by a call of the script's.
     lost: list[int] = []  # The ranks that had died by then. Each has a copy of another's state.
     changes_late: bool = False  # Whether the loop's body has changed the state after autosave.
+    cut_short: bool = False  # Saved at a failure before the end of such a body.
     writer: str = ""  # A random name of the run that saved it. Version 1 has none.
     # Its history: each writer's checkpoints up to this sequence number.
     history: dict[str, int] = {}
+
+    @property
+    def is_unsound(self) -> bool:
+        """Whether a restore loads it only when asked for its step."""
+        return self.nan or self.cut_short
 
     def descends_from(self, other: "Manifest") -> bool:
         return other.is_in(self.history)

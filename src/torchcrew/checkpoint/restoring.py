@@ -65,14 +65,21 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
     if not found:
         _check_shared(directory)
         return None
-    takes_nan, placeholders = isinstance(which, int), placeholders_in(state)
-    faults, damaged, with_nan = [], list[str](), list[Manifest]()
+    by_step, placeholders = isinstance(which, int), placeholders_in(state)
+    faults, damaged, passed_over = [], list[str](), list[Manifest]()
     for entry in found:
         if entry.manifest is None:
             faults.append(f"{entry.name} is damaged: {entry.damage}")
             continue
+        if entry.is_cut_short and not by_step:
+            faults.append(
+                f"{entry.name} lacks what the loop changes after autosave, "
+                f"and only restore({entry.step}) loads it"
+            )
+            passed_over.append(entry.manifest)
+            continue
         has_nan = entry.has_nan
-        if takes_nan or not has_nan:
+        if by_step or not has_nan:
             try:
                 changes = _read(directory / entry.name, entry.manifest, state)
             except DamagedCheckpoint as error:
@@ -81,9 +88,9 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
                 continue
             if entry.manifest.version == 1:  # Its manifest does not tell.
                 has_nan = any(find_nan(state, placeholders).values())
-        if has_nan and not takes_nan:
+        if has_nan and not by_step:
             faults.append(f"{entry.name} holds NaN or Inf, and only restore({entry.step}) loads it")
-            with_nan.append(entry.manifest)
+            passed_over.append(entry.manifest)
             continue
         for fault in faults:
             say_on_main(f"WARNING: skipping a checkpoint in {directory}, {fault}")
@@ -91,8 +98,11 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
             say_on_main(f"WARNING: falling back to step {entry.step}. The work after it is lost")
         if has_nan:
             say_on_main(f"WARNING: step {entry.step} in {directory} holds NaN or Inf")
-        run.note_restore(entry.manifest, with_nan, damaged)
+        run.note_restore(entry.manifest, passed_over, damaged)
         return entry.step, changes
+    if which is None and all(entry.is_cut_short for entry in found):
+        say_on_main(f"WARNING: starting from step 0. In {directory}, {faults[0]}")
+        return None
     raise CheckpointError(
         f"{context}: {'; '.join(faults)}. Bring back a copy, or use another directory to start "
         "again"

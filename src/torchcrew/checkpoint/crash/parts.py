@@ -45,10 +45,6 @@ class HeldState:
     def offer(self, record: CallRecord, has_stepped: bool) -> Offer:
         if record.obstacle:
             return Offer(record.step, record.obstacle)
-        if record.awaits_body:
-            return Offer(
-                record.step, "the loop changes the state after autosave, and was cut short"
-            )
         meshes: dict[tuple[int, ...], int] = {}
         cause = "the device had failed or was stuck" if self._stuck else ""
         try:
@@ -63,6 +59,7 @@ class HeldState:
             has_parts=layout.has_parts,
             unshared=next(iter(layout.unshared), ""),
             cause=cause or ("the next optimizer step had begun" if has_stepped else ""),
+            cut_short=record.awaits_body,
         )
 
     def content(self, record: CallRecord, note: Note, piece: Piece) -> Tensor:

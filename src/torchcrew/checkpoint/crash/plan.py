@@ -38,6 +38,7 @@ class Offer(Struct, frozen=True):
     has_parts: bool = False  # Its optimizer's state is a part of the whole.
     unshared: str = ""  # A parameter that no wrapper keeps alike on all ranks.
     cause: str = ""  # Why it no longer holds some pieces, if that is known.
+    cut_short: bool = False  # The rest of the loop's body might have changed it.
 
 
 class WriteOrder(Struct):

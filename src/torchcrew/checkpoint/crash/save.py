@@ -298,10 +298,16 @@ class CrashSaver:
                 reasons.append(str(obstacle))
                 continue
             step = offers[self._rank][key].step
+            cut_short = any(offer.cut_short for offer in of_call.values())
             try:
-                self._publish(step, orders, folder, write)
+                self._publish(step, orders, folder, write, cut_short=cut_short)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
+            if cut_short:
+                return self._newest(
+                    "the loop changes the state after autosave, and was cut short. "
+                    f"restore({step}) loads that step without those changes"
+                )
             return SafeStep(str(self.directory), step, at_failure=True, lost=tuple(lost))
         if not reasons and not self._records:
             reasons.append("autosave had not been called since restore()")
@@ -313,8 +319,11 @@ class CrashSaver:
         orders: dict[int, WriteOrder],
         folder: Path,
         write: Callable[[WriteOrder], None],
+        *,
+        cut_short: bool,
     ) -> None:
         manifest = self._run.begin_save_at_failure(step)
+        manifest.cut_short = cut_short
         manifest.world_size, manifest.lost = self._size, orders[min(orders)].stands_for
         folder.mkdir()
         others = [rank for rank in orders if rank != self._rank]
