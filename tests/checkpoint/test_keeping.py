@@ -345,6 +345,7 @@ def test_without_locks_a_second_live_run_is_refused_too(tmp_path, monkeypatch):
     second.acquire()
     left_by_a_kill = (tmp_path / lock.NAME).read_bytes()
     second.release()
+    (tmp_path / lock.NAME).unlink()  # Unlike a killed run, this one may touch it once more.
     (tmp_path / lock.NAME).write_bytes(left_by_a_kill)
     monkeypatch.setattr(lock, "_TOUCHES_AWAITED", 3)
     run = Run(tmp_path)

@@ -125,7 +125,7 @@ class FolderLock:
             self._file, self._touches = io.FileIO(self._path, "a"), True
             self._file.write(msgspec.json.encode(replace(_this_process(), touches=True)))
             os.fsync(self._file)
-            _thread.start_new_thread(_touch_until_closed, (self._file,))
+            _thread.start_new_thread(_touch_until_closed, (self._file, os.dup(self._file.fileno())))
 
     def _holder(self) -> _Holder:
         """The latest, whether or not it still lives."""
@@ -149,11 +149,13 @@ class FolderLock:
         )
 
 
-def _touch_until_closed(file: io.FileIO) -> None:
+def _touch_until_closed(file: io.FileIO, duplicate: int) -> None:
+    """Through a descriptor of its own, since the file's may be another file's by the call."""
     while not file.closed:
-        with contextlib.suppress(OSError, ValueError):
-            os.utime(file.fileno())
+        with contextlib.suppress(OSError):
+            os.utime(duplicate)
         time.sleep(_TOUCH_SECONDS)
+    os.close(duplicate)
 
 
 def _last_touch(path: Path) -> int:
