@@ -7,11 +7,13 @@ on only while the loss has totals to join.
 import enum
 import math
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
@@ -287,10 +289,11 @@ class _Tracer(TorchFunctionMode):
         inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if can_follow else []
         if name in _UNFOLLOWED or name.startswith("new_") or not any(o for _, o in inputs):
             return func(*args, **kwargs)
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        if collective := _collective_in(func, name):
             for tensor in tensors:  # The script joins them itself.
                 self._note(tensor, EXCHANGED)
-            self.has_gathered |= "gather" in name and any(t.is_floating_point() for t in tensors)
+            has_floats = any(tensor.is_floating_point() for tensor in tensors)
+            self.has_gathered |= "gather" in collective and has_floats
             return func(*args, **kwargs)
         if name in ("to", "type_as"):  # Without the tensor that only lends its type.
             result = func(*args, **kwargs)
@@ -346,6 +349,17 @@ class _Tracer(TorchFunctionMode):
             else each._replace(is_of_model=True)
             for each in statistics
         )
+
+
+def _collective_in(func: Callable[..., Any], name: str) -> str | None:
+    """The name of the function of torch.distributed that this call is, or is made by."""
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        return name
+    if name != "is_complex":  # In torch 2.6, this question is all that a mode sees of a collective.
+        return None
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    callers = (f for f in frames if f.f_globals.get("__name__") == dist.all_gather.__module__)
+    return next((frame.f_code.co_name for frame in callers), None)
 
 
 def _is_followable(tensor: Tensor) -> bool:
