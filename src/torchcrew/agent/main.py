@@ -24,7 +24,7 @@ from torchcrew.protocol.link import Link
 from torchcrew.protocol.relay import copy, relay_stdio
 from torchcrew.protocol.spec import JoinToken, SetupChanges
 from torchcrew.system.event_loop import on_unexpected
-from torchcrew.system.folders import make_folder
+from torchcrew.system.folders import checked_root, make_folder
 from torchcrew.system.network import is_loopback, own_addresses
 from torchcrew.system.processes import FORWARDED, STOPPING, name_process
 
@@ -56,10 +56,11 @@ async def _join_and_serve(arguments: list[str]) -> None:
 
 async def serve(uplink: Uplink, setup: SetupChanges) -> None:
     """Be the agent of the hub on `uplink`, until that ends."""
-    agent = Agent(uplink, remote=True, setup=setup)
     loop = asyncio.get_running_loop()
     for number in STOPPING:
         loop.add_signal_handler(number, _stop, uplink)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+    agent = Agent(uplink, remote=True, setup=setup)
     for number in FORWARDED:
         loop.add_signal_handler(number, uplink.send, m.Signal(number))
     # The hub ends the run with the traceback, and hangs up.
@@ -83,12 +84,14 @@ def _stop(uplink: Uplink) -> None:
 
 async def _over_stdio(stack: ExitStack, job: str, index: str) -> Uplink:
     """After an outage, the hub runs the same command again, which then only leads to the first."""
-    folder = make_folder(f"{job}-{index}")
-    path = os.path.join(folder, "agent")
+    name = f"{job}-{index}"
+    path = os.path.join(checked_root(), name, "agent")
     with socket.socket(socket.AF_UNIX) as first:
         if first.connect_ex(path) == 0:
             relay_stdio(first)
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    # Until `serve` handles them, these would end the agent and leave its folder.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    stack.callback(shutil.rmtree, make_folder(name), ignore_errors=True)
     ours, theirs = socket.socketpair()
     stdin, stdout = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
