@@ -173,7 +173,9 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
             by_own_count = by_own_count | is_own | differs
             is_no_size = table.column([row.is_over_a_count or row.samples > 1 for row in rows])
             may_be_clamped = is_no_size.bool() & (divisor == 1)
-            is_empty = may_be_clamped & (elements == 0) & (differs | (len(first.divisors) == 1))
+            is_empty = may_be_clamped & (elements == 0)
+            if len(first.divisors) > 1:
+                is_empty = is_empty & differs
             divisor = torch.where(is_own | is_empty, elements, divisor)
             if is_padded:
                 is_times_ranks = len(rows) in first.multipliers
