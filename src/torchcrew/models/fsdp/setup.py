@@ -233,8 +233,7 @@ def _optimizers_follow(model: nn.Module) -> Iterator[None]:
     places = {id(place.get()): place for place in places_in(model)}
     held = [
         (found, group["params"], index, places[id(parameter)])
-        for found in gc.get_objects()  # A parameter does not know its optimizers.
-        if issubclass(type(found), Optimizer)
+        for found in _all_optimizers()  # A parameter does not know its optimizers.
         for group in vars(found).get("param_groups", ())
         for index, parameter in enumerate(group["params"])
         if id(parameter) in places
@@ -246,6 +245,14 @@ def _optimizers_follow(model: nn.Module) -> Iterator[None]:
         for key, value in state.items():
             is_alike = isinstance(value, Tensor) and value.shape == shard.shape
             optimizer.state[shard][key] = shard_like(value, shard) if is_alike else value
+
+
+def _all_optimizers() -> list[Any]:
+    """Not from a list of all objects: older torch warns if Gloo frees a tensor that is in one."""
+    kinds: list[type] = [Optimizer]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
 
 def _buffer_broadcast(model: nn.Module, mesh: DeviceMesh) -> Callable[[], None]:
