@@ -52,7 +52,7 @@ def timed(argv):
     return timed_output(argv)[:2]
 
 
-def timed_output(argv, tries=3):
+def timed_output(argv, tries=12):
     """Wall and CPU seconds, the latter of all of its processes, and the output.
 
     torchrun's turn is repeated if Gloo aborts a rank as Python exits, or if it hangs until a
