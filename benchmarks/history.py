@@ -4,7 +4,7 @@
 model that is sized to take about 5 ms, so its caches are cold; the peer is the usual `.item()` on
 each tensor, interleaved with it. Collectives are counted by torch's profiler on two ranks; a small
 flush needs fewer, as its data fits in the exchange of sizes. For memory, one rank logs two metrics
-and flushes every 1,000 steps, and its resident size is read after 100,000 and a million steps.
+and flushes every 1,000 steps, and its resident size is compared before and after each run.
 `finalize` is timed on both of those runs: were it worse than linear, the longer would take more
 than ten times as long.
 """
@@ -79,12 +79,13 @@ def _collectives(sizes):
 def _long_run(steps):
     with tempfile.TemporaryDirectory() as directory, contextlib.redirect_stdout(io.StringIO()):
         history = tc.History(directory)
+        before = psutil.Process().memory_info().rss
         for step in range(1, steps + 1):
             history.update({"loss": 1 / step, "accuracy": step % 100 / 100})
             if step % 1000 == 0:
                 history.flush()
         resident = psutil.Process().memory_info().rss
-        return resident / 2**20, _timed(history.finalize)
+        return (resident - before) / 2**20, _timed(history.finalize)
 
 
 def measure(quick: bool = False) -> str:
@@ -102,7 +103,7 @@ def measure(quick: bool = False) -> str:
             f"{ours * 1e6:.1f} us (`.item()` alone: {peer * 1e6:.1f} us)",
         ),
         (f"collectives in a flush of {flushes} steps x keys", ", ".join(map(str, counts))),
-        (f"memory after {lengths}", f"{small:.0f} MB, {large:.0f} MB"),
+        (f"memory gained in {lengths}", f"{small:.0f} MB, {large:.0f} MB"),
         (f"`finalize` of {lengths}", f"{brief:.1f} s, {slow:.1f} s"),
     )
 

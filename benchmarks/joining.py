@@ -29,12 +29,12 @@ from torchcrew.hub.state.launchers import shared_settings
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.spec import Command, Rendezvous, RunSpec
 
-KEY = "a key for the benchmark"
+KEY, JOB = "a key for the benchmark", "benchmark"
 
 
 class SimulatedLauncher:
     def __init__(self, index, settings, on_start):
-        launcher = m.LauncherInfo(f"node{index:04}", None, "", settings, Layout(per_host=RANKS))
+        launcher = m.LauncherInfo(f"node{index:04}", None, JOB, settings, Layout(per_host=RANKS))
         join = m.Join(0, __version__, "127.0.0.1", launcher=launcher)
         self.uplink = Uplink(join, m.HubToLauncher, None)
         self.uplink.on_message = self._on_message
@@ -59,7 +59,7 @@ class SimulatedLauncher:
 
 async def _simulate(count, port, key):
     """The seconds to join and to form again."""
-    endpoint = Endpoint(Rendezvous(host="127.0.0.1", port=port, is_host=False, key=key))
+    endpoint = Endpoint(Rendezvous(host="127.0.0.1", port=port, is_host=False, job_id=JOB, key=key))
     (await endpoint.find_hub(print)).close()
     spec = RunSpec(
         command=Command("program"),
@@ -98,7 +98,8 @@ def _once(count, key):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     argv = [*TORCHCREW, "launch", f"--nnodes={count - 1}:{count}", "--nproc-per-node=1"]
-    argv += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "sleep", "600"]
+    argv += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-id={JOB}"]
+    argv += ["sleep", "600"]
     with tempfile.TemporaryDirectory() as folder:
         env = {**ENV, "XDG_STATE_HOME": folder, "TORCHCREW_KEY": key}
         with subprocess.Popen(
