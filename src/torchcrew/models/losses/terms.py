@@ -32,6 +32,7 @@ _SELECTIONS = {"Index", "IndexSelect", "MaskedSelect"}
 _FILLS = {"torch::autograd::CopySlices", "AsStrided", "Cat", "View", "Unsqueeze", "Add", "Mul"}
 _LAYERS = {"Mm", "Addmm", "Bmm", "Convolution"}
 _STATISTICS = {"Var", "Std", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Topk"}
+_SOFTMAXES = {"Softmax", "LogSoftmax"}
 _CURVED = {"Mul", "Div", "Pow", "Log", "Sqrt", "Abs", "Relu", "Clamp", "ClampMin"}
 # With one of these below it, a mean is read by that node's constants or settings too.
 _WITH_SETTINGS = {"Mul", "Stack", "Select", "Slice", "Split", "Unbind"}
@@ -406,13 +407,14 @@ def statistic_in(term: Term) -> str | None:
     is_curved = False
     for node in term.way:
         kind = kind_of(node)
-        if kind in _STATISTICS or (is_curved and kind in ("Mean", "Sum")):
-            sizes = saved(node, "self_sym_sizes") or getattr(saved(node, "self"), "shape", ())
+        if kind in (*_STATISTICS, *_SOFTMAXES) or (is_curved and kind in ("Mean", "Sum")):
+            kept = "result" if kind in _SOFTMAXES else "self"
+            sizes = saved(node, "self_sym_sizes") or getattr(saved(node, kept), "shape", ())
             if sizes and sizes[0] == samples and kind_of(_first_child(node) or node) != "Stack":
                 along = saved(node, "dim")
                 along = [along] if isinstance(along, int) else along or [0]
                 is_across = any(signed(each) % len(sizes) == 0 for each in along)
-                if is_across and _may_be_of_data(node) and not _is_gathered(node):
+                if is_across and may_be_of_data(node) and not _is_gathered(node):
                     return kind.lower()
         constant = constant_of(node, kind)
         is_by_column = kind == "Div" and getattr(constant, "ndim", 0) > 0
@@ -437,7 +439,7 @@ def _pairs_samples(term: Term, samples: int) -> bool:
     return is_of_data and not _is_gathered(node)
 
 
-def _may_be_of_data(node: Node) -> bool:
+def may_be_of_data(node: Node) -> bool:
     """False for a few operations on weights alone, as in a penalty."""
     kinds = [kind_of(each) for each in islice(walk([node], set()), 2 * _WAY_LENGTH + 1)]
     takes_data = (*_LAYERS, "Embedding", "Index", "Function", "Rnn")
@@ -446,7 +448,7 @@ def _may_be_of_data(node: Node) -> bool:
 
 def is_of_weights(term: Term) -> bool:
     """Whether a sum is over parameters, as a Bayesian model's divergence from its prior is."""
-    if not term.shape or _may_be_of_data(term.node):
+    if not term.shape or may_be_of_data(term.node):
         return False
     leaves = (node.variable for node in walk([term.node], set()) if hasattr(node, "variable"))
     return all(leaf.numel() >= math.prod(term.shape) for leaf in leaves)

@@ -18,6 +18,7 @@ from torchcrew.models.losses.terms import walk
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.nested import map_leaves
 from torchcrew.torch_private.autograd import saved
+from torchcrew.torch_private.compiled_loss import branches_of
 
 REMEDY = "Take it of torch.cat(torchcrew.all_gather(values)), outside the model"
 _ADDED = "sum", "count"
@@ -42,7 +43,11 @@ class Total:
 
     def weight(self) -> Any:
         """A built-in loss may count only the targets that it does not ignore."""
-        nodes = walk([self.edge.node], set()) if self.edge and self.kind == "loss" else ()
+        if not (self.edge and self.kind == "loss"):
+            return self.number
+        if len(branches := branches_of(self.edge.node, self.edge.output_nr)) == 1:
+            return math.prod(branches[0].divisors)  # It is a mean in compiled code.
+        nodes = walk([self.edge.node], set())
         counts = (saved(node, "total_weight") for node, _ in zip(nodes, range(4), strict=False))
         return next((count for count in counts if count is not None), self.number)
 
