@@ -16,11 +16,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def untraced(function: _Function) -> _Function:
     """Keep torch.compile out of `function`.
 
-    The public decorator imports the compiler at once, which takes seconds. The private one waits
-    for the function's first call.
+    The public decorator imports the compiler at once, which takes seconds, and slows each call.
+    A mark on the code does neither. torch 2.6 has none, but a decorator that imports it late.
     """
-    disabled: _Function = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
-    return disabled
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        disabled: _Function = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+        return disabled
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # A traced caller must not inline it.
+    return function
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -248,8 +248,7 @@ class Base(ControlledDDP):
         )
 
     def _reduces_all_at_once(self) -> bool:
-        is_one_bucket = self._built is not None and len(self._built.buckets) == 1
-        return is_one_bucket and self._shm is not None and self._bypasses_reducer()
+        return self._built is not None and len(self._built.buckets) == 1
 
     def _is_out_of_date(self) -> bool:
         """Whether the reducer no longer fits the parameters. Cheap enough to ask in every step."""

@@ -18,6 +18,7 @@ from torchcrew.models.losses.factors import (
 from torchcrew.models.losses.forwards import MarkedForward
 from torchcrew.models.losses.terms import Term
 from torchcrew.models.losses.tracing import tracer
+from torchcrew.runtime import updates
 
 INSIDE_CURVE = "inside a curve"
 
@@ -129,7 +130,7 @@ def _with_doubts(row: TermAccount, term: Term, place: object) -> TermAccount:
     if found is None or any(map(tracer.has_read, found[0])):
         return row
     divisors, factors = map(tuple, found)
-    return row._replace(in_doubt=doubts.Constants(divisors, factors, doubts.updates))
+    return row._replace(in_doubt=doubts.Constants(divisors, factors, updates.total))
 
 
 def _statistic_in(term: Term) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchcrew.models.losses import doubts, exchange
+from torchcrew.models.losses import exchange
 from torchcrew.models.losses.curves import Number
 from torchcrew.models.losses.tracing import tracer
 
@@ -27,10 +27,8 @@ running: list[Closure] = []
 
 def _join_closure(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """L-BFGS chooses its steps by the loss, so every rank must see that of the global batch."""
-    if not torch.compiler.is_compiling():
-        doubts.updates += 1
-        if tracer.is_stacked:
-            tracer.leave_stack()
+    if not torch.compiler.is_compiling() and tracer.is_stacked:
+        tracer.leave_stack()
     if not isinstance(optimizer, torch.optim.LBFGS):
         return None
     if "closure" in kwargs:

@@ -22,7 +22,6 @@ class Constants(NamedTuple):
     update: int  # How many steps optimizers have taken.
 
 
-updates = 0
 # For each model's sums, by their place in the loss: the constants so far. None for a count.
 _seen: "weakref.WeakKeyDictionary[Any, dict[object, list[Constants] | None]]"
 _seen = weakref.WeakKeyDictionary()

@@ -31,7 +31,7 @@ from torchcrew.models.losses.gradients import scale_terms, times
 from torchcrew.models.losses.refusals import refuse_unweighable
 from torchcrew.models.losses.terms import Term
 from torchcrew.models.losses.tracing import tracer
-from torchcrew.runtime import shares
+from torchcrew.runtime import shares, updates
 from torchcrew.runtime.devices import get_device
 from torchcrew.torch_private.layers import is_joining
 
@@ -43,6 +43,7 @@ _unweighed: tuple[object, LossAccount, bytes] | None = None
 @functools.cache
 def install() -> None:
     around_backward(_weighed)
+    updates.watch()
 
 
 def _weighed(roots: Roots, options: dict[str, Any], run: Run) -> None:
