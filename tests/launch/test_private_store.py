@@ -60,6 +60,14 @@ WAIT = """
     print("port", os.environ["MASTER_PORT"], flush=True)
     time.sleep(600)
 """
+WITHOUT_GATE = """
+    import pwd
+    from torchcrew.system import gate, other_users
+    gate._SO_ATTACH_REUSEPORT_CBPF = 9999
+    other_users._NSSWITCH = "{nsswitch}"
+    pwd.getpwall = lambda: [pwd.struct_passwd(("bob", "x", {uid}, {uid}, "", "/", "{shell}"))]
+"""
+ECHO = "launch", "-n", 2, "sh", "-c", "echo ran"
 
 
 def call(uid, port, message, source=0, then="reads"):
@@ -125,16 +133,32 @@ def test_an_ordinary_user_can_keep_others_out(work, without_sock_diag):
         assert (call(STRANGER, port, b"\x01"), call(STRANGER + 1, port, b"\x01")) == ("", "01")
 
 
+def without_gate(work, shell="/usr/sbin/nologin", sources="files [NOTFOUND=continue] systemd"):
+    text = WITHOUT_GATE.format(
+        uid=STRANGER, shell=shell, nsswitch=work.write("nsswitch.conf", f"passwd: {sources} # nis")
+    )
+    return {"PYTHONPATH": work.write("old/sitecustomize.py", text).parent}
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [
+        ({"shell": "/bin/zsh"}, "another user (bob) has an account"),
+        ({"sources": "files sss"}, "a directory service (sss)"),
+    ],
+)
+def test_without_a_gate_a_host_where_another_user_could_log_in_is_refused(work, host, cause):
+    env = without_gate(work, **host)
+    refused = work.run(*ECHO, env=env, status=2)
+    assert not refused.stdout and cause in refused.stderr and "OPEN_STORE=1" in refused.stderr
+    assert work.run(*ECHO, env=env | {"TORCHCREW_OPEN_STORE": 1}).stdout == "ran\nran\n"
+
+
 @needs_root
-def test_without_a_gate_a_host_that_has_another_user_is_refused(work):
-    unknown_option = "from torchcrew.system import gate; gate._SO_ATTACH_REUSEPORT_CBPF = 9999"
-    env = {"PYTHONPATH": work.write("old/sitecustomize.py", unknown_option).parent}
-    words = "launch", "-n", 2, "sh", "-c", "echo ran"
+def test_so_is_one_where_a_user_with_no_login_runs_programs(work):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=STRANGER):
-        refused = work.run(*words, env=env, status=2)
-        assert not refused.stdout and "TORCHCREW_OPEN_STORE=1" in refused.stderr
-        assert work.run(*words, env=env | {"TORCHCREW_OPEN_STORE": 1}).stdout == "ran\nran\n"
-        assert work.run(*words).stdout == "ran\nran\n"
+        assert "runs programs on" in work.run(*ECHO, env=without_gate(work), status=2).stderr
+        assert work.run(*ECHO).stdout == "ran\nran\n"
 
 
 @needs_root
