@@ -39,8 +39,10 @@ def listening(port):
 
 def test_each_runs_its_own_command_and_prints_its_own_ranks(work, launch):
     (work.folder / "elsewhere").mkdir()
-    second = launch("--nproc-per-node=2", rank=1, script=f"cd elsewhere; {SHOW}", WHO="second")
-    first = launch("--nproc-per-node=1", rank=0, script=SHOW, WHO="first")
+    second = launch(
+        "--rdzv-id=a", "--nproc-per-node=2", rank=1, script=f"cd elsewhere; {SHOW}", WHO="second"
+    )
+    first = launch("--rdzv-id=a", "--nproc-per-node=1", rank=0, script=SHOW, WHO="first")
     assert (first.wait(), first.out, first.err) == (0, f"first 0/3 {work.folder.name}\n", "")
     assert (second.wait(), second.err) == (0, "")
     assert sorted(second.out.splitlines()) == ["second 1/3 elsewhere", "second 2/3 elsewhere"]
@@ -87,6 +89,21 @@ def test_two_jobs_with_no_id_on_one_port_do_not_mix(work, launch, port):
     assert (first.wait(), second.wait(), first.out + second.out) == (0, 0, "a\na\n")
 
 
+@pytest.mark.parametrize("ranks", [(None, None), (0, 1)])
+def test_nor_do_the_runs_of_a_sweep(work, launch, port, ranks):
+    work.write("train.py", "import os; print(os.environ['LR'], open('run.yaml').read())")
+    work.write("run.yaml", "depth: 1")
+    first = launch("--no-fork", "train.py", rank=ranks[0], LR=1, RACK="a")
+    wait_for(lambda: listening(port), "the hub")
+    for text, rate, cause in ("depth: 1", 2, "value of LR"), ("depth: 2", 1, "text in run.yaml"):
+        work.write("run.yaml", text)
+        other = launch("--no-fork", "train.py", rank=ranks[1], LR=rate)
+        assert (other.wait(), other.out) == (2, "") and f"has another {cause} than" in other.err
+    work.write("run.yaml", "depth: 1")
+    second = launch("--no-fork", "train.py", rank=ranks[1], LR=1, RACK="b")
+    assert (first.wait(), second.wait(), first.out + second.out) == (0, 0, "1 depth: 1\n" * 2)
+
+
 def test_a_spare_takes_over_and_a_launcher_that_is_told_to_stop_leaves(work, launch):
     hub = launch("--rdzv-conf=is_host=1", nnodes="1:2", script=WAIT)
     second = launch("--rdzv-conf=is_host=0", nnodes="1:2", script=WAIT)
@@ -122,8 +139,8 @@ def test_stacks_top_and_the_debugger_work_beside_any_launcher(work, launch):
         "wait.py", "import os, time\nwhile not os.path.exists('finish'):\n    time.sleep(0.1)"
     )
     own = {"TORCHCREW_RUNTIME_DIR": work.sockets / "own"}
-    first = launch("--no-fork", "wait.py", rank=0)
-    second = launch("--no-fork", "train.py", rank=1, **own)
+    first = launch("--rdzv-id=a", "--no-fork", "wait.py", rank=0)
+    second = launch("--rdzv-id=a", "--no-fork", "train.py", rank=1, **own)
     first.expect("torchcrew debug")
     shown = work.run("stacks", env=own).stdout
     assert "wait.py" in shown and "train.py" in shown

@@ -171,6 +171,7 @@ def test_redirects_without_a_folder_say_where_the_logs_are(warm):
     done = warm.run("run", "-r", 3, "python", "-c", BOTH_STREAMS, env={"TMPDIR": warm.folder})
     (folder,) = warm.folder.glob("torchcrew_*")
     assert done.stderr == f"torchcrew: logs go to {folder}\n"
+    assert folder.stat().st_mode & 0o777 == 0o700
     assert (folder / "attempt_0/1/stdout.log").read_text() == "out 1\n"
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import torchcrew as tc
 from tests.runtime.bare import Died, by_hand, by_srun, in_processes
+from tests.support.commands import free_port, wait_for
 from torchcrew.errors import PeerLost, UsageError
 from torchcrew.runtime import devices
 from torchcrew.system.network import source_address
@@ -94,6 +95,23 @@ def test_two_jobs_on_one_host_stay_apart():
 
     envs = by_srun(2) + by_srun(2)
     assert in_processes(envs, job_ids) == [{str(env["SLURM_JOB_ID"])} for env in envs]
+
+
+def test_a_rank_does_not_join_another_job_that_has_the_same_port(tmp_path):
+    def job_ids():
+        if os.environ["SLURM_PROCID"] == "1" and "OTHER" not in os.environ:
+            wait_for((tmp_path / "refused").exists, "the other job's rank")
+        try:
+            tc.setup()
+        finally:
+            (tmp_path / "refused").touch()
+        return set(tc.all_gather(os.environ["SLURM_JOB_ID"]))
+
+    address = {"MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    ours, theirs = by_srun(2, **address), by_srun(2, OTHER=1, **address)
+    *results, other = in_processes([*ours, theirs[1]], job_ids)
+    assert results == [{str(ours[0]["SLURM_JOB_ID"])}] * 2
+    assert all_raise([other], UsageError, "another job's rank 0")
 
 
 def test_a_one_host_job_listens_on_loopback_only():

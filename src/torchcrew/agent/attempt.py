@@ -175,6 +175,7 @@ class LocalAttempt:
     def _log_folder(self, attempt: int, rank: int) -> str | None:
         if not self._spec.logs.directory:
             return None
+        os.makedirs(self._spec.logs.directory, self._spec.logs.mode, exist_ok=True)
         folder = os.path.join(self._spec.logs.directory, f"attempt_{attempt}", str(rank))
         os.makedirs(folder, exist_ok=True)
         return folder

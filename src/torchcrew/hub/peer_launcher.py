@@ -6,13 +6,12 @@ host. All that comes from the network passes `_from_hub`, which decides what is 
 """
 
 import asyncio
-import hashlib
 import os
 import re
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from types import UnionType
 from typing import Any
@@ -50,9 +49,6 @@ class _AgentEnd:
     def __init__(self, send: Callable[[Any], None]) -> None:
         self.send = send
         self.on_message: Callable[[Any], None] = lambda message: None
-
-
-_ORIGIN = ("USER", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
 class PeerLauncher:
@@ -144,20 +140,13 @@ class PeerLauncher:
 
     def _join_message(self, address: str) -> m.Join:
         rendezvous, spec = self._rendezvous, self._spec
-        words = (spec.cwd, os.path.basename(spec.command.target), *spec.command.args)
-        text = b""
-        if spec.command.kind == "script":
-            with suppress(OSError), open(os.path.join(spec.cwd, spec.command.target), "rb") as file:
-                text = file.read()
         launcher = m.LauncherInfo(
             self._host,
             rendezvous.node_rank,
             rendezvous.job_id,
             shared_settings(spec),
             spec.layout,
-            hashlib.sha256(ascii(words).encode()).hexdigest(),
-            hashlib.sha256(text).hexdigest(),
-            {name: ascii(spec.env[name]) for name in _ORIGIN if spec.env.get(name)},
+            rendezvous.traits,
         )
         return m.Join(0, __version__, address, LOOPBACK, launcher=launcher)
 

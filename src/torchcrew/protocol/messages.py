@@ -265,10 +265,7 @@ class LauncherInfo(Struct, frozen=True):
     job_id: str
     settings: dict[str, str]  # Those that all must share.
     layout: Layout
-    # These tell jobs with no id apart.
-    command: str = ""  # A digest of the folder, and of the script's name and arguments.
-    script: str = ""  # One of its text.
-    origin: dict[str, str] = {}  # The variables that name its user and its scheduler's job.
+    traits: dict[str, str] = {}  # See Rendezvous.
 
 
 class Join(Message):

@@ -46,6 +46,7 @@ class Logs(Struct, frozen=True):
     """Where output goes. The stream masks are by local rank, with -1 for all the others."""
 
     directory: str | None = None
+    mode: int = 0o777  # That folder's, before the umask.
     redirects: dict[int, int] = {}
     tee: dict[int, int] = {}
     shown: tuple[int, ...] | None = None  # Local ranks.
@@ -135,6 +136,9 @@ class Project(Struct, frozen=True):
     parent: str | None = None  # Where the mirror goes on a host that does not.
 
 
+CODE = "version of the code"  # One of a launcher's traits.
+
+
 class Rendezvous(Struct, frozen=True, kw_only=True):
     """Where the launchers of one run meet, when each host has its own."""
 
@@ -143,6 +147,7 @@ class Rendezvous(Struct, frozen=True, kw_only=True):
     is_host: bool | None = None  # None: if `host` is this host, and the port is still free.
     node_rank: int | None = None  # None: the hub chooses.
     job_id: str = ""  # Launchers with another one are turned away.
+    traits: dict[str, str] = {}  # Digests that stand in for a missing id, by what each is of.
     join_timeout: float = 600.0  # For the endpoint to answer, and for MIN hosts to come.
     dial_timeout: float | None = None  # If given, it takes the place of the first of those two.
     last_call: float = 3.0  # With MIN hosts, the wait for more before the first attempt.

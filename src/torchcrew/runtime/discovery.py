@@ -49,6 +49,17 @@ def plan_search(env: Mapping[str, str], identity: Identity) -> Search:
     return Search(list(dict.fromkeys(hosts)), f"{key}/{identity.world_size}/{os.getuid()}")
 
 
+def launch_mark(env: Mapping[str, str], identity: Identity) -> str:
+    """What the tasks of one srun or mpiexec have in common, or "" if that is not known."""
+    with suppress(UsageError):
+        if identity.launcher and "TORCHELASTIC_RUN_ID" not in env:
+            launcher = _outer_launcher(env, identity)
+            job = launcher.name == "MPICH" and (env.get("PBS_JOBID") or env.get("SLURM_JOB_ID"))
+            key = _key(env, launcher) if launcher.job else job
+            return hashlib.sha256(os.fsencode(key)).hexdigest()[:16] if key else ""
+    return ""
+
+
 def _outer_launcher(env: Mapping[str, str], identity: Identity) -> Launcher:
     """The launcher that placed the ranks, even if a wrapper has copied its numbers to RANK."""
     assert identity.launcher is not None

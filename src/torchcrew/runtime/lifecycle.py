@@ -106,7 +106,7 @@ def _start_group(identity: Identity, request: DeviceRequest, timeout: timedelta)
         address = resolve(connection.host)
         report = _report(identity, request, address)
         join_timeout = activity.lift_timeout(timeout)
-        store, assignment = rendezvous(connection.store, identity.rank, report, join_timeout)
+        store, assignment = rendezvous(connection.store, identity, report, join_timeout)
     _ready = None
     groups.release_ended_groups()
     _apply_assignment(identity, assignment)

@@ -214,7 +214,7 @@ def _connect(host: str, port: int, timeout: timedelta) -> StoreConnection:
 
 
 def rendezvous(
-    store: dist.Store, rank: int, report: RankReport, timeout: timedelta
+    store: dist.Store, identity: Identity, report: RankReport, timeout: timedelta
 ) -> tuple[dist.Store, RankAssignment]:
     """Wait for all ranks. Returns an unused part of the store, and this rank's assignment.
 
@@ -222,7 +222,11 @@ def rendezvous(
     restarts differently. So rank 0 draws a new prefix, and withdraws it before it answers: a
     prefix that a rank finds published has no old answers under it.
     """
-    prefix = _join(store, rank, report, timeout) if rank else _coordinate(store, report, timeout)
+    rank, launch = identity.rank, discovery.launch_mark(os.environ, identity)
+    if rank:
+        prefix = _join(store, rank, launch, report, timeout)
+    else:
+        prefix = _coordinate(store, launch, report, timeout)
     answer = msgspec.json.decode(
         store.get(f"{prefix}/answer/{rank}"), type=RankAssignment | _NoAssignment
     )
@@ -280,9 +284,9 @@ def _check_sizes(reports: Sequence[RankReport]) -> None:
             )
 
 
-def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
+def _coordinate(store: dist.Store, launch: str, own: RankReport, timeout: timedelta) -> str:
     """Rank 0's part: collect the reports, and answer each. Returns the key prefix."""
-    prefix = f"torchcrew/{os.urandom(8).hex()}"
+    prefix = f"torchcrew/{launch}/{os.urandom(8).hex()}"
     ranks = range(own.world_size)
     keys = [f"{prefix}/report/{rank}" for rank in ranks]
     store.set(keys[0], msgspec.json.encode(own).decode())
@@ -309,7 +313,7 @@ def _coordinate(store: dist.Store, own: RankReport, timeout: timedelta) -> str:
     return prefix
 
 
-def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) -> str:
+def _join(store: dist.Store, rank: int, launch: str, report: RankReport, timeout: timedelta) -> str:
     """Any other rank's part: report, and wait for the answer. Returns the key prefix."""
     joined = ""
     for _ in _polls(timeout + timedelta(seconds=1)):  # Rank 0 knows better who is missing.
@@ -317,6 +321,11 @@ def _join(store: dist.Store, rank: int, report: RankReport, timeout: timedelta) 
         if joined and store.check([f"{joined}/answer/{rank}"]):
             return joined
         if published and published != joined:
+            if launch and published.split("/")[1] not in ("", launch):
+                raise UsageError(
+                    f"rank {rank} has reached another job's rank 0 at MASTER_PORT="
+                    f"{os.environ.get('MASTER_PORT')}: give each job its own port, or unset it"
+                )
             store.set(f"{published}/report/{rank}", msgspec.json.encode(report).decode())
             joined = published
     who = "some ranks" if joined else f"rank 0 of {report.world_size}"

@@ -12,7 +12,7 @@ from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import Raised, RankExit, SafeStep
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.spec import Rendezvous
+from torchcrew.protocol.spec import CODE, Rendezvous
 
 ECC = Raised("RuntimeError", "CUDA error: uncorrectable ECC error encountered")
 
@@ -316,47 +316,38 @@ def test_a_run_of_fixed_size_in_an_elastic_job_takes_hosts_that_are_left():
     assert run.training == "bc"
 
 
-@pytest.mark.parametrize("difference", [{"command": "lr=2"}, {"script": "another"}])
+@pytest.mark.parametrize("difference", [{"command": "lr=2"}, {CODE: "another"}])
 def test_a_second_job_that_starts_on_the_port_at_the_same_moment_is_turned_away(difference):
     run = Run(None, 2)
-    _, other, _ = Host(run, "a"), Host(run, "x", **difference), Host(run, "b")
+    Host(run, "a", traits={"command": "lr=1", CODE: "first"})
+    other, _ = Host(run, "x", traits=difference), Host(run, "b")
     run.live()
     assert run.training == "ab" and "an --rdzv-id" in str(other.one(m.Refusal).error)
-    late = Host(run, "c", **difference)
+    late = Host(run, "c", traits=difference)
     run.live()
-    assert late.connected == ("script" in difference)  # It has been edited meanwhile.
+    assert late.connected == (CODE in difference)  # It has been edited meanwhile.
 
 
 @pytest.mark.parametrize("rank", [None, 1])
 @pytest.mark.parametrize("name", ["USER", "SLURM_JOB_ID"])
 def test_the_same_command_of_another_user_or_job_is_turned_away(name, rank):
     run = Run(None, 2)
-    Host(run, "a", rank=rank and 0, origin={name: "1"})
-    other = Host(run, "x", rank=rank, origin={name: "2"})
+    Host(run, "a", rank=rank and 0, traits={name: "1"})
+    other = Host(run, "x", rank=rank, traits={name: "2"})
     Host(run, "b", rank=rank)  # As when ssh has started it from the job.
     run.live()
     assert run.training == "ab" and f"another {name}" in str(other.one(m.Refusal).error)
 
 
-def test_another_jobs_host_gives_up_its_node_rank_to_the_right_one():
-    run = Run(None, 3)
-    _, other = Host(run, "a", rank=0), Host(run, "x", rank=1, command="lr=2")
-    run.live()
-    Host(run, "b", rank=1), Host(run, "c", rank=2)
-    run.live()
-    assert run.training == "abc" and "likely another job's" in str(other.one(m.Refusal).error)
-
-
-def test_numbered_hosts_may_have_their_own_arguments_until_a_mix_shows():
+def test_another_runs_host_does_not_take_the_node_rank_of_the_right_one():
     run = Run(None, 2)
-    Host(run, "a", rank=0), Host(run, "x", rank=1, command="lr=2")
+    Host(run, "a", rank=0, traits={"command": "lr=1", "USER": "ada"})
+    other = Host(run, "x", rank=1, traits={"command": "lr=2"})
     run.live()
-    Host(run, "y", rank=1, command="lr=3")
+    assert run.training == "" and "has another command than" in str(other.one(m.Refusal).error)
+    Host(run, "b", rank=1, traits={"command": "lr=1"})
     run.live()
-    assert run.training == "ax"
-    Host(run, "b", rank=1)
-    run.live(10)
-    assert run.training == "" and "on x is likely another" in str(run.client.one(m.Refusal).error)
+    assert run.training == "ab"
 
 
 def test_a_misfit_does_not_displace_a_silent_host():

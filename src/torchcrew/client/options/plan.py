@@ -135,13 +135,14 @@ def _logs(options: LaunchOptions, cwd: str, name: str) -> Logs:
         directory = os.path.normpath(
             os.path.join(cwd, os.path.expanduser(parent), name.replace("/", "_"))
         )
-    return Logs(directory, redirects, tee, options.local_ranks_filter, bool(options.prefix))
+    mode = 0o777 if options.log_dir else 0o700  # All users can look into the temporary folder.
+    return Logs(directory, mode, redirects, tee, options.local_ranks_filter, bool(options.prefix))
 
 
 def open_logs(options: LaunchOptions, spec: RunSpec) -> None:
     if directory := spec.logs.directory:
         try:
-            os.makedirs(directory, exist_ok=True)
+            os.makedirs(directory, spec.logs.mode, exist_ok=True)
         except OSError as error:
             raise UsageError(
                 f"cannot make the log folder {directory}: {error.strerror}; give another --log-dir"

@@ -148,12 +148,6 @@ class HubState:
     def _on_join(self, connection: Connection, join: m.Join) -> None:
         is_late = bool(self.run and self.run.selection.has_begun)
         holder = self._membership.place_of(join)
-        if holder and (mix := self._launchers.exposes_holder(join)):
-            if self.run and is_late:
-                self.run.abort(UsageError(mix))
-            else:
-                self._launchers.refuse(holder.connection, mix)
-                self._drop(holder, "it was turned away")
         if self._launchers.turns_away(connection, join, is_late=is_late):
             return
         if holder and holder.state is NodeState.ACTIVE and holder.silence:

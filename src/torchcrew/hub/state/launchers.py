@@ -7,10 +7,8 @@ from torchcrew.hub.state.membership import Membership, Node
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import RunSpec
+from torchcrew.protocol.spec import CODE, RunSpec
 from torchcrew.text import signal_name
-
-_KEEP_APART = "give each run a port of its own, or one run's launchers an --rdzv-id"
 
 
 class Launchers:
@@ -26,38 +24,12 @@ class Launchers:
         if not (ours and theirs):
             return False
         reason = _why_refused(join, ours, holder if holder and not holder.silence else None)
-        # A script may have been edited since the run began.
-        differs = theirs.command != ours.command or (theirs.script != ours.script and not is_late)
-        if not (reason or ours.job_id) and theirs.node_rank is None and differs:
-            reason = (
-                f"the launcher on {theirs.host} has another folder, script or arguments than the "
-                f"one on {ours.host}, and nothing says that they are one run; {_KEEP_APART}"
-            )
+        reason = reason or _why_another_run(ours, theirs, is_late)
         if reason:
-            self.refuse(connection, reason)
+            self._context.send(connection, m.Refusal(UsageError(reason)))
+            self._subscribers.tell_once(m.Notice(NoticeCode.TURNED_AWAY, {"reason": reason}))
             self._context.effects.append(Close(connection))
         return bool(reason)
-
-    def refuse(self, connection: Connection | None, reason: str) -> None:
-        self._context.send(connection, m.Refusal(UsageError(reason)))
-        self._subscribers.tell_once(m.Notice(NoticeCode.TURNED_AWAY, {"reason": reason}))
-
-    def exposes_holder(self, join: m.Join) -> str:
-        """Why the launcher that has this one's node rank must be another job's, or else "".
-
-        Numbered hosts may have their own arguments, so that shows only when the right one comes.
-        """
-        ours, theirs, holder = self._first, join.launcher, self._membership.place_of(join)
-        if not (ours and theirs and holder and holder.launcher) or ours.job_id:
-            return ""
-        own, new, held = ((each.command, each.script) for each in (ours, theirs, holder.launcher))
-        if new != own or held == own or _why_refused(join, ours, None):
-            return ""
-        return (
-            f"the launcher on {holder.name} is likely another job's: it has another folder, "
-            f"script or arguments than the ones on {ours.host} and on {theirs.host}, which has "
-            f"come for the same node rank; {_KEEP_APART}"
-        )
 
     def admit(self, connection: Connection, join: m.Join) -> None:
         assert join.launcher
@@ -106,12 +78,6 @@ def _why_refused(join: m.Join, ours: m.LauncherInfo, holder: Node | None) -> str
             f"{ours.job_id or '(none)'}; give one run's launchers the same --rdzv-id, and each run "
             "a port of its own"
         )
-    for name in () if ours.job_id else theirs.origin:
-        if ours.origin.get(name) not in (None, theirs.origin[name]):
-            return (
-                f"{newcomer} has another {name} than {hub}, and nothing says that they are one "
-                f"run; {_KEEP_APART}"
-            )
     for flag in {**ours.settings, **theirs.settings}:
         if theirs.settings.get(flag) != ours.settings.get(flag):
             return (
@@ -123,6 +89,18 @@ def _why_refused(join: m.Join, ours: m.LauncherInfo, holder: Node | None) -> str
             f"{newcomer} has node rank {theirs.node_rank}, as the one on {holder.name} has; "
             "give each its own --node-rank"
         )
+    return ""
+
+
+def _why_another_run(ours: m.LauncherInfo, theirs: m.LauncherInfo, is_late: bool) -> str:
+    for what, digest in theirs.traits.items():
+        # The code may have been edited since the run began, and a restart reads it on all hosts.
+        if ours.traits.get(what, digest) != digest and not (is_late and what == CODE):
+            return (
+                f"the launcher on {theirs.host} has another {what} than the one on {ours.host}, "
+                "and nothing says that they are one run; give each run a port of its own, or one "
+                "run's launchers an --rdzv-id"
+            )
     return ""
 
 
