@@ -245,11 +245,12 @@ def _gradient_after_a_warm_up():
     model = tc.wrap_model(Segmenter())
     for step, (x, y) in enumerate(images(14 * JOINED)):
         model.zero_grad()
-        (model(x).square() if step < 12 else by_class(model(x), y)).mean().backward()
+        logits = model(x)
+        (logits.square().mean() + (step >= 12) * by_class(logits, y).mean()).backward()
     return [parameter.grad for parameter in model.parameters()]
 
 
-def test_a_loss_that_begins_late_is_followed_too():
+def test_a_term_whose_weight_is_0_at_first_is_joined():
     assert_same(on_ranks(2, _gradient_after_a_warm_up), [_gradient_after_a_warm_up()] * 2)
 
 

@@ -133,7 +133,8 @@ def test_only_a_layer_that_mixes_samples_is_refused():
 
 def _gradient_of_a_rare_term():
     model = tc.wrap_model(Net())
-    with mock.patch.object(tracing, "_FIRST_WAIT", 1):
+    unchecked = mock.patch.dict("os.environ", TORCHCREW_CHECKS="0")  # Or its first step is refused.
+    with mock.patch.object(tracing, "_FIRST_WAIT", 1), unchecked:
         for step, (x, _) in enumerate(sharded(60 * JOINED), 1):
             model.zero_grad()
             p = model(x).sigmoid()

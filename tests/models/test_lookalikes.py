@@ -151,11 +151,11 @@ def _gradient_of_a_lazy_term():
     for step, (x,) in enumerate(batches(24), 1):
         model.zero_grad()
         p = model(x).sigmoid()
-        (p.mean() if step % 12 else p.mean() + 3 * dice(p, x.sigmoid()).exp()).backward()
+        (p.mean() if step % 12 else p.mean() + 3 * p.square().mean().sqrt()).backward()
     return [parameter.grad for parameter in model.parameters()]
 
 
-def test_a_term_of_every_twelfth_step_is_followed_when_it_comes_again():
+def test_a_term_of_every_twelfth_step_that_the_graph_shows_is_weighed():
     assert_same(on_ranks(2, _gradient_of_a_lazy_term), [_gradient_of_a_lazy_term()] * 2)
 
 

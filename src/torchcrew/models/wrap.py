@@ -19,6 +19,7 @@ from torchcrew.models.ddp.config import group_of
 from torchcrew.models.ddp.parallel import DistributedDataParallel
 from torchcrew.models.encoders import keep_padding_zero
 from torchcrew.models.fsdp.blocks import Layers, find_blocks
+from torchcrew.models.losses.compiled import watch_compiled_code
 from torchcrew.models.losses.marking import weigh_by_hooks
 from torchcrew.models.meshes import check_mesh, default_mesh, groups_of, place_in
 from torchcrew.models.meta import Unfilled, allocate, meta_names
@@ -98,6 +99,7 @@ def wrap_model(
             is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
         fork_in_forward(model)
+        watch_compiled_code()
         keep_padding_zero(model)
         watch(model, mesh, options)
     if is_unfilled:

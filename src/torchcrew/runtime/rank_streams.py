@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,14 @@ from torchcrew.runtime.nested import leaves
 from torchcrew.runtime.positions import Position, position_of
 from torchcrew.runtime.shares import get_data_split
 from torchcrew.torch_private.autograd import untraced
-from torchcrew.torch_private.compiled import has_compiled_part
+from torchcrew.torch_private.compiled import never_compile_alone, runs_as_one_graph
 
 TorchStates = dict[str, bytes]  # By the type of device.
 
 _OWN_SEED = 0x7C0E  # The top 16 bits of the seeds given here. Any other seed is the script's.
-_DRAWS = {"rand", "randn", "randint", "normal", "bernoulli"}
-_DRAWS |= {"uniform_", "normal_", "bernoulli_", "random_"}
+_BETA = "_sample_dirichlet"  # It gives a number and its complement.
+_DRAWS = {_BETA, "rand", "randn", "randint", "normal", "bernoulli", "rand_like", "randn_like"}
+_DRAWS |= {"uniform_", "normal_", "bernoulli_", "random_", "exponential_", "_standard_gamma"}
 # Watching for choices slows every operation, so it lasts for this many forward passes in training.
 _WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
 _MT19937_BYTES = 625 * 4  # Its key and its position.
@@ -192,7 +194,9 @@ class _Forward:
     thread: int
     fork: _TorchFork
     numpy_bits: Any
+    inputs: Any
     watcher: "_ChoiceWatcher | None" = None
+    is_watched: bool = False
 
 
 @dataclass
@@ -319,31 +323,52 @@ def fork_in_forward(model: nn.Module) -> None:
 
 
 def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
-    _enter_forward(model, (args, kwargs), torch.compiler.is_compiling())
+    _enter_forward(model, (args, kwargs))
 
 
 @untraced
-def _enter_forward(model: nn.Module, inputs: Any, compiled: bool) -> None:
+def _enter_forward(model: nn.Module, inputs: Any) -> None:
     # A generator's state cannot be read or set while a CUDA graph is recorded.
     is_cuda = _accelerator_of(get_device()) is torch.cuda
     is_recording = is_cuda and torch.cuda.is_current_stream_capturing()
     if is_recording or get_data_split()[1] == 1:
         return
     with _lock:
-        forward = _Forward(model, threading.get_ident(), _TorchFork(), None)
+        forward = _Forward(model, threading.get_ident(), _TorchFork(), None, inputs)
         _forwards.append(forward)
         if _fork:  # In a model, NumPy serves to choose layers and branches.
             forward.numpy_bits = get_bit_generator()
             set_bit_generator(_fork.common_bits)
     if _streams.watch and model.training and len(_forwards) == 1:
         _streams.watch -= 1
-        # The compiler would compile the model twice, and does not show what it draws.
-        if not (compiled or has_compiled_part(model)):
-            samples = next((len(tensor) for tensor in leaves(inputs) if tensor.dim()), 0)
-            forward.watcher = _ChoiceWatcher(
-                (_fork.torch if _fork else forward.fork).replaced, samples
-            )
-            forward.watcher.__enter__()
+        forward.is_watched = True
+        if not runs_as_one_graph(model):
+            watch_choices()
+
+
+def running_model() -> nn.Module | None:
+    """The wrapped model whose forward pass is running, if the data is split."""
+    return _forwards[-1].model if _forwards else None
+
+
+def watch_choices(*, anew: bool = False) -> None:
+    """For the rest of this forward pass, if it is one of those watched or a choice is coming."""
+    forward = _forwards[0] if _forwards else None
+    if not forward or forward.watcher or forward.thread != threading.get_ident():
+        return
+    if forward.is_watched or anew:
+        samples = next((len(tensor) for tensor in leaves(forward.inputs) if tensor.dim()), 0)
+        forward.watcher = _ChoiceWatcher((_fork.torch if _fork else forward.fork).replaced, samples)
+        never_compile_alone(_ChoiceWatcher.__torch_function__)
+        forward.watcher.__enter__()
+
+
+def is_single_draw(name: str, drawn: Any, samples: int) -> bool:
+    """Whether a call of this name drew one number, and not one for each sample."""
+    if name not in _DRAWS or not torch.is_tensor(drawn):
+        return False
+    shape = drawn.shape[:-1] if name == _BETA else drawn.shape
+    return all(type(size) is int and size == 1 != samples for size in shape)
 
 
 @untraced
@@ -375,13 +400,16 @@ class _ChoiceWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in _DRAWS:
             return func(*args, **kwargs)
+        return self._draw(func, args, kwargs, sys._getframe(1))
+
+    @untraced
+    def _draw(self, func: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType) -> Any:
         before = get_torch_states()
         drawn = func(*args, **kwargs)
-        caller = sys._getframe(1)
         # Decided once, because in an uneven step some rank may hold a single sample.
-        is_single = drawn.dim() == 0 or (drawn.numel() == 1 and self._samples != 1)
+        is_single = is_single_draw(func.__name__, drawn, self._samples)
         is_choice = _is_choice.setdefault(position_of(caller), is_single)
-        is_choice &= drawn.numel() == 1 and kwargs.get("generator") is None
+        is_choice &= is_single_draw(func.__name__, drawn, 0) and kwargs.get("generator") is None
         if not is_choice or _is_checkpointed():
             return drawn
         set_torch_states(self._common)

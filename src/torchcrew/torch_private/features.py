@@ -138,6 +138,14 @@ class Feature(Enum):
         "torch:_C._pop_torch_function_stack",
         "torch:_C._push_on_torch_function_stack",
     )
+    COMPILED_GRAPHS = (
+        "in compiled code, a Dice loss, a statistic across samples and a single random number are "
+        "each rank's own",
+        "torch._dynamo.convert_frame:_compile(code, globals)",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler(gm)",
+        "torch._dynamo.output_graph:graph_break_reasons",
+        "torch._subclasses:FakeTensorMode(allow_non_fake_inputs, shape_env)",
+    )
     SHARDED_DRAWS = (
         "on CPU, ranks that were seeded alike initialise equal shards, and torch warns of it",
         "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",

@@ -34,6 +34,7 @@ class LossAccount(NamedTuple):
     store_exchanges: int
     missed: int  # A checksum of its divisors in those exchanges to which not all ranks came.
     statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
+    late: str | None = None  # What a new term takes, whose calls were not followed.
 
 
 def account_of(

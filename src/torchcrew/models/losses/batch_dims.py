@@ -79,6 +79,8 @@ def moved(name: str, args: Any, kwargs: Any, tensor: Tensor, dim: int, result: T
     if name in ALONG and is_first:
         is_kept = result.dim() == tensor.dim()
         return dim if is_kept else dim - sum(each < dim for each in dims_of(name, args, kwargs))
+    if name == "squeeze" and len(args) == 1 and not kwargs and tensor.size(dim) == 1:
+        return UNKNOWN  # It would have left a longer batch.
     if (order := _order(name, args, kwargs, tensor, result)) is not None:
         return order.index(dim) if dim in order else GONE
     if name in ("cat", "concat", "concatenate"):

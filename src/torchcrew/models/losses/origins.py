@@ -39,6 +39,7 @@ class Statistic(NamedTuple):
     is_of_model: bool = False  # There, the samples may have been lost track of.
     is_firm: bool = False  # Whether it has a gradient, and the samples' dimension was known.
     is_shift: bool = False  # Whether it is a maximum that has only been subtracted.
+    is_sure: bool = False  # Whether the samples' dimension was known.
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,7 @@ class Call:
             is_first and tensor.requires_grad and dim >= 0 and tensor.size(dim) == self.samples
         )
         if is_batch and batch_dims.mixes(name, self.args, self.kwargs, tensor.dim(), dim):
-            return Origin(UNKNOWN, statistics=(Statistic(name, _witness(tensor)),))
+            return Origin(UNKNOWN, statistics=(Statistic(name, witness_of(tensor)),))
         if name in ALONG and is_first and not is_of_two:
             dims = batch_dims.dims_of(name, self.args, self.kwargs)
             if dim in dims or len(dims) == tensor.dim():
@@ -165,7 +166,7 @@ class Call:
             for each, place in self.of_samples
         ]
         known = {dim: each for dim, each in places if dim >= 0}
-        if broadcasts(name) and len(known) > 1 and min(result.shape[each] for each in known) > 1:
+        if broadcasts(name) and len(known) > 1 and self._are_batches(known, result):
             return _pairs([each for _, each in places])
         moved = batch_dims.moved(name, self.args, self.kwargs, tensor, dim, result)
         if batch_dims.is_reshape(name) and moved >= 0 and self.samples > 1:
@@ -174,11 +175,24 @@ class Call:
                 moved = UNKNOWN  # Several views of each sample are taken apart.
         return Origin(moved, statistics=self._spread_totals())
 
+    def _are_batches(self, operands: dict[int, Tensor], result: Tensor) -> bool:
+        """Whether these dimensions of the result hold samples. Much else has a length of 1."""
+        sizes = [result.size(dim) for dim in operands]
+        is_learnt = all(each.requires_grad for each in operands.values())
+        return min(sizes) > 1 or (is_learnt and max(sizes) == self.samples == 1)
+
+    def normalises_by(self) -> Origin | None:
+        """The origin of what is subtracted from every sample, or divides it."""
+        origin = self.inputs[-1][1]
+        is_by_one = self.name in ("sub", "div") and origin and origin.dim == GONE
+        return origin if is_by_one and self.of_samples else None
+
     def _has_two_batches(self) -> bool:
         """Whether the operands' samples lie along two dimensions, once they are broadcast."""
-        return (
-            len({dim - t.dim() for t, dim in self.of_samples if dim >= 0 and t.size(dim) > 1}) > 1
-        )
+        known = [(tensor, dim) for tensor, dim in self.of_samples if dim >= 0]
+        if self.samples > 1 or not all(tensor.requires_grad for tensor, _ in known):
+            known = [(tensor, dim) for tensor, dim in known if tensor.size(dim) > 1]
+        return len({dim - tensor.dim() for tensor, dim in known}) > 1
 
     def _with_gradients(self) -> list[tuple[Tensor, Origin | None]]:
         return [(t, o) for t, o in self.inputs if t.grad_fn and not (o and o.formula)]
@@ -197,9 +211,12 @@ class Call:
             )
         if self.name in ("any", "all") or dim < 0 or not result.is_floating_point():
             return Origin()
+        if self.samples == 1 < tensor.size(dim) and count < tensor.numel():
+            return Origin()  # A script for single samples may put anything there.
         # A maximum often only keeps an exponential in range.
         is_firm = result.requires_grad and "max" not in self.name.replace("softmax", "")
-        return Origin(statistics=(Statistic(self.name, _witness(tensor), is_firm=is_firm),))
+        found = Statistic(self.name, witness_of(tensor), is_firm=is_firm, is_sure=True)
+        return Origin(statistics=(found,))
 
     def _product(self, operands: Any, inputs: list[str], output: str, result: Tensor) -> Origin:
         dims = {id(tensor): dim for tensor, dim in self.of_samples if dim >= 0}
@@ -229,7 +246,8 @@ class Call:
             may_be_of_each = tensor.dim() > 0 and not (origin.is_sure or is_by_class)
             if not (may_be_of_each or (is_count and self.name in ("mul", "div"))):
                 is_firm = origin.is_sure and tensor.requires_grad
-                found.append(Statistic(SPREAD, _witness(tensor), is_firm=is_firm))
+                each = Statistic(SPREAD, witness_of(tensor), is_firm=is_firm)
+                found.append(each._replace(is_sure=origin.is_sure))
         return tuple(found)
 
     def _from_totals(self, result: Tensor) -> Origin:
@@ -239,7 +257,7 @@ class Call:
             lost = (
                 t for t, o in self.of_totals if t.grad_fn and (t.numel() > 1 or result.numel() > 1)
             )
-            return Origin(statistics=tuple(Statistic("sum or mean", _witness(t)) for t in lost))
+            return Origin(statistics=tuple(Statistic("sum or mean", witness_of(t)) for t in lost))
         if name == "div" and self._divides_by_count():
             (part, count), kwargs = self.arguments
             counted = Total.of(
@@ -277,7 +295,7 @@ class Call:
         if self.name != "mean" or not self.of_totals:
             return False
         tensor, origin = self.of_totals[0]
-        is_plain = origin.is_sure and origin.depth == 0 and origin.summed == self.samples > 1
+        is_plain = origin.is_sure and origin.depth == 0 and origin.summed == self.samples
         return is_plain and tensor.dim() > 0 and self.samples not in tensor.shape
 
     def is_linear(self) -> bool:
@@ -328,10 +346,10 @@ def _trust(pair: tuple[Tensor, int]) -> tuple[bool, bool]:
 
 
 def _pairs(operands: list[Tensor]) -> Origin:
-    witness = torch.cat([_witness(each).to(operands[0].device) for each in operands])
+    witness = torch.cat([witness_of(each).to(operands[0].device) for each in operands])
     return Origin(UNKNOWN, statistics=(Statistic("product", witness),), is_of_matrix=True)
 
 
-def _witness(tensor: Tensor) -> Tensor:
+def witness_of(tensor: Tensor) -> Tensor:
     """Plain sums of labels are too often equal by chance. A mask may hold infinities."""
     return tensor.detach().float().sin().nansum().reshape(1)

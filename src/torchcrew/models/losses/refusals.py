@@ -13,6 +13,7 @@ from torchcrew.models.losses.forwards import MarkedForward
 def refuse_unweighable(accounts: list[LossAccount], forward: MarkedForward) -> None:
     _refuse_ambiguous_sums(accounts)
     _refuse_statistics(accounts)
+    _refuse_late_terms(accounts)
     _refuse_unlike_formulas(accounts)
     _refuse_missed_passes(accounts)
     if len({len(each.rows) for each in accounts}) != 1:
@@ -74,7 +75,7 @@ def _refuse_ambiguous_sums(accounts: list[LossAccount]) -> None:
 def _refuse_statistics(accounts: list[LossAccount]) -> None:
     names = [row.statistic for each in accounts for row in each.rows if row.statistic]
     if any(each.statistics for each in accounts):
-        taken = [each.statistics for each in accounts if each.samples > 1]
+        taken = [a.statistics for a in accounts if a.samples > 1 or (a.samples and a.statistics)]
         seen = [{value for _, witness in each for value in witness} for each in taken]
         alike = set.intersection(*seen) if seen else set()
         names += sorted(name for each in taken for name, own in each if alike.isdisjoint(own))
@@ -82,6 +83,15 @@ def _refuse_statistics(accounts: list[LossAccount]) -> None:
         raise UsageError(
             f"This loss takes the {names[0]} across the batch, and each rank sees only its own "
             f"samples. {totals.REMEDY}. To keep it within each rank, set TORCHCREW_CHECKS=0"
+        )
+
+
+def _refuse_late_terms(accounts: list[LossAccount]) -> None:
+    if (late := next((each.late for each in accounts if each.late), None)) and are_checks_on():
+        raise UsageError(
+            f"This loss has a new term that takes {late}, and the ranks' parts of it cannot be "
+            "joined, since calls are followed only in the first steps. Have the term in the loss "
+            f"from the first step, with a weight of 0 until it is due. Or: {totals.REMEDY}"
         )
 
 

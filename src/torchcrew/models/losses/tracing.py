@@ -8,7 +8,8 @@ import enum
 import math
 import operator
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
+from torchcrew.models.losses.exported import Exports
 from torchcrew.models.losses.hidden import HiddenCalls
 from torchcrew.models.losses.origins import EXCHANGED, SPREAD, Call, Origin, Statistic
 from torchcrew.models.losses.terms import mark_formula
@@ -27,11 +29,7 @@ from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
 from torchcrew.torch_private.autograd import untraced
-from torchcrew.torch_private.compiled import (
-    has_compiled_part,
-    is_called_by_compiled,
-    never_compile_alone,
-)
+from torchcrew.torch_private.compiled import never_compile_alone, runs_as_one_graph
 from torchcrew.torch_private.features import Feature, available
 from torchcrew.torch_private.modes import set_mode
 
@@ -42,6 +40,7 @@ _JUDGED = "torchcrew.judged"  # On the node, since a set of nodes would keep the
 _NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
 _NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
 _UNFOLLOWED = {"backward", "grad", "set", "shape", "size", "dim", "requires_grad", "grad_fn"}
+_KEEP_SAMPLES = "conv", "linear", "embedding"
 _PASSED_ON = {"add", "sub", "neg", "mul", "div", "to", "float", "double"}  # The graph shows these.
 
 
@@ -61,14 +60,17 @@ class _Tracer(TorchFunctionMode):
         self._has_lost_track = self._shapes_mislead = self._is_retained = False
         self.has_gathered = False  # By torch.distributed, since the last backward pass.
         self._place = _Place.NOWHERE
+        self._is_model_due = False  # Whether a compiled model runs, in a pass that is followed.
         self._forms: set[object] = set()
         self._missed: dict[object, int] = {}  # Forms that came unfollowed, each at which pass.
         self._awaited: dict[object, int] = {}  # Until which pass.
         self._count = 0  # Of backward passes.
         self._are_inputs_clear = False  # Whether only their first dimension fits the batch.
+        self._may_confuse = False  # Whether another dimension may have been taken for theirs.
         self._hidden = HiddenCalls()
+        self._exports = Exports()
         self._read: dict[float, tuple[Statistic, ...]] = {}  # Numbers taken out of tensors.
-        self._share, self._samples = shares.EVEN, 1
+        self._share, self.samples = shares.EVEN, 1
         self._origins: Any = WeakIdKeyDictionary()
 
     def look_again(self) -> None:
@@ -79,39 +81,80 @@ class _Tracer(TorchFunctionMode):
         self, model: nn.Module, inputs: Sequence[Tensor], share: shares.Share, samples: int
     ) -> None:
         self._forget_retained()
-        self._share, self._samples = share, samples or 1
+        self._share, self.samples = share, samples or 1
         if not self.passes_in_models:
             return
         self._has_time_first = any(vars(m).get("batch_first") is False for m in model.modules())
-        if has_compiled_part(model) or is_called_by_compiled():  # It would be compiled twice.
-            return
         for tensor in inputs:
-            if (dim := self._dim_in(tensor)) != GONE and not self._known(tensor):
-                self._note(tensor, Origin(1 if self._is_transposed_batch(tensor) else dim))
-        self._has_lost_track = False
+            if (dim := self._dim_in(tensor)) != GONE and not self.known(tensor):
+                self.note(tensor, Origin(1 if self._is_transposed_batch(tensor) else dim))
+        self._has_lost_track = self._may_confuse = False
         self._are_inputs_clear = share.samples is not None and all(
             self._dim_in(each) == 0 and samples not in each.shape[1:2] and each.size(0) == samples
             for each in inputs
             if each.dim()
         )
-        self._go(_Place.MODEL)
+        self._is_model_due = True
+        if not runs_as_one_graph(model):
+            self.follow_model()
+
+    def follow_model(self) -> None:
+        """In a compiled model, that begins only where Python runs a part of it."""
+        if self._is_model_due:
+            self._go(_Place.MODEL)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        place, self._place = self._place, _Place.NOWHERE
+        try:
+            yield
+        finally:
+            self._place = place
+
+    def stand_in(self, share: shares.Share, samples: int, is_in_model: bool) -> "_Tracer":
+        """Another tracer, for a rehearsal of a part of this step."""
+        other = _Tracer()
+        other._share, other.samples = share, samples or 1
+        other._place = _Place.MODEL if is_in_model else _Place.SCRIPT
+        other._has_time_first, other._are_inputs_clear = (
+            self._has_time_first,
+            self._are_inputs_clear,
+        )
+        return other
+
+    def guess(self, tensor: Tensor, informed: "_Tracer") -> Origin | None:
+        """The origin of a rehearsal's input, by its shape unless the other tracer knows it."""
+        if known := informed.known(tensor):
+            return replace(known, statistics=())
+        return None if (dim := self._dim_in(tensor)) == GONE else Origin(dim)
+
+    def adopt(self, inputs: Sequence[Tensor], results: Sequence[tuple[Tensor, Origin]]) -> None:
+        """Compiled code has run, and its rehearsal has shown these origins."""
+        if self._place is _Place.NOWHERE and not self._is_model_due:
+            return
+        with self.aside():
+            earlier = tuple(s for each in inputs for s in (self.known(each) or Origin()).statistics)
+            for tensor, origin in results:
+                if origin.formula:
+                    origin.formula.is_of_model = self._place is not _Place.SCRIPT
+                self.note(tensor, replace(origin, statistics=earlier))
 
     def leave_model(self, outputs: Sequence[Tensor]) -> None:
         was_followed = self._place is _Place.MODEL and not self._has_lost_track
         self.stop()
-        was_followed &= any(each.requires_grad and self._known(each) for each in outputs)
+        was_followed &= any(each.requires_grad and self.known(each) for each in outputs)
         for tensor in outputs:
-            known, by_shape = self._known(tensor), self._dim_in(tensor)
+            known, by_shape = self.known(tensor), self._dim_in(tensor)
             dim = known.dim if known else GONE
             if not tensor.dim() or (known and known.formula):
                 continue
             if was_followed and not known and tensor.requires_grad:  # Such as learnt prototypes.
                 self._shapes_mislead |= by_shape != GONE
-            elif dim >= 0 and tensor.size(dim) == self._samples > 1:
+            elif dim >= 0 and tensor.size(dim) == self.samples > 1:
                 self._shapes_mislead |= by_shape != dim
             else:
                 dim = max(dim, UNKNOWN) if by_shape == GONE else by_shape
-            self._note(tensor, Origin(dim, statistics=known.statistics if known else ()))
+            self.note(tensor, Origin(dim, statistics=known.statistics if known else ()))
         self._go(_Place.SCRIPT)
 
     def pause(self) -> None:
@@ -163,6 +206,7 @@ class _Tracer(TorchFunctionMode):
             self._forms.add(form)
             self._awaited.pop(form, None)
             self._read.clear()
+            self._exports = Exports()
             self._is_retained &= self.passes > 1
             if not self._is_retained:
                 self._origins.clear()
@@ -178,7 +222,7 @@ class _Tracer(TorchFunctionMode):
             self.look_again()
 
     def statistics_in(self, loss: Tensor) -> list[tuple[str, list[float]]]:
-        origin = self._known(loss) or Origin()
+        origin = self.known(loss) or Origin()
         return [
             (name, witness.tolist())
             for name, witness, is_of_model, *_ in origin.statistics
@@ -203,6 +247,7 @@ class _Tracer(TorchFunctionMode):
 
     def _go(self, place: _Place) -> None:
         self._place, is_on = place, place is not _Place.NOWHERE
+        self._is_model_due = False
         if (is_on or self.is_stacked) and available(Feature.FUNCTION_MODES):
             # Inside `Tensor.backward` torch has taken it out, and will put it back.
             self.is_stacked = is_on or not set_mode(self, False)
@@ -212,7 +257,7 @@ class _Tracer(TorchFunctionMode):
 
     def _dim_in(self, tensor: Tensor) -> int:
         """By its shape. Only a sharded loader tells for sure how many samples there are."""
-        shape, samples = tensor.shape if not tensor.is_nested else (), self._samples
+        shape, samples = tensor.shape if not tensor.is_nested else (), self.samples
         if self._share.samples is None and len(shape) < 4:
             return UNKNOWN if samples in shape[:1] else GONE
         is_second = samples in shape[1:2]
@@ -223,26 +268,24 @@ class _Tracer(TorchFunctionMode):
         return 0 if samples > 1 and 2 * samples in shape[:1] else GONE  # Two views of each.
 
     def _is_transposed_batch(self, tensor: Tensor) -> bool:
-        is_second = (
-            _is_followable(tensor) and self._samples > 1 and self._samples in tensor.shape[1:2]
-        )
+        is_second = is_followable(tensor) and self.samples > 1 and self.samples in tensor.shape[1:2]
         is_transposed = is_second and 0 < tensor.stride(0) < tensor.stride(1)
         return is_transposed and not self._has_time_first and shares.is_of_current_batch(tensor)
 
-    def _note(self, tensor: Tensor, origin: Origin) -> None:
+    def note(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[tensor] = origin, tensor.requires_grad
 
-    def _known(self, tensor: Tensor) -> Origin | None:
+    def known(self, tensor: Tensor) -> Origin | None:
         if found := self._origins.get(tensor):
             # The result of a custom autograd function gets its graph afterwards.
             return found[0] if found[1] >= tensor.requires_grad or tensor.is_leaf else Origin()
         return None
 
     def _origin(self, tensor: Tensor) -> Origin | None:
-        if (known := self._known(tensor)) or self._place is _Place.MODEL:
+        if (known := self.known(tensor)) or self._place is _Place.MODEL:
             return known
         is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
-        if is_weight or tensor.shape[:1] != (self._samples,):
+        if is_weight or tensor.shape[:1] != (self.samples,):
             return None
         is_target = tensor.dim() > 1 or shares.is_of_current_batch(tensor)
         return Origin(self._dim_in(tensor)) if is_target else None
@@ -263,17 +306,22 @@ class _Tracer(TorchFunctionMode):
         if torch.is_grad_enabled():
             self._hidden.settle()
         result = self._followed(func, name, args, kwargs)
+        self._exports.note(func, name, args, result, self._is_of_batch)
         if name in ("item", "int", "float") and type(result) in (int, float):
             self._note_number(result, args[0])
         if torch.is_grad_enabled():  # The call may have ended a `no_grad` block.
             self._hidden.settle()
         else:
-            origin = self._known(result) if type(result) is Tensor else None
+            origin = self.known(result) if type(result) is Tensor else None
             self._hidden.note(name, args, kwargs, result, origin)
         return result
 
+    def _is_of_batch(self, tensor: Tensor) -> bool:
+        origin = self._origin(tensor) if is_followable(tensor) else None
+        return origin is not None and (origin.dim != GONE or origin.formula is not None)
+
     def _note_number(self, number: float, tensor: Tensor) -> None:
-        origin = self._known(tensor) or Origin()
+        origin = self.known(tensor) or Origin()
         statistics = origin.statistics
         if origin.formula and origin.is_sure and self._place is _Place.SCRIPT:
             statistics += (Statistic(SPREAD, torch.tensor([number], device="cpu")),)
@@ -284,27 +332,27 @@ class _Tracer(TorchFunctionMode):
 
     def _followed(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         tensors = leaves((args[:1], ()) if name in ("to", "type_as") else (args, kwargs))
-        can_follow = all(_is_followable(tensor) for tensor in tensors)
+        can_follow = all(is_followable(tensor) for tensor in tensors)
         self._has_lost_track |= not can_follow
         inputs = [(tensor, self._origin(tensor)) for tensor in tensors] if can_follow else []
         if name in _UNFOLLOWED or name.startswith("new_") or not any(o for _, o in inputs):
             return func(*args, **kwargs)
         if collective := _collective_in(func, name):
             for tensor in tensors:  # The script joins them itself.
-                self._note(tensor, EXCHANGED)
+                self.note(tensor, EXCHANGED)
             has_floats = any(tensor.is_floating_point() for tensor in tensors)
             self.has_gathered |= "gather" in collective and has_floats
             return func(*args, **kwargs)
         if name in ("to", "type_as"):  # Without the tensor that only lends its type.
             result = func(*args, **kwargs)
-            call = Call(Tensor.to, name, (args[0], result.dtype), {}, inputs, self._samples)
+            call = Call(Tensor.to, name, (args[0], result.dtype), {}, inputs, self.samples)
         else:
-            call = Call(func, name, args, kwargs, inputs, self._samples)
+            call = Call(func, name, args, kwargs, inputs, self.samples)
             result = func(*args, **kwargs)
         is_several = isinstance(result, tuple | list)
         for number, tensor in enumerate(leaves(args[0] if name == "setitem" else result)):
-            if _is_followable(tensor):
-                self._note(tensor, self._follow(call, tensor, number if is_several else None))
+            if is_followable(tensor):
+                self.note(tensor, self._follow(call, tensor, number if is_several else None))
         return result
 
     def _follow(self, call: Call, result: Tensor, number: int | None) -> Origin:
@@ -319,6 +367,11 @@ class _Tracer(TorchFunctionMode):
             read = (s for n in call.args if type(n) is float for s in self._read_as(n) or ())
             spread = (s for s in read if call.name != "div" or s.name != SPREAD)  # Else a count.
             origin = replace(origin, statistics=(*origin.statistics, *spread))
+        if returned := self._exports.statistics_in(call, result, origin.dim):
+            origin = replace(origin, statistics=(*origin.statistics, *returned))
+        if self._is_square(result) and not call.name.startswith(_KEEP_SAMPLES):
+            is_new = not any(self._is_square(tensor) for tensor, _ in call.inputs)
+            self._may_confuse |= is_new or number is not None
         if self._share.samples is None:
             origin = replace(origin, statistics=())
         elif self._place is _Place.MODEL and origin.statistics:
@@ -326,7 +379,7 @@ class _Tracer(TorchFunctionMode):
         if call.name in ("add", "sub", "mul") and origin.dim >= 0:
             for tensor, known in call.inputs:  # Such as targets, which may be added up next.
                 if (not known or known.dim == UNKNOWN) and tensor.shape == result.shape:
-                    self._note(tensor, replace(known or Origin(), dim=origin.dim))
+                    self.note(tensor, replace(known or Origin(), dim=origin.dim))
         if origin.formula is None:
             return origin
         origin.formula.is_of_model = self._place is _Place.MODEL
@@ -341,14 +394,25 @@ class _Tracer(TorchFunctionMode):
     def _in_model(self, statistics: Sequence[Statistic], call: Call) -> tuple[Statistic, ...]:
         """Layers do much that the rules do not know. So a new one counts only beyond doubt."""
         earlier = {id(each.witness) for _, o in call.inputs if o for each in o.statistics}
-        is_square = any(t.shape[:2] == (self._samples,) * 2 for t, _ in call.inputs)
+        is_square = self._may_confuse and any(self._is_square(t) for t, _ in call.inputs)
         is_clear = self._are_inputs_clear and not (is_square or self._has_lost_track)
-        return tuple(
-            each
-            if id(each.witness) in earlier or (each.is_firm and is_clear)
-            else each._replace(is_of_model=True)
-            for each in statistics
-        )
+        norm = call.normalises_by()
+        of_norm = {id(each.witness) for each in norm.statistics} if norm else set()
+
+        def judged(each: Statistic) -> Statistic:
+            if is_new := id(each.witness) not in earlier:
+                is_doubtful = not (each.is_firm and is_clear)
+                each = each._replace(is_of_model=is_doubtful, is_sure=each.is_sure and is_clear)
+            # One without a gradient may only be kept as a record, or make an index.
+            normalises = norm and (is_new or id(each.witness) in of_norm)
+            may_cancel = each.is_shift or (call.name == "sub" and "max" in each.name)
+            is_firm = normalises and each.is_sure and not may_cancel
+            return each._replace(is_of_model=False) if is_firm else each
+
+        return tuple(map(judged, statistics))
+
+    def _is_square(self, tensor: Tensor) -> bool:
+        return tensor.shape[:2] == (self.samples,) * 2
 
 
 def _collective_in(func: Callable[..., Any], name: str) -> str | None:
@@ -362,7 +426,7 @@ def _collective_in(func: Callable[..., Any], name: str) -> str | None:
     return next((frame.f_code.co_name for frame in callers), None)
 
 
-def _is_followable(tensor: Tensor) -> bool:
+def is_followable(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return (
         is_dense and not hasattr(tensor, "device_mesh") and not torch.nn.parameter.is_lazy(tensor)

@@ -31,6 +31,7 @@ from torchcrew.models.losses.gradients import scale_terms, times
 from torchcrew.models.losses.refusals import refuse_unweighable
 from torchcrew.models.losses.terms import Term
 from torchcrew.models.losses.tracing import tracer
+from torchcrew.models.losses.unfollowed import with_statistics
 from torchcrew.runtime import shares, updates
 from torchcrew.runtime.devices import get_device
 from torchcrew.torch_private.layers import is_joining
@@ -97,10 +98,7 @@ def _weigh(
     if forward is None:
         return None
     values: list[Tensor] = []
-    account = account_of(found, curves, forward, values)
-    if tracer.passes:
-        statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
-        account = account._replace(statistics=tuple(statistics))
+    account = with_statistics(account_of(found, curves, forward, values), roots, found)
     accounts, place = heard or _exchange(account, forward, is_whole)
     joined = {(term.node, term.output): term for term in found if term.kind == "joined"}
     formulas = [terms.formula_of(node) for node, _ in joined]

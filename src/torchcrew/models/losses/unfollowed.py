@@ -1,0 +1,61 @@
+"""What the graph alone tells of a loss whose calls were not followed."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+from torchcrew.models.losses import terms
+from torchcrew.models.losses.accounts import LossAccount
+from torchcrew.models.losses.backward import Roots
+from torchcrew.models.losses.terms import Term, kind_of
+from torchcrew.models.losses.tracing import tracer
+from torchcrew.torch_private.autograd import saved
+
+_FUNCTION = "a function of sums over the batch"
+
+_seen: set[object] = set()  # The forms of this rank's terms so far.
+
+
+def nodes_above(root: Tensor, found: list[Term]) -> Iterator[Node]:
+    """Those between a loss and its terms."""
+    return terms.walk([root.grad_fn], {term.node for term in found})
+
+
+def with_statistics(account: LossAccount, roots: Roots, found: list[Term]) -> LossAccount:
+    """The account with what the tracer has found, or else with a new term that needed it."""
+    forms = [
+        (row.kind, row.operations, len(term.below), term.parent and term.parent[0].name())
+        for row, term in zip(account.rows, found, strict=True)
+    ]
+    if tracer.passes:
+        _seen.update(forms)
+        statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
+        return account._replace(statistics=tuple(statistics))
+    if _seen.issuperset(forms):
+        return account
+    new = [term for term, form in zip(found, forms, strict=True) if form not in _seen]
+    _seen.update(forms)
+    above = [node for root, _ in roots for node in nodes_above(root, found)]
+    return account._replace(late=next(filter(None, (_need_of(t, above) for t in new)), None))
+
+
+def _need_of(term: Term, above: list[Node]) -> str | None:
+    if not term.forward or term.forward.ranks == 1:
+        return None
+    if terms.picks_one_sample(term, term.forward.samples) or terms.is_of_gathered(term.node):
+        return None
+    if name := terms.statistic_in(term):
+        return f"the {name} across the batch"
+    if term.kind == "other":
+        is_of_total = any(kind_of(n) in ("Mean", "Sum") and not saved(n, "dim") for n in term.way)
+        is_known = term.is_single and not isinstance(term.node, BackwardCFunction)
+        return _FUNCTION if is_of_total and is_known else None
+    if any(kind_of(node) == "Relu" for node in above):
+        return _FUNCTION
+    # The graph does not show a constant that is added to a sum, so each rank's would count.
+    is_ratio = term.kind == "sum" and not all(operand.is_sole for operand in term.below)
+    sums = (node for node in above if kind_of(node) == "Add")
+    has_constant = any(child is None for node in sums for child, _ in node.next_functions)
+    return _FUNCTION if is_ratio and has_constant else None
