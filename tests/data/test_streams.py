@@ -134,6 +134,63 @@ def test_a_stream_with_generators_of_its_own_resumes_in_a_later_pass(tmp_path):
     assert parts + _self_seeded(tmp_path) == [batch.tolist() for _ in range(3) for batch in plain]
 
 
+def _stopped_and_resumed(dataset, workers, **options):
+    """The rest of the second pass after its first step: as it was, and after a resume."""
+    loader, resumed = (load(dataset(), per_rank(8), workers, **options) for _ in range(2))
+    first, second = [batch[0].tolist() for batch in loader], []
+    for batch in loader:
+        second.append(batch[0].tolist())
+        if len(second) == 1:
+            resumed.load_state_dict(loader.state_dict())
+    assert first != second
+    return second[1:], [batch[0].tolist() for batch in resumed]
+
+
+class Shuffled(IterableDataset):
+    """Samples of a number and a constant, in an order from a generator of its own."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((number, 1) for number in self.generator.permutation(24))
+
+
+class CountsPasses(IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return ((number, 1) for number in np.random.default_rng(self.passes).permutation(24))
+
+
+class Noisy(IterableDataset):
+    def __iter__(self):
+        return ((number, np.random.default_rng().random()) for number in np.random.permutation(24))
+
+
+def test_a_stream_resumes_in_the_same_order_or_not_at_all():
+    for dataset, workers in (Shuffled, 1), (Noisy, 0):
+        whole, resumed = _stopped_and_resumed(dataset, workers, persistent_workers=workers > 0)
+        assert whole == resumed
+    for workers in 0, 1:
+        error = error_of(
+            lambda n: _stopped_and_resumed(CountsPasses, n, persistent_workers=n > 0), workers
+        )
+        assert "now begins with other samples" in error
+
+
+def _streams_with_an_equal_field():
+    numbered = Stream([(number, 100 * tc.get_rank() + number) for number in range(16)])
+    own = [sample for _, batch in load(numbered, 8, 0) for sample in batch.tolist()]
+    return error_of(list, load(Noisy(), 8, 0)), own
+
+
+def test_one_stream_with_unseeded_noise_is_not_taken_for_one_that_splits_itself():
+    for rank, (error, own) in enumerate(on_ranks(2, _streams_with_an_equal_field)):
+        assert "unseeded noise" in error and own == [100 * rank + n for n in range(16)]
+
+
 class Lazy:
     def __iter__(self):
         return (random.randrange(12) + np.random.randint(12) for _ in range(16))

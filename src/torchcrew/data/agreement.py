@@ -1,6 +1,7 @@
 """Checks that the ranks hold the same dataset, or streams that do not repeat each other."""
 
 import copy
+import math
 import random
 import time
 import zlib
@@ -63,7 +64,7 @@ def _fingerprint_of_one(samples: Any) -> Fingerprint:
 
 def check_datasets(loader: DataLoader[Any], size: int) -> None:
     """Compare a few samples between the ranks, and look closer only if they differ."""
-    indices = _spread(size, _COMPARED)
+    indices = _spread(size)
     ranks = all_gather(_load(loader, indices))
     rows = dict(zip(indices, zip(*ranks, strict=False), strict=False))
     rows = {index: row for index, row in rows.items() if len(set(row)) > 1}
@@ -98,9 +99,9 @@ def _differing(one: Fingerprint, other: Fingerprint, width: int) -> set[int]:
     return {field for field, pair in enumerate(zip(one, other, strict=True)) if len(set(pair)) > 1}
 
 
-def _spread(size: int, count: int) -> list[int]:
+def _spread(size: int) -> list[int]:
     """Indices from all over the dataset, in an order of which any start is spread too."""
-    return random.Random(0).sample(range(size), min(size, count))
+    return random.Random(0).sample(range(size), min(size, _COMPARED))
 
 
 def _load(loader: DataLoader[Any], indices: Sequence[int]) -> list[Fingerprint]:
@@ -145,8 +146,8 @@ class StreamOverlap:
     def __init__(self) -> None:
         self._seen: Counter[int] = Counter()
 
-    def add(self, marks: bytes) -> None:
-        self._seen.update(memoryview(marks).cast("Q"))
+    def add(self, marks: Sequence[Fingerprint]) -> None:
+        self._seen.update(derive(each) for each in marks if each)
 
     def check(self, *, whole: bool, final: bool) -> None:
         """`whole` says that the streams have ended, and `final` that no check follows."""
@@ -172,7 +173,14 @@ class StreamOverlap:
             say(f"WARNING: The iterable dataset gives several ranks the same samples, but {cause}")
 
 
-def marks_of(samples: Sequence[Any]) -> bytes:
-    """What `StreamOverlap` knows these samples by. Those with no field that we know have none."""
-    sums = [derive(found) for found in map(fingerprint, samples) if found]
-    return np.array(sums, np.uint64).tobytes()
+def shared_variety(streams: Sequence[Sequence[Sequence[int]]]) -> float:
+    """How surely these first samples of streams are the same ones, whatever noise they have got.
+
+    Of a field that is equal in all streams, it is how many samples lack its commonest value.
+    """
+    count = min(map(len, streams))
+    fields = zip(*(zip(*each[:count], strict=False) for each in streams), strict=False)
+    equal = [column if set(others) <= {column} else None for column, *others in fields]
+    if all(equal):
+        return math.inf
+    return max((count - max(Counter(each).values()) for each in equal if each), default=0)

@@ -75,6 +75,12 @@ def set_generator_states(owner: object, states: dict[str, Any]) -> None:
             _KINDS[type(generator)][1](generator, states[name])
 
 
+def seed_generators(owner: object, seed: int) -> None:
+    for name, generator in _generators_of(owner).items():
+        _, write, make = _KINDS[type(generator)]
+        write(generator, make(generator, derive(seed, name)))
+
+
 class PrivateRandomness:
     """Stand-in states for the global generators, and for those that `owners` hold."""
 

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import itertools
+import json
+import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,16 +19,43 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from torchcrew.data.agreement import STREAM_SAMPLES, StreamOverlap, marks_of
-from torchcrew.data.randomness import PrivateRandomness, derive, seed_globals
+from torchcrew.data.agreement import (
+    STREAM_SAMPLES,
+    Fingerprint,
+    StreamOverlap,
+    fingerprint,
+    shared_variety,
+)
+from torchcrew.data.randomness import (
+    PrivateRandomness,
+    derive,
+    get_generator_states,
+    seed_generators,
+    seed_globals,
+    set_generator_states,
+)
 from torchcrew.data.steps import LoaderStep, copy_loader, is_power_of_two, spread
 from torchcrew.errors import UsageError
 from torchcrew.runtime.collectives import all_gather, broadcast
 from torchcrew.runtime.shares import Share, get_data_split
 from torchcrew.text import counted
 
-Part = tuple[int, Any, bytes]  # The number of samples, their batch, and their marks.
-_NO_PART: Part = 0, None, b""
+Part = tuple[int, Any, Sequence[Fingerprint]]  # The number of samples, their batch, and marks.
+_NO_PART: Part = 0, None, ()
+_HEAD = 32  # A pass is known by its first samples: those of the first read, up to so many.
+_NO_CHANCE = 6  # For `shared_variety`.
+_OTHER_PASS = (
+    "The loader was saved in the middle of a pass over an iterable dataset, which now begins with "
+    "other samples, so a resume would repeat some and miss others. Make its order depend only on "
+    "set_epoch and the global generators, or call loader.end_pass() after the restore to go on "
+    "with the next pass"
+)
+_UNSEEDED_NOISE = (
+    "The iterable dataset gives the ranks samples that agree in one field and have unseeded noise "
+    "in another, so it may be one stream that each rank would train on in full. Draw the noise "
+    "from the global generators, or seed its own alike on every rank. TORCHCREW_CHECKS=0 turns "
+    "this check off"
+)
 
 
 class StreamLayout(NamedTuple):
@@ -44,11 +73,11 @@ class _CollateParts:
 
     collate: Callable[[Any], Any]
     parts: int  # 0 for a loader that makes no batches.
-    marks_left: int
+    marks_left: int = 0
 
     def __call__(self, samples: Any) -> list[Part]:
         listed = samples if self.parts else [samples]
-        marks = marks_of(listed) if self.marks_left > 0 else b""
+        marks = list(map(fingerprint, listed[: max(self.marks_left, 0)]))
         self.marks_left -= len(listed)
         if not self.parts:
             return [(1, self.collate(samples), marks)]
@@ -62,14 +91,15 @@ class _CollateParts:
 class _PersistentStream(IterableDataset[Any]):
     """Takes each pass's number and seed to workers that outlive the pass."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self.init = loader.dataset, loader.worker_init_fn
+    def __init__(self, loader: DataLoader[Any], collate: _CollateParts) -> None:
+        self.dataset, self.init, self._collate = loader.dataset, loader.worker_init_fn, collate
         self.epoch_and_seed = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
 
     def start_worker(self, number: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self.dataset)  # It is frozen.
         if self.init:
             self.init(number)
+        self._generators = get_generator_states(self.dataset)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, seed = self.epoch_and_seed.tolist()
@@ -77,6 +107,11 @@ class _PersistentStream(IterableDataset[Any]):
         assert worker is not None
         object.__setattr__(worker, "seed", derive(seed, worker.id))
         seed_globals(worker.seed)
+        self._collate.marks_left = max(self._collate.marks_left, _HEAD)
+        # No checkpoint holds a worker's copies, so they must not depend on the passes before.
+        set_generator_states(self.dataset, self._generators)
+        if epoch:
+            seed_generators(self.dataset, derive(fingerprint(self._generators), epoch))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         return iter(self.dataset)
@@ -96,7 +131,8 @@ class StreamedSource:
         self._splits_itself: bool | None = None
         self._checks = self._looks_for_overlap = checks
         self._loader: DataLoader[Any] | None = None
-        self.layout: StreamLayout | None = None  # That of the latest pass.
+        self._layout: StreamLayout | None = None  # That of the latest pass.
+        self.layout: tuple[Any, ...] | None = None  # That, and its first samples' marks as JSON.
 
     def __len__(self) -> int:
         # A dataset that splits itself may report its share or the whole, and nothing says which.
@@ -111,11 +147,15 @@ class StreamedSource:
     def steps(
         self, seed: int, epoch: int, position: int, saved: Any = None
     ) -> Iterator[tuple[LoaderStep, Any]]:
-        """`saved` is the layout in which the pass came to `position`."""
+        """`saved` is the `layout` in which the pass came to `position`."""
         index, ways = get_data_split()
         if position and not saved:  # A state of version 1, whose workers took turns by batch.
             saved = 0, self._original.num_workers, self._batch_size, False
-        stream = self._open(seed, epoch, StreamLayout(*saved) if position else None)
+        head, stream = self._open(seed, epoch, StreamLayout(*saved[:4]) if position else None)
+        head = broadcast(head)
+        if position and saved[4:] and not shared_variety([head, json.loads(saved[4])]):
+            raise UsageError(_OTHER_PASS)
+        self.layout = *(self._layout or ()), json.dumps(head)
         width = 1 if self._splits_itself else ways
         stream = itertools.islice(stream, position // self._batch_size * width // ways, None)
         overlap = StreamOverlap() if self._splits_itself and self._looks_for_overlap else None
@@ -146,31 +186,49 @@ class StreamedSource:
                 batch = batch if count else spare
             yield LoaderStep(index, counts, Share.of(counts, index), position), batch
 
-    def _open(self, seed: int, epoch: int, saved: StreamLayout | None) -> Iterator[Part]:
+    def _open(
+        self, seed: int, epoch: int, saved: StreamLayout | None
+    ) -> tuple[Sequence[Fingerprint], Iterator[Part]]:
         """This rank's stream: seeded like the others' if it is the same one, else on its own."""
-        if hasattr(self._original.dataset, "set_epoch"):
-            self._original.dataset.set_epoch(epoch)
+        dataset, generators = self._original.dataset, get_generator_states(self._original.dataset)
         common, own = derive(seed, epoch), derive(seed, epoch, get_data_split()[0])
         loader = self._loader_for(self._choose_layout(saved))
-        assert loader.generator is not None
         start = own if self._splits_itself else common
-        loader.generator.manual_seed(start)
-        if isinstance(loader.dataset, _PersistentStream):
-            loader.dataset.epoch_and_seed.copy_(torch.tensor([epoch, start], device="cpu"))
-        randomness = PrivateRandomness(common)
-        reads = iter(loader) if loader.num_workers else _isolated(loader, randomness)
-        first = list(itertools.islice(reads, 1))
+        first, reads, randomness = self._read(loader, epoch, start, common)
         if self._splits_itself is None:
             self._splits_itself = _differ(first)
             self._looks_for_overlap &= self._splits_itself
-            if self._splits_itself and loader.num_workers:
+            heads = dict(all_gather((get_data_split()[0], _head(first))))
+            is_doubtful = _NO_CHANCE <= shared_variety([*heads.values()]) < math.inf
+            if is_doubtful := is_doubtful and self._checks:
+                set_generator_states(dataset, generators)
+                again = _head(self._read(loader, epoch, start, common)[0])
+                if any(all_gather(shared_variety([_head(first), again]) < math.inf)):
+                    raise UsageError(_UNSEEDED_NOISE)
+                set_generator_states(dataset, generators)
+            if is_doubtful or (self._splits_itself and loader.num_workers):
                 del reads, loader
                 return self._open(seed, epoch, saved)  # Again, with workers seeded by rank.
-            self.layout = self._choose_layout(saved)  # The loader at hand reads just so.
-            self._loader_for(self.layout)
+            self._layout = self._choose_layout(saved)  # The loader at hand reads just so.
+            self._loader_for(self._layout)
         if self._splits_itself:
             randomness.reseed(own)
-        return itertools.chain.from_iterable(itertools.chain(first, reads))
+        return _head(first), itertools.chain.from_iterable(itertools.chain(first, reads))
+
+    def _read(
+        self, loader: DataLoader[Any], epoch: int, workers_seed: int, seed: int
+    ) -> tuple[list[list[Part]], Iterator[list[Part]], PrivateRandomness]:
+        """Begin a pass. Returns its first read, if it has one, and those that follow."""
+        if hasattr(self._original.dataset, "set_epoch"):
+            self._original.dataset.set_epoch(epoch)
+        assert loader.generator is not None and isinstance(loader.collate_fn, _CollateParts)
+        loader.generator.manual_seed(workers_seed)
+        loader.collate_fn.marks_left = STREAM_SAMPLES if self._looks_for_overlap else _HEAD
+        if isinstance(loader.dataset, _PersistentStream):
+            loader.dataset.epoch_and_seed.copy_(torch.tensor([epoch, workers_seed], device="cpu"))
+        randomness = PrivateRandomness(seed)
+        reads = iter(loader) if loader.num_workers else _isolated(loader, randomness)
+        return list(itertools.islice(reads, 1)), reads, randomness
 
     def _choose_layout(self, saved: StreamLayout | None) -> StreamLayout:
         loader, ways = self._original, get_data_split()[1]
@@ -199,23 +257,26 @@ class StreamedSource:
         )
 
     def _loader_for(self, layout: StreamLayout) -> DataLoader[Any]:
-        original, marks = self._original, STREAM_SAMPLES * self._looks_for_overlap
-        if self._loader is None or layout != self.layout:
+        original = self._original
+        if self._loader is None or layout != self._layout:
             changes: dict[str, Any] = {}
             if original.batch_sampler is not None:
                 batches = BatchSampler(original.sampler, layout.read, original.drop_last)
                 changes["batch_sampler"] = batches
             parts = layout.read // self._batch_size if changes else 0
+            collate = _CollateParts(original.collate_fn, parts)
             if layout.seeds_workers:
-                dataset = _PersistentStream(original)
+                dataset = _PersistentStream(original, collate)
                 changes.update(dataset=dataset, worker_init_fn=dataset.start_worker)
             if not isinstance(original.dataset, IterDataPipe):
                 changes["persistent_workers"] = original.persistent_workers and layout.seeds_workers
-            collate = _CollateParts(original.collate_fn, parts, marks)
-            self._loader, self.layout = copy_loader(original, collate_fn=collate, **changes), layout
-        assert isinstance(self._loader.collate_fn, _CollateParts)
-        self._loader.collate_fn.marks_left = marks
+            self._loader = copy_loader(original, collate_fn=collate, **changes)
+            self._layout = layout
         return self._loader
+
+
+def _head(first: list[list[Part]]) -> Sequence[Fingerprint]:
+    return first[0][0][2][:_HEAD] if first else ()
 
 
 def _describe(layout: StreamLayout) -> str:
