@@ -58,6 +58,15 @@ def one_moment_through_data(run):
     run.optimizer.state[run.model[0].weight]["exp_avg"].data[77, 13] += 1e-3
 
 
+def one_moment_through_numpy(run):
+    moment = run.optimizer.state[run.model[0].weight]["exp_avg"]
+    (moment.numpy() if moment.is_cpu else moment)[77, 13] += 1e-3
+
+
+def one_moment_through_an_old_alias(run):
+    run.alias[77, 13] += 1e-3
+
+
 def one_number_through_numpy(run):
     weight = run.model[0].weight.detach()
     (weight.numpy() if weight.is_cpu else weight)[77, 13] += 1e-3
@@ -114,6 +123,8 @@ TEARING = [
     one_number_through_data_of_a_view,
     one_number_through_data_of_a_state_dict,
     one_moment_through_data,
+    one_moment_through_numpy,
+    one_moment_through_an_old_alias,
     one_number_through_numpy,
     one_number_in_new_data,
     max_norm,
@@ -140,6 +151,8 @@ def _fail_after_each(changes, rows, folder):
             loss = run.model(torch.randint(64, (8,)).to(tc.get_device())).sin().mean()
             loss.backward()
             run.optimizer.step()
+            if change is one_moment_through_an_old_alias and step == 1:
+                run.alias = run.optimizer.state[run.model[0].weight]["exp_avg"].data
             run.scheduler.step()
             run.best["losses"].append(loss.item())
             torch.save(state_of(objects), folder / f"{change.__name__}-{step}.pt")

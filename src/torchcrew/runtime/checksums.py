@@ -22,4 +22,5 @@ def checksum(tensor: Tensor) -> int:
         words = content[:length].view(torch.int32).view(-1, _ROW)
         sums = [words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
         content = torch.cat([*sums, content[length:]])
-    return zlib.crc32(content.cpu().numpy().data, crc)
+    # A copy: memory that NumPy has had is read whole at each call of autosave.
+    return zlib.crc32(content.to("cpu", copy=True).numpy().data, crc)

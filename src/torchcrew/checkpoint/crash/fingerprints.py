@@ -109,14 +109,14 @@ class Guard:
         self.versions.update(zip(map(id, tensors), map(version_of, tensors), strict=True))
         self._watched += map(weakref.ref, tensors)
         vars(self).pop("_by_storage", None)  # A state_dict method may have used `.data` already.
-        for tensor in sharing_memory([each for each in tensors if type(each) is nn.Parameter]):
+        for tensor in sharing_memory([each for each in tensors if type(each) in _PLAIN]):
             if id(tensor) not in self.fingerprints:  # A write through an alias would show nowhere.
                 self.fingerprints[id(tensor)] = _read(tensor)
 
     def shows_unchanged(self, tensor: Tensor) -> bool:
         if self.versions.get(id(tensor)) != version_of(tensor):
             return False
-        if type(tensor) is nn.Parameter and not tensor.untyped_storage().resizable():
+        if type(tensor) in _PLAIN and not tensor.untyped_storage().resizable():
             return False  # NumPy has had its memory.
         return updates.steps_begun(self._optimizers) == self._steps
 
