@@ -6,6 +6,7 @@ from pathlib import Path
 from torchcrew.checkpoint import directory as folders
 from torchcrew.checkpoint.directory import FolderEntry
 from torchcrew.checkpoint.failures import CheckpointError, say_on_main, some
+from torchcrew.checkpoint.manifest import CUT_SHORT, NAN
 
 LATEST = "latest"
 Which = int | str | None  # A step, a name, LATEST, or whatever is newest if there is any.
@@ -16,7 +17,7 @@ def candidates(directory: Path, which: Which) -> list[FolderEntry]:
     found = folders.scan(directory) or _require_no_other(directory, which)
     if isinstance(which, int):
         of_step = (entry for entry in found if entry.step == which)
-        chosen = sorted(of_step, key=lambda entry: (entry.has_nan, entry.is_cut_short))
+        chosen = sorted(of_step, key=lambda entry: ("", CUT_SHORT, NAN).index(entry.flaw))
     elif which in (None, LATEST):
         chosen = found
     else:

@@ -33,12 +33,8 @@ class FolderEntry:
     damage: str = ""  # Why there is no manifest.
 
     @property
-    def has_nan(self) -> bool:
-        return bool(self.manifest and self.manifest.nan)
-
-    @property
-    def is_cut_short(self) -> bool:
-        return bool(self.manifest and self.manifest.cut_short)
+    def flaw(self) -> str:
+        return self.manifest.flaw if self.manifest else ""
 
 
 def scan(directory: Path) -> list[FolderEntry]:

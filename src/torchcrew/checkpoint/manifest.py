@@ -14,6 +14,7 @@ NAME = "manifest.json"
 FORMAT = "torchcrew-checkpoint"
 _LIMIT_MB = 256
 VERSION = 2
+NAN, CUT_SHORT = "holds NaN or Inf", "lacks what the loop changes after autosave"
 
 
 class FileSum(msgspec.Struct, frozen=True):
@@ -48,9 +49,9 @@ class Manifest(_ManifestHeader):
     history: dict[str, int] = {}
 
     @property
-    def is_unsound(self) -> bool:
-        """Whether a restore loads it only when asked for its step."""
-        return self.nan or self.cut_short
+    def flaw(self) -> str:
+        """Why a restore loads it only when asked for its step, or ""."""
+        return NAN if self.nan else CUT_SHORT if self.cut_short else ""
 
     def descends_from(self, other: "Manifest") -> bool:
         return other.is_in(self.history)

@@ -17,7 +17,7 @@ def surplus(newest_first: Sequence[Manifest], keep: int | None) -> Iterator[int]
     for position, manifest in enumerate(newest_first):
         is_needed = manifest.step not in steps and (keep is None or len(steps) < keep)
         if manifest.nan or manifest.at_failure:
-            kind = manifest.is_unsound, manifest.step if keep is None else None
+            kind = bool(manifest.flaw), manifest.step if keep is None else None
             is_needed &= kind not in irregular
             irregular.add(kind)
         else:

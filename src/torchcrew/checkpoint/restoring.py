@@ -21,7 +21,7 @@ from torchcrew.checkpoint.failures import (
     say_on_main,
 )
 from torchcrew.checkpoint.lost_ranks import adapt_copy, say_if_inexact
-from torchcrew.checkpoint.manifest import Manifest
+from torchcrew.checkpoint.manifest import CUT_SHORT, NAN, Manifest
 from torchcrew.checkpoint.rebuild import prepare, prepare_gradients
 from torchcrew.checkpoint.resizing import (
     Description,
@@ -71,36 +71,30 @@ def _restore_first(run: RunFolder, state: State, which: Which) -> tuple[int, Out
         if entry.manifest is None:
             faults.append(f"{entry.name} is damaged: {entry.damage}")
             continue
-        if entry.is_cut_short and not by_step:
-            faults.append(
-                f"{entry.name} lacks what the loop changes after autosave, "
-                f"and only restore({entry.step}) loads it"
-            )
-            passed_over.append(entry.manifest)
-            continue
-        has_nan = entry.has_nan
-        if by_step or not has_nan:
+        flaw = entry.flaw
+        if by_step or not flaw:
             try:
                 changes = _read(directory / entry.name, entry.manifest, state)
             except DamagedCheckpoint as error:
                 faults.append(f"{entry.name} is damaged: {error}")
                 damaged.append(entry.name)
                 continue
-            if entry.manifest.version == 1:  # Its manifest does not tell.
-                has_nan = any(find_nan(state, placeholders).values())
-        if has_nan and not by_step:
-            faults.append(f"{entry.name} holds NaN or Inf, and only restore({entry.step}) loads it")
+            # A manifest of version 1 does not tell.
+            if entry.manifest.version == 1 and any(find_nan(state, placeholders).values()):
+                flaw = NAN
+        if flaw and not by_step:
+            faults.append(f"{entry.name} {flaw}, and only restore({entry.step}) loads it")
             passed_over.append(entry.manifest)
             continue
         for fault in faults:
             say_on_main(f"WARNING: skipping a checkpoint in {directory}, {fault}")
         if faults:
             say_on_main(f"WARNING: falling back to step {entry.step}. The work after it is lost")
-        if has_nan:
-            say_on_main(f"WARNING: step {entry.step} in {directory} holds NaN or Inf")
+        if flaw:
+            say_on_main(f"WARNING: step {entry.step} in {directory} {flaw}")
         run.note_restore(entry.manifest, passed_over, damaged)
         return entry.step, changes
-    if which is None and all(entry.is_cut_short for entry in found):
+    if which is None and all(entry.flaw == CUT_SHORT for entry in found):
         say_on_main(f"WARNING: starting from step 0. In {directory}, {faults[0]}")
         return None
     raise CheckpointError(

@@ -52,7 +52,7 @@ class RunFolder:
     def newest_sound(self, entries: Iterable[folders.FolderEntry]) -> Manifest | None:
         """Of a scan of the directory: the one that a restore would load."""
         usable = (each.manifest for each in entries if each.name not in self.damaged)
-        return next((each for each in usable if each and not each.is_unsound), None)
+        return next((each for each in usable if each and not each.flaw), None)
 
     def note_restore(
         self, restored: Manifest, passed_over: Iterable[Manifest], damaged: Iterable[str]
@@ -61,7 +61,7 @@ class RunFolder:
         lineage = self._continue(None)
         history = {lineage.writer: lineage.history.get(lineage.writer, 0)}
         # Without the flag, as in version 1, pruning would take one with NaN for a good one.
-        later = (each for each in passed_over if each.is_unsound and each.descends_from(restored))
+        later = (each for each in passed_over if each.flaw and each.descends_from(restored))
         for manifest in restored, *later:
             for writer, last in manifest.history.items():
                 history[writer] = max(last, history.get(writer, 0))
@@ -105,7 +105,7 @@ class RunFolder:
         ]
         for position in surplus([manifest for _, manifest in own], self._keep):
             folder, old = own[position]
-            is_no_worse = old.is_unsound or not saved.is_unsound
+            is_no_worse = old.flaw or not saved.flaw
             if is_no_worse and (old.at_failure or not saved.at_failure):
                 folders.remove(self.directory / folder, old)
 
