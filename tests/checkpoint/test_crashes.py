@@ -189,7 +189,7 @@ def _train_briefly(directory, late=False, batches=4):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loader = tc.shard(torch.utils.data.DataLoader(torch.ones(batches * tc.get_world_size(), 2)))
     checkpointer = tc.Checkpointer(directory, model=model, scheduler=scheduler, loader=loader)
-    for step in range(1, 5):
+    for step, _ in enumerate((x for _ in loader.epochs(4 // batches) for x in loader), 1):
         optimizer.step()
         if not late:
             scheduler.step()

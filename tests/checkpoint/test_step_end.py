@@ -1,5 +1,8 @@
 """A resume is exact although it skips what followed the save in the loop's body."""
 
+import argparse
+import contextlib
+import functools
 import random
 import signal
 import time
@@ -10,7 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchcrew as tc
+from tests.data.test_position import plain, prefetched, threaded
+from tests.support.models import error_of
 from tests.support.ranks import on_ranks
+from torchcrew.errors import UsageError
 
 
 def _train(directory, deed, stop=None):
@@ -22,6 +28,7 @@ def _train(directory, deed, stop=None):
     loader, held_out = tc.shard(DataLoader(torch.randn(12, 4))), DataLoader(torch.randn(3, 4))
     state = {"model": model, "optimizer": optimizer, "plateau": plateau, "loader": loader}
     checkpointer = tc.Checkpointer(directory, **state)
+    steer = plateau.step if deed == "steps a scheduler" else float
     start = step = checkpointer.restore()
     for _ in loader.epochs(2):
         for x in loader:
@@ -38,8 +45,7 @@ def _train(directory, deed, stop=None):
                     for x in held_out:
                         model.eval()(x + torch.randn(4) if deed == "draws" else x)
                 model.train()
-                if deed == "steps a scheduler":
-                    plateau.step(-step)
+                steer(-step)
     return start, optimizer.param_groups[0]["lr"], tc.unwrap(model)[0].weight.tolist()
 
 
@@ -148,6 +154,193 @@ def test_a_step_whose_evaluation_was_cut_short_is_kept_for_whoever_asks(tmp_path
     resumed = on_ranks(2, _steered, tmp_path / "run", None, 9)
     # That evaluation would only have noted its step.
     assert resumed == [(9, {"step": 0}, weights) for _, _, weights in whole]
+
+
+def _first_evaluation(directory, steers, how=None):
+    """It follows step 4, as a save does. Step 3 is saved by hand."""
+    tc.seed_everything(0)
+    model, config = tc.wrap_model(nn.Linear(4, 2)), {"every": 4}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+    loader = tc.shard(DataLoader(torch.randn(24, 4)))
+    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "config": config}
+    checkpointer, hooks = tc.Checkpointer(directory, loader=loader, **state), [plateau] * steers
+    start = step = checkpointer.restore()
+    for x in loader:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        if (step := step + 1) == 3:
+            checkpointer.save(step)
+        checkpointer.autosave(step, every=4)
+        if step % config["every"] == 0:
+            checkpointer.steps()  # Any save has ended.
+            if how == "kill":
+                signal.raise_signal(signal.SIGKILL)
+            assert not how
+            for hook in hooks:
+                hook.step(-step)
+    return start, tc.unwrap(model).weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "steers", "how", "safe"),
+    [(2, True, "raise", 3), (1, True, "kill", 3), (1, False, "raise", 4)],
+)
+def test_a_first_evaluation_that_is_cut_short(ranks, steers, how, safe, tmp_path):
+    whole = on_ranks(ranks, _first_evaluation, tmp_path / "whole", steers)
+    with pytest.raises(tc.RunFailed, match=f"safe at step {safe}"):
+        on_ranks(ranks, _first_evaluation, tmp_path / "run", steers, how)
+    resumed = on_ranks(ranks, _first_evaluation, tmp_path / "run", steers)
+    assert resumed == [(safe, weights) for _, weights in whole]
+
+
+OPTIONS = argparse.Namespace(decay="early", stops=True)
+
+
+class Stopper:
+    def __init__(self):
+        self.best, self.scores, self.backup = 0, [], None
+
+    def state_dict(self):
+        return {"best": self.best, "scores": self.scores}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def __call__(self, score):
+        self.best = max(self.best, score)
+
+    def look(self):
+        self.backup = self.best
+        return len(self.scores)
+
+
+def _update(values):
+    values.update(n=2)
+
+
+class Trainer:
+    """Each public method is what a loop might do after the call."""
+
+    def __init__(self, directory, holds_loader=False):
+        self.model, self.stopper, self.record = nn.Linear(1, 1), Stopper(), {"best": {}, "n": 1}
+        self.optimizer = torch.optim.SGD(self.model.parameters())
+        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer)
+        self.average = torch.optim.swa_utils.AveragedModel(self.model)
+        state, self.loader = dict(vars(self)), tc.shard(DataLoader(torch.ones(12, 1)))
+        state |= {"loader": self.loader} if holds_loader else {}
+        self.checkpointer, self.steps = tc.Checkpointer(directory, **state), 0
+
+    def _train(self, deed, draw=plain):
+        for [x] in draw(self.loader):
+            self.model(x).sum().backward()
+            self.optimizer.step()
+            self.plateau.step(1.0)
+            self._end_step()
+            if self.steps == 1000:
+                deed(self)
+        self.record["n"] += 1
+
+    def _end_step(self):
+        self.steps += 1
+        for each in [self.checkpointer]:
+            each.autosave(self.steps)
+
+    @property
+    def _scheduler(self):
+        return self.plateau if self.steps else None
+
+    def plateau_steps(self):
+        self._scheduler.step(1.0)
+
+    @torch.no_grad()
+    def record_by_an_alias(self):
+        best = self.record.get("best")
+        best["score"] = 1
+
+    def record_in_a_function(self):
+        _update(values=self.record)
+
+    def stopper_is_called(self):
+        if OPTIONS.stops and self.stopper(1):
+            return
+
+    def stopper_gets_a_score(self):
+        for _, each in enumerate([self.model, self.stopper]):
+            each.scores.append(1)
+
+    def average_is_updated(self):
+        self.average.update_parameters(self.model)
+
+    def optimizer_slows_down(self):
+        if OPTIONS.stops:
+            for group in self.optimizer.param_groups:
+                group["lr"] /= 2
+
+    def _only_reads(self):
+        scores = {"rate": self.plateau.get_last_lr(), "n": self.record["n"], **self.record}
+        scores.update(seen=self.stopper.look(), best=self.stopper.best)
+        if not isinstance(self.plateau, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.plateau.step()
+        if self.steps and OPTIONS.decay == "late":
+            self.plateau.step(1.0)
+        self.optimizer.zero_grad()
+        self.checkpointer.save(self.steps, name="best")
+        print(self.record, self.model.eval()(torch.ones(1)))
+
+    def _takes_the_step(self):
+        self.optimizer.step()
+        self.plateau.step(1.0)
+
+
+def _loops_with_no_loader(folder):
+    deeds = {name: deed for name, deed in vars(Trainer).items() if not name.startswith("_")}
+    for deed in Trainer._only_reads, Trainer._takes_the_step:
+        Trainer(folder)._train(deed)
+    deeds["record_by_a_partial"] = functools.partial(Trainer.record_by_an_alias)
+    return {name: error_of(Trainer(folder)._train, deed) for name, deed in deeds.items()}
+
+
+def test_a_change_after_the_call_is_refused_at_once_without_a_loader(tmp_path):
+    (errors,) = on_ranks(1, _loops_with_no_loader, tmp_path)
+    assert len(errors) == 8
+    for name, error in errors.items():
+        assert f"The loop changes {name.partition('_')[0]} after it calls autosave" in error
+
+
+def _prefetching_loops(folder):
+    steps = []
+    for draw in plain, prefetched, threaded:
+        trainer = Trainer(folder, holds_loader=True)
+        with contextlib.suppress(UsageError):
+            trainer._train(Trainer.plateau_steps, draw)
+        steps.append(trainer.steps)
+    return steps
+
+
+def test_a_change_after_the_call_is_refused_with_a_prefetcher(tmp_path):
+    ((whole, *refused),) = on_ranks(1, _prefetching_loops, tmp_path)
+    assert whole == 12 and max(refused) <= 3
+
+
+def _hidden_change(directory, fails=False):
+    """The source does not show it, so the evaluation of step 2 does."""
+    record, loader = {"scores": []}, tc.shard(DataLoader(torch.ones(6)))
+    checkpointer = tc.Checkpointer(directory, record=record, loader=loader)
+    start = checkpointer.restore()
+    for step, _ in enumerate(loader, start + 1):
+        checkpointer.autosave(step, every=3)
+        if step % 2 == 0:
+            assert not (fails and step == 4)
+            eval("record")["scores"].append(step)
+    return start, record["scores"]
+
+
+def test_a_change_that_the_source_hides_counts_once_it_has_been_made(tmp_path):
+    with pytest.raises(tc.RunFailed, match="safe at step 3"):
+        on_ranks(1, _hidden_change, tmp_path, True)
+    assert on_ranks(1, _hidden_change, tmp_path) == [(3, [2, 4, 6])]
 
 
 def _short_epochs(directory, stops=False):

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from torchcrew.checkpoint.settings import (
     unscheduled_settings,
 )
 from torchcrew.checkpoint.step_end import StepEnd
-from torchcrew.data.loader import ShardedLoader, expect_training, will_end_body
+from torchcrew.data.loader import ShardedLoader, expect_training
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.saved import find_fault, find_nan, nan_fault, placeholders_in
 from torchcrew.runtime import activity, updates
@@ -51,9 +52,7 @@ class Checkpointer:
         self._directory = write_through(_as_path(directory, "Checkpointer")).resolve()
         keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._state = state = {name: adapt(name, value) for name, value in state.items()}
-        self._loaders = loaders = [
-            each for each in state.values() if isinstance(each, ShardedLoader)
-        ]
+        loaders = [each for each in state.values() if isinstance(each, ShardedLoader)]
         self._schedule = Schedule(self._directory, loaders)
         self._run = RunFolder(self._directory, keep, models_in(state).values())
         self._placeholders = placeholders_in(state)
@@ -129,11 +128,12 @@ class Checkpointer:
 
         After SIGTERM, SIGUSR1, SIGUSR2, SIGHUP or a first Ctrl-C, all ranks save at one call and
         raise SystemExit, with 128 plus the signal's number. In a loop over a sharded loader that
-        this Checkpointer holds, the rest of the loop's body runs first.
+        this Checkpointer holds, the rest of the loop's body runs first. Any other loop is refused
+        if it changes the saved state after the call.
         """
         step = _whole_number("step", step, least=0)
         every = None if every is None else _whole_number("every", every, least=1)
-        late = self._run.changes_late and any(map(will_end_body, self._loaders))
+        late = self._step_end.is_awaited(sys._getframe(1))
         self._crash.remember(step, self._start, awaits_body=late)
         self._step_end.note_call()
         self._schedule.follow(step, every, self.save, late=late)

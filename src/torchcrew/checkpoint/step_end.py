@@ -1,8 +1,8 @@
 """What follows a save in the loop's body, such as an evaluation, and a resume would skip.
 
 The seeds that its loaders draw are given back. If it draws other numbers, which may serve training,
-or changes the state, the step is saved again, and noted again for a save at a failure. Once it has
-changed the state, a step counts as whole only at the body's end.
+or changes the state, the step is saved again, and noted again for a save at a failure. If its
+source changes the state, or it has been seen to, a step counts as whole only at the body's end.
 """
 
 import functools
@@ -10,6 +10,7 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from torchcrew.checkpoint.body_source import changed_after, may_steer
 from torchcrew.checkpoint.capture import State, all_parameters
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.data.loader import (
@@ -25,8 +27,11 @@ from torchcrew.data.loader import (
     call_after_body,
     has_broken_off,
     is_in_body,
+    is_prefetched,
     place_of,
+    will_end_body,
 )
+from torchcrew.errors import UsageError
 from torchcrew.runtime import preemption, updates
 from torchcrew.runtime.collectives import all_gather
 from torchcrew.runtime.nested import map_leaves
@@ -86,6 +91,24 @@ class StepEnd:
         self._at_call: _Moment | None = None
         self._at_start: TorchStates | None = None  # Of the step.
         self._saved: tuple[int, _Moment] | None = None
+        self._changed: dict[tuple[str, int], str | None] = {}  # After the call at each line.
+
+    def is_awaited(self, caller: FrameType) -> bool:
+        """Whether the step of this call of `autosave` is whole only at the body's end."""
+        line = caller.f_code.co_filename, caller.f_lineno
+        if line not in self._changed:
+            self._changed[line] = changed_after(caller, self._state)
+        changed = self._changed[line]
+        if changed == "" and not self._run.changes_late:
+            return False
+        looping = list(filter(will_end_body, self._loaders))
+        if changed and (not looping or any(map(is_prefetched, looping))):
+            raise UsageError(
+                f"The loop changes {changed} after it calls autosave, and a resume would skip "
+                "that. Move the call to the end of the loop's body, or make it in a loop that "
+                "draws with no prefetcher from a sharded loader of this Checkpointer"
+            )
+        return bool(looping and (changed or self._run.changes_late or may_steer(self._state)))
 
     def note_call(self) -> None:
         """Of `autosave`."""

@@ -320,7 +320,7 @@ class ShardedLoader:
             **({"unaccounted": True} if is_unaccounted else {}),
             "version": _STATE_VERSION,
             "seed": self._seed,
-            **dataclasses.asdict(reached),
+            **vars(reached),
             "trains": self._progress.trains,
             "draws": self._loading.draws,
             "generators": begun[0] if begun else get_generator_states(self._stream),
@@ -444,6 +444,11 @@ def has_broken_off(loader: ShardedLoader) -> bool:
 def will_end_body(loader: ShardedLoader) -> bool:
     """Whether the loop will come back for more itself, and not through another thread."""
     return is_in_body(loader) and not loader._progress.is_threaded()
+
+
+def is_prefetched(loader: ShardedLoader) -> bool:
+    """Whether later batches wait at the steps, so that the loop outlasts the loader's pass."""
+    return loader._progress.leads > 1
 
 
 def expect_training(loaders: Iterable[ShardedLoader]) -> None:

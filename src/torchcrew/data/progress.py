@@ -86,7 +86,7 @@ class Progress:
         self._sites: list[Site] = []  # Of its first draws.
         self._bursts: Counter[int] = Counter()  # The lengths of the others.
         self._steps_by: Counter[int] = Counter()  # By optimizer.
-        self._leads = 0  # The steps at which later batches than the loop's were seen to wait.
+        self.leads = 0  # The steps at which later batches than the loop's were seen to wait.
         self._marks = True
         self._queues: list[Sized] = []  # Those that may be a prefetcher's.
         self._queued_at_end = 0
@@ -173,7 +173,7 @@ class Progress:
             count = draws[-1].number
             self._end_burst()
             used = count - self._ahead(draws)
-            self._leads += used < count
+            self.leads += used < count
             # No draws keep time here, so each step is taken to use a batch at least.
             is_in_tail = self._is_exhausted and self._is_settled and self._queued() is None
             if is_in_tail or self.is_threaded():
@@ -187,7 +187,7 @@ class Progress:
         if not self._handover or self._handover.has_queue or used.number < self._count:
             return False
         # A thread that copies holds two batches only for a moment.
-        keeps_originals = self._leads * 8 > self.steps
+        keeps_originals = self.leads * 8 > self.steps
         steps = max(self._steps_by.values(), default=0)
         return self.trains and not keeps_originals and used.number > steps
 
