@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import os
 import re
 
@@ -107,17 +108,30 @@ def max_norm(way, folder):
     train(model, loss=lambda model, step: model(torch.tensor(tc.get_rank())).sum())
 
 
-@case(DDP, stops="just saved: .*unwrap", says=r"SGD steps on gradients that were not reduced: Seq")
+@case(DDP, stops="drifted apart in steps on gradients that were not reduced: .*unwrap")
 def through_unwrap(way, folder):
     model = wrap(net(), way)
-    train(tc.unwrap(model))
-    save(folder, model=model)
+    train(tc.unwrap(model), after=lambda *_: tc.barrier())
 
 
-@case(DDP, stops="just saved: .*before wrapping", says="not reduced")
+@case(DDP, stops="not reduced: .*before wrapping")
 def the_wrapper_dropped(way, folder):
-    wrap(model := net(), way)
-    train(model)
+    train(wrap(model := net(), way), 2)
+    gc.collect()
+    train(model, after=lambda *_: tc.barrier())
+
+
+@case(DDP, says="SGD steps on gradients that were not reduced: Seq")
+def through_unwrap_and_averaged_by_hand(way, folder):
+    model = wrap(net(), way)
+    train(tc.unwrap(model), after=lambda *_: average(model))
+
+
+@case(("ddp",), stops="just saved: .*unwrap", says="not reduced")
+def through_unwrap_on_one_rank(way, folder):
+    model = wrap(net(), way)
+    if tc.is_main():
+        train(tc.unwrap(model))
     save(folder, model=model)
 
 

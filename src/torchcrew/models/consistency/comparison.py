@@ -115,6 +115,11 @@ def checksum(tensor: Tensor) -> Tensor:
     return torch.stack([piece.sum(dtype=torch.int32) for piece in _pieces(bits)]).sum()
 
 
+def digest_of_values(tensors: Mapping[str, Tensor]) -> bytes:
+    sums = _read({name: checksum(t) for name, t in tensors.items() if is_readable(t)})
+    return _digest(repr(sums).encode())
+
+
 def with_nan(tensors: Mapping[str, Tensor]) -> list[str]:
     return _flagged(tensors, lambda values: values.amax().isnan())
 

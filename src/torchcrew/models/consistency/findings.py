@@ -53,7 +53,7 @@ LEARNING_RATES = (
 BYPASSED = (
     "Likely the loss comes from unwrap(model), model.module or the model from before wrapping. "
     "Train through the model that wrap_model returned, which has the same methods. For steps that "
-    "are meant to be local, use torchcrew.no_sync"
+    "are meant to be local, use torchcrew.no_sync, or a copy.deepcopy of the plain model"
 )
 UNKNOWN_CAUSE = (
     "Likely a step, a load or a change of the weights or gradients was made on some ranks only, "

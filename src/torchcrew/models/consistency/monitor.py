@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from torchcrew.models.consistency import findings
+from torchcrew.models.consistency.bypass import Meeting
 from torchcrew.models.consistency.comparison import (
     Difference,
     Part,
     checksum,
     compare,
     digest_of_inputs,
+    digest_of_values,
     is_readable,
     with_nan,
 )
@@ -75,8 +77,9 @@ class ModelMonitor:
         self.first_rank = first
         self.is_bypassed = False  # Steps were taken on gradients that nothing reduced.
         self._has_split_data = False
-        self._wrapper, self._model = weakref.ref(model), weakref.ref(unwrap(model))
+        self._model = weakref.ref(unwrap(model))
         self._groups = groups
+        self._meeting = None if is_sharded(model) else Meeting(groups[0])
         self._shares_buffers = shares_buffers
         self._steps_locally = False
         self._rounds_differently = False
@@ -149,6 +152,14 @@ class ModelMonitor:
         if names := [n for n, p in new if id(p) in trained and n not in self._never_sharded]:
             raise findings.added_later(names)
 
+    def note_bypass(self) -> None:
+        """Steps were taken on gradients that nothing reduced, so no other check may ever come."""
+        self.is_bypassed, meeting, self._meeting = True, self._meeting, None
+        can_compare = not (self._rounds_differently or _is_capturing())
+        if meeting and can_compare and meeting.differ(digest_of_values(self.weights())):
+            when = "in steps on gradients that were not reduced"
+            raise findings.drift("their weights differ", when, findings.BYPASSED)
+
     def _unsharded(self) -> dict[str, Tensor]:
         model = self._model()
         if model is None or not is_sharded(model):
@@ -158,9 +169,8 @@ class ModelMonitor:
     def may_differ(self) -> bool:
         """Whether the script has asked for something that lets replicas part."""
         reductions = self.reductions
-        is_unwrapped = self._wrapper() is None and reductions.count > 0
         is_local = self._steps_locally or reductions.is_held_back or reductions.is_custom
-        return is_local or is_unwrapped or reductions.is_irregular
+        return is_local or reductions.is_irregular
 
     def state(self) -> RankState:
         groups = (group for each in self._optimizers for group in each.param_groups)

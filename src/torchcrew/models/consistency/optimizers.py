@@ -89,11 +89,12 @@ class OptimizerRecord:
             findings.warn(text)
 
     def _report_unreduced(self) -> None:
-        if is_main() and not all(monitor.is_bypassed for monitor in self.trains):
+        is_known = all(monitor.is_bypassed for monitor in self.trains)
+        for monitor in self.trains:
+            monitor.note_bypass()
+        if is_main() and not is_known:
             names = names_of(p for p in self.parameters if p.grad is not None)
             findings.warn(findings.no_reduction(self.kind, names))
-        for monitor in self.trains:
-            monitor.is_bypassed = True
 
 
 def coupled_starts(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
