@@ -119,6 +119,9 @@ def test_a_layer_that_normalises_across_samples_is_refused_without_a_gradient_to
 
 SINGLE = PER_SAMPLE | {name: JOINABLE[name] for name in ("smoothed", "flat", "for each class")}
 SINGLE["squeezed"] = lambda logits, y: dice(logits.sigmoid().squeeze(), hot(y).squeeze())
+SINGLE["tokens of each"] = lambda logits, y: (
+    logits[:, 0].flatten().square().view(len(y), -1).sum(1) / (y >= 0).flatten(1).sum(1)
+).mean()
 
 
 def test_one_sample_on_each_rank():

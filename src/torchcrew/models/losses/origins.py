@@ -173,6 +173,8 @@ class Call:
             first, second = (*result.shape[moved:], 1)[:2]
             if first != self.samples == second and first * second == tensor.size(dim):
                 moved = UNKNOWN  # Several views of each sample are taken apart.
+        elif batch_dims.is_reshape(name) and moved > 0 and result.size(moved - 1) == 1:
+            moved -= tensor.size(dim) > 1  # A single sample gets its own dimension back.
         return Origin(moved, statistics=self._spread_totals())
 
     def _are_batches(self, operands: dict[int, Tensor], result: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What the graph alone tells of a loss whose calls were not followed."""
 
+import weakref
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from torchcrew.torch_private.autograd import saved
 _FUNCTION = "a function of sums over the batch"
 
 _seen: set[object] = set()  # The forms of this rank's terms so far.
+_with_batches: "weakref.WeakSet[object]" = weakref.WeakSet()  # Models that had several samples.
 
 
 def nodes_above(root: Tensor, found: list[Term]) -> Iterator[Node]:
@@ -31,6 +33,8 @@ def with_statistics(account: LossAccount, roots: Roots, found: list[Term]) -> Lo
     ]
     if tracer.passes:
         _seen.update(forms)
+        if not _can_tell_samples(found):
+            return account
         statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
         return account._replace(statistics=tuple(statistics))
     if _seen.issuperset(forms):
@@ -39,6 +43,16 @@ def with_statistics(account: LossAccount, roots: Roots, found: list[Term]) -> Lo
     _seen.update(forms)
     above = [node for root, _ in roots for node in nodes_above(root, found)]
     return account._replace(late=next(filter(None, (_need_of(t, above) for t in new)), None))
+
+
+def _can_tell_samples(found: list[Term]) -> bool:
+    """A single one is easily taken for another dimension. A longer batch has shown more."""
+    forward = next((term.forward for term in found if term.forward), None)
+    if forward is None or (model := forward.model()) is None:
+        return True
+    if forward.samples > 1:
+        _with_batches.add(model)
+    return forward.samples > 1 or model not in _with_batches
 
 
 def _need_of(term: Term, above: list[Node]) -> str | None:
