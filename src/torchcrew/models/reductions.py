@@ -34,7 +34,7 @@ class Reductions:
         self.count = 0
         self.listener: Listener | None = None
         self.is_held_back = False  # The script has used no_sync since the last one.
-        self.is_custom = False  # A comm hook makes them.
+        self.is_custom = False  # A comm hook makes them, which may leave the ranks apart.
         self.is_irregular = False  # They cannot be seen, or under join() some ranks skip them.
         self._has_happened: Callable[[], bool] | None = None
 

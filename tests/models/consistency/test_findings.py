@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_sgd
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
 import torchcrew as tc
 from tests.models.consistency.loops import batch, loss_of, net, save, train, verdicts, wrap
@@ -70,6 +72,21 @@ def a_scheduler_on_one_rank(way, folder):
         optimizer.param_groups[0]["lr"] /= 1 + tc.is_main()
 
     train(wrap(net(), way), after=halve)
+
+
+@case(("ddp",), stops=r"drifted apart by step 3: 0\.bias")
+def a_change_beside_compressed_gradients(way, folder):
+    model = wrap(net(), way)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(model, after=change(model, nudge, at=2))
+
+
+@case(("ddp",))
+def no_change_beside_power_sgd(way, folder):
+    model = wrap(net(), way)
+    state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    model.register_comm_hook(state, power.powerSGD_hook)
+    train(model)
 
 
 @case(DDP, stops="drifted apart by step 2")

@@ -110,7 +110,6 @@ class Synchronizer:
         if self.user_hook is not None or self.has_builtin_hook:
             raise UsageError("This model already has a comm hook: register_comm_hook() takes one")
         self.user_hook = hook
-        self.watcher.reductions.is_custom = True
         if self._by_reducer is not None:
             self._install_hook().chain(hook, self.watcher.device)
 
