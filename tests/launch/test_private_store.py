@@ -61,10 +61,13 @@ WAIT = """
     time.sleep(600)
 """
 WITHOUT_GATE = """
-    import pwd
+    import pwd, psutil
     from torchcrew.system import gate, other_users
     gate._SO_ATTACH_REUSEPORT_CBPF = 9999
     other_users._NSSWITCH = "{nsswitch}"
+    own = psutil.Process()
+    own.info = dict(uids=own.uids(), name="{service}")
+    psutil.process_iter = psutil.process_iter if {sees_all} else lambda *names: [own]
     pwd.getpwall = lambda: [pwd.struct_passwd(("bob", "x", {uid}, {uid}, "", "/", "{shell}"))]
 """
 ECHO = "launch", "-n", 2, "sh", "-c", "echo ran"
@@ -133,9 +136,13 @@ def test_an_ordinary_user_can_keep_others_out(work, without_sock_diag):
         assert (call(STRANGER, port, b"\x01"), call(STRANGER + 1, port, b"\x01")) == ("", "01")
 
 
-def without_gate(work, shell="/usr/sbin/nologin", sources="files [NOTFOUND=continue] systemd"):
+def without_gate(
+    work, shell="/bin/false", sources="files [NOTFOUND=continue] systemd", service="sshd"
+):
+    """A host that runs only `service`, or with None this host's real processes."""
+    nsswitch = work.write("nsswitch.conf", f"passwd: {sources} # nis")
     text = WITHOUT_GATE.format(
-        uid=STRANGER, shell=shell, nsswitch=work.write("nsswitch.conf", f"passwd: {sources} # nis")
+        uid=STRANGER, shell=shell, nsswitch=nsswitch, service=service, sees_all=service is None
     )
     return {"PYTHONPATH": work.write("old/sitecustomize.py", text).parent}
 
@@ -154,10 +161,16 @@ def test_without_a_gate_a_host_where_another_user_could_log_in_is_refused(work, 
     assert work.run(*ECHO, env=env | {"TORCHCREW_OPEN_STORE": 1}).stdout == "ran\nran\n"
 
 
+@pytest.mark.parametrize("host", [{}, {"shell": "/bin/bash", "service": "tini"}])
+def test_a_host_or_container_that_nobody_else_can_enter_is_not(work, host):
+    assert work.run(*ECHO, env=without_gate(work, **host)).stdout == "ran\nran\n"
+
+
 @needs_root
-def test_so_is_one_where_a_user_with_no_login_runs_programs(work):
+def test_a_host_where_a_user_with_no_login_runs_programs_is_refused(work):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=STRANGER):
-        assert "runs programs on" in work.run(*ECHO, env=without_gate(work), status=2).stderr
+        refused = work.run(*ECHO, env=without_gate(work, service=None), status=2)
+        assert "runs programs on" in refused.stderr
         assert work.run(*ECHO).stdout == "ran\nran\n"
 
 

@@ -1,6 +1,7 @@
 """Refusing a store that other users of this host could reach, where no gate can keep them out.
 
 Whoever is logged in now says nothing of who will be, so an account counts as much as a process.
+It does not in a container that runs nothing through which to log in, whose image merely has one.
 """
 
 import glob
@@ -18,6 +19,7 @@ from torchcrew.system import gate
 _PEOPLE = range(501 if sys.platform == "darwin" else 1000, 2**31 - 1)
 _NOBODY = 65534
 _NO_SHELLS = ("nologin", "false")
+_LOGIN_SERVICES = {"launchd", "systemd", "init", "sshd", "dropbear", "getty", "agetty"}
 _NSSWITCH = "/etc/nsswitch.conf"
 _LOCAL_SOURCES = {"files", "compat", "systemd", "db", "altfiles", "extrausers"}
 _MAC_DIRECTORIES = "/Library/Preferences/OpenDirectory/Configurations/*/*.plist"
@@ -37,14 +39,17 @@ def refuse_open_store(env: Mapping[str, str]) -> None:
 def _others() -> Iterator[str]:
     import psutil
 
+    processes = [each.info for each in psutil.process_iter(["uids", "name"])]
+    for process in processes:
+        if (uids := process["uids"]) and _is_another_person(uids.real):
+            yield f"another user (uid {uids.real}) runs programs on this host"
+    if _LOGIN_SERVICES.isdisjoint(process["name"] for process in processes):
+        return
     for source in _directory_services():  # They need not list their accounts.
         yield f"this host takes accounts from a directory service ({source})"
     for account in pwd.getpwall():
         if _is_another_person(account.pw_uid) and not account.pw_shell.endswith(_NO_SHELLS):
             yield f"another user ({account.pw_name}) has an account on this host"
-    for process in psutil.process_iter(["uids"]):
-        if (uids := process.info["uids"]) and _is_another_person(uids.real):
-            yield f"another user (uid {uids.real}) runs programs on this host"
 
 
 def _directory_services() -> Iterator[str]:
