@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchcrew.models.losses import doubts, hidden, sums, terms
+from torchcrew.models.losses import counts, doubts, hidden, sums, terms
 from torchcrew.models.losses.curves import Curve, Number
 from torchcrew.models.losses.factors import (
     OnDevice,
@@ -33,6 +33,7 @@ class LossAccount(NamedTuple):
     on_device: int
     store_exchanges: int
     missed: int  # A checksum of its divisors in those exchanges to which not all ranks came.
+    needs_watching: bool = False  # Whether the tracer must see its counts in each pass.
     statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
     late: str | None = None  # What a new term takes, whose calls were not followed.
 
@@ -52,9 +53,13 @@ def account_of(
         values.append(number)
         return OnDevice(len(values) - 1)
 
-    constants = [_total_factor(term, (number, len(found))) for number, term in enumerate(found)]
-    has_total = 1 in constants
+    is_followed = bool(tracer.passes or tracer.watched)
     picks = [terms.picks_one_sample(term, forward.samples or 1) for term in found]
+    places = ["loop" if is_pick else number for number, is_pick in enumerate(picks)]
+    readings = [counts.read(*each, is_followed) for each in zip(found, places, strict=True)]
+    found = [reading.term for reading in readings]
+    constants = [_total_factor(each, (number, len(found))) for number, each in enumerate(readings)]
+    has_total = 1 in constants
     loops = sum(picks) % (forward.samples or 1) == 0
     is_summed = loops and _is_summed_loop(list(itertools.compress(found, picks)), forward)
     rows = []
@@ -72,7 +77,7 @@ def account_of(
         # With a script's own batches, what may be a sum is averaged, as DDP does.
         is_counted = own.share.samples is not None or terms.may_be_mean(term)
         is_total = constant is not None or (is_sum and has_total) or (is_pick and is_summed)
-        is_shared = own.ranks > 1
+        is_shared, reading = own.ranks > 1, readings[number]
         rows.append(
             TermAccount(
                 term.kind,
@@ -94,8 +99,14 @@ def account_of(
                 is_ambiguous=is_shared and not is_total and sums.may_be_weighted_mean(term),
             )
         )
-        if is_shared and term.forward and not (term.kind == "mean" or is_total):
-            rows[-1] = _with_doubts(rows[-1], term, (number, len(found)))
+        if is_shared and term.forward and (term.divisors or term.multipliers):
+            rows[-1] = _with_counts(rows[-1], reading)
+        if (
+            is_shared
+            and term.forward
+            and (reading.in_doubt or not (term.kind == "mean" or is_total))
+        ):
+            rows[-1] = _with_doubts(rows[-1], reading, (number, len(found)))
     of_one_sample = {
         number for number, row in enumerate(rows) if row.is_per_sample and picks[number]
     }
@@ -112,11 +123,25 @@ def account_of(
     store = forward.by_store
     exchanges, missed = (store.count, store.missed) if store else (0, 0)
     samples = next((row.samples for row in rows if row.is_of_data), forward.samples)
-    return LossAccount(rows, operands, samples, len(values), exchanges, missed)
+    needs_watching = forward.ranks > 1 and (
+        any(each.needs_watching for each in readings) or any(row.hidden_counts for row in rows)
+    )
+    return LossAccount(rows, operands, samples, len(values), exchanges, missed, needs_watching)
 
 
-def _with_doubts(row: TermAccount, term: Term, place: object) -> TermAccount:
+def _with_counts(row: TermAccount, reading: counts.Reading) -> TermAccount:
+    if summing := reading.summing:
+        return row._replace(summing=summing, is_total=not summing[1], is_fixed=reading.is_fixed)
+    if epsilon := reading.epsilon():
+        return row._replace(is_total=True, constant=epsilon)
+    if row.kind != "sum":
+        return row
+    return row._replace(floor=reading.floor, ones=reading.ones, is_fixed=reading.is_fixed)
+
+
+def _with_doubts(row: TermAccount, reading: counts.Reading, place: object) -> TermAccount:
     """The row with what tells whether a divisor is as it seems."""
+    term = reading.term
     ranks, model = term.forward.ranks, term.forward.model()
     if (inside := hidden.inside(term.node)) and not sums.is_divided_by_hand(term, ranks):
         is_bare = not (inside.counts or term.divisors or term.multipliers or term.below)
@@ -124,10 +149,11 @@ def _with_doubts(row: TermAccount, term: Term, place: object) -> TermAccount:
             hidden_counts=tuple(sorted({float(each) for each in inside.counts})),
             is_hidden_sum=inside.sums and is_bare and term.forward.share.samples is not None,
         )
-    if term.kind != "sum" or model is None:
+    if model is None or not (reading.in_doubt or (term.kind == "sum" and not reading.has_count)):
         return row
-    is_open = doubts.is_open(model, place, tracer.has_judged(term.node))
-    found = sums.constants_in_doubt(term, ranks) if is_open else None
+    is_new = bool(tracer.passes) if reading.in_doubt else tracer.has_judged(term.node)
+    is_open = doubts.is_open(model, place, is_new)
+    found = (reading.in_doubt or sums.constants_in_doubt(term, ranks)) if is_open else None
     if found is None or any(map(tracer.has_read, found[0])):
         return row
     divisors, factors = map(tuple, found)
@@ -157,12 +183,13 @@ def _is_at_hand(number: Tensor) -> bool:
     return number.is_cpu
 
 
-def _total_factor(term: Term, place: object) -> float | None:
+def _total_factor(reading: counts.Reading, place: object) -> float | None:
     """The factor of a sum that can only be meant as one. One over a count changes in time."""
+    term = reading.term
     if term.kind != "sum" or term.forward is None or (model := term.forward.model()) is None:
         return None
     known = _weights.setdefault(model, {})
-    if term.divisors and known.get(place, 1) is None:
+    if reading.has_count or (term.divisors and known.get(place, 1) is None):
         return None  # A closer look may wait for the device.
     factor = sums.constant_factor(term, term.forward.ranks)
     if factor == 1 and not term.divisors:

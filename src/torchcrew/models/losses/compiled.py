@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
 from torchcrew.models.consistency.findings import are_checks_on
-from torchcrew.models.losses import terms
+from torchcrew.models.losses import sums, terms
 from torchcrew.models.losses.backward import is_running
 from torchcrew.models.losses.forwards import MarkedForward, latest
 from torchcrew.models.losses.origins import Origin
@@ -63,11 +63,11 @@ class _Graph:
                 rank_streams.watch_choices(anew=True)
             tracer.follow_model()
             return self._plain(*args)
-        if not tracer.passes:
+        if not (tracer.passes or tracer.watched):
             return self._compiled(*args)
         with tracer.aside():
             results = self._compiled(*args)
-        pairs = zip(leaves(results), self._origins, strict=False)
+        pairs = zip(leaves(results), self._origins if tracer.passes else (), strict=False)
         tracer.adopt(leaves(args), [(each, _of_real(each, o)) for each, o in pairs if o])
         return results
 
@@ -149,8 +149,19 @@ def _is_plain_mean(term: terms.Term) -> bool:
         is_in_loop = samples > 1 and terms.picks_one_sample(term, samples)
         if (is_in_loop and not term.divisors) or terms.statistic_in(term):
             return False
-    counts = (graphs.is_fake(each) or float(each) % samples == 0 for each in term.divisors)
-    return term.kind == "mean" or any(counts)
+    if term.kind == "mean":
+        return not any(_may_count(each, samples) for each in term.multipliers)
+    is_masked = torch.is_tensor(term.elements) or term.is_selection
+    fakes = [each for each in term.divisors if graphs.is_fake(each)]
+    if fakes:  # Without a mask, nothing would show a count of 0 that was raised to 1.
+        return is_masked
+    return any(sums.counts_elements(term, float(each)) for each in term.divisors)
+
+
+def _may_count(multiplier: Any, samples: int) -> bool:
+    if graphs.is_fake(multiplier):
+        return not multiplier.is_floating_point()
+    return bool(multiplier == samples > 1)
 
 
 def _without_fakes(origin: Origin) -> Origin:

@@ -55,7 +55,8 @@ def judge(model: Any, place: object, on_ranks: Sequence[Constants | None], ranks
         f"This loss has a sum over the batch, times {factor:g}. That was taken for one over a "
         f"count, but all ranks have had the same number in {UPDATES} updates, so their gradients "
         "were averaged where one process adds them up. Multiply the sum by "
-        "torchcrew.get_world_size(), or take a mean. If it is a count, divide by it as a tensor"
+        "torchcrew.get_world_size(), take a mean, or write the number out in the loss. If it is "
+        "a count, divide by it as a tensor"
     )
 
 

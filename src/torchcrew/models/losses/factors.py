@@ -23,6 +23,14 @@ class OnDevice(NamedTuple):
 
 
 Sent = float | OnDevice
+TINY = 1e-4  # So little in place of a count only keeps it from being 0.
+
+
+class Floor(NamedTuple):
+    """A count that is raised to `least` before it divides."""
+
+    raw: float | None  # None if it has been raised, or may have been, and was not seen before.
+    least: float
 
 
 class TermAccount(NamedTuple):
@@ -48,6 +56,10 @@ class TermAccount(NamedTuple):
     in_doubt: Constants | None = None
     hidden_counts: tuple[float, ...] = ()  # See hidden.Inside.
     is_hidden_sum: bool = False
+    is_fixed: bool = False  # See counts.Reading.
+    floor: Floor | None = None
+    ones: tuple[int, ...] = ()  # The places of divisors of 1 that may have been raised from 0.
+    summing: tuple[int, bool] | None = None  # See counts.Reading.
     formula: str = ""  # The outline of a term whose totals are joined.
 
     def form(self) -> tuple[str, int, int]:
@@ -124,6 +136,16 @@ def factors_of(rows: Sequence[TermAccount], table: RankNumbers) -> Tensor:
     ]
     real = table.column([row.is_real for row in rows])
     counted = [row for row in rows if row.is_real] or rows
+    if counted[0].summing and all(row.summing == counted[0].summing for row in counted):
+        place, is_undone = counted[0].summing
+        return _times_a_count(rows, table, place) / (len(rows) if is_undone else 1)
+    if len(counted) < len(rows) and all(row.is_fixed for row in counted):
+        return real  # One process divides by a full batch too.
+    floors = [row.floor for row in counted if row.floor]
+    if len(floors) == len(counted) and any((each.raw or 0) < each.least for each in floors):
+        total = max(sum(each.raw or 0 for each in floors), floors[0].least)
+        divisors = [max(row.floor.raw or 0, row.floor.least) if row.floor else 0 for row in rows]
+        return real * table.column(divisors) * len(rows) / total
     if all(row.is_total and row.constant == counted[0].constant for row in counted):
         return real * len(rows)
     is_undivided = usual.kind == "sum" and usual.is_of_data and not usual.divisors
@@ -144,6 +166,25 @@ def factors_of_unpaired(losses: Sequence[list[TermAccount]], table: RankNumbers)
 
 def by_samples(samples: Sequence[int], table: RankNumbers) -> Tensor:
     return _shares(table.column(samples))
+
+
+def _times_a_count(rows: Sequence[TermAccount], table: RankNumbers, place: int) -> Tensor:
+    """For a mean that one process multiplies by the sum of the ranks' multipliers at `place`."""
+    counts = table.column([(*row.multipliers, 0.0)[place if row.summing else -1] for row in rows])
+    means = [
+        row._replace(
+            multipliers=row.multipliers[:place] + row.multipliers[place + 1 :],
+            summing=None,
+            is_total=False,
+            is_fixed=False,
+        )
+        if row.summing
+        else row
+        for row in rows
+    ]
+    is_fixed = all(row.is_fixed for row in rows if row.is_real)
+    total = (counts * table.column([row.is_real or is_fixed for row in rows])).sum()
+    return torch.where(counts != 0, factors_of(means, table) * total / counts, 0.0)
 
 
 def _hides_its_divisor(rows: Sequence[TermAccount]) -> bool:
@@ -201,6 +242,9 @@ def _by_divisors(rows: Sequence[TermAccount], table: RankNumbers, real: Tensor) 
         # The script has undone the averaging of a sum over a constant.
         is_constant = ~by_own_count & (elements % outer != 0).all() & (not first.is_over_a_count)
         factors = torch.where(is_constant, real, factors)
+    if first.kind == "sum" and len(first.divisors) == 1 and isinstance(first.divisors[0], OnDevice):
+        is_of_none = (outer == outer[0]).all() & (outer[0] <= TINY)  # No rank has counted any.
+        factors = torch.where(is_of_none, real * len(rows), factors)
     for counts, by_hand in summed:  # The script has counted the repeats too.
         true = (real * counts).sum()
         factors = torch.where(by_hand & (true > 0), real * counts.sum() / true, factors)

@@ -59,7 +59,7 @@ def before_forward(model: nn.Module, args: Any, kwargs: Any, is_trainable: bool 
     latest[model] = MarkedForward(
         weakref.ref(model), groups, by_store, share, samples, reduces, torch.is_grad_enabled()
     )
-    if tracer.passes and torch.is_grad_enabled() and not is_running():
+    if (tracer.passes or tracer.watched) and torch.is_grad_enabled() and not is_running():
         tracer.enter_model(model, inputs, share, samples)
 
 
@@ -72,8 +72,8 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> Any:
         for tensor in leaves(args):  # A gradient penalty's graph leads here, past the outputs.
             if type(tensor) is Tensor and tensor.is_leaf and tensor.requires_grad:
                 terms.mark(torch.autograd.graph.get_gradient_edge(tensor).node, forward)
-        if tracer.passes and not is_running():
+        if (tracer.passes or tracer.watched) and not is_running():
             tracer.leave_model(leaves(output))
-    elif tracer.passes:
+    elif tracer.passes or tracer.watched:
         tracer.resume()
     return output

@@ -1,6 +1,8 @@
 """The losses that no weighing makes right. All ranks hold all accounts, so all raise."""
 
 import math
+import weakref
+from typing import Any
 
 from torchcrew.errors import UsageError
 from torchcrew.models.consistency.findings import are_checks_on
@@ -8,6 +10,9 @@ from torchcrew.models.losses import doubts, totals
 from torchcrew.models.losses.accounts import INSIDE_CURVE, LossAccount
 from torchcrew.models.losses.factors import TermAccount
 from torchcrew.models.losses.forwards import MarkedForward
+
+# For each model, the divisors that have differed between the ranks, by their place in the loss.
+_counts: "weakref.WeakKeyDictionary[Any, set[object]]" = weakref.WeakKeyDictionary()
 
 
 def refuse_unweighable(accounts: list[LossAccount], forward: MarkedForward) -> None:
@@ -22,9 +27,33 @@ def refuse_unweighable(accounts: list[LossAccount], forward: MarkedForward) -> N
         rows = [row for row in column if row.is_real] or list(column)
         if any(row.hidden_counts or row.is_hidden_sum for row in rows) and are_checks_on():
             _refuse_hidden_divisors(rows)
-        if any(row.kind == "sum" for row in rows) and (model := forward.model()) is not None:
+        if (model := forward.model()) is not None and any(
+            r.kind == "sum" or r.in_doubt for r in rows
+        ):
             place = number, len(accounts[0].rows)
             doubts.judge(model, place, [row.in_doubt for row in rows], forward.ranks)
+            if rows[0].divisors or rows[0].floor:
+                _refuse_unseen_floors(rows, place, _counts.setdefault(model, set()))
+
+
+def _refuse_unseen_floors(rows: list[TermAccount], place: object, counts: set[object]) -> None:
+    for number, divisors in enumerate(zip(*(row.divisors for row in rows), strict=False)):
+        if len(set(divisors)) > 1 and divisors != tuple(row.samples for row in rows):
+            counts.add((place, number))
+    is_raised = any(row.floor and row.floor.raw is None for row in rows)
+    may_be_raised = any(
+        (place, number) in counts or (row.is_over_a_count and len(row.ones) == len(row.divisors))
+        for row in rows
+        for number in row.ones
+        if row.samples > 1 or (place, number) in counts
+    )
+    if (is_raised or may_be_raised) and are_checks_on():
+        raise UsageError(
+            "This loss divides a sum by a count that one rank may have raised to 1 from 0, and "
+            "torchcrew has not seen the count itself, so it cannot add the ranks' counts up. Take "
+            "the floor after the model's call, as in total / count.clamp(min=1), or first replace "
+            'the count by torchcrew.all_reduce(count.double(), "mean")'
+        )
 
 
 def _refuse_hidden_divisors(rows: list[TermAccount]) -> None:

@@ -38,14 +38,14 @@ def is_undivided(term: Term) -> bool:
 
 def is_over_a_count(term: Term) -> bool:
     """Whether the term is a sum that an integer tensor divides, as `mask.sum()` does."""
-    computed = (each for each in term.divisors if not _is_written(each))
+    computed = (each for each in term.divisors if not is_written(each))
     return term.kind == "sum" and not all(torch.as_tensor(n).is_floating_point() for n in computed)
 
 
 def is_divided_by_hand(term: Term, ranks: int) -> bool:
     """Whether the script divides the term by a tensor, or undoes the averaging of the ranks."""
-    written = (float(each) for each in term.multipliers if _is_written(each))
-    return not all(map(_is_written, term.divisors)) or ranks in written
+    written = (float(each) for each in term.multipliers if is_written(each))
+    return not all(map(is_written, term.divisors)) or ranks in written
 
 
 def is_unweighted(term: Term) -> bool:
@@ -72,7 +72,7 @@ def is_plain_loop(picked: list[Term]) -> bool:
     """Whether the terms, one for each sample, are added up with nothing to divide them."""
     return all(
         not (term.divisors or term.below or has_batch_dimension(term, len(picked)))
-        and all(_is_loss_scale(abs(float(each))) for each in term.multipliers)
+        and all(is_loss_scale(abs(float(each))) for each in term.multipliers)
         for term in picked
     )
 
@@ -84,7 +84,7 @@ def is_total_inside(term: Term, operand: Operand) -> bool:
     if term.below[0].multipliers_above < len(term.multipliers) or not _is_sum(term):
         return False
     divisor = torch.as_tensor(term.divisors[-1])
-    is_count = not _is_written(divisor) or int(divisor) >= term.forward.samples
+    is_count = not is_written(divisor) or int(divisor) >= term.forward.samples
     return is_count and not divisor.is_floating_point() and is_unweighted(term)
 
 
@@ -94,17 +94,17 @@ def constant_factor(term: Term, ranks: int) -> float | None:
         return None
     if term.shape is not None and math.prod(term.shape) % (samples or 1):
         return None
-    if not all(map(_is_written, term.divisors)) or (inner := _inner_factors(term)) is None:
+    if not all(map(is_written, term.divisors)) or (inner := _inner_factors(term)) is None:
         return None
     factors = [(each, abs(float(each))) for each in (*term.multipliers, *inner)]
     if not term.divisors and math.prod(size for _, size in factors) == 1:
         return 1.0
     if any(size == ranks for _, size in factors):
         return None  # The script has undone the averaging itself.
-    weights = [each for each, size in factors if size != 1 and not _is_loss_scale(size)]
+    weights = [each for each, size in factors if size != 1 and not is_loss_scale(size)]
     if not (weights or term.divisors):
         return 1.0
-    if not all(map(_is_written, weights)) or _leaves_some_out(term):
+    if not all(map(is_written, weights)) or _leaves_some_out(term):
         return None
     divisor = math.prod(abs(float(each)) for each in term.divisors)
     return math.prod(abs(float(each)) for each in weights) / divisor if divisor else None
@@ -113,7 +113,7 @@ def constant_factor(term: Term, ranks: int) -> float | None:
 def constants_in_doubt(term: Term, ranks: int) -> tuple[list[float], list[float]] | None:
     """The divisors and factors of a sum over a sharded batch. None if one looks like a count."""
     samples = term.forward.share.samples
-    if not (samples and _is_sum(term) and all(map(_is_written, term.divisors))):
+    if not (samples and _is_sum(term) and all(map(is_written, term.divisors))):
         return None
     kinds = ((node, kind_of(node)) for node in _linear_way(term))
     inner = [constant_of(node, kind) for node, kind in kinds if kind in ("Mul", "Div")]
@@ -121,23 +121,31 @@ def constants_in_doubt(term: Term, ranks: int) -> tuple[list[float], list[float]
         return None
     divisors = [size for each in term.divisors if (size := abs(float(each))) != 1]
     sizes = (abs(float(each)) for each in (*term.multipliers, *filter(_is_number, inner)))
-    factors = [size for size in sizes if size != 1 and not _is_loss_scale(size)]
+    factors = [size for size in sizes if size != 1 and not is_loss_scale(size)]
     if 0 in (*divisors, *factors) or ranks in factors or not (divisors or factors):
         return None
     counts = (*divisors, math.prod(divisors), *(1 / each for each in factors))
-    if any(round(count, 4) % samples == 0 < round(count, 4) for count in counts):
+    if any(counts_elements(term, round(count, 4)) for count in counts):
         return None
     known = samples, math.prod(term.shape or ())
-    if any(n and _digits(each * n) < _digits(each) > 2 for each in factors for n in known):
+    if any(n and digits(each * n) < digits(each) > 2 for each in factors for n in known):
         return None  # As in `total * (0.7 / len(x))`.
     return divisors, factors
+
+
+def counts_elements(term: Term, count: float) -> bool:
+    """Whether some of the summed dimensions hold that many, the samples' among them."""
+    samples, sizes = term.forward.samples, {1}
+    for size in term.shape or getattr(saved(term.node, "target"), "shape", ()):
+        sizes |= {size * each for each in sizes}
+    return count == samples or (count in sizes and count % samples == 0)
 
 
 def _is_number(constant: Any) -> bool:
     return constant is not None and math.prod(getattr(constant, "shape", ())) == 1
 
 
-def _digits(number: float) -> int:
+def digits(number: float) -> int:
     """How many it takes to write it, up to 8."""
     return next((n for n in range(1, 8) if math.isclose(number, float(f"{number:.{n}g}"))), 8)
 
@@ -149,14 +157,14 @@ def is_weight(term: Term, factor: float) -> bool:
     if term.divisors:
         whole = not any(getattr(each, "is_floating_point", bool)() for each in term.divisors)
         return whole and math.prod(abs(float(each)) for each in term.divisors) < samples
-    if count in (0, samples, term.elements) or _digits(factor) > 2:
+    if count in (0, samples, term.elements) or digits(factor) > 2:
         return False
     return count % samples != 0 or factor == 0.5 or math.log10(count).is_integer()
 
 
 def _is_no_count(term: Term, multiplier: Any) -> bool:
     size = abs(float(multiplier))
-    return _is_loss_scale(size) or (_is_written(multiplier) and size < 1 and is_weight(term, size))
+    return is_loss_scale(size) or (is_written(multiplier) and size < 1 and is_weight(term, size))
 
 
 def _is_sum(term: Term) -> bool:
@@ -227,11 +235,11 @@ def _is_one(values: Tensor) -> bool:
     return bool(((values - 1).abs() < 1e-4).all())
 
 
-def _is_loss_scale(size: float) -> bool:
+def is_loss_scale(size: float) -> bool:
     return size >= SMALLEST_LOSS_SCALE and math.frexp(size)[0] == 0.5
 
 
-def _is_written(number: Any) -> bool:
+def is_written(number: Any) -> bool:
     """Whether it was a Python number. Autograd keeps it as a tensor that widens no other type."""
     if not torch.is_tensor(number):
         return True

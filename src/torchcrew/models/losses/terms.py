@@ -368,6 +368,8 @@ def _summed(term: Term) -> Term:
     for node in term.way[1:]:
         constant = constant_of(node, kind := kind_of(node))
         is_many = torch.is_tensor(constant) and constant.dim() > 0
+        if term.divisors and (kept := _kept_by(node, kind)) is not None:
+            return term.changed(elements=kept.count_nonzero())
         if constant is None or (kind == "Div" and is_many):
             break
         if kind == "Div":
@@ -379,6 +381,16 @@ def _summed(term: Term) -> Term:
         ignored = signed(saved(losses[0], "ignore_index"))
         return term.changed(elements=(saved(losses[0], "target") != ignored).sum())
     return term
+
+
+def _kept_by(node: Node, kind: str) -> Any:
+    """The mask of the elements that keep their gradient in `masked_fill` or `where`."""
+    if kind == "MaskedFill":
+        return ~saved(node, "mask")
+    if kind != "Where":
+        return None
+    first, second = (child is not None for child, _ in node.next_functions)
+    return None if first == second else saved(node, "condition") == first
 
 
 def picks_one_sample(term: Term, samples: int) -> bool:

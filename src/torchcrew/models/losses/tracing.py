@@ -20,6 +20,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchcrew.models.losses import sources
 from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
 from torchcrew.models.losses.exported import Exports
 from torchcrew.models.losses.hidden import HiddenCalls
@@ -56,6 +57,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.passes = self.passes_in_models = 0  # That are still to be followed.
+        self.watched = 0  # Those in which at least the counts are, which takes far less time.
         self.is_stacked = self._was_in_script = self._has_time_first = False
         self._has_lost_track = self._shapes_mislead = self._is_retained = False
         self.has_gathered = False  # By torch.distributed, since the last backward pass.
@@ -83,6 +85,7 @@ class _Tracer(TorchFunctionMode):
         self._forget_retained()
         self._share, self.samples = share, samples or 1
         if not self.passes_in_models:
+            self._watch_model(model)
             return
         self._has_time_first = any(vars(m).get("batch_first") is False for m in model.modules())
         for tensor in inputs:
@@ -139,9 +142,18 @@ class _Tracer(TorchFunctionMode):
                     origin.formula.is_of_model = self._place is not _Place.SCRIPT
                 self.note(tensor, replace(origin, statistics=earlier))
 
+    def watch(self) -> None:
+        self.watched = _FIRST_WAIT
+
+    def _watch_model(self, model: nn.Module) -> None:
+        self._has_lost_track, self._is_model_due = True, bool(self.watched)
+        if self.watched and not runs_as_one_graph(model):
+            self.follow_model()
+
     def leave_model(self, outputs: Sequence[Tensor]) -> None:
         was_followed = self._place is _Place.MODEL and not self._has_lost_track
         self.stop()
+        outputs = outputs if self.passes else ()
         was_followed &= any(each.requires_grad and self.known(each) for each in outputs)
         for tensor in outputs:
             known, by_shape = self.known(tensor), self._dim_in(tensor)
@@ -196,6 +208,8 @@ class _Tracer(TorchFunctionMode):
     def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
         """A backward pass begins, from a loss that has this `form` on the ranks."""
         self._count += 1
+        self.watched = max(self.watched - 1, 0)
+        sources.end_pass()
         self._awaited = {f: end for f, end in self._awaited.items() if end > self._count}
         is_new = form not in self._forms
         if is_new and not self.passes:
@@ -305,10 +319,15 @@ class _Tracer(TorchFunctionMode):
         name = _NAMES.get(name.strip("_"), name.strip("_"))
         if torch.is_grad_enabled():
             self._hidden.settle()
-        result = self._followed(func, name, args, kwargs)
-        self._exports.note(func, name, args, result, self._is_of_batch)
-        if name in ("item", "int", "float") and type(result) in (int, float):
-            self._note_number(result, args[0])
+        floor = sources.floor_in(name, args, kwargs)
+        if self.watched and not self.passes:
+            result = func(*args, **kwargs)
+        else:
+            result = self._followed(func, name, args, kwargs)
+            self._exports.note(func, name, args, result, self._is_of_batch)
+            if name in ("item", "int", "float") and type(result) in (int, float):
+                self._note_number(result, args[0])
+        sources.note(name, args, result, floor, self.samples, self._place is _Place.MODEL)
         if torch.is_grad_enabled():  # The call may have ended a `no_grad` block.
             self._hidden.settle()
         else:

@@ -77,6 +77,8 @@ def _outline_of(roots: Roots) -> tuple[object, Any]:
     """All that the account of a plain mean depends on, and its forward pass. Else both are None."""
     if len(roots) > 1 or roots[0][1] is not None or tracer.passes or closures.running:
         return None, None
+    if tracer.watched:
+        return None, None
     outline, forward = terms.outline_of(roots[0][0])
     if forward is None:
         return None, None
@@ -107,8 +109,12 @@ def _weigh(
         for each in accounts
     }
     tracer.end_pass(frozenset(forms), formulas)
+    if any(each.needs_watching for each in accounts):
+        tracer.watch()
     refuse_unweighable(accounts, forward)
     factors: list[Any]
+    if (has_floor := any(row.floor for row in account.rows)) and len(accounts) == 1:
+        accounts = accounts * forward.ranks
     if not accounts:  # The others may never come. The loader's counts are all that is known.
         weights = ((term.forward or forward).share.weight for term in found)
         factors = [
@@ -118,7 +124,7 @@ def _weigh(
         if forward.by_store and is_whole and not forward.is_synced:
             divisors = [(row.own_divisor, row.divisors) for row in account.rows]
             forward.by_store.miss((divisors, account.operands, [float(each) for each in values]))
-    elif not values and all(each == account for each in accounts):
+    elif not (values or has_floor) and all(each == account for each in accounts):
         factors = [forward.ranks if row.is_total else 1 for row in account.rows]
         if outline:
             _unweighed = outline, account, pickle.dumps(account)
