@@ -51,6 +51,7 @@ def in_place(logits, y):
 def reassigned(logits, y):
     count = y.sum().item()
     count = max(count, 1)
+    assert torch.vmap(lambda row: row.sum().clamp(min=1) > 0)(y).all()
     loss = errors(logits).sum()
     loss /= count
     return loss
@@ -203,6 +204,9 @@ def _compiled():
     results = {}
     for name, loss in {
         "floor": FLOORED["clamp"],
+        "another mask": lambda logits, y: (
+            (errors(logits) * (y >= 0)[..., None]).sum() / y.sum().clamp(min=1)
+        ),
         "elements": lambda logits, y: errors(logits).sum() / y.numel(),
     }.items():
         torch.compiler.reset()

@@ -14,8 +14,9 @@ from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
 from torchcrew.models.consistency.findings import are_checks_on
-from torchcrew.models.losses import sums, terms
+from torchcrew.models.losses import sources, sums, terms
 from torchcrew.models.losses.backward import is_running
+from torchcrew.models.losses.factors import TINY
 from torchcrew.models.losses.forwards import MarkedForward, latest
 from torchcrew.models.losses.origins import Origin
 from torchcrew.models.losses.totals import Total
@@ -31,8 +32,10 @@ from torchcrew.torch_private.compiled import note_gap
 from torchcrew.torch_private.features import Feature, available
 
 _LOSS = "computes a loss that is no plain mean. Compute that outside the compiled code"
+_FLOOR = "puts a floor under a count. Compute the loss outside the compiled code"
 _STATISTIC = "may take a statistic across samples"
 _CHOICE = "draws a single number for the whole batch. Draw that with the module `random`"
+_OF_MASK = {"sum", "to", "float", "double", "type_as", "unsqueeze", "view", "flatten", "getitem"}
 
 
 @functools.cache
@@ -100,7 +103,9 @@ class _Graph:
             with torch.no_grad():
                 pairs = zip(results, origins, strict=True)
                 found = (_obstacle_in(each, origin or Origin(), forward) for each, origin in pairs)
-                return next(filter(None, found), None)
+                has_loss = any(each.numel() == 1 and each.grad_fn for each in results)
+                is_floored = has_loss and _hides_floor(self._plain)
+                return _FLOOR if is_floored else next(filter(None, found), None)
 
         model = forward.model()
         stand_in = tracer.stand_in(forward.share, forward.samples, is_in_model)
@@ -122,6 +127,28 @@ def _draws_choice(graph: fx.GraphModule, samples: int) -> bool:
         rank_streams.is_single_draw(name, node.meta.get("example_value"), samples)
         for name, node in names
     )
+
+
+def _hides_floor(graph: fx.GraphModule) -> bool:
+    """Whether a count has a floor, and is not that of a mask which would leave a sum empty."""
+
+    def name_of(node: Any) -> Any:
+        return getattr(target := getattr(node, "target", None), "__name__", target)
+
+    def mask_in(node: Any) -> Any:
+        return mask_in(node.args[0]) if name_of(node) in _OF_MASK and node.args else node
+
+    nodes = [node for node in graph.graph.nodes if node.args]
+    summed = (node.args[0] for node in nodes if name_of(node) == "sum")
+    masks = [mask_in(each) for node in summed if name_of(node) == "mul" for each in node.args]
+    for node in nodes:
+        value, floor = node.meta.get("example_value"), (*node.args[1:], *node.kwargs.values())
+        is_count = torch.is_tensor(value) and not (value.dim() or value.requires_grad)
+        if is_count and floor and name_of(node) in sources.FLOORS:
+            is_tiny = isinstance(floor[0], float) and floor[0] <= TINY
+            if not (is_tiny or (floor[0] == 1 and mask_in(node.args[0]) in masks)):
+                return True
+    return False
 
 
 def _obstacle_in(result: Tensor, origin: Origin, forward: MarkedForward) -> str | None:
@@ -151,11 +178,8 @@ def _is_plain_mean(term: terms.Term) -> bool:
             return False
     if term.kind == "mean":
         return not any(_may_count(each, samples) for each in term.multipliers)
-    is_masked = torch.is_tensor(term.elements) or term.is_selection
-    fakes = [each for each in term.divisors if graphs.is_fake(each)]
-    if fakes:  # Without a mask, nothing would show a count of 0 that was raised to 1.
-        return is_masked
-    return any(sums.counts_elements(term, float(each)) for each in term.divisors)
+    counts = (graphs.is_fake(n) or sums.counts_elements(term, float(n)) for n in term.divisors)
+    return any(counts)
 
 
 def _may_count(multiplier: Any, samples: int) -> bool:

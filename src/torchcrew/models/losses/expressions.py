@@ -205,7 +205,7 @@ def _combined(left: Meaning, operator: ast.operator, right: Meaning) -> Meaning:
 
 
 class _Binding(NamedTuple):
-    line: int
+    line: int  # Where it ends.
     value: ast.expr | None  # None for an argument, a loop's variable and the like.
     is_added: bool  # By `+=`.
 
@@ -226,7 +226,8 @@ def _bindings_in(scope: ast.AST) -> dict[str, list[_Binding]]:
             case ast.Tuple(names) if node in values:
                 values.update(_unpacked(names, values[node]))
             case ast.Name(name, ast.Store()) | ast.arg(name):
-                binding = _Binding(node.lineno, values.get(node), node in added)
+                line = getattr(values.get(node), "end_lineno", None) or node.lineno
+                binding = _Binding(line, values.get(node), node in added)
                 found.setdefault(name, []).insert(0, binding)
     return found
 

@@ -1,6 +1,7 @@
 """Where the numbers that multiply and divide a loss come from, as the tracer's calls show it."""
 
 import sys
+from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torchcrew.models.losses.expressions import Meaning
 from torchcrew.models.losses.factors import TINY
 from torchcrew.models.losses.terms import constant_of, kind_of
 
-_FLOORS = {"clamp", "clamp_min", "clip", "maximum", "max"}
+FLOORS = {"clamp", "clamp_min", "clip", "maximum", "max"}
 _COPIES = {"to", "type", "type_as", "float", "double", "long", "int", "detach", "clone", "cpu"}
 _KEEPING = {*_COPIES, "add", "mul", "div", "reciprocal"}
 _READS = {"item", "int", "float", "len", "numel", "size", "shape"}
@@ -45,7 +46,7 @@ def of(number: Any) -> Source | None:
 
 def floor_in(name: str, args: Any, kwargs: Any) -> Source | None:
     """That of a call which is about to put a floor under a count, maybe in place."""
-    if name not in _FLOORS or not (args and _is_single(args[0])):
+    if name not in FLOORS or not (args and _is_single(args[0])):
         return None
     count, least = args[0], argument(args, kwargs, 1, "min", "other")
     if _is_single(least) and of(least) and not of(count):
@@ -127,9 +128,13 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
 
 def _is_single(value: Any) -> bool:
     """Whether it is a tensor of one real number, without a gradient."""
-    if type(value) is not Tensor or value.requires_grad:
+    if type(value) is not Tensor or value.requires_grad or value.is_nested:
         return False
-    return value.numel() == 1 and not (value.is_complex() or value.is_meta)
+    if value.numel() != 1 or value.is_complex() or value.is_meta:
+        return False
+    with suppress(RuntimeError):  # Inside `vmap` it has no memory, and no value that can be read.
+        return bool(value.data_ptr())
+    return False
 
 
 def _caller() -> FrameType:
