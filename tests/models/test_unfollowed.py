@@ -100,6 +100,15 @@ def test_a_statistic_that_comes_back_from_numpy_is_refused():
     check("BY_SAMPLE", "EXPORTED", "NumPy, Python or C++ code across the batch", joined=10)
 
 
+def _traced_dice():
+    traced = torch.jit.trace(lambda p, t: dice(p, t), (torch.ones(2), torch.ones(2)))
+    return error_of(_trained, lambda logits, y: traced(logits.sigmoid(), hot(y)))
+
+
+def test_a_function_of_sums_in_torchscript_is_refused():
+    assert all("TorchScript" in error for error in on_ranks(2, _traced_dice))
+
+
 LAYERS = {
     "own norm": lambda h, y: h / h.detach().std((1, 2, 3), keepdim=True),
     "shifted": lambda h, y: (h - h.detach().max()).softmax(1).square(),
@@ -122,6 +131,7 @@ SINGLE["squeezed"] = lambda logits, y: dice(logits.sigmoid().squeeze(), hot(y).s
 SINGLE["tokens of each"] = lambda logits, y: (
     logits[:, 0].flatten().square().view(len(y), -1).sum(1) / (y >= 0).flatten(1).sum(1)
 ).mean()
+SINGLE["added in a loop"] = lambda logits, y: sum(map(F.mse_loss, logits, hot(y)))
 
 
 def test_one_sample_on_each_rank():

@@ -35,7 +35,7 @@ class LossAccount(NamedTuple):
     missed: int  # A checksum of its divisors in those exchanges to which not all ranks came.
     needs_watching: bool = False  # Whether the tracer must see its counts in each pass.
     statistics: tuple[tuple[str, list[float]], ...] = ()  # See origins.Statistic.
-    late: str | None = None  # What a new term takes, whose calls were not followed.
+    unfollowed: str | None = None  # Why a term cannot be joined, whose calls were not followed.
 
 
 def account_of(
@@ -174,9 +174,17 @@ def _is_summed_loop(picked: list[Term], forward: MarkedForward) -> bool:
     if not picked or (samples := forward.share.samples) is None:
         return False
     known = _weights.setdefault(forward.model(), {})
-    if samples > 1:  # With one sample, `output[0]` is no sign of a loop.
+    if samples > 1 or (samples and "loop" not in known and all(map(_is_added_up, picked))):
         known["loop"] = 1.0 if len(picked) == samples and sums.is_plain_loop(picked) else None
     return known.get("loop") is not None
+
+
+def _is_added_up(term: Term) -> bool:
+    """Whether it is in a stack, or added to a 0. With one sample, nothing else shows a loop."""
+    if term.parent is None:
+        return False
+    kind, children = terms.kind_of(term.parent[0]), term.parent[0].next_functions
+    return kind == "Stack" or (kind == "Add" and any(child is None for child, _ in children))
 
 
 def _is_at_hand(number: Tensor) -> bool:

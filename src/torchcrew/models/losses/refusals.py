@@ -18,7 +18,7 @@ _counts: "weakref.WeakKeyDictionary[Any, set[object]]" = weakref.WeakKeyDictiona
 def refuse_unweighable(accounts: list[LossAccount], forward: MarkedForward) -> None:
     _refuse_ambiguous_sums(accounts)
     _refuse_statistics(accounts)
-    _refuse_late_terms(accounts)
+    _refuse_unfollowed(accounts)
     _refuse_unlike_formulas(accounts)
     _refuse_missed_passes(accounts)
     if len({len(each.rows) for each in accounts}) != 1:
@@ -115,13 +115,10 @@ def _refuse_statistics(accounts: list[LossAccount]) -> None:
         )
 
 
-def _refuse_late_terms(accounts: list[LossAccount]) -> None:
-    if (late := next((each.late for each in accounts if each.late), None)) and are_checks_on():
-        raise UsageError(
-            f"This loss has a new term that takes {late}, and the ranks' parts of it cannot be "
-            "joined, since calls are followed only in the first steps. Have the term in the loss "
-            f"from the first step, with a weight of 0 until it is due. Or: {totals.REMEDY}"
-        )
+def _refuse_unfollowed(accounts: list[LossAccount]) -> None:
+    causes = [each.unfollowed for each in accounts if each.unfollowed]
+    if causes and are_checks_on():
+        raise UsageError(f"The ranks' parts of this loss cannot be joined. It {causes[0]}")
 
 
 def _refuse_unlike_formulas(accounts: list[LossAccount]) -> None:

@@ -38,6 +38,7 @@ _PASSES = 8  # Backward passes that are followed after something new.
 _FIRST_WAIT = 128  # For a loss that was not followed to come again, as a lazy penalty does.
 _NUMBERS_KEPT = 64
 _JUDGED = "torchcrew.judged"  # On the node, since a set of nodes would keep their graphs alive.
+_SEEN = "torchcrew.seen"
 _NAMES = {"rsub": "sub", "rdiv": "div", "rpow": "pow", "true_divide": "div", "divide": "div"}
 _NAMES |= {"multiply": "mul", "subtract": "sub", "special_softmax": "softmax"}
 _UNFOLLOWED = {"backward", "grad", "set", "shape", "size", "dim", "requires_grad", "grad_fn"}
@@ -256,6 +257,10 @@ class _Tracer(TorchFunctionMode):
         """Whether the node is a total of samples that were followed all the way from a model."""
         return _JUDGED in node.metadata  # type: ignore[operator]
 
+    def has_seen(self, node: Node) -> bool:
+        """Whether a followed call made the node, if that is of a number or a vector."""
+        return _SEEN in node.metadata  # type: ignore[operator]
+
     def averages_sums(self, node: Node) -> bool:
         return bool(node.metadata.get(_JUDGED))  # type: ignore[attr-defined]
 
@@ -325,6 +330,8 @@ class _Tracer(TorchFunctionMode):
         else:
             result = self._followed(func, name, args, kwargs)
             self._exports.note(func, name, args, result, self._is_of_batch)
+            if type(result) is Tensor and result.dim() <= 1 and (node := result.grad_fn):
+                node.metadata[_SEEN] = True  # type: ignore[index]
             if name in ("item", "int", "float") and type(result) in (int, float):
                 self._note_number(result, args[0])
         sources.note(name, args, result, floor, self.samples, self._place is _Place.MODEL)

@@ -15,6 +15,14 @@ from torchcrew.models.losses.tracing import tracer
 from torchcrew.torch_private.autograd import saved
 
 _FUNCTION = "a function of sums over the batch"
+_LATE = (
+    "has a new term that takes {}, and calls are followed only in the first steps. Have the term "
+    "in the loss from the first step, with a weight of 0 until it is due"
+)
+_HIDDEN = (
+    "takes {} in code that is not followed, such as TorchScript or C++. Return the sums, and take "
+    "it of them in Python"
+)
 
 _seen: set[object] = set()  # The forms of this rank's terms so far.
 _with_batches: "weakref.WeakSet[object]" = weakref.WeakSet()  # Models that had several samples.
@@ -26,23 +34,21 @@ def nodes_above(root: Tensor, found: list[Term]) -> Iterator[Node]:
 
 
 def with_statistics(account: LossAccount, roots: Roots, found: list[Term]) -> LossAccount:
-    """The account with what the tracer has found, or else with a new term that needed it."""
+    """The account with what the tracer has found, and with a new term that it has missed."""
     forms = [
         (row.kind, row.operations, len(term.below), term.parent and term.parent[0].name())
         for row, term in zip(account.rows, found, strict=True)
     ]
-    if tracer.passes:
-        _seen.update(forms)
-        if not _can_tell_samples(found):
-            return account
+    if tracer.passes and _can_tell_samples(found):
         statistics = (each for root, _ in roots for each in tracer.statistics_in(root))
-        return account._replace(statistics=tuple(statistics))
+        account = account._replace(statistics=tuple(statistics))
     if _seen.issuperset(forms):
         return account
     new = [term for term, form in zip(found, forms, strict=True) if form not in _seen]
     _seen.update(forms)
-    above = [node for root, _ in roots for node in nodes_above(root, found)]
-    return account._replace(late=next(filter(None, (_need_of(t, above) for t in new)), None))
+    above = [n for root, _ in roots for n in nodes_above(root, found) if not tracer.has_seen(n)]
+    need = next(filter(None, (_need_of(term, above) for term in new)), None)
+    return account._replace(unfollowed=need and (_HIDDEN if tracer.passes else _LATE).format(need))
 
 
 def _can_tell_samples(found: list[Term]) -> bool:
@@ -60,12 +66,12 @@ def _need_of(term: Term, above: list[Node]) -> str | None:
         return None
     if terms.picks_one_sample(term, term.forward.samples) or terms.is_of_gathered(term.node):
         return None
-    if name := terms.statistic_in(term):
+    if not tracer.passes and (name := terms.statistic_in(term)):
         return f"the {name} across the batch"
     if term.kind == "other":
         is_of_total = any(kind_of(n) in ("Mean", "Sum") and not saved(n, "dim") for n in term.way)
-        is_known = term.is_single and not isinstance(term.node, BackwardCFunction)
-        return _FUNCTION if is_of_total and is_known else None
+        is_covered = tracer.has_seen(term.node) or isinstance(term.node, BackwardCFunction)
+        return _FUNCTION if is_of_total and term.is_single and not is_covered else None
     if any(kind_of(node) == "Relu" for node in above):
         return _FUNCTION
     # The graph does not show a constant that is added to a sum, so each rank's would count.
