@@ -79,9 +79,9 @@ def _trained(name, where, steps=2, after=lambda loss: loss):
     ("name", "where", "steps"),
     [
         ("dice", "outside", 10),
-        ("dice", "loss", 2),
+        pytest.param("dice", "loss", 2, marks=pytest.mark.long),
         ("sum", "loss", 10),
-        ("root", "inside", 2),
+        pytest.param("root", "inside", 2, marks=pytest.mark.long),
         ("break", "inside", 2),
         ("layer drop", "outside", 10),
         ("mixed", "inside", 10),
@@ -103,14 +103,27 @@ def test_a_plain_mean_runs_compiled_from_the_first_step(name, after):
     assert differing(weights, _trained(name, "outside", 3, after)[0]) == {}
 
 
+def _by_a_compiled_maximum():
+    """It has run once before the model is wrapped."""
+    largest = torch.compile(lambda z: z.max(), backend="eager")
+    ((x, _),) = batches = images(JOINED)
+    largest(Segmenter()(x).detach())
+    model = tc.wrap_model(Segmenter())
+    for x, _ in batches:
+        logits = model(x)
+        (logits / largest(logits.detach())).mean().backward()
+
+
 def _refusals():
     return [
+        error_of(_by_a_compiled_maximum),
         error_of(_trained, "negatives", "outside"),
         error_of(_trained, "centred", "inside", 2, lambda values: values.square().mean()),
     ]
 
 
 def test_a_statistic_across_samples_is_refused():
-    for of_loss, of_layer in on_ranks(2, _refusals):
+    for of_result, of_loss, of_layer in on_ranks(2, _refusals):
+        assert "takes the max across the batch" in of_result
         assert "takes the product across the batch" in of_loss
         assert "takes the sum, mean or norm across the batch" in of_layer

@@ -99,7 +99,8 @@ def wrap_model(
             is_unfilled = bool(meta_names(bare))  # The first rank may have had the values.
         set_data_split(*place_in(mesh))
         fork_in_forward(model)
-        watch_compiled_code()
+        if get_world_size() > 1:
+            watch_compiled_code()
         keep_padding_zero(model)
         watch(model, mesh, options)
     if is_unfilled:

@@ -45,6 +45,8 @@ def watch_compiler(on_graph: Callable[[fx.GraphModule, Run], Run], on_gap: Run) 
                 on_gap()
 
     frames._compile, graphs.OutputGraph.call_user_compiler = frame_compiled, graph_compiled
+    if graphs.counters["stats"].get("unique_graphs"):  # Those would run unwatched.
+        torch.compiler.reset()
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

@@ -18,7 +18,7 @@ from torchcrew.models.losses import sources, sums, terms
 from torchcrew.models.losses.backward import is_running
 from torchcrew.models.losses.factors import TINY
 from torchcrew.models.losses.forwards import MarkedForward, latest
-from torchcrew.models.losses.origins import Origin
+from torchcrew.models.losses.origins import Origin, Statistic, witness_of
 from torchcrew.models.losses.totals import Total
 from torchcrew.models.losses.tracing import is_followable, tracer
 from torchcrew.models.losses.unfollowed import nodes_above
@@ -191,12 +191,15 @@ def _may_count(multiplier: Any, samples: int) -> bool:
 def _without_fakes(origin: Origin) -> Origin:
     total = origin.formula
     kept = Total(total.kind, torch.empty(0), None, total.number) if type(total) is Total else None
-    return replace(origin, formula=kept, statistics=())
+    firm = (Statistic(s.name, torch.empty(0)) for s in origin.statistics if not s.is_of_model)
+    return replace(origin, formula=kept, statistics=tuple(firm))
 
 
 def _of_real(result: Tensor, origin: Origin) -> Origin:
     if result.numel() == 1 and result.grad_fn:
         return Origin(formula=Total.of("loss", result, tracer.samples), is_sure=False)
+    witnessed = (each._replace(witness=witness_of(result)) for each in origin.statistics)
+    origin = replace(origin, statistics=tuple(witnessed))  # Such as a maximum, to be logged.
     if type(total := origin.formula) is Total:
         return replace(origin, formula=Total.of(total.kind, result, total.number))
     return origin

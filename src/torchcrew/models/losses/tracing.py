@@ -141,7 +141,7 @@ class _Tracer(TorchFunctionMode):
             for tensor, origin in results:
                 if origin.formula:
                     origin.formula.is_of_model = self._place is not _Place.SCRIPT
-                self.note(tensor, replace(origin, statistics=earlier))
+                self.note(tensor, replace(origin, statistics=earlier + origin.statistics))
 
     def watch(self) -> None:
         self.watched = _FIRST_WAIT
