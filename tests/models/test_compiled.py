@@ -29,7 +29,7 @@ def layer_drop(logits, y):
     for _ in range(3):
         if torch.rand([]) < 0.5:
             logits = logits + logits.tanh()
-    return entropy(logits, y)
+    return mixed(logits, y)
 
 
 def mixed(logits, y):

@@ -32,6 +32,8 @@ from torchcrew.runtime.positions import Position, position_of
 from torchcrew.runtime.shares import get_data_split
 from torchcrew.torch_private.autograd import untraced
 from torchcrew.torch_private.compiled import never_compile_alone, runs_as_one_graph
+from torchcrew.torch_private.features import Feature, available
+from torchcrew.torch_private.modes import set_mode
 
 TorchStates = dict[str, bytes]  # By the type of device.
 
@@ -354,9 +356,11 @@ def running_model() -> nn.Module | None:
 def watch_choices(*, anew: bool = False) -> None:
     """For the rest of this forward pass, if it is one of those watched or a choice is coming."""
     forward = _forwards[0] if _forwards else None
-    if not forward or forward.watcher or forward.thread != threading.get_ident():
+    if not forward or forward.thread != threading.get_ident():
         return
-    if forward.is_watched or anew:
+    if forward.watcher and anew:  # Newer torch takes all modes out around a compiled graph.
+        set_mode(forward.watcher, True)
+    elif not forward.watcher and (forward.is_watched or anew):
         samples = next((len(tensor) for tensor in leaves(forward.inputs) if tensor.dim()), 0)
         forward.watcher = _ChoiceWatcher((_fork.torch if _fork else forward.fork).replaced, samples)
         never_compile_alone(_ChoiceWatcher.__torch_function__)
@@ -379,7 +383,9 @@ def after_forward(model: nn.Module, args: Any, output: Any) -> None:
             return
         forward = own[-1]
         _forwards[:] = [each for each in _forwards if each is not forward]
-        if forward.watcher:
+        if forward.watcher and available(Feature.FUNCTION_MODES):
+            set_mode(forward.watcher, False)  # The compiler may have moved it.
+        elif forward.watcher:
             forward.watcher.__exit__(None, None, None)
         if forward.numpy_bits:
             set_bit_generator(forward.numpy_bits)

@@ -40,7 +40,7 @@ _OF_MASK = {"sum", "to", "float", "double", "type_as", "unsqueeze", "view", "fla
 
 @functools.cache
 def watch_compiled_code() -> None:
-    if available(Feature.COMPILED_GRAPHS):
+    if available(Feature.COMPILED_GRAPHS) and available(Feature.FUNCTION_MODES):
         graphs.watch_compiler(lambda plain, compiled: _Graph(plain, compiled).run, _enter_gap)
 
 

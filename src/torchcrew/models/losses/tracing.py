@@ -106,6 +106,8 @@ class _Tracer(TorchFunctionMode):
         """In a compiled model, that begins only where Python runs a part of it."""
         if self._is_model_due:
             self._go(_Place.MODEL)
+        elif self._place is not _Place.NOWHERE:  # Newer torch takes all modes out around a graph.
+            self._go(self._place)
 
     @contextmanager
     def aside(self) -> Iterator[None]:
