@@ -3,6 +3,9 @@
 import torch
 from torch.overrides import TorchFunctionMode
 
+# How the names of the modules begin that lie between a script's call and a mode.
+DISPATCHING = ("torch._", "torch.overrides", "torch.utils._device")
+
 
 def set_mode(mode: TorchFunctionMode, is_on: bool) -> bool:
     """Put `mode` below this thread's other modes, so that they end as usual, or take it out.

@@ -14,12 +14,13 @@ from torchcrew.models.losses.batch_dims import argument
 from torchcrew.models.losses.expressions import Meaning
 from torchcrew.models.losses.factors import TINY
 from torchcrew.models.losses.terms import constant_of, kind_of
+from torchcrew.torch_private.modes import DISPATCHING
 
 FLOORS = {"clamp", "clamp_min", "clip", "maximum", "max"}
 _COPIES = {"to", "type", "type_as", "float", "double", "long", "int", "detach", "clone", "cpu"}
 _KEEPING = {*_COPIES, "add", "mul", "div", "reciprocal"}
 _READS = {"item", "int", "float", "len", "numel", "size", "shape"}
-_BETWEEN = ("torchcrew.", "torch._", "torch.overrides", "torch.utils._device")
+_BETWEEN = ("torchcrew.", *DISPATCHING)
 _NUMBERS_KEPT = 64
 
 
