@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import copy
 import functools
+import itertools
 import random
 import signal
 import time
@@ -244,6 +246,10 @@ class Trainer:
 
     def _end_step(self):
         self.steps += 1
+        for callback in [self._on_step]:
+            callback()
+
+    def _on_step(self):
         for each in [self.checkpointer]:
             each.autosave(self.steps)
 
@@ -307,6 +313,69 @@ def test_a_change_after_the_call_is_refused_at_once_without_a_loader(tmp_path):
     assert len(errors) == 8
     for name, error in errors.items():
         assert f"The loop changes {name.partition('_')[0]} after it calls autosave" in error
+
+
+class Shadow:
+    def __init__(self):
+        self.weights, self.used_at = [torch.ones(1)], 0
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in ("weights",)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def copy_to(self, tensors):
+        for tensor, own in zip(tensors, self.weights, strict=True):
+            tensor.copy_(own)
+        self.used_at += 1
+
+
+def _loop_that_only_reads(directory, rate=0.5):
+    arguments, config, shadow = locals(), {"batches": 1, "sizes": [1, 2]}, Shadow()
+    checkpointer = tc.Checkpointer(directory, config=config, shadow=shadow)
+    save = lambda step: checkpointer.autosave(step, every=2)  # noqa: E731
+    for step in range(1, 4):
+        save(step)
+        shadow.copy_to([torch.zeros(1)])
+        for batch in itertools.islice([{"y": 1}], config["batches"]):
+            batch.pop("y")
+        scores, own = [], copy.deepcopy(config)
+        own["batches"] = 2
+        scores.append(own)
+    return checkpointer.steps(), arguments["rate"]
+
+
+def test_a_loop_that_only_reads_the_state_after_the_call_is_not_refused(tmp_path):
+    assert on_ranks(1, _loop_that_only_reads, tmp_path) == [([2], 0.5)]
+
+
+def _grouping_loop(directory, stop=None):
+    """The loader has run out at each third step, where the evaluation is."""
+    model, record = nn.Linear(1, 1), {"evaluated": []}
+    optimizer = torch.optim.SGD(model.parameters())
+    loader = tc.shard(DataLoader(torch.ones(5, 1)))
+    checkpointer = tc.Checkpointer(directory, optimizer=optimizer, record=record, loader=loader)
+    start = step = checkpointer.restore()
+    for _ in loader.epochs(3):
+        batches = iter(loader)
+        while group := list(itertools.islice(batches, 2)):
+            for x in group:
+                model(x).sum().backward()
+            optimizer.step()
+            if (step := step + 1) == stop:
+                signal.raise_signal(signal.SIGTERM)
+            checkpointer.autosave(step, every=3)
+            if step % 3 == 0:
+                record["evaluated"].append(step)
+    return start, record["evaluated"], checkpointer.steps()
+
+
+def test_a_save_at_the_last_group_of_a_pass_waits_for_the_next_call(tmp_path):
+    assert on_ranks(1, _grouping_loop, tmp_path / "whole") == [(0, [3, 6, 9], [4, 7])]
+    with pytest.raises(tc.RunFailed, match="SIGTERM"):
+        on_ranks(1, _grouping_loop, tmp_path / "run", 3)
+    assert on_ranks(1, _grouping_loop, tmp_path / "run") == [(4, [3, 6, 9], [4, 7])]
 
 
 def _prefetching_loops(folder):

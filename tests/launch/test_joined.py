@@ -95,7 +95,7 @@ def test_nor_do_the_runs_of_a_sweep(work, launch, port, ranks):
     work.write("run.yaml", "depth: 1")
     first = launch("--no-fork", "train.py", rank=ranks[0], LR=1, RACK="a")
     wait_for(lambda: listening(port), "the hub")
-    for text, rate, cause in ("depth: 1", 2, "value of LR"), ("depth: 2", 1, "text in run.yaml"):
+    for text, rate, cause in ("depth: 1", 2, "value of LR"), ("depth: 2", 1, "version of run.yaml"):
         work.write("run.yaml", text)
         other = launch("--no-fork", "train.py", rank=ranks[1], LR=rate)
         assert (other.wait(), other.out) == (2, "") and f"has another {cause} than" in other.err

@@ -69,7 +69,8 @@ class Schedule:
     ) -> None:
         """Do what this call is to do: nothing, `save(step, blocking=...)`, or that and exit.
 
-        If any rank says `late`, the save waits for the end of the loop's body.
+        If any rank says `late`, the save waits for the end of the loop's body. If that will not
+        show, it waits for the next call.
         """
         preemption.listen(interrupting=True)
         if self._number is None:
@@ -103,11 +104,16 @@ class Schedule:
                 say_on_main(f"saved step {step} in {self._directory}, after {signal_name(_signal)}")
 
     def _put_off(self, step: int, save: Callable[..., None], late: bool) -> bool:
-        """Collective. Returns whether the save is left to the end of the loop's body."""
+        """Collective. Returns whether the save is left to the body's end, or to the next call."""
         if not self._has_loaders:
             return False
         looping = list(filter(will_end_body, self._loaders))
         are_late, are_looping = zip(*all_gather((late, bool(looping))), strict=True)
+        if any(are_late) and not any(are_looping):
+            assert self._number is not None
+            self._waiting = None
+            _due.add(self._number)
+            return True
         if not (any(are_late) and all(are_looping)):
             return False
         self._waiting = step, updates.total, weakref.WeakMethod(save)
@@ -163,6 +169,9 @@ class Schedule:
         is_first, self._stopped_at = self._stopped_at is None, step
         if not (is_first and self._put_off(step, save, late)):
             self._save(step, save)
+        elif not self._waiting:
+            self._stopped_at, activity.stop_signal = None, earlier
+            return
         in_loop = [e for e in _recent.values() if (e._call > before if before else e._step == step)]
         if not is_first:
             self._exit()

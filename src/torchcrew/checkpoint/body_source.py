@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import linecache
+import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -29,13 +30,21 @@ _CONTAINERS = dict, list, tuple, set, deque
 _MUTABLE = *_CONTAINERS, Tensor, GradScaler
 _MUTATORS = {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove"}
 _MUTATORS |= {"setdefault", "update", "__setitem__", "add_", "copy_", "fill_", "mul_", "zero_"}
-_ANY_ATTRIBUTE = "__dict__", "asdict", "getattr", "vars"
+_ANY_ATTRIBUTE = "__dict__", "asdict", "vars"
 _NOT_READ = nn.Module, nn.Parameter, ShardedLoader, type
+_LOOPS = ast.For, ast.AsyncFor, ast.While
 _MOST_ITEMS, _MOST_CALLS = 64, 8  # Of a container, and within each other.
 
 
 def changed_after(frame: FrameType, state: State) -> str | None:
-    """The name of what the rest of the loop's body changes, or "". None if it has no source."""
+    """The name of what the rest of the loop's body changes, or "". None if it is unreadable."""
+    try:
+        return _changed_after(frame, state)
+    except Exception:  # noqa: BLE001 (any object may be met, and none may end the training)
+        return None
+
+
+def _changed_after(frame: FrameType, state: State) -> str | None:
     reader, caller = _Reader(state, _package(frame.f_globals)), frame
     while reader.is_own(caller.f_code, caller.f_globals):
         if (body := _body_of(caller.f_code, caller.f_code.co_filename)) is None:
@@ -43,8 +52,10 @@ def changed_after(frame: FrameType, state: State) -> str | None:
         rest, has_loop = _rest_of(body, caller.f_lineno)
         variables = caller.f_locals
         reader.read(rest, {k: [v] for k, v in (caller.f_globals | dict(variables)).items()})
-        if type(variables) is dict and caller.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables.clear()  # A copy that the frame keeps, up to Python 3.12.
+        # Up to Python 3.12 the frame keeps this copy, and so may a script that called `locals()`.
+        is_copy = type(variables) is dict and caller.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_copy and sys.getrefcount(variables) <= 3:
+            variables.clear()
         if has_loop:  # A call at the top of the body is followed by the step, which a resume takes.
             return "" if reader.trains else reader.changed
         if caller.f_back is None:
@@ -56,6 +67,10 @@ def changed_after(frame: FrameType, state: State) -> str | None:
 def may_steer(state: State) -> bool:
     """Whether it holds what evaluations usually change."""
     return any(isinstance(each, ReduceLROnPlateau | DictState) for each in state.values())
+
+
+class _Row(list[list[Any]]):
+    """A tuple that the code would build: what each of its places may hold."""
 
 
 class _Reader:
@@ -119,15 +134,12 @@ class _Reader:
                 truth = self._fixed_truth(node.test, names)
                 self.read(node.body * (truth is not False) + node.orelse * (not truth), names)
             case ast.For() | ast.comprehension():
-                # Also what `enumerate`, `zip` or `values` is given.
-                parts = [each for each in ast.walk(node.iter) if isinstance(each, ast.expr)]
-                items = [i for part in parts for v in self._values(part, names) for i in _items(v)]
-                self._bind(node.target, items, names)
+                self._bind(node.target, self._drawn_from(node.iter, names), names)
                 self.read([*node.body, *node.orelse] if isinstance(node, ast.For) else [], names)
             case ast.ListComp() | ast.GeneratorExp():
                 self.read([*node.generators, node.elt], dict(names))
             case ast.Tuple() | ast.List():
-                return [[value for each in node.elts for value in self._values(each, names)]]
+                return [_Row(self._values(each, names) for each in node.elts)]
             case ast.Call():
                 return self._call(node, names)
             case ast.Return() if node.value and self._returning:
@@ -140,6 +152,20 @@ class _Reader:
             case _:
                 self.read(list(ast.iter_child_nodes(node)), names)
         return []
+
+    def _drawn_from(self, node: ast.expr, names: _Names) -> list[Any]:
+        match node:
+            case ast.Call(ast.Name("zip"), parts):
+                return [_Row(self._drawn_from(each, names) for each in parts)]
+            case ast.Call(ast.Name("enumerate"), [inner, *_]):
+                return [_Row([[], self._drawn_from(inner, names)])]
+            case ast.Call(ast.Name("list" | "reversed" | "sorted" | "tuple"), [inner]):
+                return self._drawn_from(inner, names)
+            case ast.Call(ast.Attribute(owner, "items" | "values" as method), []):
+                items = [item for each in self._values(owner, names) for item in _items(each)]
+                return items if method == "values" else [_Row([[], items])]
+        values = self._values(node, names)
+        return [item for each in values if not isinstance(each, dict) for item in _items(each)]
 
     def _fixed_truth(self, test: ast.expr, names: _Names) -> bool | None:
         """Of a test of a class or of a command-line option, which choose a run's scheduler."""
@@ -164,8 +190,10 @@ class _Reader:
         if isinstance(target, ast.Name):
             names[target.id] = values[: 4 * _MOST_ITEMS]
         elif isinstance(target, ast.Tuple | ast.List):
-            for each in target.elts:
-                self._bind(each, [*values, *(i for v in values for i in _items(v))], names)
+            rows = [v if isinstance(v, _Row) else [[i] for i in _items(v)] for v in values]
+            rows = [row for row in rows if len(row) == len(target.elts)]
+            for place, each in enumerate(target.elts):
+                self._bind(each, [value for row in rows for value in row[place]], names)
         else:
             self._values(target, names)
 
@@ -226,7 +254,8 @@ class _Reader:
         code, call = getattr(function, "__code__", None), (id(function), *ids)
         if code is None or call in self._results or len(self._returning) == _MOST_CALLS:
             return self._results.get(call, [])
-        if not self.is_own(code, function.__globals__) and self._saved.keys().isdisjoint(ids):
+        is_of_saved = "." in function.__qualname__ and any(i in self._saved for i in ids[:1])
+        if not (is_of_saved or self.is_own(code, function.__globals__)):
             return []
         names = {key: [value] for key, value in function.__globals__.items()}
         names |= {key: [] for key in code.co_varnames}
@@ -249,7 +278,8 @@ def _is_saved(owner: Any, attribute: str) -> bool:
     methods = [vars(each).get("state_dict") for each in type(owner).__mro__]
     codes = [each.__code__ for each in methods if isinstance(each, FunctionType)]
     codes += [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]
-    names = {name for code in codes for name in code.co_names}
+    constants = [each for code in codes for each in (*code.co_names, *code.co_consts)]
+    names = {name for each in constants for name in (each if type(each) is tuple else [each])}
     return isinstance(owner, dict) or bool(names & {attribute, *_ANY_ATTRIBUTE})
 
 
@@ -264,9 +294,12 @@ def _attribute(owner: Any, name: str) -> Iterator[Any]:
 
 
 def _items(value: Any, keys: list[Any] | None = None) -> list[Any]:
+    if isinstance(value, _Row):
+        places = [key for key in keys or () if type(key) is int and -len(value) <= key < len(value)]
+        return [item for place in places or range(len(value)) for item in value[place]]
     if isinstance(value, dict) and keys and all(type(key) is str for key in keys):
-        return [value[key] for key in keys if key in value]
-    items = value.values() if isinstance(value, dict) else value
+        return [dict.get(value, key) for key in keys]  # A subclass's own methods are not run.
+    items = dict.values(value) if isinstance(value, dict) else value
     return list(itertools.islice(items, _MOST_ITEMS)) if isinstance(value, _CONTAINERS) else []
 
 
@@ -279,18 +312,20 @@ def _rest_of(block: list[Any], line: int) -> tuple[list[Any], bool]:
             inner += [case.body for case in getattr(statement, "cases", ())]
             found = [_rest_of(each, line) for each in inner]
             rest = [each for statements, _ in found for each in statements]
-            is_loop = isinstance(statement, ast.For | ast.While) and line > statement.lineno
-            # A loop of one call goes over several Checkpointers.
-            if any(has_loop for _, has_loop in found) or (is_loop and _has_step(statement.body)):
+            is_loop = isinstance(statement, _LOOPS) and line > statement.lineno
+            if any(has_loop for _, has_loop in found) or (is_loop and _has_step(statement)):
                 return rest, True
             return [*rest, *block[index + 1 :]], False
     return [], False
 
 
-def _has_step(body: list[ast.stmt]) -> bool:
-    match body:
-        case [ast.Expr(ast.Call(ast.Attribute(attr="autosave")))]:
+def _has_step(loop: ast.stmt) -> bool:
+    """Not one that only calls each of its items, which are Checkpointers or callbacks."""
+    match loop:
+        case ast.For(body=[ast.Expr(ast.Call(ast.Attribute(attr="autosave")))]):
             return False
+        case ast.For(ast.Name(item), body=[ast.Expr(ast.Call(called))]):
+            return not any(isinstance(n, ast.Name) and n.id == item for n in ast.walk(called))
     return True
 
 
@@ -303,8 +338,8 @@ def _body_of(code: CodeType, path: str) -> list[Any] | None:
     start = code.co_name, code.co_firstlineno
     for node in ast.walk(module):
         if isinstance(node, ast.Lambda) and start == ("<lambda>", node.lineno):
-            return [ast.Return(node.body)]
-        if isinstance(node, ast.FunctionDef):
+            return [ast.copy_location(ast.Return(node.body), node)]
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if start == (node.name, first):
                 return node.body

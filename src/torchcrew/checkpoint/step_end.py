@@ -92,6 +92,7 @@ class StepEnd:
         self._at_start: TorchStates | None = None  # Of the step.
         self._saved: tuple[int, _Moment] | None = None
         self._changed: dict[tuple[str, int], str | None] = {}  # After the call at each line.
+        self._was_looping = False
 
     def is_awaited(self, caller: FrameType) -> bool:
         """Whether the step of this call of `autosave` is whole only at the body's end."""
@@ -102,13 +103,15 @@ class StepEnd:
         if changed == "" and not self._run.changes_late:
             return False
         looping = list(filter(will_end_body, self._loaders))
-        if changed and (not looping or any(map(is_prefetched, looping))):
+        # A loop that groups batches has run out of them at the last step of a pass.
+        was_looping, self._was_looping = self._was_looping, bool(looping)
+        if changed and (not (looping or was_looping) or any(map(is_prefetched, looping))):
             raise UsageError(
                 f"The loop changes {changed} after it calls autosave, and a resume would skip "
                 "that. Move the call to the end of the loop's body, or make it in a loop that "
                 "draws with no prefetcher from a sharded loader of this Checkpointer"
             )
-        return bool(looping and (changed or self._run.changes_late or may_steer(self._state)))
+        return bool(changed or (looping and (self._run.changes_late or may_steer(self._state))))
 
     def note_call(self) -> None:
         """Of `autosave`."""

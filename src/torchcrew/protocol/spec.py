@@ -136,7 +136,7 @@ class Project(Struct, frozen=True):
     parent: str | None = None  # Where the mirror goes on a host that does not.
 
 
-CODE = "version of the code"  # One of a launcher's traits.
+EDITABLE = "version of "  # It begins the traits of a launcher that may change during a run.
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):

@@ -3,16 +3,17 @@
 import pytest
 
 from torchcrew.client.script.traits import traits
-from torchcrew.protocol.spec import Command
+from torchcrew.protocol.spec import EDITABLE, Command
 
 PROJECT = {
     "train.py": """
-import os
+import os  # Start it with job.sh, or with old.yaml, which reads RACK.
 from dotenv import load_dotenv
 def main(config_path="conf"):
     if os.environ["LR"]:
         from lib import model
     print(os.environ["HOME"], os.environ["NODE_RANK"], os.environ["HF_TOKEN"], "metrics.json")
+    print("SCRATCH", "WANDB_NAME", "POD_UID", "AWS_BATCH_JOB_NODE_INDEX", "hparams.yaml", "job.sh")
 """,
     "lib/__init__.py": "",
     "lib/model.py": "from . import sizes",
@@ -23,6 +24,9 @@ def main(config_path="conf"):
     "run.json": "{}",
     "recipe.txt": "a",
     "metrics.json": "{}",
+    "job.sh": "launch --node-rank 0",
+    "old.yaml": "a: 1",
+    "hparams.yaml": "began: 1",
 }
 ENV = {"LR": "1", "SEED": "0", "APP_SIZE": "1", "RECIPE": "recipe.txt", "HF_TOKEN": "hf_one"}
 ARGS = "--from={folder}/run.json --node_rank {node} --lora-rank 4"
@@ -52,8 +56,8 @@ def differences(tmp_path, files=(), env=(), args=ARGS, kind="script", target="tr
         ({"env": {"APP_SIZE": "2"}}, "value of APP_SIZE"),
         ({"env": {"DEPTH": "2"}}, "choice of the variables that its script names"),
         ({"files": {"lib/sizes.py": PROJECT["lib/sizes.py"] + ", 2"}}, "version of the code"),
-        ({"files": {"base.toml": "a = 2"}}, "text in base.toml"),
-        ({"files": {".env": "WIDTH=2"}}, "text in .env"),
+        ({"files": {"base.toml": "a = 2"}}, "version of base.toml"),
+        ({"files": {".env": "WIDTH=2"}}, "version of .env"),
         ({"files": {"run.json": "[]"}}, "text in ./run.json"),
         ({"files": {"recipe.txt": "b"}}, "text in recipe.txt"),
     ],
@@ -64,4 +68,11 @@ def test_the_runs_of_a_sweep_differ(tmp_path, command, change, what):
 
 def test_the_hosts_of_one_run_do_not(tmp_path):
     env = {"HF_TOKEN": "hf_two", "RACK": "b", "HOSTNAME": "b", "CUDA_VISIBLE_DEVICES": "1"}
-    assert differences(tmp_path, {"metrics.json": "[1]"}, env) == []
+    env |= {"SCRATCH": "/b", "WANDB_NAME": "b", "POD_UID": "b", "AWS_BATCH_JOB_NODE_INDEX": "1"}
+    files = {"metrics.json": "[1]", "job.sh": "launch --node-rank 1", "old.yaml": "a: 2"}
+    assert differences(tmp_path, files, env) == []
+
+
+def test_what_the_run_may_have_written_does_not_keep_a_host_from_coming_back(tmp_path):
+    (what,) = differences(tmp_path, {"hparams.yaml": "began: 2"})
+    assert what.startswith(EDITABLE)

@@ -12,8 +12,9 @@ from torchcrew.cluster.layout import Layout
 from torchcrew.diagnosis.observations import Raised, RankExit, SafeStep
 from torchcrew.hub.state import events
 from torchcrew.protocol import messages as m
-from torchcrew.protocol.spec import CODE, Rendezvous
+from torchcrew.protocol.spec import EDITABLE, Rendezvous
 
+CODE = f"{EDITABLE}the code"
 ECC = Raised("RuntimeError", "CUDA error: uncorrectable ECC error encountered")
 
 

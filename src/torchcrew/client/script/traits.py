@@ -19,20 +19,21 @@ from torchcrew.client.script.finder import ModuleFinder
 from torchcrew.client.script.source import origin_of
 from torchcrew.cluster.environment import bootstrap_variables, portable
 from torchcrew.cluster.launchers import RANK_VARIABLES
-from torchcrew.protocol.spec import CODE, Command
+from torchcrew.protocol.spec import EDITABLE, Command
 from torchcrew.redaction import is_secret, redact, redact_command
 
 _ORIGIN = ("USER", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-_PLACE = r"(?:node|machine|host|pod)[-_]?(?:rank|index|id|name|ip|addr)|local[-_]addr"
+_PLACE = r"(?:node|machine|host|pod)[-_]?(?:rank|index|idx|id|uid|name|ip|addr)|local[-_]addr"
 _PLACE_OPTION = re.compile(rf"(?<![^\0 ])(-*(?:{_PLACE})[=\0 ])[^\0 ]*", re.IGNORECASE)
 _OF_A_HOST = re.compile(
-    rf"(?:MY_|K8S_)?(?:{_PLACE})|(?:PET|SM|SKYPILOT|TORCHX|TORCHCREW|NCCL|GLOO)_\w+|HOME|TERM|LANG"
-    r"|MASTER_(?:ADDR|PORT)|JOB_COMPLETION_INDEX|OMP_NUM_THREADS",
+    rf"(?:\w+_)?(?:{_PLACE})|(?:PET|SM|SKYPILOT|TORCHX|TORCHCREW|NCCL|GLOO|CUDA|WANDB|LC)_\w+"
+    r"|MASTER_(?:ADDR|PORT)|JOB_COMPLETION_INDEX|\w+_NUM_THREADS|(?:N|NUM_)?(?:PROC|GPU)S?_PER_NODE"
+    r"|TERM|LANG",
     re.IGNORECASE,
 )
 _WORD = re.compile(r"[\w./~-]+")
-_TEXTS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".env", ".sh")
-_MAYBE_DATA = (".json", ".txt", ".py")  # Or outputs. They count in a command, or by their names.
+_TEXTS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".env")
+_MAYBE_DATA = (".json", ".txt", ".py", ".sh")  # They count in a command, or by their names.
 _OF_SETTINGS = re.compile("conf|cfg|param|setting", re.IGNORECASE)
 _NOT_OWN = {"", "torchcrew", *sys.stdlib_module_names}
 _LARGEST_FILE, _MOST_BYTES, _MOST_FOLDERS = 1 << 20, 4 << 20, 200
@@ -47,8 +48,9 @@ def traits(command: Command, cwd: str, env: Mapping[str, str], *, numbered: bool
     name = command.target if command.kind == "code" else os.path.basename(command.target)
     line = here.sub(".", "\0".join(redact_command([name, *command.args])))
     reader = _Reader(command, cwd)
-    reader.read_code(command, env.get("PYTHONPATH", ""))
+    strings = reader.read_code(command, env.get("PYTHONPATH", ""))
     reader.read_named(line, given=True)
+    reader.read_named(strings, given=False)
     named = {
         name: here.sub(".", value)
         for name, value in sorted(portable(env).items())
@@ -57,10 +59,11 @@ def traits(command: Command, cwd: str, env: Mapping[str, str], *, numbered: bool
     reader.read_named("\0".join(named.values()), given=True)
     found = {name: env[name] for name in _ORIGIN if env.get(name)}
     found |= {} if numbered else {"folder": cwd}
-    found |= {"command": _PLACE_OPTION.sub(r"\1", line), CODE: "\0".join(reader.code)}
+    found |= {"command": _PLACE_OPTION.sub(r"\1", line)}
+    found |= {f"{EDITABLE}the code": "\0".join(reader.code)}
     found |= {f"value of {name}": redact(value) for name, value in named.items()}
     found |= {"choice of the variables that its script names": " ".join(named)}
-    found |= {f"text in {name}": redact(text) for name, text in reader.files.items()}
+    found |= {what: redact(text) for what, text in reader.files.items()}
     return {
         ascii(what)[1:-1]: hashlib.sha256(ascii(text).encode()).hexdigest()
         for what, text in found.items()
@@ -69,7 +72,10 @@ def traits(command: Command, cwd: str, env: Mapping[str, str], *, numbered: bool
 
 def _may_be_a_setting(name: str, value: str) -> bool:
     is_hosts = name in RANK_VARIABLES or name in _ORIGIN or _OF_A_HOST.fullmatch(name)
-    return not (is_hosts or bootstrap_variables({name: value}) or is_secret(name, value))
+    is_folder = os.path.isabs(value) and not value.endswith(_TEXTS + _MAYBE_DATA)  # As SCRATCH.
+    return not (
+        is_hosts or is_folder or bootstrap_variables({name: value}) or is_secret(name, value)
+    )
 
 
 class _Reader:
@@ -88,13 +94,17 @@ class _Reader:
         prefixes = (variable[: found.end()] for found in re.finditer("(?<=.)_", variable))
         return not self._words.isdisjoint((variable, *prefixes))
 
-    def read_code(self, command: Command, python_path: str) -> None:
+    def read_code(self, command: Command, python_path: str) -> str:
+        """Returns its strings. Comments and names do not count, as they open nothing."""
         finder = ModuleFinder.for_command(command, self._cwd, python_path)
         modules: deque[str] = deque()
+        named: list[str] = []
 
         def take(text: str, package: str) -> None:
             self.code.append(text)
-            modules.extend(_imports(text, package))
+            imports, strings = _imports_and_strings(text, package)
+            modules.extend(imports)
+            named.extend([*strings, *(each for each in imports if "dotenv" in each)])
 
         if command.kind == "module":
             modules += (command.target, f"{command.target}.__main__")
@@ -110,7 +120,7 @@ class _Reader:
             path = (spec.origin or "") if is_own and (spec := finder.find(name)) else ""
             if path.endswith(".py") and (text := self._read(path)):
                 take(text, finder.package_of(name))
-        self.read_named("\0".join(self.code), given=False)
+        return "\0".join(named)
 
     def read_named(self, text: str, *, given: bool) -> None:
         """`given` says that the text is the user's input to this launch."""
@@ -121,7 +131,8 @@ class _Reader:
             for word in dict.fromkeys(_WORD.findall(text)):
                 for name, path in self._settings_at(word, given):
                     if content := self._read(path):
-                        self.files.setdefault(name, content)
+                        # What only the code names may be its output, such as hparams.yaml.
+                        self.files.setdefault(("text in " if given else EDITABLE) + name, content)
                         texts.append((content, False))
 
     def _settings_at(self, word: str, given: bool) -> Iterator[tuple[str, str]]:
@@ -152,16 +163,25 @@ class _Reader:
         return ""
 
 
-def _imports(text: str, package: str) -> Iterator[str]:
-    """Also those under a condition, which a variable may decide."""
+def _imports_and_strings(text: str, package: str) -> tuple[list[str], list[str]]:
+    """Also imports under a condition, which a variable may decide. No docstrings."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(os.fsencode(text))
+            nodes: list[ast.AST] = [ast.parse(os.fsencode(text))]
     except (SyntaxError, ValueError, RecursionError):  # It may be a shell script.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{origin_of(node, package)}.{each.name}" for each in node.names)
+        return [], [re.sub(r"(?m)^[ \t]*#.*", "", text)]
+    imports, strings = [], []
+    while nodes:
+        match node := nodes.pop():
+            case ast.Import():
+                imports += [each.name for each in node.names]
+            case ast.ImportFrom():
+                imports += [f"{origin_of(node, package)}.{each.name}" for each in node.names]
+            case ast.Constant(str(string)):
+                strings.append(string)
+            case ast.Name() | ast.Expr(ast.Constant()):
+                pass
+            case _:
+                nodes += ast.iter_child_nodes(node)
+    return imports, strings

@@ -7,7 +7,7 @@ from torchcrew.hub.state.membership import Membership, Node
 from torchcrew.hub.state.subscribers import Subscribers
 from torchcrew.protocol import messages as m
 from torchcrew.protocol.notices import NoticeCode
-from torchcrew.protocol.spec import CODE, RunSpec
+from torchcrew.protocol.spec import EDITABLE, RunSpec
 from torchcrew.text import signal_name
 
 
@@ -94,8 +94,8 @@ def _why_refused(join: m.Join, ours: m.LauncherInfo, holder: Node | None) -> str
 
 def _why_another_run(ours: m.LauncherInfo, theirs: m.LauncherInfo, is_late: bool) -> str:
     for what, digest in theirs.traits.items():
-        # The code may have been edited since the run began, and a restart reads it on all hosts.
-        if ours.traits.get(what, digest) != digest and not (is_late and what == CODE):
+        # Files may have been written since the run began, and a restart reads them on all hosts.
+        if ours.traits.get(what, digest) != digest and not (is_late and what.startswith(EDITABLE)):
             return (
                 f"the launcher on {theirs.host} has another {what} than the one on {ours.host}, "
                 "and nothing says that they are one run; give each run a port of its own, or one "
