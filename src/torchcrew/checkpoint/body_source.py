@@ -103,9 +103,9 @@ class _Reader:
 
     def read(self, statements: list[Any], names: _Names) -> None:
         for statement in statements:
-            self._values(statement, names)
+            self._evaluate(statement, names)
 
-    def _values(self, node: Any, names: _Names) -> list[Any]:
+    def _evaluate(self, node: Any, names: _Names) -> list[Any]:
         """What an expression may give, as far as is known without running any code."""
         match node:
             case ast.Name(ctx=ast.Load()):
@@ -113,24 +113,24 @@ class _Reader:
             case ast.Constant():
                 return [node.value]
             case ast.Attribute():
-                owners = self._values(node.value, names)
+                owners = self._evaluate(node.value, names)
                 if not isinstance(node.ctx, ast.Load):
                     self._change(
                         [o for o in owners if id(o) in self._saved and _is_saved(o, node.attr)]
                     )
                 return self._members(owners, node.attr)
             case ast.Subscript():
-                owners, keys = self._values(node.value, names), self._values(node.slice, names)
+                owners, keys = self._evaluate(node.value, names), self._evaluate(node.slice, names)
                 if not isinstance(node.ctx, ast.Load):
                     self._change(owners)
                 return [item for owner in owners for item in _items(owner, keys)]
             case ast.Assign() | ast.AnnAssign() | ast.NamedExpr():
-                values = self._values(node.value, names) if node.value else []
+                values = self._evaluate(node.value, names) if node.value else []
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     self._bind(target, values, names)
                 return values
             case ast.If():
-                self._values(node.test, names)
+                self._evaluate(node.test, names)
                 truth = self._fixed_truth(node.test, names)
                 self.read(node.body * (truth is not False) + node.orelse * (not truth), names)
             case ast.For() | ast.comprehension():
@@ -139,16 +139,18 @@ class _Reader:
             case ast.ListComp() | ast.GeneratorExp():
                 self.read([*node.generators, node.elt], dict(names))
             case ast.Tuple() | ast.List():
-                return [_Row(self._values(each, names) for each in node.elts)]
+                return [_Row(self._evaluate(each, names) for each in node.elts)]
             case ast.Call():
                 return self._call(node, names)
             case ast.Return() if node.value and self._returning:
-                self._returning[-1].extend(self._values(node.value, names))
+                self._returning[-1].extend(self._evaluate(node.value, names))
             case ast.BoolOp() | ast.IfExp():
-                return [v for each in ast.iter_child_nodes(node) for v in self._values(each, names)]
+                return [
+                    v for each in ast.iter_child_nodes(node) for v in self._evaluate(each, names)
+                ]
             case ast.AugAssign(target=ast.Name() as target):
                 self._change(names.get(target.id, []))
-                self._values(node.value, names)
+                self._evaluate(node.value, names)
             case _:
                 self.read(list(ast.iter_child_nodes(node)), names)
         return []
@@ -162,9 +164,9 @@ class _Reader:
             case ast.Call(ast.Name("list" | "reversed" | "sorted" | "tuple"), [inner]):
                 return self._drawn_from(inner, names)
             case ast.Call(ast.Attribute(owner, "items" | "values" as method), []):
-                items = [item for each in self._values(owner, names) for item in _items(each)]
+                items = [item for each in self._evaluate(owner, names) for item in _items(each)]
                 return items if method == "values" else [_Row([[], items])]
-        values = self._values(node, names)
+        values = self._evaluate(node, names)
         return [item for each in values if not isinstance(each, dict) for item in _items(each)]
 
     def _fixed_truth(self, test: ast.expr, names: _Names) -> bool | None:
@@ -175,11 +177,11 @@ class _Reader:
             case ast.BoolOp(ast.And(), parts):
                 return False if False in (self._fixed_truth(p, names) for p in parts) else None
             case ast.Call(ast.Name("isinstance"), [value, kind]):
-                match self._values(value, names), self._values(kind, names):
+                match self._evaluate(value, names), self._evaluate(kind, names):
                     case [one], [type() as its_class] if id(one) in self._saved:
                         return isinstance(one, its_class)
             case ast.Attribute(owner, name) | ast.Compare(ast.Attribute(owner, name)):
-                match self._values(owner, names), test:
+                match self._evaluate(owner, names), test:
                     case [Namespace() as options], ast.Attribute():
                         return flag if type(flag := vars(options).get(name)) is bool else None
                     case [Namespace() as options], ast.Compare(_, [ast.Eq()], [ast.Constant(word)]):
@@ -195,7 +197,7 @@ class _Reader:
             for place, each in enumerate(target.elts):
                 self._bind(each, [value for row in rows for value in row[place]], names)
         else:
-            self._values(target, names)
+            self._evaluate(target, names)
 
     def _change(self, values: list[Any]) -> None:
         for value in values:
@@ -211,16 +213,16 @@ class _Reader:
         return found
 
     def _call(self, node: ast.Call, names: _Names) -> list[Any]:
-        arguments = [self._values(each, names) for each in node.args]
-        keywords = {each.arg or "": self._values(each.value, names) for each in node.keywords}
+        arguments = [self._evaluate(each, names) for each in node.args]
+        keywords = {each.arg or "": self._evaluate(each.value, names) for each in node.keywords}
         if isinstance(node.func, ast.Attribute):
-            owners, method = self._values(node.func.value, names), node.func.attr
+            owners, method = self._evaluate(node.func.value, names), node.func.attr
             self._note_method(owners, method, arguments)
             if method == "get" and arguments and any(isinstance(o, dict) for o in owners):
                 return [item for owner in owners for item in _items(owner, arguments[0])]
             functions = self._members(owners, method)
         else:
-            functions = self._values(node.func, names)
+            functions = self._evaluate(node.func, names)
         return [value for each in functions for value in self._enter(each, arguments, keywords)]
 
     def _note_method(self, owners: list[Any], method: str, arguments: list[list[Any]]) -> None:
