@@ -40,6 +40,7 @@ def mixed(logits, y):
 LOSSES = {
     "entropy": entropy,
     "masked": lambda logits, y: (logits[:, 0].square() * (y > 0)).sum() / (y > 0).sum(),
+    "weighted": lambda logits, y: 3 * entropy(logits, y) + 0.5 * logits.square().sum() / len(y),
     "dice": JOINABLE["beside entropy"],
     "sum": lambda logits, y: 0.1 * logits.tanh().sum(),
     "root": lambda logits, y: logits.square().mean().sqrt(),
@@ -96,11 +97,28 @@ def hinge(loss):
     return F.relu(loss - 1.05).square()
 
 
-@pytest.mark.parametrize(("name", "after"), [("entropy", hinge), ("masked", torch.sqrt)])
+@pytest.mark.parametrize(
+    ("name", "after"), [("entropy", hinge), ("masked", torch.sqrt), ("weighted", torch.clone)]
+)
 def test_a_plain_mean_runs_compiled_from_the_first_step(name, after):
     weights, calls = on_ranks(2, _trained, name, "outside", 3, after)[0]
     assert calls == 3
     assert differing(weights, _trained(name, "outside", 3, after)[0]) == {}
+
+
+def _with_a_compiled_block():
+    """The script needs two compilations, and allows no more."""
+    block = torch.compile(lambda z: z.tanh(), backend="eager", fullgraph=True)
+    model = tc.wrap_model(Segmenter())
+    with torch._dynamo.config.patch(cache_size_limit=2):
+        block(torch.ones(1))
+        for x, y in images(11 * JOINED):
+            model(x, y, lambda logits, y: entropy(block(logits), y)).backward()
+    return {"": {name: each.grad for name, each in tc.unwrap(model).named_parameters()}}
+
+
+def test_following_calls_leaves_the_script_its_recompilations():
+    assert differing(on_ranks(2, _with_a_compiled_block)[0], _with_a_compiled_block()) == {}
 
 
 def _by_a_compiled_maximum():

@@ -25,7 +25,8 @@ from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 
 SCALE = 12
-SETTINGS = SimpleNamespace(weight=3, scale=12, steps=2)
+SETTINGS = SimpleNamespace(weight=3, scale=12, steps=2, factor=0.0123)
+STATE = SimpleNamespace(scale=12)
 # In each step, which samples have a positive. The last two come after the followed passes.
 POSITIVES = [[0], [2, 3], [], *[list(range(JOINED))] * 7, [5], [], [0]]
 
@@ -108,7 +109,21 @@ def by_batch_size(logits, y):
     return errors(logits).mean() * batch_size + errors(logits).sum() / (batch_size * SETTINGS.steps)
 
 
+def weighted(loss, beta):
+    return beta * loss
+
+
+def annealed(logits, y):
+    weight, steps = max(0.1, SETTINGS.steps / 40), max(1, SETTINGS.steps // 4)
+    return weight * errors(logits).sum() + errors(logits).sum() / len(y) / steps
+
+
 NUMBERS = {
+    "over a setting": lambda logits, y: errors(logits).sum() / SETTINGS.scale,
+    "a sum times a setting": lambda logits, y: SETTINGS.factor * errors(logits).sum(),
+    "a sum by a mean": lambda logits, y: errors(logits).mean() * len(y) / SETTINGS.scale,
+    "a weight as large as the batch": lambda logits, y: weighted(errors(logits).mean(), 3),
+    "floors under settings": annealed,
     "times the length": lambda logits, y: errors(logits).mean() * len(y),
     "the length first": lambda logits, y: logits.size(0) * entropy(logits, y) / 4,
     "times the tokens": lambda logits, y: 0.1 * entropy(logits, y) * (y >= 0).sum(),
@@ -249,8 +264,8 @@ def _refusals():
             error(with_positives(late), floored_before),
         ],
         "same number in 8 updates": [
-            error(sharded(8 * JOINED), lambda m, x, y: m(x).square().sum() / SETTINGS.scale),
-            error(sharded(8 * JOINED), lambda m, x, y: m(x).mean() * len(x) / SETTINGS.scale),
+            error(sharded(8 * JOINED), lambda m, x, y: m(x).square().sum() / STATE.scale),
+            error(sharded(8 * JOINED), lambda m, x, y: m(x).mean() * len(x) / STATE.scale),
             error(sharded(8 * JOINED), lambda m, x, y: times(m(x).mean(), len(x))),
         ],
         "takes a count": [

@@ -57,7 +57,7 @@ def squares(logits):
     return logits.tanh().square().sum()
 
 
-SETTINGS = SimpleNamespace(scale=101, factor=0.0123, weight=0.1)
+STATE = SimpleNamespace(scale=101, factor=0.0123, weight=0.1)
 RIGHT = {
     "over samples": lambda logits, y: Fused.apply(logits, y, "samples"),
     "no token left out": lambda logits, y: reentrant(entropy, logits, y.clamp(min=0)),
@@ -76,9 +76,9 @@ REFUSED = {
     ],
     "hides that it is a sum": [lambda logits, y: Fused.apply(logits, y, "nothing")],
     "same number in 8 updates": [
-        lambda logits, y: squares(logits) / SETTINGS.scale,
-        lambda logits, y: squares(logits) * SETTINGS.factor,
-        lambda logits, y: SETTINGS.weight * entropy(logits, y, reduction="sum"),
+        lambda logits, y: squares(logits) / STATE.scale,
+        lambda logits, y: squares(logits) * STATE.factor,
+        lambda logits, y: STATE.weight * entropy(logits, y, reduction="sum"),
     ],
 }
 

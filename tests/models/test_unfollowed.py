@@ -71,6 +71,12 @@ def with_a_metric(logits, y):
     return (logits * (1 / 3) - torch.from_numpy(np.sin(np.arange(4.0)))).square().mean()
 
 
+def logged_by_one_rank(logits, y):
+    if tc.get_rank() == 0:
+        logits.argmax(1).tolist()
+    return (logits * (1 / 3)).square().mean()
+
+
 def of_matched_rows(logits, y):
     rows = torch.as_tensor(array(logits).reshape(-1, 4).argmax(1))
     return F.cross_entropy(logits.reshape(-1, 4), rows)
@@ -78,6 +84,7 @@ def of_matched_rows(logits, y):
 
 BY_SAMPLE = {
     "metric": with_a_metric,
+    "one rank's metric": logged_by_one_rank,
     "matching": of_matched_rows,
     "distances": lambda logits, y: (logits * torch.from_numpy(np.cos(array(logits)))).mean(),
     "own scale": lambda logits, y: (

@@ -42,7 +42,8 @@ _BETA = "_sample_dirichlet"  # It gives a number and its complement.
 _DRAWS = {_BETA, "rand", "randn", "randint", "normal", "bernoulli", "rand_like", "randn_like"}
 _DRAWS |= {"uniform_", "normal_", "bernoulli_", "random_", "exponential_", "_standard_gamma"}
 # Watching for choices slows every operation, so it lasts for this many forward passes in training.
-_WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 8, 1000
+# It ends with the following of a new loss, so that compiled blocks are compiled anew only once.
+_WATCH_AFTER_WRAP, _WATCH_AFTER_CHOICE = 9, 1000
 _MT19937_BYTES = 625 * 4  # Its key and its position.
 
 

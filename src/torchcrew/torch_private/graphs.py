@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 _Result = TypeVar("_Result")
 Run = Callable[..., Any]
 _LIBRARIES = "torch", "torchcrew", "contextlib", "functools"  # They only lead to the model's code.
+_MODE_STACKS = 3  # That the same code may be compiled under: with two of our modes, one or none.
 
 
 def watch_compiler(on_graph: Callable[[fx.GraphModule, Run], Run], on_gap: Run) -> None:
@@ -25,6 +26,8 @@ def watch_compiler(on_graph: Callable[[fx.GraphModule, Run], Run], on_gap: Run) 
     frames: Any = importlib.import_module("torch._dynamo.convert_frame")
     graphs: Any = importlib.import_module("torch._dynamo.output_graph")
     compile_frame, compile_graph = frames._compile, graphs.OutputGraph.call_user_compiler
+    config: Any = importlib.import_module("torch._dynamo.config")
+    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
 
     @functools.wraps(compile_graph)
     def graph_compiled(output: Any, graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +40,8 @@ def watch_compiler(on_graph: Callable[[fx.GraphModule, Run], Run], on_gap: Run) 
     def frame_compiled(code: Any, names: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         breaks, result = len(graphs.graph_break_reasons), None
         try:
-            return (result := compile_frame(code, names, *args, **kwargs))
+            with config.patch(limit, _MODE_STACKS * getattr(config, limit)):
+                return (result := compile_frame(code, names, *args, **kwargs))
         finally:
             is_whole = getattr(result, "guarded_code", result) is not None
             is_library = str(names.get("__name__")).partition(".")[0] in _LIBRARIES

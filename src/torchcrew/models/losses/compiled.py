@@ -5,6 +5,7 @@ changes nothing. Most then run compiled from their first call.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,8 @@ _LOSS = "computes a loss that is no plain mean. Compute that outside the compile
 _FLOOR = "puts a floor under a count. Compute the loss outside the compiled code"
 _STATISTIC = "may take a statistic across samples"
 _CHOICE = "draws a single number for the whole batch. Draw that with the module `random`"
+_SIZE = r"(len\(\w+\)|\w+\.(size\(0\)|shape\[0\])|\b(batch_size|bsz?|[BNn])\b)"
+_TIMES_SIZE = re.compile(rf"\*=? *{_SIZE}|{_SIZE} *\*")
 _OF_MASK = {"sum", "to", "float", "double", "type_as", "unsqueeze", "view", "flatten", "getitem"}
 
 
@@ -92,18 +95,23 @@ class _Graph:
             say_once(f"a graph of torch.compile runs uncompiled, since it {self._obstacle}")
 
     def _rehearse(self, args: Any, forward: MarkedForward, is_in_model: bool) -> str | None:
-        def follow(fakes: list[Any]) -> str | None:
+        def follow(fakes: list[Any]) -> list[Tensor]:
             for fake, origin in zip(fakes, given, strict=True):
                 if origin:
                     stand_in.note(fake, origin)
             with stand_in:
-                results = leaves(self._plain(*fakes))
+                return leaves(self._plain(*fakes))
+
+        def judge(results: list[Tensor]) -> str | None:
+            """Outside the fake mode, which cannot read the numbers that autograd has kept."""
             origins = [stand_in.known(each) for each in results]
             self._origins = [each and _without_fakes(each) for each in origins]
             with torch.no_grad():
                 pairs = zip(results, origins, strict=True)
                 found = (_obstacle_in(each, origin or Origin(), forward) for each, origin in pairs)
                 has_loss = any(each.numel() == 1 and each.grad_fn for each in results)
+                if has_loss and _multiplies_by_size(self._plain, forward.samples):
+                    return _LOSS
                 is_floored = has_loss and _hides_floor(self._plain)
                 return _FLOOR if is_floored else next(filter(None, found), None)
 
@@ -115,7 +123,7 @@ class _Graph:
             for each in args
         ]
         try:
-            return graphs.with_fakes(follow, args, get_device().type)
+            return judge(graphs.with_fakes(follow, args, get_device().type))
         except Exception as error:  # noqa: BLE001 (an operator may fail without values)
             cause = f"could not be followed ({type(error).__name__})"
             return f"{cause}. TORCHCREW_CHECKS=0 compiles it" if are_checks_on() else None
@@ -127,6 +135,20 @@ def _draws_choice(graph: fx.GraphModule, samples: int) -> bool:
         rank_streams.is_single_draw(name, node.meta.get("example_value"), samples)
         for name, node in names
     )
+
+
+def _multiplies_by_size(graph: fx.GraphModule, samples: int) -> bool:
+    """As in `loss * len(x)`. The graph has only the number, which a weight may equal too."""
+    for node in graph.graph.nodes:
+        result = node.meta.get("example_value")
+        is_loss = torch.is_tensor(result) and result.requires_grad and not result.dim()
+        if is_loss and "mul" in str(node.target):
+            line = str(node.meta.get("stack_trace")).rstrip("^~ \n").rpartition("\n")[2]
+            factors = [getattr(each, "meta", {}).get("example_value", each) for each in node.args]
+            is_equal = any(type(each) is int and each == samples > 1 for each in factors)
+            if (is_equal and _TIMES_SIZE.search(line)) or torch.SymInt in map(type, factors):
+                return True
+    return False
 
 
 def _hides_floor(graph: fx.GraphModule) -> bool:
@@ -177,15 +199,9 @@ def _is_plain_mean(term: terms.Term) -> bool:
         if (is_in_loop and not term.divisors) or terms.statistic_in(term):
             return False
     if term.kind == "mean":
-        return not any(_may_count(each, samples) for each in term.multipliers)
+        return not any(graphs.is_fake(n) and not n.is_floating_point() for n in term.multipliers)
     counts = (graphs.is_fake(n) or sums.counts_elements(term, float(n)) for n in term.divisors)
     return any(counts)
-
-
-def _may_count(multiplier: Any, samples: int) -> bool:
-    if graphs.is_fake(multiplier):
-        return not multiplier.is_floating_point()
-    return bool(multiplier == samples > 1)
 
 
 def _without_fakes(origin: Origin) -> Origin:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchcrew.models.losses import sources, sums
-from torchcrew.models.losses.expressions import BATCH, SUM
+from torchcrew.models.losses.expressions import BATCH, SETTING, SUM
 from torchcrew.models.losses.factors import TINY, Floor
 from torchcrew.models.losses.sources import Source
 from torchcrew.models.losses.terms import Term, constant_of, kind_of, picks_one_sample
@@ -87,7 +87,7 @@ def read(term: Term, place: object, is_followed: bool) -> Reading:
 def _learn(term: Term, found: list[Source | None], earlier: _Known | None) -> _Known:
     numbers, samples = (*term.divisors, *term.multipliers), term.forward.samples
     kinds = [
-        _kind_of(source, numbers[place], place < len(term.divisors), samples)
+        _kind_of(source, numbers[place], place < len(term.divisors), term)
         for place, source in enumerate(found)
     ]
     is_sharded = term.forward.share.samples is not None and not term.below
@@ -113,12 +113,12 @@ def _learn(term: Term, found: list[Source | None], earlier: _Known | None) -> _K
     return known
 
 
-def _kind_of(source: Source | None, number: Any, is_divisor: bool, samples: int) -> str:
+def _kind_of(source: Source | None, number: Any, is_divisor: bool, term: Term) -> str:
     if source is None:
         return _UNKNOWN
     if source.is_count or source.meaning.power:
         return _COUNT if source.least else _PLAIN
-    size, values = abs(float(number)), source.meaning.values
+    size, values, samples = abs(float(number)), source.meaning.values, term.forward.samples
     if BATCH in values:
         return _COUNT
     # A script that is written for one batch size would be edited for another.
@@ -127,6 +127,9 @@ def _kind_of(source: Source | None, number: Any, is_divisor: bool, samples: int)
     is_batch = samples > 1 and samples in (*values, count)
     if count and (is_batch or (SUM in values and count % (samples or 1) == 0)):
         return _COUNT
+    is_correction = size == term.forward.ranks and not is_divisor
+    if SETTING in values and (is_correction or (count and sums.counts_elements(term, count))):
+        return _UNKNOWN
     return _CONSTANT if source.meaning.power == 0 and size else _UNKNOWN
 
 
@@ -203,8 +206,9 @@ def _with_floor(reading: Reading, term: Term, found: list[Source | None], known:
     if any(sums.is_written(each) and each == term.forward.ranks for each in multipliers):
         return reading  # The script has joined the counts itself.
     numbers = (*term.divisors, *term.multipliers)
+    is_mean = _PLAIN in known.kinds[: len(term.divisors)]  # Then the floor is under a setting.
     for place, source in enumerate(found):
-        if source and source.least:
+        if source and source.least and not is_mean:
             count = None if source.count is None else float(source.count)
             is_shown = source.least == 1 and is_masked(
                 place, float(numbers[place]) if count is None else count

@@ -56,7 +56,7 @@ def judge(model: Any, place: object, on_ranks: Sequence[Constants | None], ranks
         f"count, but all ranks have had the same number in {UPDATES} updates, so their gradients "
         "were averaged where one process adds them up. Multiply the sum by "
         "torchcrew.get_world_size(), take a mean, or write the number out in the loss. If it is "
-        "a count, divide by it as a tensor"
+        "a count, divide by it as a tensor. If it is the weight of a mean, make it a float"
     )
 
 

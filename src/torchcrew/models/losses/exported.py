@@ -16,7 +16,7 @@ from torchcrew.models.losses.origins import Call, Statistic, witness_of
 from torchcrew.runtime.nested import leaves
 from torchcrew.torch_private.graphs import is_fake
 
-_NAME = "result of NumPy, Python or C++ code"
+RETURNED = "result of NumPy, Python or C++ code"
 _EXPORTS = {"numpy", "array", "tolist"}
 _IMPORTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
@@ -67,7 +67,7 @@ class Exports:
         weights = call.kwargs.get("weight" if call.name in ("cross_entropy", "nll_loss") else "")
         if weights is not None and self._is_returned(weights):
             found.append(weights)
-        return [Statistic(_NAME, witness_of(each), is_firm=True) for each in found]
+        return [Statistic(RETURNED, witness_of(each), is_firm=True) for each in found]
 
     def _operands(self, call: Call, result: Tensor, dim: int) -> Iterator[Tensor]:
         for operand in call.args[:2]:

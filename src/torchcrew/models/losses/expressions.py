@@ -24,10 +24,13 @@ _INSTRUCTIONS = {"BINARY_MULTIPLY", "BINARY_TRUE_DIVIDE", "INPLACE_MULTIPLY", "I
 _METHODS = {"mul", "mul_", "multiply", "div", "div_", "divide", "true_divide"}
 _BATCH_SIZE = re.compile(r"batch(_?s|$)|bsz|samples|(\b|_)bs?\b", re.IGNORECASE)
 _RANKS = re.compile(r"world|ranks|proc|gpus|replicas|devices", re.IGNORECASE)
+_NUMBER_OF = re.compile(r"^n(_|$)|num|count|size|len", re.IGNORECASE)
+_SETTING = re.compile(r"\b(args|opts?|cfg|conf|config|flags|hparams|settings)(\.|\[')", re.I)
 _DEEPEST = 6
 _COUNTING = re.compile(r"\b(sum|item)\((?!.*param)")
-# Among a meaning's values: the batch's size is a part, or may be. Something is added up.
-BATCH, SUM = object(), object()
+# Among a meaning's values: the batch's size is a part, or may be. Something is added up. A part
+# is one of the script's settings.
+BATCH, SUM, SETTING = object(), object(), object()
 
 
 class Meaning(NamedTuple):
@@ -147,7 +150,9 @@ class Operand:
             meaning = Meaning()
         elif isinstance(node, ast.Name) and not bindings:  # It was imported.
             meaning = Meaning(0)
-        elif isinstance(node, ast.Name) and meaning.power is None:
+        elif _SETTING.search(name) and not _BATCH_SIZE.search(name):
+            meaning = Meaning(0, (SETTING,))
+        elif isinstance(node, ast.Name) and meaning.power is None and _NUMBER_OF.search(name):
             meaning = of_value(value, samples) if value == samples else meaning
         return meaning._replace(values=(*meaning.values, value))
 

@@ -8,6 +8,7 @@ from torchcrew.errors import UsageError
 from torchcrew.models.consistency.findings import are_checks_on
 from torchcrew.models.losses import doubts, totals
 from torchcrew.models.losses.accounts import INSIDE_CURVE, LossAccount
+from torchcrew.models.losses.exported import RETURNED
 from torchcrew.models.losses.factors import TermAccount
 from torchcrew.models.losses.forwards import MarkedForward
 
@@ -107,7 +108,9 @@ def _refuse_statistics(accounts: list[LossAccount]) -> None:
         taken = [a.statistics for a in accounts if a.samples > 1 or (a.samples and a.statistics)]
         seen = [{value for _, witness in each for value in witness} for each in taken]
         alike = set.intersection(*seen) if seen else set()
-        names += sorted(name for each in taken for name, own in each if alike.isdisjoint(own))
+        unlike = [{name for name, own in each if alike.isdisjoint(own)} for each in taken]
+        is_logged = not all(RETURNED in each for each in unlike)  # As by rank 0 alone.
+        names += sorted(n for each in unlike for n in each if not (is_logged and n == RETURNED))
     if names and are_checks_on():
         raise UsageError(
             f"This loss takes the {names[0]} across the batch, and each rank sees only its own "

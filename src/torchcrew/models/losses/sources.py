@@ -54,7 +54,8 @@ def floor_in(name: str, args: Any, kwargs: Any) -> Source | None:
         count, least = least, count
     if not (_is_single(least) or (type(least) in (int, float) and name != "max")) or least <= TINY:
         return None
-    return Source(is_count=True, least=float(least), count=count.clone())
+    is_weight = least < 1 and not of(count)
+    return None if is_weight else Source(is_count=True, least=float(least), count=count.clone())
 
 
 def note(
@@ -109,8 +110,9 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
         return
     number = next((each for each in args if type(each) in (int, float)), kept)
     frame = _caller()
-    operand = expressions.operand_at(frame, samples, may_be_left=kind_of(node) == "Mul")
-    if floor := operand and operand.floor():
+    operand = expressions.operand_at(frame, samples, may_be_left=(is_mul := kind_of(node) == "Mul"))
+    floor = operand.floor() if operand else None
+    if floor and floor.least > TINY and not (is_mul and floor.is_whole):  # That is a weight's.
         count = floor.count
         if floor.is_whole and (number is kept or number > floor.least):
             count = number
@@ -118,7 +120,7 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
             lines = ((frame.f_code, line) for line in floor.lines)
             read = {_read_at[line] for line in lines if line in _read_at}
             count = read.pop() if len(read) == 1 else None
-        if floor.least > TINY and (floor.is_whole or count is not None):
+        if floor.is_whole or count is not None:
             _set(kept, Source(is_count=True, least=floor.least, count=count))
             return
     if number is not kept:
