@@ -25,7 +25,9 @@ from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 
 SCALE = 12
-SETTINGS = SimpleNamespace(weight=3, scale=12, steps=2, factor=0.0123)
+SETTINGS = SimpleNamespace(
+    weight=3, scale=12, steps=2, factor=0.0123, tokens=JOINED * LENGTH * WORDS
+)
 STATE = SimpleNamespace(scale=12)
 # In each step, which samples have a positive. The last two come after the followed passes.
 POSITIVES = [[0], [2, 3], [], *[list(range(JOINED))] * 7, [5], [], [0]]
@@ -266,6 +268,7 @@ def _refusals():
         "same number in 8 updates": [
             error(sharded(8 * JOINED), lambda m, x, y: m(x).square().sum() / STATE.scale),
             error(sharded(8 * JOINED), lambda m, x, y: m(x).mean() * len(x) / STATE.scale),
+            error(sharded(8 * JOINED), lambda m, x, y: m(x).square().sum() / SETTINGS.tokens),
             error(sharded(8 * JOINED), lambda m, x, y: times(m(x).mean(), len(x))),
         ],
         "takes a count": [

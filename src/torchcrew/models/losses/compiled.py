@@ -199,7 +199,8 @@ def _is_plain_mean(term: terms.Term) -> bool:
         if (is_in_loop and not term.divisors) or terms.statistic_in(term):
             return False
     if term.kind == "mean":
-        return not any(graphs.is_fake(n) and not n.is_floating_point() for n in term.multipliers)
+        computed: list[Any] = list(filter(graphs.is_fake, term.multipliers))
+        return all(each.is_floating_point() for each in computed)
     counts = (graphs.is_fake(n) or sums.counts_elements(term, float(n)) for n in term.divisors)
     return any(counts)
 

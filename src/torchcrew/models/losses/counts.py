@@ -4,6 +4,7 @@ The tracer shows that in a loss's first passes, and it is kept by the term's pla
 """
 
 import itertools
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -128,9 +129,15 @@ def _kind_of(source: Source | None, number: Any, is_divisor: bool, term: Term) -
     if count and (is_batch or (SUM in values and count % (samples or 1) == 0)):
         return _COUNT
     is_correction = size == term.forward.ranks and not is_divisor
-    if SETTING in values and (is_correction or (count and sums.counts_elements(term, count))):
+    if SETTING in values and (is_correction or (count and _may_count_elements(term, count))):
         return _UNKNOWN
     return _CONSTANT if source.meaning.power == 0 and size else _UNKNOWN
+
+
+def _may_count_elements(term: Term, count: float) -> bool:
+    """Those of this batch, or of several micro-batches."""
+    elements = math.prod(term.shape or (term.forward.samples,))
+    return sums.counts_elements(term, count) or (elements > 1 and count % elements == 0)
 
 
 def _summing_in(term: Term, kinds: list[str], found: list[Source | None]) -> int | None:
