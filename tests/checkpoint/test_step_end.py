@@ -133,6 +133,8 @@ def _steered(directory, how=None, which=None):
             elif step != 9:
                 plateau.step(-step)
             tc.barrier()
+            # The other rank fails, and the save begins, before this one has ended the body.
+            time.sleep(2 * ((how, step) == ("crash after it", 9) and tc.is_main()))
         if step == 8 and how == "save and crash in it":
             checkpointer.save(step)
     return start, best, tc.unwrap(model).weight.tolist()

@@ -275,11 +275,15 @@ class CrashSaver:
         self._until(have_all_come, _ARRIVAL_SECONDS)
         self._until(has_caught_up, _CATCH_UP_SECONDS)
         self._target = 0
+        # Catching up may have given a rank a later record than the one that it came with.
+        self._post(self._rank, "record", self._key())
+        self._until(lambda: not self._awaited("record", came))
         # A regular save that is under way can only be completed with every rank's part.
         is_whole = len(came.keys() - self._gone) == self._size
         if (writing := saving.background_save(self.directory)) and writing.is_alive():
             writing.join(self.seconds / 3 if is_whole else 1)
-        return {rank: key for rank, (*_, key) in came.items()}
+        silent = self._awaited("record", came, even_gone=True)
+        return {r: came[r][-1] if r in silent else self._read(r, "record", int) for r in came}
 
     def _lead(self, present: list[int], write: Callable[[WriteOrder], None]) -> SafeStep:
         self._until(lambda: not self._awaited("offer", present))
