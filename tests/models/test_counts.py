@@ -239,6 +239,27 @@ def test_counts_inside_a_compiled_model():
     assert differing(on_ranks(2, _compiled)[0], _compiled()) == {}
 
 
+def _compiled_sum():
+    """The last batch of each pass is short: by one sample, and then by all but one."""
+
+    def loss(logits, x):
+        return logits.square().mean() * len(x)
+
+    results = {}
+    for samples in 2 * JOINED - 1, JOINED + 1:
+        torch.compiler.reset()
+        call = torch.compile(loss, backend="eager") if tc.get_world_size() > 1 else loss
+        batches = sharded(samples)
+        results[samples] = trained(
+            tc.wrap_model(Net()), batches, lambda m, x, y, f=call: f(m(x), x)
+        )
+    return results
+
+
+def test_a_compiled_mean_times_the_batchs_size_is_a_sum():
+    assert differing(on_ranks(2, _compiled_sum)[0], _compiled_sum()) == {}
+
+
 def times(loss, number):
     return loss * number
 

@@ -110,7 +110,7 @@ class _Graph:
                 pairs = zip(results, origins, strict=True)
                 found = (_obstacle_in(each, origin or Origin(), forward) for each, origin in pairs)
                 has_loss = any(each.numel() == 1 and each.grad_fn for each in results)
-                if has_loss and _multiplies_by_size(self._plain, forward.samples):
+                if has_loss and _multiplies_by_size(self._plain, forward.samples or 1):
                     return _LOSS
                 is_floored = has_loss and _hides_floor(self._plain)
                 return _FLOOR if is_floored else next(filter(None, found), None)
@@ -138,15 +138,20 @@ def _draws_choice(graph: fx.GraphModule, samples: int) -> bool:
 
 
 def _multiplies_by_size(graph: fx.GraphModule, samples: int) -> bool:
-    """As in `loss * len(x)`. The graph has only the number, which a weight may equal too."""
+    """As in `loss * len(x)`. The graph has only the number, so the tracer is told of the line."""
     for node in graph.graph.nodes:
         result = node.meta.get("example_value")
         is_loss = torch.is_tensor(result) and result.requires_grad and not result.dim()
         if is_loss and "mul" in str(node.target):
-            line = str(node.meta.get("stack_trace")).rstrip("^~ \n").rpartition("\n")[2]
+            frames = str(node.meta.get("stack_trace")).split('File "')
+            line = [each for each in frames if "torch_function" not in each][-1]  # Not a mode's.
             factors = [getattr(each, "meta", {}).get("example_value", each) for each in node.args]
-            is_equal = any(type(each) is int and each == samples > 1 for each in factors)
-            if (is_equal and _TIMES_SIZE.search(line)) or torch.SymInt in map(type, factors):
+            is_equal = any(type(each) is int and each == samples for each in factors)
+            is_variable = torch.SymInt in map(type, factors)
+            if (is_equal or is_variable) and _TIMES_SIZE.search(line):
+                graph.forward.__globals__[sources.TIMES_SIZE] = True
+                return True
+            if is_variable:
                 return True
     return False
 

@@ -22,9 +22,9 @@ from torch.utils.data import Dataset
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _INSTRUCTIONS = {"BINARY_MULTIPLY", "BINARY_TRUE_DIVIDE", "INPLACE_MULTIPLY", "INPLACE_TRUE_DIVIDE"}
 _METHODS = {"mul", "mul_", "multiply", "div", "div_", "divide", "true_divide"}
-_BATCH_SIZE = re.compile(r"batch(_?s|$)|bsz|samples|(\b|_)bs?\b", re.IGNORECASE)
+_BATCH_SIZE = re.compile(r"batch(_?s|$)|bsz|samples|(\b|_)bs\b", re.IGNORECASE)
 _RANKS = re.compile(r"world|ranks|proc|gpus|replicas|devices", re.IGNORECASE)
-_NUMBER_OF = re.compile(r"^n(_|$)|num|count|size|len", re.IGNORECASE)
+_NUMBER_OF = re.compile(r"^n(_|$)|^b$|num|count|size|len", re.IGNORECASE)
 _SETTING = re.compile(r"\b(args|opts?|cfg|conf|config|flags|hparams|settings)(\.|\[')", re.I)
 _DEEPEST = 6
 _COUNTING = re.compile(r"\b(sum|item)\((?!.*param)")

@@ -22,6 +22,7 @@ _KEEPING = {*_COPIES, "add", "mul", "div", "reciprocal"}
 _READS = {"item", "int", "float", "len", "numel", "size", "shape"}
 _BETWEEN = ("torchcrew.", *DISPATCHING)
 _NUMBERS_KEPT = 64
+TIMES_SIZE = "torchcrew_times_size"  # A global of a graph that multiplies by the batch's size.
 
 
 class Source(NamedTuple):
@@ -125,6 +126,8 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
             return
     if number is not kept:
         meaning = operand.meaning(samples) if operand else expressions.of_value(number, samples)
+        if TIMES_SIZE in frame.f_globals and number == (samples or 1):
+            meaning = Meaning(1)
         # A number whose meaning shows is only by chance one that was taken out.
         _set(kept, (_taken_out.get(number) if meaning.power is None else None) or Source(meaning))
 
