@@ -173,3 +173,18 @@ def test_a_late_term_that_the_graph_shows_is_right_in_its_first_step(name):
 @pytest.mark.parametrize("name", LATE)
 def test_another_late_term_is_refused_in_its_first_step(name):
     assert all("with a weight of 0" in error for error in on_ranks(2, _late, name))
+
+
+def _changes_views_of_weights():
+    layer = torch.nn.Linear(2, 1)
+    loss = tc.wrap_model(layer)(torch.ones(3, 2)).mean()
+    with torch.no_grad():  # As a model's initialisation does, while the loss is being followed.
+        other = torch.nn.Embedding(3, 2, padding_idx=0)
+        other.weight[1].fill_(2).mul_(3).div_(2)
+        other.weight[2, 0].zero_()
+    loss.backward()
+    return other.weight[:2].tolist(), layer.weight.grad.tolist()
+
+
+def test_following_a_loss_does_not_disturb_writes_to_views_of_weights():
+    assert on_ranks(2, _changes_views_of_weights) == [([[0, 0], [3, 3]], [[1, 1]])] * 2

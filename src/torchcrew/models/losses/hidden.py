@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.origins import Origin, is_loss
+from torchcrew.models.losses.terms import node_of
 
 _KEY = "torchcrew.hidden"
 _COUNTS_KEPT = 256
@@ -44,8 +45,8 @@ class HiddenCalls:
         if not (self._counts or self._read or self._results):
             return
         for result, sums in list(self._results.items()):
-            if result.grad_fn:
-                result.grad_fn.metadata[_KEY] = Inside(list(self._counts or self._read), sums)
+            if node := node_of(result):
+                node.metadata[_KEY] = Inside(list(self._counts or self._read), sums)
         for each in self._counts, self._read, self._results:
             each.clear()
 

@@ -13,7 +13,7 @@ from torchcrew.models.losses import expressions
 from torchcrew.models.losses.batch_dims import argument
 from torchcrew.models.losses.expressions import Meaning
 from torchcrew.models.losses.factors import TINY
-from torchcrew.models.losses.terms import constant_of, kind_of
+from torchcrew.models.losses.terms import constant_of, kind_of, node_of
 from torchcrew.torch_private.modes import DISPATCHING
 
 FLOORS = {"clamp", "clamp_min", "clip", "maximum", "max"}
@@ -71,7 +71,7 @@ def note(
     elif result.requires_grad:
         # A sum's elements may be divided first, but layers divide theirs for other reasons.
         if name in ("mul", "div") and (result.numel() == 1 or not is_in_model):
-            _note_operand(args, result.grad_fn, samples)
+            _note_operand(args, node_of(result), samples)
     elif _is_single(result):
         if floor or name in ("sum", "count_nonzero"):
             _set(result, floor or Source(is_count=True))

@@ -72,6 +72,14 @@ def kind_of(node: Node) -> str:
     return node.name().rpartition("Backward")[0]
 
 
+def node_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`. torch refuses to tell that of a view that was changed under `no_grad`."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def mark(node: Any, forward: Any) -> None:
     node.metadata[_MARK] = forward
 

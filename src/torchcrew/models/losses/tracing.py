@@ -25,7 +25,7 @@ from torchcrew.models.losses.batch_dims import GONE, UNKNOWN
 from torchcrew.models.losses.exported import Exports
 from torchcrew.models.losses.hidden import HiddenCalls
 from torchcrew.models.losses.origins import EXCHANGED, SPREAD, Call, Origin, Statistic
-from torchcrew.models.losses.terms import mark_formula
+from torchcrew.models.losses.terms import mark_formula, node_of
 from torchcrew.models.losses.totals import Formula
 from torchcrew.runtime import shares
 from torchcrew.runtime.nested import leaves
@@ -332,8 +332,8 @@ class _Tracer(TorchFunctionMode):
         else:
             result = self._followed(func, name, args, kwargs)
             self._exports.note(func, name, args, result, self._is_of_batch)
-            if type(result) is Tensor and result.dim() <= 1 and (node := result.grad_fn):
-                node.metadata[_SEEN] = True  # type: ignore[index]
+            if type(result) is Tensor and result.dim() <= 1 and (node := node_of(result)):
+                node.metadata[_SEEN] = True
             if name in ("item", "int", "float") and type(result) in (int, float):
                 self._note_number(result, args[0])
         sources.note(name, args, result, floor, self.samples, self._place is _Place.MODEL)
