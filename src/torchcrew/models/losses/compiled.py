@@ -48,7 +48,7 @@ def watch_compiled_code() -> None:
 
 
 def _enter_gap() -> None:
-    if rank_streams.running_model():
+    if rank_streams.running_model() is not None:
         note_gap()
         rank_streams.watch_choices()
         tracer.follow_model()
@@ -83,11 +83,11 @@ class _Graph:
         if not (recent and torch.is_grad_enabled()) or is_running():
             return
         self._is_judged, model = True, rank_streams.running_model()
-        forward = latest.get(model, recent[-1]) if model else recent[-1]
+        forward = recent[-1] if model is None else latest.get(model, recent[-1])
         if forward.ranks == 1:
             return
         with tracer.aside():
-            if model and model.training and _draws_choice(self._plain, forward.samples):
+            if model is not None and model.training and _draws_choice(self._plain, forward.samples):
                 self._obstacle = _CHOICE
             elif all(map(is_followable, leaves(args))):
                 self._obstacle = self._rehearse(args, forward, model is not None)
@@ -116,8 +116,9 @@ class _Graph:
                 return _FLOOR if is_floored else next(filter(None, found), None)
 
         model = forward.model()
+        state = () if model is None else (*model.parameters(), *model.buffers())
         stand_in = tracer.stand_in(forward.share, forward.samples, is_in_model)
-        own = {id(each) for each in (*model.parameters(), *model.buffers())} if model else set()
+        own = set(map(id, state))
         given = [
             stand_in.guess(each, tracer) if torch.is_tensor(each) and id(each) not in own else None
             for each in args
