@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -125,7 +126,7 @@ def test_the_end_of_the_hubs_launcher_ends_the_others(work, launch):
     first, second = (launch(rank=rank, script=WAIT) for rank in range(2))
     second.expect("up 1/2")
     wait_for(lambda: first.out, "rank 0")
-    [hub] = [each for each in work.processes() if each.ppid() == first.pid]
+    [hub] = psutil.Process(first.pid).children()
     hub.kill()
     assert second.wait() == 1 and "refuses connections" in second.err
     work.assert_nothing_is_left()

@@ -112,6 +112,7 @@ def _traced_dice():
     return error_of(_trained, lambda logits, y: traced(logits.sigmoid(), hot(y)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_function_of_sums_in_torchscript_is_refused():
     assert all("TorchScript" in error for error in on_ranks(2, _traced_dice))
 
