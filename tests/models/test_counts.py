@@ -264,6 +264,31 @@ def times(loss, number):
     return loss * number
 
 
+class Criterion:
+    def __init__(self):
+        self.latent_size = JOINED // 2
+
+    def summed(self, model, x, y):
+        self.n = len(x)
+        return model(x).mean() * self.n
+
+    def weighted(self, model, x, y):
+        return errors(model(x)).mean() * self.latent_size
+
+
+def of_a_record(model, x, y):
+    batch = {"x": x} | {"size": len(x)}
+    return model(x).mean() * batch["size"]
+
+
+def _times_a_size_of_the_model():
+    return {"": trained(tc.wrap_model(Net()), sharded(9 * JOINED), Criterion().weighted)}
+
+
+def test_a_size_that_the_constructor_sets_is_a_constant_though_it_equals_the_batchs():
+    assert differing(on_ranks(2, _times_a_size_of_the_model)[0], _times_a_size_of_the_model()) == {}
+
+
 def floored_before(model, x, y):
     count = y.sum().clamp(min=1)
     return errors(model(x)).sum() / count
@@ -280,6 +305,10 @@ def _refusals():
     def error(batches, loss):
         return error_of(trained, tc.wrap_model(Net()), batches, loss)
 
+    @torch.compile(backend="eager")
+    def compiled_times(logits, n_items):
+        return logits.mean() * n_items
+
     late = [list(range(JOINED))] * 9 + [[0, 1], [0]]
     return {
         "raised to 1": [
@@ -291,6 +320,9 @@ def _refusals():
             error(sharded(8 * JOINED), lambda m, x, y: m(x).mean() * len(x) / STATE.scale),
             error(sharded(8 * JOINED), lambda m, x, y: m(x).square().sum() / SETTINGS.tokens),
             error(sharded(8 * JOINED), lambda m, x, y: times(m(x).mean(), len(x))),
+            error(sharded(8 * JOINED), Criterion().summed),
+            error(sharded(8 * JOINED), of_a_record),
+            error(sharded(8 * JOINED), lambda m, x, y: compiled_times(m(x), len(x))),
         ],
         "takes a count": [
             error(with_late_padding(), lambda m, x, y: Fused.apply(m(x), y, "tokens")),
@@ -306,3 +338,13 @@ def _refusals():
 def test_a_count_that_cannot_be_joined_is_refused():
     for refusals in on_ranks(2, _refusals):
         assert [(w, e) for w in refusals for e in refusals[w] if w not in str(e)] == []
+
+
+def _short_run():
+    trained(tc.wrap_model(Net()), sharded(3 * JOINED), lambda m, x, y: m(x).sum() / STATE.scale)
+
+
+def test_a_run_that_ends_before_the_eighth_update_fails_at_its_end(capfd):
+    with pytest.raises(tc.RunFailed, match="rank 0"):
+        on_ranks(2, _short_run)
+    assert capfd.readouterr().err.count("same number in 3 updates") == 1

@@ -8,8 +8,6 @@ import ast
 import functools
 import inspect
 import itertools
-import linecache
-import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -24,6 +22,7 @@ from torchcrew.checkpoint.adapters import DictState
 from torchcrew.checkpoint.capture import State, is_history, models_in
 from torchcrew.data.loader import ShardedLoader
 from torchcrew.system.installed import is_installed
+from torchcrew.system.running_code import tree_of, variables_of
 
 _Names = dict[str, list[Any]]  # What each may hold.
 _CONTAINERS = dict, list, tuple, set, deque
@@ -50,12 +49,7 @@ def _changed_after(frame: FrameType, state: State) -> str | None:
         if (body := _body_of(caller.f_code, caller.f_code.co_filename)) is None:
             return None
         rest, has_loop = _rest_of(body, caller.f_lineno)
-        variables = caller.f_locals
-        reader.read(rest, {k: [v] for k, v in (caller.f_globals | dict(variables)).items()})
-        # Up to Python 3.12 the frame keeps this copy, and so may a script that called `locals()`.
-        is_copy = type(variables) is dict and caller.f_code.co_flags & inspect.CO_OPTIMIZED
-        if is_copy and sys.getrefcount(variables) <= 3:
-            variables.clear()
+        reader.read(rest, {name: [value] for name, value in variables_of(caller).items()})
         if has_loop:  # A call at the top of the body is followed by the step, which a resume takes.
             return "" if reader.trains else reader.changed
         if caller.f_back is None:
@@ -334,7 +328,7 @@ def _has_step(loop: ast.stmt) -> bool:
 @functools.lru_cache(maxsize=256)
 def _body_of(code: CodeType, path: str) -> list[Any] | None:
     """Code objects of different files can be equal, so the cache needs the path."""
-    module = _parse("".join(linecache.getlines(path)))
+    module = tree_of(path)
     if code.co_name == "<module>":
         return module.body or None
     start = code.co_name, code.co_firstlineno
@@ -346,11 +340,3 @@ def _body_of(code: CodeType, path: str) -> list[Any] | None:
             if start == (node.name, first):
                 return node.body
     return None
-
-
-@functools.lru_cache(maxsize=8)
-def _parse(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except SyntaxError:  # The file is being edited.
-        return ast.Module([], [])

@@ -103,6 +103,13 @@ def replace(status: int, *, after: BaseException | None = None) -> None:
     atexit.register(_apply)
 
 
+def fail_at_exit() -> bool:
+    """In an exit function, after `watch`: end with 1 in place of 0. False if it ends otherwise."""
+    _replacements.append((os.getpid(), 1, None))
+    _apply()
+    return replacement() == 1
+
+
 def replacement() -> int:
     """In an exit function: the status that takes the place of the script's own, or else 0."""
     ending = os.getpid(), _uncaught() if _replacements and _requested is None else None

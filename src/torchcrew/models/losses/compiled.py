@@ -5,7 +5,6 @@ changes nothing. Most then run compiled from their first call.
 """
 
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torchcrew.models.consistency.findings import are_checks_on
 from torchcrew.models.losses import sources, sums, terms
 from torchcrew.models.losses.backward import is_running
+from torchcrew.models.losses.expressions import size_factor_in
 from torchcrew.models.losses.factors import TINY
 from torchcrew.models.losses.forwards import MarkedForward, latest
 from torchcrew.models.losses.origins import Origin, Statistic, witness_of
@@ -36,8 +36,6 @@ _LOSS = "computes a loss that is no plain mean. Compute that outside the compile
 _FLOOR = "puts a floor under a count. Compute the loss outside the compiled code"
 _STATISTIC = "may take a statistic across samples"
 _CHOICE = "draws a single number for the whole batch. Draw that with the module `random`"
-_SIZE = r"(len\(\w+\)|\w+\.(size\(0\)|shape\[0\])|\b(batch_size|bsz?|[BNn])\b)"
-_TIMES_SIZE = re.compile(rf"\*=? *{_SIZE}|{_SIZE} *\*")
 _OF_MASK = {"sum", "to", "float", "double", "type_as", "unsqueeze", "view", "flatten", "getitem"}
 
 
@@ -110,7 +108,7 @@ class _Graph:
                 pairs = zip(results, origins, strict=True)
                 found = (_obstacle_in(each, origin or Origin(), forward) for each, origin in pairs)
                 has_loss = any(each.numel() == 1 and each.grad_fn for each in results)
-                if has_loss and _multiplies_by_size(self._plain, forward.samples or 1):
+                if has_loss and size_factor_in(self._plain, forward.samples):
                     return _LOSS
                 is_floored = has_loss and _hides_floor(self._plain)
                 return _FLOOR if is_floored else next(filter(None, found), None)
@@ -136,25 +134,6 @@ def _draws_choice(graph: fx.GraphModule, samples: int) -> bool:
         rank_streams.is_single_draw(name, node.meta.get("example_value"), samples)
         for name, node in names
     )
-
-
-def _multiplies_by_size(graph: fx.GraphModule, samples: int) -> bool:
-    """As in `loss * len(x)`. The graph has only the number, so the tracer is told of the line."""
-    for node in graph.graph.nodes:
-        result = node.meta.get("example_value")
-        is_loss = torch.is_tensor(result) and result.requires_grad and not result.dim()
-        if is_loss and "mul" in str(node.target):
-            frames = str(node.meta.get("stack_trace")).split('File "')
-            line = [each for each in frames if "torch_function" not in each][-1]  # Not a mode's.
-            factors = [getattr(each, "meta", {}).get("example_value", each) for each in node.args]
-            is_equal = any(type(each) is int and each == samples for each in factors)
-            is_variable = torch.SymInt in map(type, factors)
-            if (is_equal or is_variable) and _TIMES_SIZE.search(line):
-                graph.forward.__globals__[sources.TIMES_SIZE] = True
-                return True
-            if is_variable:
-                return True
-    return False
 
 
 def _hides_floor(graph: fx.GraphModule) -> bool:

@@ -6,18 +6,17 @@ Its value does not tell `len(x)` from a 32 that was written out, or from `x.size
 import ast
 import dis
 import functools
-import inspect
-import linecache
 import re
-from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import SymInt, Tensor, fx, nn
 from torch.utils.data import Dataset
+
+from torchcrew.system.running_code import tree_of, variables_of
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _INSTRUCTIONS = {"BINARY_MULTIPLY", "BINARY_TRUE_DIVIDE", "INPLACE_MULTIPLY", "INPLACE_TRUE_DIVIDE"}
@@ -26,6 +25,9 @@ _BATCH_SIZE = re.compile(r"batch(_?s|$)|bsz|samples|(\b|_)bs\b", re.IGNORECASE)
 _RANKS = re.compile(r"world|ranks|proc|gpus|replicas|devices", re.IGNORECASE)
 _NUMBER_OF = re.compile(r"^n(_|$)|^b$|num|count|size|len", re.IGNORECASE)
 _SETTING = re.compile(r"\b(args|opts?|cfg|conf|config|flags|hparams|settings)(\.|\[')", re.I)
+_SIZE = r"(len\([\w.]+\)|[\w.]+\.(size\(0\)|shape\[0\])|\b(batch_size|bsz?|[BNn])\b)"
+_TIMES_SIZE = re.compile(rf"\*=? *{_SIZE}|{_SIZE} *\*")
+_FACTORS = re.compile(r"(?:\* *(?:\w+\.)*|\b(?=\w+ *\*))(\w+)")  # The names beside a `*`.
 _DEEPEST = 6
 _COUNTING = re.compile(r"\b(sum|item)\((?!.*param)")
 # Among a meaning's values: the batch's size is a part, or may be. Something is added up. A part
@@ -49,24 +51,48 @@ class Floor(NamedTuple):
     is_whole: bool = True  # False if it is only a factor of the operand.
 
 
-def operand_at(frame: FrameType, samples: int, may_be_left: bool) -> "Operand | None":
-    """The number in the product or quotient that the frame is at. None without the source."""
-    code = frame.f_code
+def read_operand(
+    frame: FrameType, number: Any, samples: int, may_be_left: bool
+) -> tuple[Meaning, Floor | None]:
+    """Of the `number` in the product or quotient that the frame is at."""
+    code, variables = frame.f_code, variables_of(frame)
+    if isinstance(graph := variables.get("self"), fx.GraphModule):
+        meaning = size_factor_in(graph, samples) if number == (samples or 1) else None
+        return meaning or _of_value(number, samples), None
     nodes, scopes = _nodes_at(code, code.co_filename, frame.f_lasti, frame.f_lineno)
-    variables = ChainMap(dict(own := frame.f_locals), frame.f_globals)
-    if type(own) is dict and code.co_flags & inspect.CO_OPTIMIZED:  # A copy that the frame keeps.
-        for name in [name for name, value in own.items() if isinstance(value, Tensor)]:
-            del own[name]
-    if not nodes or isinstance(variables.get("self"), fx.GraphModule):  # It has only values.
-        return None
-    left, right = (Operand(node, scopes, variables) for node in nodes)
+    if not nodes:
+        return _of_value(number, samples), None
+    left, right = (_Operand(node, scopes, variables) for node in nodes)
     # Python turns `2 * total` round before the tracer sees it.
     is_left = left.meaning(samples).power is not None or left.is_number()
-    return left if may_be_left and (is_left or left.has_graph() < right.has_graph()) else right
+    operand = left if may_be_left and (is_left or left.has_graph() < right.has_graph()) else right
+    return operand.meaning(samples), operand.floor()
+
+
+def size_factor_in(graph: fx.GraphModule, samples: int) -> Meaning | None:
+    """That of a loss's factor which may be the batch's size, if a compiled graph has one.
+
+    A graph has only the number, and the text of the line that it comes from.
+    """
+    for node in graph.graph.nodes:
+        result = node.meta.get("example_value")
+        is_loss = isinstance(result, Tensor) and result.requires_grad and not result.dim()
+        if not (is_loss and "mul" in str(node.target)):
+            continue
+        frames = str(node.meta.get("stack_trace")).split('File "')
+        line = [each for each in frames if "torch_function" not in each][-1]  # Not a mode's.
+        factors = [getattr(each, "meta", {}).get("example_value", each) for each in node.args]
+        is_variable = SymInt in map(type, factors)
+        if is_variable or any(type(each) is int and each == (samples or 1) for each in factors):
+            if _TIMES_SIZE.search(line):
+                return Meaning(1)
+            if is_variable or any(map(_NUMBER_OF.search, _FACTORS.findall(line))):
+                return _of_value(samples, samples)
+    return None
 
 
 @dataclass
-class Operand:
+class _Operand:
     """The expression of an operand, with the variables of the frame that has just computed it."""
 
     _node: ast.expr
@@ -152,9 +178,18 @@ class Operand:
             meaning = Meaning(0)
         elif _SETTING.search(name) and not _BATCH_SIZE.search(name):
             meaning = Meaning(0, (SETTING,))
-        elif isinstance(node, ast.Name) and meaning.power is None and _NUMBER_OF.search(name):
-            meaning = of_value(value, samples) if value == samples else meaning
+        elif meaning.power is None and value == samples and self._may_count(node):
+            meaning = _of_value(value, samples)
         return meaning._replace(values=(*meaning.values, value))
+
+    def _may_count(self, node: ast.expr) -> bool:
+        """Whether it is named like a count, and is no size that was fixed with its object."""
+        match node:
+            case ast.Name(name) | ast.Subscript(_, ast.Constant(str(name))):
+                return bool(_NUMBER_OF.search(name))
+            case ast.Attribute(_, name) if _NUMBER_OF.search(name):
+                return name in _changing_attributes(self._scopes[-1])
+        return False
 
     def _value(self, node: ast.AST) -> Any:
         """None where it would take the script's own code to find it."""
@@ -177,7 +212,7 @@ class Operand:
         return None
 
 
-def of_value(number: Any, samples: int) -> Meaning:
+def _of_value(number: Any, samples: int) -> Meaning:
     """For a number of which nothing else is known."""
     return Meaning(None, (BATCH,) if type(number) is int and number == samples > 1 else ())
 
@@ -258,12 +293,13 @@ def _nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
             yield node
 
 
-@functools.lru_cache(16)
-def _tree_of(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):  # The file has been edited since.
-        return ast.parse("")
+@functools.cache
+def _changing_attributes(tree: ast.AST) -> set[str]:
+    """The names of those that are assigned anywhere but in a constructor."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, _SCOPES))
+    scopes = (tree, *(each for each in functions if getattr(each, "name", "") != "__init__"))
+    nodes = (node for scope in scopes for node in _nodes_in(scope))
+    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
 
 
 @functools.cache
@@ -274,7 +310,7 @@ def _nodes_at(
 
     Python 3.10 keeps no columns, so the line's products and quotients are counted off.
     """
-    tree = _tree_of("".join(linecache.getlines(file)))
+    tree = tree_of(file)
     around = [
         node
         for node in ast.walk(tree)

@@ -22,7 +22,6 @@ _KEEPING = {*_COPIES, "add", "mul", "div", "reciprocal"}
 _READS = {"item", "int", "float", "len", "numel", "size", "shape"}
 _BETWEEN = ("torchcrew.", *DISPATCHING)
 _NUMBERS_KEPT = 64
-TIMES_SIZE = "torchcrew_times_size"  # A global of a graph that multiplies by the batch's size.
 
 
 class Source(NamedTuple):
@@ -110,9 +109,9 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
     if kept is None or not _is_single(kept) or (of(kept) or Source()).least:
         return
     number = next((each for each in args if type(each) in (int, float)), kept)
-    frame = _caller()
-    operand = expressions.operand_at(frame, samples, may_be_left=(is_mul := kind_of(node) == "Mul"))
-    floor = operand.floor() if operand else None
+    frame, is_mul = _caller(), kind_of(node) == "Mul"
+    plain = None if number is kept else number
+    meaning, floor = expressions.read_operand(frame, plain, samples, may_be_left=is_mul)
     if floor and floor.least > TINY and not (is_mul and floor.is_whole):  # That is a weight's.
         count = floor.count
         if floor.is_whole and (number is kept or number > floor.least):
@@ -125,9 +124,6 @@ def _note_operand(args: Any, node: Any, samples: int) -> None:
             _set(kept, Source(is_count=True, least=floor.least, count=count))
             return
     if number is not kept:
-        meaning = operand.meaning(samples) if operand else expressions.of_value(number, samples)
-        if TIMES_SIZE in frame.f_globals and number == (samples or 1):
-            meaning = Meaning(1)
         # A number whose meaning shows is only by chance one that was taken out.
         _set(kept, (_taken_out.get(number) if meaning.power is None else None) or Source(meaning))
 
