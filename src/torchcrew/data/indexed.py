@@ -88,7 +88,10 @@ class IndexedSource:
             self._loader.collate_fn = functools.partial(collate_to_send, loader.collate_fn)
 
     def __len__(self) -> int:
-        steps, rest = divmod(len(self._source), self.stride())
+        return self.steps_from(0)
+
+    def steps_from(self, position: int) -> int:
+        steps, rest = divmod(len(self._source) - position, self.stride())
         return steps + (rest > 0 and not self._drop_last)
 
     def stride(self) -> int:

@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchcrew.data.agreement import check_datasets, fingerprint
 from torchcrew.data.callers import Site, call_site, keep_while_drawing, site_in_script
+from torchcrew.data.enumeration import continue_count
 from torchcrew.data.gather import gather_step
 from torchcrew.data.indexed import IndexedSource, samplers_of
 from torchcrew.data.progress import Draw, LoaderPass, Progress
@@ -180,6 +182,8 @@ class ShardedLoader:
                 self._current, this.layout = (step, batch), self._source.layout
                 if self._shapes is None:
                     self._shapes = [list(t.shape) for t in leaves(batch) if not t.is_nested]
+                if start.position and not this.drawn:
+                    continue_count(self, lambda: self._steps_before(start.position))
                 progress.note_draw(this, step, batch)
                 shares.enter_step(this, step.share, batch)
                 rank_streams.continue_pass()
@@ -202,6 +206,13 @@ class ShardedLoader:
         self._current, this.is_exhausted = None, True
         if not (this.drawn and progress.note_end()):
             self._leave(this)
+
+    def _steps_before(self, position: int) -> int:
+        """So many that the pass ends with step `len(self)`, also at another batch size."""
+        if isinstance(self._source, IndexedSource):
+            with suppress(TypeError):  # Its sampler has no length.
+                return len(self) - self._source.steps_from(position)
+        return -(-position // self._source.stride())
 
     def epochs(self, count: int) -> Iterator[int]:
         """The numbers of the passes that are still to run, of `count` in all.
