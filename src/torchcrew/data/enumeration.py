@@ -74,7 +74,9 @@ def _continue(loop: "_LoopSource", generators: list[FrameType], done: Callable[[
 def _enumerate_over(generators: list[FrameType]) -> object | None:
     """The outermost one that draws from these running generators, also through `zip`."""
     for frame in reversed(generators):
-        holders = [each for each in gc.get_referrers(frame) if type(each) is GeneratorType]
+        holders: list[Any] = [
+            each for each in gc.get_referrers(frame) if type(each) is GeneratorType
+        ]
         for kind in tuple, zip, None:
             found = gc.get_referrers(*holders)
             if counter := next((each for each in found if type(each) is enumerate), None):
