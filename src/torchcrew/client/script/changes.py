@@ -7,14 +7,13 @@ import ast
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchcrew.client.script.finder import ModuleFinder
-from torchcrew.client.script.source import Function, is_main_test, origin_of
+from torchcrew.client.script.source import Function, is_main_test, origin_of, parse_quietly
 from torchcrew.protocol.spec import ANYTHING, Command
 from torchcrew.system.import_env import matters_in_script, may_be_read
 
@@ -335,14 +334,13 @@ class _Reader:
         if module in self._followed or not (spec := self._finder.find(module)):
             return
         self._followed.add(module)
-        with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The ranks will report these.
+        with suppress(OSError, SyntaxError, ValueError):  # The ranks will report these.
             text = Path(str(spec.origin)).read_bytes()
             self._budget -= len(text)
             if self._budget > 0 or re.search(rb"environ\b|dotenv", text):
                 package = self._finder.package_of(module)
                 source = _Source(os.path.dirname(str(spec.origin)), package, False)
-                self._block(ast.parse(text).body, source, surely)
+                self._block(parse_quietly(text).body, source, surely)
 
 
 def _is_early(name: str, imported: tuple[str, ...]) -> bool:

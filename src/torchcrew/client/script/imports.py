@@ -2,14 +2,19 @@
 
 import ast
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 
 from torchcrew.client.script.finder import ModuleFinder
-from torchcrew.client.script.source import Function, is_guard, is_main_test, origin_of
+from torchcrew.client.script.source import (
+    Function,
+    is_guard,
+    is_main_test,
+    origin_of,
+    parse_quietly,
+)
 from torchcrew.protocol.spec import Command, Imports
 
 _MOST_BYTES = 400_000  # Of a large project. What the rest imports is learnt from its first run.
@@ -106,11 +111,9 @@ class ImportReader:
         if not (spec.origin and spec.origin.endswith(".py")) or self._budget < 0:
             return
         try:
-            with open(spec.origin, "rb") as file, warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                source = file.read()
-                self._budget -= len(source)
-                tree = ast.parse(source)
+            with open(spec.origin, "rb") as file:
+                self._budget -= len(text := file.read())
+            tree = parse_quietly(text)
         except (OSError, SyntaxError, ValueError):  # The ranks will report it.
             return
         body = [node for node in tree.body if not is_guard(node)]

@@ -47,10 +47,16 @@ def _module_file(name: str, cwd: str) -> str | None:
     return None
 
 
+def parse_quietly(source: str | bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The ranks will print them.
+        return ast.parse(source)
+
+
 def _parse(source: str | bytes, name: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The ranks will print them.
+            warnings.simplefilter("ignore")
             compile(tree := ast.parse(source, name), name, "exec", dont_inherit=True)
         return tree
     except (SyntaxError, ValueError) as error:

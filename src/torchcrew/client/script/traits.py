@@ -9,14 +9,13 @@ import hashlib
 import os
 import re
 import sys
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
 from torchcrew.client.script.finder import ModuleFinder
-from torchcrew.client.script.source import origin_of
+from torchcrew.client.script.source import origin_of, parse_quietly
 from torchcrew.cluster.environment import bootstrap_variables, portable
 from torchcrew.cluster.launchers import RANK_VARIABLES
 from torchcrew.protocol.spec import EDITABLE, Command
@@ -166,9 +165,7 @@ class _Reader:
 def _imports_and_strings(text: str, package: str) -> tuple[list[str], list[str]]:
     """Also imports under a condition, which a variable may decide. No docstrings."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            nodes: list[ast.AST] = [ast.parse(os.fsencode(text))]
+        nodes: list[ast.AST] = [parse_quietly(os.fsencode(text))]
     except (SyntaxError, ValueError, RecursionError):  # It may be a shell script.
         return [], [re.sub(r"(?m)^[ \t]*#.*", "", text)]
     imports, strings = [], []
