@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 
@@ -218,7 +217,6 @@ class DistributedDataParallel(PassThrough):
         if not (self.device_type == "cpu" and getattr(hook, "__name__", "").startswith("bf16_")):
             self._validate_hook(hook)
         self._sync.chain(UserHook(hook, state))
-        self._reductions.is_custom = not _keeps_replicas_equal(hook, state, self.process_group)
         if self._sync.has_miscounted_reducer:
             self._stale = True
 
@@ -265,15 +263,3 @@ class DistributedDataParallel(PassThrough):
                 raise UsageError(f"{name} is frozen or ignored, so it has no gradient to reduce")
         close = difflib.get_close_matches(str(name), table.names) or table.names[:3]
         raise UsageError(f"The model has no parameter {name!r}. It has {', '.join(close)}, ...")
-
-
-def _keeps_replicas_equal(hook: Callable[..., Any], state: object, group: Any) -> bool:
-    """Whether it is one of torch's hooks that give all ranks of `group` the same gradient."""
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as plain
-    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
-
-    if hook in (power.powerSGD_hook, power.batched_powerSGD_hook):
-        state = getattr(state, "process_group", state)
-    elif hook not in (plain.allreduce_hook, plain.fp16_compress_hook, plain.bf16_compress_hook):
-        return False
-    return (dist.group.WORLD if state is None else state) is group

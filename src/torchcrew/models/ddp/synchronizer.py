@@ -110,6 +110,7 @@ class Synchronizer:
         if self.user_hook is not None or self.has_builtin_hook:
             raise UsageError("This model already has a comm hook: register_comm_hook() takes one")
         self.user_hook = hook
+        self.watcher.reductions.is_custom = not _keeps_replicas_equal(hook, self.group)
         if self._by_reducer is not None:
             self._install_hook().chain(hook, self.watcher.device)
 
@@ -197,3 +198,16 @@ def _is_small_over_gloo(table: ParameterTable, group: dist.ProcessGroup | None) 
     is_dense = all(each.is_cpu for each in table.parameters) and not any(table.sparse)
     is_gloo = group is not None and group.size() > 1 and backends(group).get("cpu") == "gloo"
     return is_dense and is_gloo and sum(map(bytes_of, table.parameters)) <= _SMALL_BYTES
+
+
+def _keeps_replicas_equal(user_hook: UserHook, group: Any) -> bool:
+    """Whether it is one of torch's hooks that give all ranks of `group` the same gradient."""
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as plain
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    hook, state = user_hook.function, user_hook.state
+    if hook in (power.powerSGD_hook, power.batched_powerSGD_hook):
+        state = getattr(state, "process_group", state)
+    elif hook not in (plain.allreduce_hook, plain.fp16_compress_hook, plain.bf16_compress_hook):
+        return False
+    return (dist.group.WORLD if state is None else state) is group
