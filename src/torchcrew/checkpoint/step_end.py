@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchcrew.checkpoint.body_source import changed_after, may_steer
-from torchcrew.checkpoint.capture import State, all_parameters
+from torchcrew.checkpoint.capture import State, all_parameters, is_history
 from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.data.loader import (
     ShardedLoader,
@@ -199,11 +199,7 @@ def _other_generators() -> object:
 
 
 def _logged(state: State) -> list[int]:
-    return [each.torchcrew_updates() for each in state.values() if _is_history(each)]
-
-
-def _is_history(value: object) -> bool:
-    return hasattr(value, "torchcrew_updates")
+    return [each.torchcrew_updates() for each in state.values() if is_history(each)]
 
 
 def _marks(state: State, thorough: bool) -> list[Any]:
@@ -242,6 +238,6 @@ def _marks(state: State, thorough: bool) -> list[Any]:
             marks.append(value.last_epoch)
         elif isinstance(value, torch.GradScaler) and not thorough:
             continue  # Its state dict waits for the device.
-        elif not (isinstance(value, nn.Module | ShardedLoader) or _is_history(value)):
+        elif not (isinstance(value, nn.Module | ShardedLoader) or is_history(value)):
             add_all(value.state_dict())
     return marks

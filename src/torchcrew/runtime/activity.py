@@ -62,10 +62,9 @@ class Exchange:
     to `finished` when it leaves.
     """
 
-    def __init__(self, name: str, ranks: Sequence[int], operation: str = "all_reduce") -> None:
+    def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name = name
         self.ranks = tuple(ranks)  # Global ranks.
-        self.operation = operation
         self.started = 0
         self.finished = 0
         exchanges.add(self)
