@@ -68,13 +68,13 @@ def _launch(argv: list[str], snapshot: ExitStack) -> int:
     joining = plan_rendezvous(options, env)
     options, unused = joining.options, joining.unused
     spec = plan.run_spec(options, program, cwd, env)
-    if meeting := joining.rendezvous:
-        if not meeting.job_id:
+    if rendezvous := joining.rendezvous:
+        if not rendezvous.job_id:
             from torchcrew.client.script.traits import traits
 
-            own = traits(spec.command, cwd, env, numbered=meeting.node_rank is not None)
-            meeting = replace(meeting, traits=own)
-        config = HubConfig(name=new_name(), rendezvous=meeting)
+            own = traits(spec.command, cwd, env, numbered=rendezvous.node_rank is not None)
+            rendezvous = replace(rendezvous, traits=own)
+        config = HubConfig(name=new_name(), rendezvous=rendezvous)
     else:
         config = plan.placement(options, env)
     if len(config.hosts) <= 1 and spec.master_addr not in (None, LOOPBACK, "localhost"):

@@ -22,7 +22,7 @@ _call = methodcaller("__call__")
 _fields = attrgetter("f_code", "f_lasti", "f_lineno", "f_globals")
 
 
-class Frame(msgspec.Struct, frozen=True, eq=False):
+class FrameCopy(msgspec.Struct, frozen=True, eq=False):
     """A copy of where a frame stood."""
 
     thread: int
@@ -45,7 +45,7 @@ class Frame(msgspec.Struct, frozen=True, eq=False):
         return dict(_without_collection(partial(getattr, frame, "f_locals"))) if frame else {}
 
 
-Frames = list[Frame]  # A stack, with the innermost frame first.
+Frames = list[FrameCopy]  # A stack, with the innermost frame first.
 
 
 def threads() -> list[int]:
@@ -55,7 +55,7 @@ def threads() -> list[int]:
 
 def stack(thread: int) -> Frames:
     """Empty if the thread has ended."""
-    copies = starmap(partial(Frame, thread), map(_fields, _frames_of(thread)))
+    copies = starmap(partial(FrameCopy, thread), map(_fields, _frames_of(thread)))
     return _without_collection(partial(list, copies))
 
 

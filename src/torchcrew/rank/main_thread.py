@@ -38,7 +38,7 @@ _FILES = {
 }
 
 
-def _code_of(frame: frames.Frame) -> _Code:
+def _code_of(frame: frames.FrameCopy) -> _Code:
     return _code_in(frame.f_code.co_filename)
 
 

@@ -10,7 +10,7 @@ from torchcrew.diagnosis.observations import Category, Raised, Stack
 from torchcrew.diagnosis.sources import place, to_stack
 from torchcrew.diagnosis.torch_output import categorize
 from torchcrew.errors import PeerLost
-from torchcrew.rank.frames import Frame, Frames
+from torchcrew.rank.frames import FrameCopy, Frames
 from torchcrew.system.installed import is_installed
 from torchcrew.text import printable
 
@@ -42,7 +42,7 @@ def caught_before(error: BaseException) -> Exception | None:
     return cause if isinstance(cause, Exception) else None
 
 
-def _place(frame: FrameType | Frame, line: int | None) -> tuple[str, int, str]:
+def _place(frame: FrameType | FrameCopy, line: int | None) -> tuple[str, int, str]:
     return frame.f_code.co_filename, line or 0, frame.f_code.co_name
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from torchcrew.diagnosis.observations import Call
 from torchcrew.diagnosis.torch_output import longest_first, recorded_calls
-from torchcrew.rank.frames import Frame, Frames
+from torchcrew.rank.frames import FrameCopy, Frames
 from torchcrew.runtime import activity
 from torchcrew.torch_private import recorder
 
@@ -47,7 +47,7 @@ class WaitWatch:
         unmoved_for = self._age(self._spot)  # At one instruction of one call.
         calls = recorded_calls(recorder.entries(), group_members(), time.time())
         for each in _exchanges():
-            call = Call(each.name, each.operation, each.started, unless_world(each.ranks))
+            call = Call(each.name, "all_reduce", each.started, unless_world(each.ranks))
             waited = unmoved_for if each.started > each.finished else None
             calls.append(replace(call, waited=waited, age=self._age(_mark(each))))
         if stack and all(call.waited is None for call in calls):
@@ -125,7 +125,7 @@ def _exchanges() -> list[activity.Exchange]:
             return list(activity.exchanges)
 
 
-def _joining(stack: Frames) -> Frame | None:
+def _joining(stack: Frames) -> FrameCopy | None:
     """The outermost frame that is starting the default group."""
     joining = (each for each in reversed(stack) if (each.module, each.f_code.co_name) in _JOINING)
     return next(joining, None)
@@ -172,7 +172,7 @@ def _transfer(kind: Literal["send", "recv"], arguments: Mapping[str, Any], waite
     return Call("", kind, waited=waited, kind="unknown")
 
 
-def _awaits_work(frame: Frame) -> bool:
+def _awaits_work(frame: FrameCopy) -> bool:
     """Whether the frame stands at `work.wait()`, as after irecv or batch_isend_irecv."""
     if not calls_wait(frame):
         return False
@@ -182,7 +182,7 @@ def _awaits_work(frame: Frame) -> bool:
     return unnamed or any(type(value).__name__ == "Work" for value in values)
 
 
-def calls_wait(frame: Frame) -> bool:
+def calls_wait(frame: FrameCopy) -> bool:
     return "wait" in frame.f_code.co_names and _last_method(frame.f_code, frame.f_lasti) == "wait"
 
 

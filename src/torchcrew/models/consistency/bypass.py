@@ -7,12 +7,12 @@ from typing import Any
 
 from torchcrew.torch_private.groups import store_of
 
-_PATIENCE = 2.0  # So that all ranks raise. One that comes later still sees the others' digests.
+_ARRIVAL_SECONDS = 2.0  # So that all ranks raise. A later one still sees the others' digests.
 _made: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
-class Meeting:
-    """Used at most once. All ranks of the group must make theirs in the same order."""
+class StoreComparison:
+    """One comparison of digests. All ranks of the group must make theirs in the same order."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -27,7 +27,7 @@ class Meeting:
         if store.compare_set(key, "", digest.hex()).decode() != digest.hex():
             store.set(f"{key}/differ", "")
         store.add(f"{key}/arrived", 1)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
         while store.add(f"{key}/arrived", 0) < self._group.size() and time.monotonic() < deadline:
             time.sleep(0.01)
         return bool(store.check([f"{key}/differ"]))

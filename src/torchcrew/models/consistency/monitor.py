@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from torchcrew.models.consistency import findings
-from torchcrew.models.consistency.bypass import Meeting
+from torchcrew.models.consistency.bypass import StoreComparison
 from torchcrew.models.consistency.comparison import (
     Difference,
     Part,
@@ -79,7 +79,7 @@ class ModelMonitor:
         self._has_split_data = False
         self._model = weakref.ref(unwrap(model))
         self._groups = groups
-        self._meeting = None if is_sharded(model) else Meeting(groups[0])
+        self._by_store = None if is_sharded(model) else StoreComparison(groups[0])
         self._shares_buffers = shares_buffers
         self._steps_locally = False
         self._rounds_differently = False
@@ -154,9 +154,9 @@ class ModelMonitor:
 
     def note_bypass(self) -> None:
         """Steps were taken on gradients that nothing reduced, so no other check may ever come."""
-        self.is_bypassed, meeting, self._meeting = True, self._meeting, None
+        self.is_bypassed, by_store, self._by_store = True, self._by_store, None
         can_compare = not (self._rounds_differently or _is_capturing())
-        if meeting and can_compare and meeting.differ(digest_of_values(self.weights())):
+        if by_store and can_compare and by_store.differ(digest_of_values(self.weights())):
             when = "in steps on gradients that were not reduced"
             raise findings.drift("their weights differ", when, findings.BYPASSED)
 
