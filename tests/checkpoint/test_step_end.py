@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import torchcrew as tc
 from tests.data.test_position import plain, prefetched, threaded
+from tests.runtime.bare import in_processes
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
 from torchcrew.errors import UsageError
@@ -108,15 +109,20 @@ def test_a_stop_or_a_crash_loses_no_evaluation(ranks, how, deed, tmp_path):
     assert resumed == [(4, *each[1:]) for each in whole]
 
 
-def _steered(directory, how=None, which=None):
-    """Each third step is followed by an evaluation that lowers the rate."""
+def _on_a_plateau(directory, **more):
     tc.seed_everything(0)
-    model, best = tc.wrap_model(nn.Linear(4, 2)), {"step": 0}
+    model = tc.wrap_model(nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
     loader = tc.shard(DataLoader(torch.randn(24, 4)))
-    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "best": best}
-    checkpointer = tc.Checkpointer(directory, loader=loader, **state)
+    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "loader": loader}
+    return *state.values(), tc.Checkpointer(directory, **state, **more)
+
+
+def _steered(directory, how=None, which=None):
+    """Each third step is followed by an evaluation that lowers the rate."""
+    best = {"step": 0}
+    model, optimizer, plateau, loader, checkpointer = _on_a_plateau(directory, best=best)
     start = step = checkpointer.restore(which)
     for x in loader:
         assert (how, step) != ("crash after it", 9)
@@ -162,13 +168,9 @@ def test_a_step_whose_evaluation_was_cut_short_is_kept_for_whoever_asks(tmp_path
 
 def _first_evaluation(directory, steers, how=None):
     """It follows step 4, as a save does. Step 3 is saved by hand."""
-    tc.seed_everything(0)
-    model, config = tc.wrap_model(nn.Linear(4, 2)), {"every": 4}
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
-    loader = tc.shard(DataLoader(torch.randn(24, 4)))
-    state = {"model": model, "optimizer": optimizer, "plateau": plateau, "config": config}
-    checkpointer, hooks = tc.Checkpointer(directory, loader=loader, **state), [plateau] * steers
+    config = {"every": 4}
+    model, optimizer, plateau, loader, checkpointer = _on_a_plateau(directory, config=config)
+    hooks = [plateau] * steers
     start = step = checkpointer.restore()
     for x in loader:
         optimizer.zero_grad()
@@ -378,6 +380,48 @@ def test_a_save_at_the_last_group_of_a_pass_waits_for_the_next_call(tmp_path):
     with pytest.raises(tc.RunFailed, match="SIGTERM"):
         on_ranks(1, _grouping_loop, tmp_path / "run", 3)
     assert on_ranks(1, _grouping_loop, tmp_path / "run") == [(4, [3, 6, 9], [4, 7])]
+
+
+def _stopped_with_several(folder, late, stop):
+    """The signal comes at `stop`: a step, and a call in it. The `late` records change last."""
+    records = [{"steps": []} for _ in range(3)]
+    loader = tc.shard(DataLoader(torch.ones(5, 1)))
+    first, second, third = checkpointers = [
+        tc.Checkpointer(folder / str(number), record=record, loader=loader)
+        for number, record in enumerate(records)
+    ]
+    changed_before = [record for record in records if record is not records[late]]
+    changed_after, step = records[late], 0
+
+    def stop_at(call):
+        if (step, call) == stop:
+            signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(SystemExit):
+        for _ in loader.epochs(3):
+            batches = iter(loader)
+            while list(itertools.islice(batches, 2)):
+                step += 1
+                for record in changed_before:
+                    record["steps"].append(step)
+                stop_at(0)
+                first.autosave(step)
+                stop_at(1)
+                second.autosave(step)
+                third.autosave(step)
+                changed_after["steps"].append(step)
+    return [each.restore() for each in checkpointers], [record["steps"] for record in records]
+
+
+@pytest.mark.parametrize(
+    ("late", "stop", "last"),
+    [(0, (3, 0), 4), (1, (3, 0), 4), (0, (1, 1), 2), (1, (1, 1), 2), (2, (2, 1), 4)],
+    ids=str,
+)
+def test_a_stop_leaves_all_checkpointers_of_a_loop_at_one_whole_step(late, stop, last, tmp_path):
+    """Step 3 is the last group of a pass, where the save of a late record waits for step 4."""
+    expected = [last] * 3, [list(range(1, last + 1))] * 3
+    assert in_processes([{}], _stopped_with_several, tmp_path, late, stop) == [expected]
 
 
 def _prefetching_loops(folder):

@@ -62,6 +62,7 @@ class Schedule:
         # A save that waits: its step, the optimizers' steps by then, and the method that makes it.
         self._waiting: tuple[int, int, weakref.WeakMethod[Any]] | None = None
         self._stopped_at: int | None = None  # The step that it has saved since the signal.
+        self._exits = False  # It has left the exit to the body's end.
         preemption.protect_loader_workers()  # The first epoch's start before the first call.
 
     def follow(
@@ -166,16 +167,20 @@ class Schedule:
         global _signal
         earlier = activity.stop_signal
         activity.stop_signal = _signal = number
-        is_first, self._stopped_at = self._stopped_at is None, step
-        if not (is_first and self._put_off(step, save, late)):
+        in_loop = [e for e in _recent.values() if (e._call > before if before else e._step == step)]
+        held, self._stopped_at = self._stopped_at, step
+        # A later call waits only for those that count steps as it does, and so will catch up.
+        are_alike = all(e._stopped_at in (None, held, step) and not e._exits for e in in_loop)
+        may_wait = held is None or are_alike
+        if not (may_wait and self._put_off(step, save, late)):
             self._save(step, save)
         elif not self._waiting:
             self._stopped_at, activity.stop_signal = None, earlier
             return
-        in_loop = [e for e in _recent.values() if (e._call > before if before else e._step == step)]
-        if not is_first:
+        if not may_wait:
             self._exit()
         if all(each._stopped_at == step for each in in_loop):
+            self._exits = True
             looping = [loader for e in in_loop for loader in e._loaders if will_end_body(loader)]
             if not all(all_gather(bool(looping))):
                 self._exit()
