@@ -23,7 +23,8 @@ from tests.checkpoint.objects import Run, names
 from tests.checkpoint.test_format import FIXTURE, build
 from tests.support.models import error_of
 from tests.support.ranks import on_ranks
-from torchcrew.checkpoint import lock, manifest, restoring, saving
+from torchcrew.checkpoint import lock, manifest, saving
+from torchcrew.checkpoint.restore import restoring
 from torchcrew.checkpoint.run_folder import RunFolder
 
 

@@ -6,22 +6,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torchcrew.checkpoint import restoring, saving
+from torchcrew.checkpoint import saving
 from torchcrew.checkpoint.adapters import adapt
 from torchcrew.checkpoint.autosave import Schedule
 from torchcrew.checkpoint.capture import models_in, optimizers_in
 from torchcrew.checkpoint.changes import outline_of
-from torchcrew.checkpoint.choosing import LATEST, restorable_steps
 from torchcrew.checkpoint.crash.save import CrashSaver
 from torchcrew.checkpoint.export import export_weights
 from torchcrew.checkpoint.failures import CheckpointError, run_on_all_ranks, say_on_main, some
-from torchcrew.checkpoint.run_folder import RunFolder
-from torchcrew.checkpoint.settings import (
+from torchcrew.checkpoint.restore import restoring
+from torchcrew.checkpoint.restore.choosing import LATEST, restorable_steps
+from torchcrew.checkpoint.restore.settings import (
     has_trained,
     report_replaced,
     settings_of,
     unscheduled_settings,
 )
+from torchcrew.checkpoint.run_folder import RunFolder
 from torchcrew.checkpoint.step_end import StepEnd
 from torchcrew.data.loader import ShardedLoader, expect_training
 from torchcrew.errors import UsageError

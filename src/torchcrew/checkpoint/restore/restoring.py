@@ -13,17 +13,17 @@ from torchcrew.checkpoint import manifest as manifests
 from torchcrew.checkpoint.bucket_order import replay_bucket_order
 from torchcrew.checkpoint.capture import State, optimizers_in
 from torchcrew.checkpoint.changes import Outline, apply_changes, other_global_batch
-from torchcrew.checkpoint.choosing import Which, candidates
 from torchcrew.checkpoint.failures import (
     CheckpointError,
     DamagedCheckpoint,
     run_on_all_ranks,
     say_on_main,
 )
-from torchcrew.checkpoint.lost_ranks import adapt_copy, say_if_inexact
 from torchcrew.checkpoint.manifest import CUT_SHORT, NAN, Manifest
-from torchcrew.checkpoint.rebuild import prepare, prepare_gradients
-from torchcrew.checkpoint.resizing import (
+from torchcrew.checkpoint.restore.choosing import Which, candidates
+from torchcrew.checkpoint.restore.lost_ranks import adapt_copy, say_if_inexact
+from torchcrew.checkpoint.restore.rebuild import prepare, prepare_gradients
+from torchcrew.checkpoint.restore.resizing import (
     Description,
     carry_random_state,
     join_parts,

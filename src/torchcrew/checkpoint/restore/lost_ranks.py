@@ -8,7 +8,7 @@ from typing import Any
 
 from torchcrew.checkpoint.capture import State, is_history, kind_of
 from torchcrew.checkpoint.failures import say_on_main
-from torchcrew.checkpoint.resizing import Description
+from torchcrew.checkpoint.restore.resizing import Description
 from torchcrew.checkpoint.values import decode_plain, encode
 from torchcrew.data.randomness import derive
 from torchcrew.runtime.collectives import all_gather

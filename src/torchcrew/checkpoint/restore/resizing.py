@@ -8,8 +8,8 @@ import torch
 
 from torchcrew.checkpoint.adapters import DictState
 from torchcrew.checkpoint.capture import State, kind_of
-from torchcrew.checkpoint.counts import counts_in, may_be_of_a_rank
 from torchcrew.checkpoint.failures import CheckpointError, some
+from torchcrew.checkpoint.restore.counts import counts_in, may_be_of_a_rank
 from torchcrew.checkpoint.tensors import TensorReader
 from torchcrew.checkpoint.values import KeyPath, decode, decode_plain, dotted, encode, encode_plain
 from torchcrew.data.loader import ShardedLoader
