@@ -99,7 +99,10 @@ def watch_overlap(shared, hooked, enabled):
     x = batch().requires_grad_()
     x.register_hook(at_the_very_end)
     before = reductions_so_far(model)
-    model(x.clone()).square().mean().backward()
+    loss = model(x.clone()).square().mean()
+    # Otherwise a reduction may end before a busy host lets rank 0 go on with backward.
+    loss.register_hook(lambda _: time.sleep(0.3 * tc.get_rank()))
+    loss.backward()
     torch.testing.assert_close(gradients_of(model), expected_gradients(model))
     return seen[0], model.get_overlap_stats()
 
