@@ -14,9 +14,9 @@ from tests.support.ranks import on_ranks
 BATCHES, DONE = 7, 3
 
 
-def resumed(batch_size=2):
+def resumed(batch_size=2, done=DONE):
     loader = tc.shard(DataLoader(range(2 * BATCHES), 2), seed=0)
-    for _ in itertools.islice(loader, DONE):
+    for _ in itertools.islice(loader, done):
         state = loader.state_dict()
     loader = tc.shard(DataLoader(range(2 * BATCHES), batch_size), seed=0)
     loader.load_state_dict(state)
@@ -75,11 +75,55 @@ def with_its_own_offset(loader, done=DONE):
         yield i + done if i + done == len(loader) and i % 2 == 0 else None
 
 
+def with_an_added_offset(loader, done=DONE):
+    for i, _ in enumerate(loader, 1):
+        i += done
+        yield i if i == len(loader) else None
+
+
+def with_an_offset_at_the_end(loader, epoch=0, done=DONE):
+    for i, _ in enumerate(loader):
+        yield epoch * len(loader) + i + done + 1
+
+
+def with_an_offset_in_updates(loader, first=5):
+    for i, _ in enumerate(loader, 1):
+        update = i // 2
+        yield first + update if i % 2 == 0 else None
+
+
+def from_a_base(loader, epoch=2):
+    base = epoch * len(loader)
+    for i, _ in enumerate(loader):
+        yield base + i - 13
+
+
+def beside_another(loader):
+    other = resumed()
+    for i, _ in enumerate(zip(loader, other, strict=True)):
+        yield (i + 1) % 100
+
+
+def beside_a_shorter(loader):
+    other = resumed(4)
+    for i, _ in enumerate(zip(itertools.cycle(other), loader), 1):
+        yield i if i == len(loader) else None
+
+
+def with_updates_and_a_mean(loader, step=int, total=0):
+    for i, _ in enumerate(loader, 1):
+        if i % 7 == 0:
+            total = step(i)
+        yield total if total / i else None
+
+
 @pytest.mark.parametrize(
     "loop",
     [
         *(to_the_last, with_a_bar, in_a_bar, as_a_fraction, zipped, from_the_epochs_start),
-        *(in_periods, with_its_own_start, with_its_own_offset),
+        *(in_periods, with_its_own_start, with_its_own_offset, with_an_added_offset),
+        *(with_an_offset_at_the_end, with_an_offset_in_updates, from_a_base),
+        *(beside_another, beside_a_shorter, with_updates_and_a_mean),
     ],
 )
 def test_a_resumed_pass_ends_with_the_number_of_its_last_batch(loop):
@@ -110,9 +154,37 @@ def of_groups(loader):
         yield i % 100
 
 
-@pytest.mark.parametrize("loop", [running_mean, up_to_the_steps_left, of_groups])
+def logging_in_periods(loader):
+    for i, _ in enumerate(loader):
+        if i % 100 == 99:
+            print(i)
+        yield i
+
+
+def after_a_whole_update(loader, step=int):
+    for i, _ in enumerate(loader):
+        if (i + 1) % DONE == 0:
+            step()
+        yield i
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [running_mean, up_to_the_steps_left, of_groups, logging_in_periods, after_a_whole_update],
+)
 def test_an_index_that_may_count_something_else_starts_again(loop):
     assert list(loop(resumed())) == [0, 1, 2, 3]
+
+
+def test_a_variable_that_fits_the_length_by_chance_is_none():
+    first = BATCHES
+    for step, _ in enumerate(resumed(done=BATCHES - 1), first):
+        assert step == BATCHES
+    loader, done, ends = resumed(done=1), 1, []
+    left = len(loader) - done
+    for i, _ in enumerate(loader, 1):
+        ends.append(i == left)
+    assert ends == [False] * 5 + [True]
 
 
 def test_an_index_that_cannot_go_on_is_refused():
