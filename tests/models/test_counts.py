@@ -348,3 +348,16 @@ def test_a_run_that_ends_before_the_eighth_update_fails_at_its_end(capfd):
     with pytest.raises(tc.RunFailed, match="rank 0"):
         on_ranks(2, _short_run)
     assert capfd.readouterr().err.count("same number in 3 updates") == 1
+
+
+def over_a_reduced_count(model, x, y):
+    count = tc.all_reduce(float((y > 0).sum()), "mean")
+    return errors(model(x)).sum() / count
+
+
+def _one_update():
+    return {"": trained(tc.wrap_model(Net()), sharded(JOINED), over_a_reduced_count)}
+
+
+def test_one_update_over_a_count_that_the_script_has_reduced_does_not_fail():
+    assert differing(on_ranks(2, _one_update)[0], _one_update()) == {}

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 expected_waits = 0
 cut_short = False  # An exception has ended the script, or its run has failed or is deadlocked.
 exit_status = 0  # Of the script, which Python does not tell atexit's functions.
+reduced_numbers: deque[float] = deque(maxlen=8)  # The latest that all_reduce has returned.
 stop_signal = 0  # The signal for which all ranks stop, at should_stop() or autosave().
 lifted_timeout: float | None = None  # The longest that lift_timeout has replaced, in seconds.
 

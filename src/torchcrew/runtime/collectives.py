@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from torchcrew.errors import UsageError
+from torchcrew.runtime import activity
 from torchcrew.runtime.devices import get_device
 from torchcrew.runtime.groups import backends, cpu_group, world
 from torchcrew.runtime.identity import get_rank, get_world_size, is_distributed
@@ -98,7 +99,9 @@ def all_reduce(value: T, op: str = "sum") -> T:
     )
     headers = [entry for entry in values if isinstance(entry, _Header)]
     if not headers:
-        return cast(T, _reduce(values, op))
+        if type(result := _reduce(values, op)) in (int, float):
+            activity.reduced_numbers.append(result)
+        return cast(T, result)
     if len(headers) < len(values) or len(set(headers)) > 1:  # Such as 0 on a rank with no data.
         return cast(T, _reduce(gather_objects(_detached(value)), op))
     return cast(T, _reduce_tensor(cast(torch.Tensor, value), headers[0], op))

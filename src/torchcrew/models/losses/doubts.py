@@ -54,8 +54,9 @@ def judge(model: Any, place: object, on_ranks: Sequence[Constants | None], ranks
         return
     seen.append(first)
     if len(seen) < UPDATES:
-        _pending[id(seen)] = seen, ranks
-        _judge_at_exit(os.getpid())
+        if len(seen) > 1 or not _is_reduced(first, ranks):  # One update cannot show it to change.
+            _pending[id(seen)] = seen, ranks
+            _judge_at_exit(os.getpid())
         return
     _pending.pop(id(seen), None)
     if refusal := _refusal(seen, ranks):
@@ -91,6 +92,13 @@ def _refusal(seen: list[Constants], ranks: int) -> str | None:
         "torchcrew.get_world_size(), take a mean, or write the number out in the loss. If it is "
         "a count, divide by it as a tensor. If it is the weight of a mean, make it a float"
     )
+
+
+def _is_reduced(constants: Constants, ranks: int) -> bool:
+    """Whether they come to one over a rank's part of a number from `all_reduce`."""
+    factor, divisor = math.prod(constants.factors), math.prod(constants.divisors)
+    products = (factor * each / ways for each in [*activity.reduced_numbers] for ways in (1, ranks))
+    return any(math.isclose(each, divisor, rel_tol=1e-6) for each in products)
 
 
 def _is_whole(number: float) -> bool:
