@@ -110,6 +110,12 @@ def beside_a_shorter(loader):
         yield i if i == len(loader) else None
 
 
+def with_the_length_to_a_function(loader):
+    for i, _ in enumerate(loader, 1):
+        place = min(i, len(loader))
+        yield place
+
+
 def with_updates_and_a_mean(loader, step=int, total=0):
     for i, _ in enumerate(loader, 1):
         if i % 7 == 0:
@@ -123,7 +129,7 @@ def with_updates_and_a_mean(loader, step=int, total=0):
         *(to_the_last, with_a_bar, in_a_bar, as_a_fraction, zipped, from_the_epochs_start),
         *(in_periods, with_its_own_start, with_its_own_offset, with_an_added_offset),
         *(with_an_offset_at_the_end, with_an_offset_in_updates, from_a_base),
-        *(beside_another, beside_a_shorter, with_updates_and_a_mean),
+        *(beside_another, beside_a_shorter, with_updates_and_a_mean, with_the_length_to_a_function),
     ],
 )
 def test_a_resumed_pass_ends_with_the_number_of_its_last_batch(loop):

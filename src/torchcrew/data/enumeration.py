@@ -22,7 +22,9 @@ from torchcrew.system.running_code import tree_of, variables_of
 
 _PASSING_ON = "torchcrew", "tqdm"  # Their generators give one item for each batch.
 _STEPS = re.compile(r"step\w*\(")
-_LOGS = re.compile(r"(\b|_)(print|log|logger|logging|writer?|set_description|set_postfix)[(._]")
+_LOGS = re.compile(
+    r"(\b|_)(print|log|logger|logging|progress|writer?|format|set_(desc|post)\w+)[(._]"
+)
 # The ids of those that go on already, each with a generator that it holds. `zip` may hold several.
 _continued: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
@@ -33,7 +35,7 @@ class _Use(enum.Enum):
     WITH_LENGTH = enum.auto()
     WITH_OFFSET = enum.auto()
     IN_UPDATES = enum.auto()  # As in `if i % 4 == 0: optimizer.step()`.
-    IN_PERIODS = enum.auto()  # As in `i % 4`.
+    AS_PLACE = enum.auto()  # As in `i % 4`, or `set_rate(i, len(loader))`.
     AS_COUNT = enum.auto()  # Maybe of this run's steps, as in `total / (i + 1)`.
     WITH_LIMIT = enum.auto()  # Maybe that of this run, as in `i < steps_left`.
 
@@ -63,11 +65,9 @@ def _loop_at(frame: FrameType) -> ast.For | None:
 def _continue(loop: "_LoopSource", generators: list[FrameType], done: Callable[[], int]) -> None:
     uses = set(loop.uses())
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in generators)
-    is_periodic = uses == {_Use.IN_PERIODS} or (
-        _Use.IN_UPDATES in uses and _Use.WITH_LIMIT not in uses
-    )
-    is_periodic &= all(each in _PASSING_ON for each in packages)
-    if _Use.WITH_OFFSET in uses or not (is_periodic or _Use.WITH_LENGTH in uses):
+    is_place = uses == {_Use.AS_PLACE} or (_Use.IN_UPDATES in uses and _Use.WITH_LIMIT not in uses)
+    is_place &= all(each in _PASSING_ON for each in packages)
+    if _Use.WITH_OFFSET in uses or not (is_place or _Use.WITH_LENGTH in uses):
         return
     if found := _enumerate_over(generators):
         counter, generator = found
@@ -124,6 +124,11 @@ class _LoopSource:
                     names.add(ast.unparse(alias))
                 case ast.Assign([alias], value) if _is_scaled(value, names):
                     scaled.add(ast.unparse(alias))
+                case ast.Expr(ast.Call() as call) | ast.Assign(_, ast.Call() as call):
+                    given = [*call.args, *(each.value for each in call.keywords)]
+                    has_both = names & {*map(_name_in, given)} and any(map(self._is_length, given))
+                    if has_both and not _LOGS.search(ast.unparse(call)):
+                        yield _Use.AS_PLACE
                 case ast.BinOp(left, ast.Mod(), period) if _name_in(left) in names:
                     yield from self._use_in(period, guarded.get(node, ""))
                 case (
@@ -148,7 +153,7 @@ class _LoopSource:
         elif _STEPS.search(guarded):
             yield _Use.IN_UPDATES
         elif not _LOGS.search(guarded):
-            yield _Use.IN_PERIODS
+            yield _Use.AS_PLACE
 
     def _use_with(self, operator: ast.AST, other: ast.expr) -> Iterator[_Use]:
         is_written, is_test = isinstance(other, ast.Constant), isinstance(operator, ast.cmpop)
