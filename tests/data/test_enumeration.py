@@ -227,3 +227,29 @@ def _in_legs(directory):
 
 def test_a_resumed_accumulation_makes_the_unbroken_runs_updates(tmp_path):
     assert_same(on_ranks(2, _in_legs, tmp_path / "legs")[0], _accumulated(tmp_path / "whole"))
+
+
+def test_a_length_that_only_serves_a_log_leaves_a_running_mean_right(capsys):
+    loader, total = resumed(), 0
+    for i, _ in enumerate(loader):
+        total += 5
+        if i % 2 or i == len(loader) - 1:
+            print(total / (i + 1))
+    assert capsys.readouterr().out.split() == ["5.0", "5.0"]
+
+
+def test_a_loop_that_takes_its_own_offset_from_the_length_finds_the_last_batch():
+    loader, seen = resumed(), []
+    for i, _ in enumerate(loader):
+        seen.append((i / len(loader) < 1, i == len(loader) - DONE - 1))
+    assert seen == [(True, False)] * 3 + [(True, True)]
+
+
+def test_a_pass_that_is_cut_to_a_number_of_steps_takes_the_rest_of_them():
+    optimizer, steps = torch.optim.SGD([torch.zeros(1, requires_grad=True)]), DONE
+    for i, _ in enumerate(resumed()):
+        if i >= 5:
+            break
+        optimizer.step()
+        steps += 1
+    assert steps == 5

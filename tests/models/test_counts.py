@@ -285,7 +285,7 @@ def _times_a_size_of_the_model():
     return {"": trained(tc.wrap_model(Net()), sharded(9 * JOINED), Criterion().weighted)}
 
 
-def test_a_size_that_the_constructor_sets_is_a_constant_though_it_equals_the_batchs():
+def test_another_size_is_a_constant_though_it_equals_the_batchs():
     assert differing(on_ranks(2, _times_a_size_of_the_model)[0], _times_a_size_of_the_model()) == {}
 
 

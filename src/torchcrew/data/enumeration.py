@@ -34,7 +34,7 @@ class _Use(enum.Enum):
 
     WITH_LENGTH = enum.auto()
     WITH_OFFSET = enum.auto()
-    IN_UPDATES = enum.auto()  # As in `if i % 4 == 0: optimizer.step()`.
+    IN_UPDATES = enum.auto()  # As in `if i % 4 == 0: optimizer.step()`, or `if i == 500: break`.
     AS_PLACE = enum.auto()  # As in `i % 4`, or `set_rate(i, len(loader))`.
     AS_COUNT = enum.auto()  # Maybe of this run's steps, as in `total / (i + 1)`.
     WITH_LIMIT = enum.auto()  # Maybe that of this run, as in `i < steps_left`.
@@ -116,8 +116,14 @@ class _LoopSource:
         names = {ast.unparse(self._loop.target.elts[0])}  # type: ignore[attr-defined]
         scaled: set[str] = set()  # Of variables such as `update = i // 4`.
         guarded: dict[ast.AST, str] = {}  # The parts of each test, with the code that it guards.
-        for node in (each for statement in self._loop.body for each in ast.walk(statement)):
+        nodes = [node for statement in self._loop.body for node in ast.walk(statement)]
+        logged = {part for node in nodes if _only_logs(node) for part in ast.walk(node)}
+        for node in nodes:
             match node:
+                case ast.If(ast.Compare(own, _, [ast.Constant(int())]), [*_, ast.Break()]) if (
+                    _name_in(own) in names and _STEPS.search(ast.unparse(self._loop))
+                ):
+                    yield _Use.IN_UPDATES
                 case ast.If(test, body):
                     guarded |= dict.fromkeys(ast.walk(test), "\n".join(map(ast.unparse, body)))
                 case ast.Assign([alias], value) if _name_in(value) in names:
@@ -141,7 +147,8 @@ class _LoopSource:
                         adds = isinstance(operator, ast.Add) and type(self._value(other)) is int
                         is_scaled = _name_in(own) in scaled or _is_scaled(own, names)
                         if _name_in(own) in names or (adds and is_scaled):
-                            yield from self._use_with(operator, other)
+                            uses = set(self._use_with(operator, other))
+                            yield from uses - {_Use.WITH_LENGTH} if node in logged else uses
 
     def _use_in(self, period: ast.expr, guarded: str) -> Iterator[_Use]:
         """A period does not count if it only logs, or if it begins with the resumed batch."""
@@ -169,6 +176,8 @@ class _LoopSource:
             yield _Use.WITH_LENGTH
         elif isinstance(operator, ast.Add | ast.Sub) and not is_written:
             yield _Use.WITH_OFFSET
+        elif isinstance(rest := _without_shift(other), ast.BinOp) and self._is_length(rest.left):
+            yield _Use.WITH_OFFSET if isinstance(rest.op, ast.Sub) else _Use.WITH_LIMIT
         elif isinstance(operator, ast.Div):
             yield _Use.AS_COUNT
         elif is_test and not is_written:
@@ -202,6 +211,15 @@ class _LoopSource:
             case ast.Subscript(owner, ast.Constant(key)):
                 return held.get(key) if isinstance(held := self._value(owner), dict) else None
         return self._variables.get(getattr(node, "id", ""))
+
+
+def _only_logs(node: ast.AST) -> bool:
+    match node:
+        case ast.If(_, body, []):
+            return all(map(_only_logs, body))
+        case ast.Expr(ast.Call(function)):
+            return bool(_LOGS.search(f"{ast.unparse(function)}("))
+    return False
 
 
 def _without_shift(node: ast.expr) -> ast.expr:

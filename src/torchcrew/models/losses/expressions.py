@@ -24,6 +24,8 @@ _METHODS = {"mul", "mul_", "multiply", "div", "div_", "divide", "true_divide"}
 _BATCH_SIZE = re.compile(r"batch(_?s|$)|bsz|samples|(\b|_)bs\b", re.IGNORECASE)
 _RANKS = re.compile(r"world|ranks|proc|gpus|replicas|devices", re.IGNORECASE)
 _NUMBER_OF = re.compile(r"^n(_|$)|^b$|num|count|size|len", re.IGNORECASE)
+# Objects hold many other sizes, such as `latent_size` and `num_classes`.
+_ITEMS = re.compile(r"^(n|b|num|count|size|len)$|items|examples|sentences|images|graphs", re.I)
 _SETTING = re.compile(r"\b(args|opts?|cfg|conf|config|flags|hparams|settings)(\.|\[')", re.I)
 _SIZE = r"(len\([\w.]+\)|[\w.]+\.(size\(0\)|shape\[0\])|\b(batch_size|bsz?|[BNn])\b)"
 _TIMES_SIZE = re.compile(rf"\*=? *{_SIZE}|{_SIZE} *\*")
@@ -86,7 +88,7 @@ def size_factor_in(graph: fx.GraphModule, samples: int) -> Meaning | None:
         if is_variable or any(type(each) is int and each == (samples or 1) for each in factors):
             if _TIMES_SIZE.search(line):
                 return Meaning(1)
-            if is_variable or any(map(_NUMBER_OF.search, _FACTORS.findall(line))):
+            if is_variable or any(map(_ITEMS.search, _FACTORS.findall(line))):
                 return _of_value(samples, samples)
     return None
 
@@ -178,18 +180,9 @@ class _Operand:
             meaning = Meaning(0)
         elif _SETTING.search(name) and not _BATCH_SIZE.search(name):
             meaning = Meaning(0, (SETTING,))
-        elif meaning.power is None and value == samples and self._may_count(node):
+        elif meaning.power is None and value == samples and _is_named_as_count(node):
             meaning = _of_value(value, samples)
         return meaning._replace(values=(*meaning.values, value))
-
-    def _may_count(self, node: ast.expr) -> bool:
-        """Whether it is named like a count, and is no size that was fixed with its object."""
-        match node:
-            case ast.Name(name) | ast.Subscript(_, ast.Constant(str(name))):
-                return bool(_NUMBER_OF.search(name))
-            case ast.Attribute(_, name) if _NUMBER_OF.search(name):
-                return name in _changing_attributes(self._scopes[-1])
-        return False
 
     def _value(self, node: ast.AST) -> Any:
         """None where it would take the script's own code to find it."""
@@ -210,6 +203,15 @@ class _Operand:
             case ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
                 return ast.literal_eval(node)
         return None
+
+
+def _is_named_as_count(node: ast.expr) -> bool:
+    match node:
+        case ast.Name(name):
+            return bool(_NUMBER_OF.search(name))
+        case ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return bool(_ITEMS.search(name))
+    return False
 
 
 def _of_value(number: Any, samples: int) -> Meaning:
@@ -291,15 +293,6 @@ def _nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
         if not isinstance(node, (*_SCOPES, ast.ClassDef)):
             yield from _nodes_in(node)
             yield node
-
-
-@functools.cache
-def _changing_attributes(tree: ast.AST) -> set[str]:
-    """The names of those that are assigned anywhere but in a constructor."""
-    functions = (node for node in ast.walk(tree) if isinstance(node, _SCOPES))
-    scopes = (tree, *(each for each in functions if getattr(each, "name", "") != "__init__"))
-    nodes = (node for scope in scopes for node in _nodes_in(scope))
-    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
 
 
 @functools.cache
