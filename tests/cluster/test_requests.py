@@ -124,9 +124,10 @@ def test_direct_has_a_rank_for_each_gpu_of_each_host(login, request_of, form):
 @pytest.mark.long
 def test_direct_gives_fewer_ranks_the_cpus_of_the_spare_tasks(login):
     inside = shlex.split("salloc -Q -N2 --ntasks-per-node=4 -c2 --gpus-per-task=1")
-    done = login.run("launch", "--direct", "--nproc-per-node=1", *PROBE, inside=inside)
-    seen = [(fact["env"]["SLURM_CPUS_ON_NODE"], len(gpus(fact))) for fact in facts(done.stdout)]
-    assert seen == [("8", 4)] * 2
+    show = "echo $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"  # srun would cut the probe's long line.
+    done = login.run("launch", "--direct", "--nproc-per-node=1", "sh", "-c", show, inside=inside)
+    ranks = map(str.split, done.stdout.splitlines())
+    assert [(cpus, len(mask.split(","))) for cpus, mask in ranks] == [("8", 4)] * 2
     assert "6 of the job's 8 GPUs" in idle_lines(done.stderr)[0]
 
 
