@@ -51,6 +51,15 @@ FOUND = [
         accumulation=3,
     ),
     _on((3, "ddp"), seed=343, loss="token_mean", order="stream", full_steps=1, rest=1),
+    _on((2, "fsdp"), blocks="batchnorm", frozen="block", checkpointing="each_block", call="method"),
+    _on(
+        (2, "fsdp"),
+        blocks="transformer",
+        call="method",
+        extra="stashed",
+        order="batch_sampler",
+        batch=3,
+    ),
     # What the first leaves in its prefetcher must not be taken for a batch of the second.
     _on((2, "ddp", 2), (2, "ddp"), rest=1, ahead="three"),
     _on((2, "ddp"), loss="contrastive", ahead="copies"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import torchcrew as tc
@@ -189,3 +190,19 @@ def _changes_views_of_weights():
 
 def test_following_a_loss_does_not_disturb_writes_to_views_of_weights():
     assert on_ranks(2, _changes_views_of_weights) == [([[0, 0], [3, 3]], [[1, 1]])] * 2
+
+
+def _runs_of_a_checkpoint():
+    runs, last = [], torch.nn.Linear(2, 1).requires_grad_(False)
+
+    def scaled(hidden):
+        runs.append(None)
+        return hidden * torch.full((2,), 0.5) / torch.tensor(3.0)
+
+    hidden = tc.wrap_model(torch.nn.Linear(2, 2))(torch.ones(3, 2))
+    last(checkpoint(scaled, hidden, use_reentrant=False)).square().mean().backward()
+    return len(runs)
+
+
+def test_following_a_loss_does_not_make_a_checkpoint_run_once_more():
+    assert on_ranks(2, _runs_of_a_checkpoint) == [_runs_of_a_checkpoint()] * 2 == [2, 2]

@@ -18,6 +18,7 @@ from torchcrew.models.forwards import is_replaced
 from torchcrew.models.fsdp.sharding import is_recomputing
 from torchcrew.models.fsdp.units import Unit
 from torchcrew.models.losses import marking
+from torchcrew.models.losses.tracing import tracer
 from torchcrew.models.precision import autocast_forward
 from torchcrew.models.wrapped import full_state_dict, shard_like
 from torchcrew.runtime import rank_streams
@@ -67,6 +68,8 @@ def _before(module: Any, args: Any, kwargs: Any) -> Any:
     stands_in = is_outermost and _stands_in(module)
     if stands_in and not sharding.in_pass:
         marking.before_forward(sharding.units[0].module, *inputs)
+    elif stands_in:
+        tracer.enter_next_layer()
     sharding.enter(unit)
     unit.depth, unit.in_own_call = 1, module is unit.module
     if stands_in:

@@ -105,11 +105,17 @@ def _note_read(name: str, tensor: Tensor, result: Any) -> None:
 
 
 def _note_operand(args: Any, node: Any, samples: int) -> None:
-    kept = constant_of(node, kind_of(node)) if node and len(args) == 2 else None
+    if not (node and len(args) == 2 and (kind := kind_of(node)) in ("Mul", "Div")):
+        return
+    if all(isinstance(each, Tensor) for each in args):
+        # Reading one from the node would make a checkpoint run its forward pass once more.
+        kept = args[0] if kind == "Mul" and args[1].requires_grad else args[1]
+    else:
+        kept = constant_of(node, kind)
     if kept is None or not _is_single(kept) or (of(kept) or Source()).least:
         return
     number = next((each for each in args if type(each) in (int, float)), kept)
-    frame, is_mul = _caller(), kind_of(node) == "Mul"
+    frame, is_mul = _caller(), kind == "Mul"
     plain = None if number is kept else number
     meaning, floor = expressions.read_operand(frame, plain, samples, may_be_left=is_mul)
     if floor and floor.least > TINY and not (is_mul and floor.is_whole):  # That is a weight's.

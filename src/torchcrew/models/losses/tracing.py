@@ -177,6 +177,13 @@ class _Tracer(TorchFunctionMode):
         self._was_in_script = self._place is _Place.SCRIPT
         self._go(_Place.NOWHERE)
 
+    def enter_next_layer(self) -> None:
+        """A model's method, whose earlier layers have returned, calls another."""
+        if self._place is _Place.SCRIPT and torch.is_grad_enabled():
+            is_followed = self.passes_in_models or self.watched
+            self._has_lost_track |= not self.passes_in_models
+            self._go(_Place.MODEL if is_followed else _Place.NOWHERE)
+
     def resume(self) -> None:
         if self._was_in_script:
             self._go(_Place.SCRIPT)
