@@ -44,12 +44,12 @@ def account_of(
     """`values` receives the numbers that lie on a device."""
 
     def send(number: Any) -> Sent:
-        if not isinstance(number, Tensor):
-            return float(abs(number) if isinstance(number, complex) else number)
         if hasattr(number, "to_local"):
             number = number.to_local()
-        if _is_at_hand(number):
-            return send(number.item())
+        if isinstance(number, Tensor) and _is_at_hand(number):
+            number = number.item()
+        if not isinstance(number, Tensor):
+            return float(abs(number) if isinstance(number, complex) else number)
         values.append(number)
         return OnDevice(len(values) - 1)
 

@@ -230,8 +230,12 @@ def _joined_operands(
             return (even > 0) * len(even), even
         return factors[best] if is_direct[best] else even, even
 
-    @functools.cache
-    def join(curve: Curve) -> tuple[list[Tensor], list[Tensor]]:
+    done: dict[Curve, tuple[list[Tensor], list[Tensor]]] = {}
+
+    # It is given itself, since a closure that refers to itself would keep the graph in a cycle.
+    def join(curve: Curve, recurse: Any) -> tuple[list[Tensor], list[Tensor]]:
+        if curve in done:
+            return done[curve]
         columns, owns, joined = iter(columns_of[curve]), [], []
         for operand in curve.operands:
             owns.append(rest := next(columns))
@@ -240,12 +244,12 @@ def _joined_operands(
             for inner, _ in operand.inner:
                 coefficients = next(columns)
                 if columns_of[inner]:
-                    on_ranks, on_all = (inner.at(*values) for values in join(inner))
+                    on_ranks, on_all = (inner.at(*values) for values in recurse(inner, recurse))
                     rest = rest - coefficients * on_ranks
                     if is_total(inner.operands[0]) and not is_total(operand):
                         on_all = on_all / (even > 0).sum()  # Each coefficient has one rank's count.
                     total = total + times(coefficients, even).mean() * on_all
             joined.append(total + times(rest, factor).mean())
-        return owns, joined
+        return done.setdefault(curve, (owns, joined))
 
-    return {curve: join(curve)[1] for curve, columns in columns_of.items() if columns}
+    return {curve: join(curve, join)[1] for curve, columns in columns_of.items() if columns}

@@ -1,0 +1,45 @@
+"""A step leaves no tensor or graph to the cycle collector.
+
+Its memory would be freed late, and torch 2.6 cannot safely collect a tensor along with its graph.
+"""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd.graph import Node
+
+import torchcrew as tc
+from tests.support.models import make_loader, make_net
+from tests.support.ranks import on_ranks
+
+LOSSES = {
+    "mean": F.cross_entropy,
+    "root": lambda logits, y: logits.square().mean().sqrt(),
+    "masked": lambda logits, y: (logits[:, 0] * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
+    "dice": lambda logits, y: (logits[:, 0].sigmoid() * y).sum() / (logits.sigmoid().sum() + 1),
+}
+
+
+def _left_to_the_collector(options):
+    found = {}
+    for name, loss in LOSSES.items():
+        model, loader = tc.wrap_model(make_net(), **options), make_loader(12 + 5)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in loader:
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+            gc.collect()
+            gc.set_debug(0)
+        found[name] = [type(each) for each in gc.garbage if isinstance(each, torch.Tensor | Node)]
+        gc.garbage.clear()
+    return {name: [each.__name__ for each in kinds] for name, kinds in found.items() if kinds}
+
+
+@pytest.mark.parametrize("options", [{}, {"shared_memory": False}], ids=str)
+def test_even_and_uneven_steps_leave_nothing(options):
+    assert on_ranks(2, _left_to_the_collector, options) == [{}, {}]
