@@ -1,9 +1,7 @@
-"""A step leaves no tensor or graph to the cycle collector.
-
-Its memory would be freed late, and torch 2.6 cannot safely collect a tensor along with its graph.
-"""
+"""A step leaves no tensor or graph to the cycle collector, and revives none that is being freed."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -43,3 +41,16 @@ def _left_to_the_collector(options):
 @pytest.mark.parametrize("options", [{}, {"shared_memory": False}], ids=str)
 def test_even_and_uneven_steps_leave_nothing(options):
     assert on_ranks(2, _left_to_the_collector, options) == [{}, {}]
+
+
+def _revived_tensors():
+    """torch calls this method for each tensor that it takes from a weak reference."""
+    model, x, y = tc.wrap_model(make_net()), *next(iter(make_loader(12)))
+    loss, revived = F.cross_entropy(logits := model(x), y), []
+    with mock.patch.object(torch.Tensor, "_fix_weakref", lambda each: revived.append(id(each))):
+        loss.backward()
+    return id(logits) in revived
+
+
+def test_backward_revives_no_tensor_that_gloo_may_be_freeing():
+    assert on_ranks(2, _revived_tensors) == [False, False]

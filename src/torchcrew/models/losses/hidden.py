@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrew.models.losses.origins import Origin, is_loss
 from torchcrew.models.losses.terms import node_of
+from torchcrew.torch_private.autograd import base_of
+from torchcrew.torch_private.features import Feature, available
 
 _KEY = "torchcrew.hidden"
 _COUNTS_KEPT = 256
+_LARGEST_BASE = 4096  # Of a view that is kept, since it keeps all those elements.
 
 
 class Inside(NamedTuple):
@@ -31,7 +33,8 @@ class HiddenCalls:
         self._counts: deque[Any] = deque(maxlen=_COUNTS_KEPT)
         # If nothing is seen to divide, a kernel may divide by these.
         self._read: deque[int] = deque(maxlen=_COUNTS_KEPT)
-        self._results: Any = WeakIdKeyDictionary()
+        # Not weak references: to read one is unsafe while another thread frees its tensor.
+        self._results: deque[tuple[Tensor, bool]] = deque(maxlen=_COUNTS_KEPT)
 
     def note(self, name: str, args: Any, kwargs: Any, result: Any, origin: Origin | None) -> None:
         if (count := _count_in(name, args, kwargs, result)) is not None:
@@ -39,12 +42,14 @@ class HiddenCalls:
         if name == "item" and type(result) is int:
             self._read.append(result)
         if type(result) is Tensor and result.numel() == 1 and not result.requires_grad:
-            self._results[result] = bool(origin and origin.summed)
+            base = base_of(result) if available(Feature.VIEW_BASE) else None
+            if base is None or base.numel() <= _LARGEST_BASE:
+                self._results.append((result, bool(origin and origin.summed)))
 
     def settle(self) -> None:
         if not (self._counts or self._read or self._results):
             return
-        for result, sums in list(self._results.items()):
+        for result, sums in list(self._results):
             if node := node_of(result):
                 node.metadata[_KEY] = Inside(list(self._counts or self._read), sums)
         for each in self._counts, self._read, self._results:

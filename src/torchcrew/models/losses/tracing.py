@@ -212,8 +212,13 @@ class _Tracer(TorchFunctionMode):
 
     def _forget_retained(self) -> None:
         if self._is_retained:
-            self._origins.clear()
+            self._forget_origins()
         self._is_retained = False
+
+    def _forget_origins(self) -> None:
+        # `clear` would revive each key. Before torch 2.10 that frees a tensor twice if Gloo's
+        # thread has just dropped it.
+        self._origins = WeakIdKeyDictionary()
 
     def end_pass(self, form: object, joined: Sequence[Formula]) -> None:
         """A backward pass begins, from a loss that has this `form` on the ranks."""
@@ -233,7 +238,7 @@ class _Tracer(TorchFunctionMode):
             self._exports = Exports()
             self._is_retained &= self.passes > 1
             if not self._is_retained:
-                self._origins.clear()
+                self._forget_origins()
             self.has_gathered &= self._is_retained
             self.passes -= 1
             self.passes_in_models = max(self.passes_in_models - 1, 0)
